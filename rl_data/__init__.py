@@ -1,0 +1,58 @@
+"""A Lightning DataModule for on- and off-policy reinforcement learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rl_data import returns as returns
+    from rl_data.batch import Steps as Steps
+    from rl_data.buffers.hindsight import Hindsight as Hindsight
+    from rl_data.buffers.nstep import NStepBuffer as NStepBuffer
+    from rl_data.buffers.on_policy import EpisodeBuffer as EpisodeBuffer
+    from rl_data.buffers.on_policy import RolloutBuffer as RolloutBuffer
+    from rl_data.buffers.prioritized import Prioritized as Prioritized
+    from rl_data.buffers.sequence import SequenceBuffer as SequenceBuffer
+    from rl_data.cli.saved import load_agent as load_agent
+    from rl_data.collect.wrappers import ActionMask as ActionMask
+    from rl_data.collect.wrappers import PreviousActionReward as PreviousActionReward
+    from rl_data.datamodule import RLDataModule as RLDataModule
+    from rl_data.datasets import export_minari as export_minari
+    from rl_data.datasets import load_minari as load_minari
+    from rl_data.moments import ObservationNormalizer as ObservationNormalizer
+    from rl_data.returns import GAE as GAE
+    from rl_data.returns import Estimator as Estimator
+    from rl_data.returns import MonteCarlo as MonteCarlo
+    from rl_data.returns import NStep as NStep
+    from rl_data.returns import Retrace as Retrace
+    from rl_data.returns import TDLambda as TDLambda
+    from rl_data.returns import VTrace as VTrace
+
+_EXPORTS = {
+    "batch": ["Steps"],
+    "buffers.hindsight": ["Hindsight"],
+    "buffers.nstep": ["NStepBuffer"],
+    "buffers.on_policy": ["EpisodeBuffer", "RolloutBuffer"],
+    "buffers.prioritized": ["Prioritized"],
+    "buffers.sequence": ["SequenceBuffer"],
+    "cli.saved": ["load_agent"],
+    "collect.wrappers": ["ActionMask", "PreviousActionReward"],
+    "datamodule": ["RLDataModule"],
+    "datasets": ["export_minari", "load_minari"],
+    "moments": ["ObservationNormalizer"],
+    "returns": ["Estimator", "GAE", "MonteCarlo", "NStep", "Retrace", "TDLambda", "VTrace"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = [*_MODULE_OF, "returns"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "returns":
+        return import_module("rl_data.returns")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'rl_data' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"rl_data.{_MODULE_OF[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

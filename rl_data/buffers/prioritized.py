@@ -1,0 +1,31 @@
+"""The settings of prioritized replay."""
+
+import math
+
+from torch import Tensor
+
+from rl_data.settings import positive, within
+
+
+class Prioritized:
+    """Prioritized replay (Schaul et al. 2016, "Prioritized Experience Replay").
+
+    Probability follows `(|error| + eps)**alpha`. `batch.weight` follows `probability**-beta`, scaled so that the
+    batch's largest is 1. A sequence's error is `eta * max + (1 - eta) * mean` over its learning steps.
+
+    `beta` moves linearly to `final_beta` as `progress` goes from 0 to 1; `RLDataModule` sets `progress`.
+    """
+
+    def __init__(
+        self, alpha: float = 0.6, beta: float = 0.4, *, final_beta: float = 1.0, eps: float = 1e-6, eta: float = 0.9
+    ) -> None:
+        self.alpha, self.eps, self.eta = within("alpha", alpha, 0, math.inf), positive("eps", eps), within("eta", eta)
+        self.first_beta, self.final_beta = within("beta", beta), within("final_beta", final_beta)
+        self.progress = 0.0
+
+    @property
+    def beta(self) -> float:
+        return self.first_beta + self.progress * (self.final_beta - self.first_beta)
+
+    def weights(self, masses: Tensor) -> Tensor:
+        return (masses.min() / masses).pow_(self.beta).float()

@@ -1,0 +1,108 @@
+"""Nests: dicts, tuples, lists and dataclasses with arrays at their leaves. `None` is an empty nest."""
+
+import collections
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Nest = Any
+
+
+def is_sequence(value: Any) -> bool:
+    """Tuples are nests. So are lists, unless they spell out one array, like `[[1, 2], [3, 4]]`."""
+    if not isinstance(value, list):
+        return isinstance(value, tuple)
+    while isinstance(value, list) and value:
+        value = value[0]
+    return not isinstance(value, (int, float, list, np.ndarray, np.generic))
+
+
+def apply(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
+    """A nest like `first`, holding `function` of the matching leaves."""
+    if isinstance(first, (Tensor, np.ndarray)):
+        return function(first, *others)
+    if first is None:
+        return None
+    if isinstance(first, Mapping):
+        return {key: apply(function, value, *(other[key] for other in others)) for key, value in first.items()}
+    if is_sequence(first):
+        items = [apply(function, *group) for group in zip(first, *others, strict=True)]
+        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    if hasattr(first, "__dataclass_fields__"):
+        return type(first)(**apply(function, vars(first), *map(vars, others)))
+    return function(first, *others)
+
+
+def named_leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
+    if hasattr(nest, "__dataclass_fields__"):
+        nest = vars(nest)
+    if isinstance(nest, Mapping) or is_sequence(nest):
+        for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
+            yield from named_leaves(value, f"{path}.{key}" if path else str(key))
+    elif nest is not None:
+        yield path, nest
+
+
+def leaves(nest: Nest) -> list[Any]:
+    return [nest] if isinstance(nest, (Tensor, np.ndarray)) else [leaf for _, leaf in named_leaves(nest)]
+
+
+def where(mask: np.ndarray, chosen: Nest, other: Nest) -> Nest:
+    """Row by row, `chosen` where the host array `mask` is set."""
+
+    def select(left: Any, right: Any) -> Any:
+        rows = mask.reshape(-1, *[1] * (left.ndim - 1))
+        if isinstance(left, Tensor):
+            return torch.where(to_device(rows, left.device), left, right)
+        return np.where(rows, left, right)
+
+    return apply(select, chosen, other)
+
+
+def copy(nest: Nest) -> Nest:
+    return apply(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else np.array(leaf), nest)
+
+
+def to_numpy(leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, Tensor):
+        return np.asarray(leaf)
+    return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
+
+
+def to_device(leaf: Any, device: torch.device) -> Tensor:
+    """A tensor on `device`. The copy to a GPU starts from pinned memory and does not wait."""
+    tensor = leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def pack(value: Any) -> Any:
+    """Only what `torch.load(weights_only=True)` accepts. Shares memory with contiguous arrays."""
+    if isinstance(value, np.ndarray):
+        return {"__array__": torch.from_numpy(np.require(value, requirements="CW"))}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return {key: pack(item) for key, item in value.items()}
+    if hasattr(value, "_fields"):
+        return {"__named__": type(value).__name__, "items": pack(value._asdict())}
+    if isinstance(value, (tuple, list)):
+        return type(value)(map(pack, value))
+    return value
+
+
+def unpack(value: Any) -> Any:
+    """The inverse of `pack`. A named tuple comes back as a new class with the same fields."""
+    if isinstance(value, dict):
+        if "__array__" in value:
+            return value["__array__"].cpu().numpy()
+        if "__named__" in value:
+            return collections.namedtuple(value["__named__"], value["items"])(**unpack(value["items"]))
+        return {key: unpack(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return type(value)(map(unpack, value))
+    return value

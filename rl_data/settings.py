@@ -1,0 +1,66 @@
+"""Checks for settings, and the errors that need no traceback."""
+
+import math
+from collections.abc import Collection
+from difflib import get_close_matches
+from importlib import import_module
+from numbers import Real
+from types import ModuleType
+from typing import Any
+
+
+class SettingError(ValueError):
+    """A setting is wrong. The message names it and the way out, so the command line shows no traceback."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that the message gives in full."""
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number, also when written as `3e3`."""
+    if not _is_number(value) or not math.isfinite(value) or value != int(value) or value < minimum:
+        raise SettingError(f"{name} must be a whole number, {minimum} or more; got {value!r}")
+    return int(value)
+
+
+def within(name: str, value: Any, low: float = 0.0, high: float = 1.0) -> float:
+    if not _is_number(value) or not low <= value <= high:
+        raise SettingError(f"{name} must be a number in [{low:g}, {high:g}]; got {value!r}")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if not _is_number(value) or not value > 0:
+        raise SettingError(f"{name} must be a number above 0; got {value!r}")
+    return float(value)
+
+
+def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in list(choices):
+        raise SettingError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
+    return value
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    by_lower_case = {option.lower(): option for option in choices}
+    close = get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise SettingError(
+            f'{module} is not installed. Install the {extra} extra, from the checkout: pip install ".[{extra}]"'
+        ) from error
+
+
+def readable_size(nbytes: float) -> str:
+    power = min(int(math.log(max(nbytes, 1), 1000)), 5)
+    return f"{nbytes / 1000**power:,.1f} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))

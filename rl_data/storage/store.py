@@ -1,0 +1,338 @@
+"""The one store: a preallocated ring with a lane for each environment. `kernels` draws its layout."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.batch import Steps
+from rl_data.nest import Nest
+from rl_data.settings import SettingError, readable_size
+from rl_data.storage import kernels
+from rl_data.storage.block import Block
+from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, NEXT_OBS, OBS, OLDEST, STEP, TRUNCATED, WRITTEN
+from rl_data.storage.layout import Field, Layout
+
+MAX_SLOTS = 2**31 - 1
+MARK_BYTES = 12
+SIGNALS = [Field("reward", (), np.float64), Field("terminated", (), bool), Field("truncated", (), bool)]
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Window(NamedTuple):
+    """Each `[T, B]`; see `kernels.window`."""
+
+    slots: Tensor
+    addresses: Tensor
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    first: Tensor
+    valid: Tensor
+
+
+@dataclass
+class Stage:
+    """Where one call's arrays wait, checked and cast, for the write kernel."""
+
+    memory: np.ndarray
+    plan: np.ndarray
+    entries: list[tuple[np.ndarray, tuple[int, ...], tuple[np.dtype, ...], Field]]
+
+
+class Store:
+    """Holds `keep` steps in each of `lanes` lanes, in RAM. Reads take and give tensors on `device`."""
+
+    device = torch.device("cpu")
+    on_host = True
+
+    def __init__(self, obs: Nest, columns: dict[str, Any], lanes: int, keep: int, frames: int) -> None:
+        """`obs` and `columns` (the action and the extras) are examples, with any number of rows."""
+        self.obs = Layout("obs", obs, frames=frames)
+        self.columns = Layout("", columns, offset=self.obs.stop)
+        self.lanes, self.frames = lanes, frames
+        self.plain = type(self.obs.template) is Field and [field.name for field in self.columns.fields] == ["action"]
+        self.all_lanes = np.arange(lanes)
+        self.cursor = np.zeros((3, lanes), np.int64)
+        self._allocate_ring(keep)
+        self.newest = self._allocate(lanes, frames * self.obs.stop)
+        self.starts = self._allocate(0, frames * self.obs.stop)
+        self.free = np.zeros(1, np.int64)
+        self._stage = self._make_stage(lanes)
+        self._blocks: dict[tuple[Any, ...], Block] = {}
+
+    def __len__(self) -> int:
+        return int(self.held.sum())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stage": None}  # A copy would part the stage's views from its memory.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._stage = self._make_stage(self.lanes)
+
+    @property
+    def held(self) -> np.ndarray:
+        return self.cursor[COUNT] - self.cursor[OLDEST]
+
+    def any_held(self) -> bool:
+        return self.cursor[COUNT, 0] > self.cursor[OLDEST, 0] or len(self) > 0
+
+    def check_like(self, obs: Nest, action: np.ndarray, name: str) -> None:
+        """Refuse examples whose fields differ from this store's by more than a number's width."""
+        mine, theirs = (
+            {path: f"{'float' if leaf.dtype.kind == 'f' else 'integer'} {list(leaf.shape[1:])}" for path, leaf in found}
+            for found in (
+                nest.named_leaves({"obs": self.obs.example(), "action": self.columns.example()["action"]}),
+                nest.named_leaves({"obs": obs, "action": action}),
+            )
+        )
+        for path in mine | theirs:
+            if mine.get(path) != theirs.get(path):
+                raise SettingError(
+                    f"{path} is {mine.get(path, 'missing')} in {name}, but {theirs.get(path, 'missing')} in the "
+                    "environment: their spaces must match"
+                )
+
+    def write(
+        self,
+        obs: Nest,
+        action: Any,
+        reward: Any,
+        next_obs: Nest,
+        terminated: Any,
+        truncated: Any,
+        extras: dict[str, Any],
+        targets: np.ndarray | None = None,
+    ) -> None:
+        """Add row `i` to lane `targets[i]` (default: `i`; -1 skips it). Bad input changes nothing."""
+        if self.plain and not extras:
+            values = [reward, terminated, truncated, obs, next_obs, action]
+        else:
+            pairs = zip(self.obs.flatten(obs), self.obs.flatten(next_obs), strict=True)
+            columns = self.columns.flatten({"action": action, **extras})
+            values = [reward, terminated, truncated, *(leaf for pair in pairs for leaf in pair), *columns]
+        targets = self.all_lanes if targets is None else targets
+        if self.free[0] < len(targets):
+            self._grow_starts(self.lanes + len(targets))
+        fault = self._write(values, targets)
+        if fault % 4 == kernels.BAD_REWARD:
+            raise ValueError(f"reward of environment {targets[fault // 4]} is not a finite float32")
+        if fault:
+            raise ValueError(
+                f"next_obs of environment {targets[fault // 4]} is not obs shifted by one frame along the first axis, "
+                f"as frame_stack={self.frames} requires"
+            )
+
+    def cut(self) -> np.ndarray:
+        """Truncate every open episode at its newest step. Gives the index of each lane's newest step."""
+        newest = self.cursor[WRITTEN][self.held > 0]
+        slots = self.host_slots(newest)
+        self.marks[slots[self.marks[slots, FLAGS] & kernels.TERMINATED == 0], FLAGS] |= TRUNCATED
+        self._publish(slots)
+        return newest
+
+    def open_steps(self) -> np.ndarray:
+        """For each lane, the held steps of an episode that has not ended."""
+        marks = self.marks[self.host_slots(self.cursor[WRITTEN])]
+        ended = marks[:, FLAGS] & (kernels.TERMINATED | TRUNCATED) != 0
+        return np.where(ended, 0, np.minimum(marks[:, AGE] + 1, self.held))
+
+    def release(self, steps: np.ndarray) -> None:
+        """Stop holding the oldest `steps` of each lane."""
+        self.cursor[OLDEST] += steps
+        self._publish(self.all_lanes[:0])
+
+    def grow(self, keep: int) -> None:
+        payload, marks, size = self.payload, self.marks, self.size
+        self._allocate_ring(keep)
+        for lane, count in enumerate(self.cursor[COUNT]):
+            t = np.arange(max(count - size, 0), count)
+            old, new = lane * size + t % size, lane * self.size + t % self.size
+            self.payload[new], self.marks[new] = payload[old], marks[old]
+        self._publish(np.arange(len(self.marks)))
+
+    def draw(self, fractions: np.ndarray) -> Tensor:
+        """Uniform indices. They need only the cursor, so a device gets them ready-made, in place of the fractions."""
+        index = torch.from_numpy(kernels.draw(fractions, self.cursor))
+        return index if self.on_host else nest.to_device(index, self.device)
+
+    def host_slots(self, index: np.ndarray) -> np.ndarray:
+        return kernels.slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
+
+    def slots_of(self, index: Tensor) -> Tensor:
+        return torch.from_numpy(self.host_slots(index.numpy()))
+
+    def index_of(self, slots: Tensor) -> Tensor:
+        return torch.from_numpy(kernels.index_of(slots.numpy(), self.cursor[COUNT], self.cursor[OLDEST], self.size))
+
+    def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
+        *arrays, flags = kernels.window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
+        return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))
+
+    def gather(
+        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
+    ) -> tuple[dict[str, Any], Nest, Nest]:
+        """The columns at `slots` and the observations at two sets of addresses, all of one shape."""
+        given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
+        wanted = slots is not None, obs_at is not None, next_obs_at is not None
+        block = self._block(tuple(given[0].shape), wanted)
+        places = [(given[0] if place is None else place).numpy().ravel() for place in (slots, obs_at, next_obs_at)]
+        ring = self.payload, self.marks, self.starts, self.size, self.frames, block.plan
+        return self._split(block.fill(kernels.gather, (*ring, *places)), wanted)
+
+    def nstep(self, index: Tensor, n: int, gamma: float) -> tuple[dict[str, Any], Nest, Nest, Tensor, Tensor]:
+        """Columns, obs, next_obs, returns and discount of the n-step window at each index."""
+        indices = index.numpy()
+        block, sums = self._block(indices.shape, (True, True, True)), np.empty((2, len(indices)), np.float32)
+        ring = self.payload, self.marks, self.starts, self.cursor, self.frames, block.plan
+        leaves = block.fill(kernels.nstep, (*ring, indices, min(n, self.size), gamma), (sums,))
+        return *self._split(leaves, (True, True, True)), torch.from_numpy(sums[0]), torch.from_numpy(sums[1])
+
+    def steps(self, window: Window, obs: bool = True, next_obs: bool = True) -> Steps:
+        """The steps of a window. Observations that nobody will read can be left out."""
+        next_obs_at = 2 * window.slots + 1 if next_obs else None
+        extras, observations, successors = self.gather(window.slots, window.addresses if obs else None, next_obs_at)
+        action, log_prob, value = extras.pop("action"), extras.pop("log_prob", None), extras.pop("value", None)
+        return Steps(observations, action, window.reward, successors, *window[3:], extras, log_prob, value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the filled part, so that saving copies nothing."""
+        filled = [slice(lane * self.size, lane * self.size + min(count, self.size)) for lane, count in self._counts()]
+        used = int((self.marks[:, FLAGS] >> LINK_SHIFT).max())
+        return {
+            "obs": self.obs.example(),
+            "columns": self.columns.example(),
+            "keep": self.keep,
+            "cursor": self.cursor.copy(),
+            "marks": [self.marks[part] for part in filled],
+            "newest": nest.to_numpy(self.newest),
+            "starts": nest.to_numpy(self.starts[:used]),
+            **self._payload_state(filled),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.cursor[:] = state["cursor"]
+        for lane, marks in enumerate(state["marks"]):
+            self.marks[lane * self.size :][: len(marks)] = marks
+        self.newest[:] = self._native(state["newest"])
+        self._grow_starts(len(state["starts"]))
+        self.starts[: len(state["starts"])] = self._native(state["starts"])
+        unused = np.setdiff1d(np.arange(len(self.starts)), (self.marks[:, FLAGS] >> LINK_SHIFT) - 1)
+        self.free[: len(unused) + 1] = [len(unused), *unused[::-1]]
+        self._load_payload(state)
+        self._publish(np.arange(len(self.marks)))
+
+    def _counts(self) -> list[tuple[int, int]]:
+        return list(enumerate(self.cursor[COUNT].tolist()))
+
+    def _payload_state(self, filled: list[slice]) -> dict[str, Any]:
+        return {"payload": [nest.to_numpy(self.payload[part]) for part in filled]}
+
+    def _load_payload(self, state: dict[str, Any]) -> None:
+        if "payload" not in state:
+            raise SettingError(f"the checkpoint's steps are in {state['file']}: resume with buffer.storage=memmap")
+        for lane, rows in enumerate(state["payload"]):
+            self.payload[lane * self.size :][: len(rows)] = self._native(rows)
+
+    def _allocate_ring(self, keep: int) -> None:
+        self._allocate_marks(keep)
+        self.payload = self._allocate(len(self.marks), self.columns.stop)
+
+    def _allocate_marks(self, keep: int) -> None:
+        slots = self.lanes * (keep + self.frames)
+        for place, needed, available in self._room(slots):
+            if needed > available:
+                raise SettingError(
+                    f"buffer.capacity={keep * self.lanes:,} needs {readable_size(needed)} of {place}, and "
+                    f"{readable_size(available)} is available. Lower it, or see buffer.storage"
+                )
+        if slots > MAX_SLOTS:
+            raise SettingError(f"buffer.capacity={keep * self.lanes:,} is above the limit of {MAX_SLOTS:,} steps")
+        self.keep, self.size = keep, keep + self.frames
+        self.marks = np.zeros((slots, 3), np.int32)
+
+    def _room(self, slots: int) -> list[tuple[str, int, int]]:
+        return [("memory", slots * (self.columns.stop + MARK_BYTES), psutil.virtual_memory().available)]
+
+    def _allocate(self, rows: int, width: int) -> Any:
+        return np.zeros((rows, width), np.uint8)
+
+    def _native(self, rows: np.ndarray) -> Any:
+        return rows
+
+    def _publish(self, slots: np.ndarray) -> None:
+        """The cursor, and the marks at `slots`, have changed."""
+
+    def _grow_starts(self, at_least: int) -> None:
+        old, unused = self.starts, self.free[1 : self.free[0] + 1]
+        rows = len(old) + max(at_least, len(old) // 4)
+        self.starts = self._allocate(rows, old.shape[1])
+        self.starts[: len(old)] = old
+        # Low rows are used first, so that untouched pages cost no memory.
+        unused = np.concatenate([np.arange(rows - 1, len(old) - 1, -1), unused])
+        self.free = np.zeros(rows + 1, np.int64)
+        self.free[0], self.free[1 : len(unused) + 1] = len(unused), unused
+
+    def _staged_fields(self) -> list[tuple[int, Field]]:
+        fields = []
+        for field in self.obs.fields:
+            successor = Field(f"next_{field.name}", field.shape, field.dtype, field.offset, self.frames)
+            fields += [(OBS, field), (NEXT_OBS, successor)]
+        return fields + [(STEP, field) for field in self.columns.fields]
+
+    def _make_stage(self, rows: int) -> Stage:
+        fields = self._staged_fields()
+        block = Block(fields, (rows,), self.frames, header=11 * rows)
+        memory = np.zeros(block.nbytes, np.uint8)
+        signals = [
+            np.ndarray(rows, field.dtype, memory, at * rows) for field, at in zip(SIGNALS, (0, 8, 9), strict=True)
+        ]
+        entries = [
+            (view, view.shape, (field.dtype, _FLOAT32) if field.dtype == np.float64 else (field.dtype,), field)
+            for view, field in zip(signals + block.views(memory), SIGNALS + [f for _, f in fields], strict=True)
+        ]
+        return Stage(memory, block.plan, entries)
+
+    def _write(self, values: list[Any], targets: np.ndarray) -> int:
+        stage = self._stage if len(targets) == self.lanes else self._make_stage(len(targets))
+        for value, (view, shape, dtypes, field) in zip(values, stage.entries):  # noqa: B905 (a keyword is slow)
+            if type(value) is not np.ndarray or value.dtype not in dtypes or value.shape != shape:
+                value = field.conform(value, len(targets))
+            view[...] = value
+        return kernels.write(
+            stage.memory,
+            stage.plan,
+            targets,
+            self.payload,
+            self.marks,
+            self.cursor,
+            self.starts,
+            self.free,
+            self.newest,
+            self.frames,
+        )
+
+    def _fields(self, wanted: tuple[bool, bool, bool]) -> list[tuple[int, Field]]:
+        layouts = (STEP, self.columns), (OBS, self.obs), (NEXT_OBS, self.obs)
+        return [(kind, field) for kind, layout in layouts if wanted[kind] for field in layout.fields]
+
+    def _block(self, shape: tuple[int, ...], wanted: tuple[bool, bool, bool]) -> Block:
+        if (shape, wanted) not in self._blocks:
+            if len(self._blocks) > 64:
+                self._blocks.clear()
+            self._blocks[shape, wanted] = Block(self._fields(wanted), shape, self.frames)
+        return self._blocks[shape, wanted]
+
+    def _split(self, leaves: list[Tensor], wanted: tuple[bool, bool, bool]) -> tuple[dict[str, Any], Nest, Nest]:
+        if self.plain and wanted[STEP]:
+            return {"action": leaves[0]}, leaves[1] if wanted[OBS] else None, leaves[-1] if wanted[NEXT_OBS] else None
+        parts = []
+        for kind, layout in enumerate((self.columns, self.obs, self.obs)):
+            parts.append(layout.build(leaves) if wanted[kind] else None)
+            leaves = leaves[len(layout.fields) * wanted[kind] :]
+        return parts[0] or {}, parts[1], parts[2]

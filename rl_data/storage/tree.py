@@ -1,0 +1,202 @@
+"""A 16-way tree of sums and maxima over the store's slots, in float64.
+
+A parent is always recomputed from its children, so nothing drifts. A leaf of 0 is not drawable.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data.jit import kernel, prefetch
+from rl_data.nest import to_device, to_numpy
+
+WAYS = 16
+# Masses are clamped, so that a held item never looks empty and a sum never overflows.
+SMALLEST, LARGEST = 1e-290, 1e290
+
+
+class Tree:
+    """On the host. Levels lie one after another, leaves first; `maxima` has no leaves of its own."""
+
+    def __init__(self, leaves: int) -> None:
+        self.leaves = leaves
+        sizes = [leaves + 1]  # A spare leaf takes the writes that the device cannot skip.
+        while sizes[-1] > 1:
+            sizes[-1] = -(-sizes[-1] // WAYS) * WAYS
+            sizes.append(sizes[-1] // WAYS)
+        self.offsets = np.cumsum([0, *sizes])
+        self.sums: Any = _aligned_zeros(self.offsets[-1])
+        self.maxima: Any = _aligned_zeros(self.offsets[-1] - self.offsets[1])
+
+    @property
+    def total(self) -> float:
+        return float(self.sums[-1])
+
+    @property
+    def empty(self) -> bool:
+        return self.total == 0
+
+    def renew(self, expired: np.ndarray, complete: np.ndarray) -> None:
+        """Empty the `expired` leaves, then give the largest mass held to the `complete` ones that have none."""
+        if len(expired) or len(complete):
+            _renew(self.sums, self.maxima, self.offsets, expired, complete)
+
+    def update(self, slots: Tensor, errors: Tensor, shift: float, alpha: float) -> None:
+        """Set each drawable leaf to `(|error| + shift)**alpha`. Slot -1 is skipped."""
+        _update(self.sums, self.maxima, self.offsets, slots.numpy(), errors.numpy(), shift, alpha)
+
+    def find(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The leaf at each fraction of the total mass, and its mass."""
+        slots, masses = _find(self.sums, self.offsets, fractions)
+        return torch.from_numpy(slots), torch.from_numpy(masses)
+
+    def state_dict(self) -> dict[str, Any]:
+        masses = to_numpy(self.sums[: self.leaves])
+        return {"slots": np.flatnonzero(masses).astype(np.int32), "masses": masses[masses > 0]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sums[state["slots"]] = state["masses"]
+        _repair(self.sums, self.maxima, self.offsets, np.unique(state["slots"] // WAYS).astype(np.int64) * WAYS)
+
+
+class DeviceTree(Tree):
+    """The same tree in torch calls, none of which waits for the device."""
+
+    def __init__(self, leaves: int, device: torch.device) -> None:
+        super().__init__(leaves)
+        self.device = device
+        self.sums, self.maxima = torch.from_numpy(self.sums).to(device), torch.from_numpy(self.maxima).to(device)
+        self.drawable, self.drawable_count = np.zeros(leaves, bool), 0
+
+    @property
+    def empty(self) -> bool:
+        return self.drawable_count == 0
+
+    def renew(self, expired: np.ndarray, complete: np.ndarray) -> None:
+        for slots, drawable in ((expired, False), (complete, True)):
+            slots = np.unique(slots[self.drawable[slots] != drawable])
+            if len(slots):
+                self.drawable[slots] = drawable
+                self.drawable_count += len(slots) if drawable else -len(slots)
+                largest = torch.where(self.maxima[-1] > 0, self.maxima[-1], 1.0)
+                self._set(to_device(slots, self.device), largest * drawable)
+
+    def update(self, slots: Tensor, errors: Tensor, shift: float, alpha: float) -> None:
+        usable = (slots >= 0) & (self.sums[slots] > 0) & errors.isfinite()
+        masses = ((errors.abs() + shift) ** alpha).clamp(SMALLEST, LARGEST)
+        self._set(torch.where(usable, slots, self.leaves), torch.where(usable, masses, 0.0))
+
+    def find(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
+        remaining = to_device(fractions, self.device)[:, None] * self.sums[-1]
+        node = torch.zeros(len(fractions), dtype=torch.int64, device=self.device)
+        positions = torch.arange(WAYS, device=self.device)
+        for level in reversed(range(len(self.offsets) - 2)):
+            children = self._level(self.sums, level)[node]
+            before = torch.nn.functional.pad(children.cumsum(1)[:, :-1], (1, 0))
+            child = (((children > 0) & (before <= remaining)) * positions).amax(1, keepdim=True)
+            remaining, node = remaining - before.gather(1, child), node * WAYS + child[:, 0]
+        return node, self.sums[node]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.drawable[state["slots"]], self.drawable_count = True, len(state["slots"])
+        for start in range(0, self.drawable_count, 1 << 20):
+            part = slice(start, start + (1 << 20))
+            self._set(to_device(state["slots"][part], self.device), to_device(state["masses"][part], self.device))
+
+    def _level(self, array: Tensor, level: int, skipped: int = 0) -> Tensor:
+        return array[self.offsets[level] - skipped : self.offsets[level + 1] - skipped].view(-1, WAYS)
+
+    def _set(self, slots: Tensor, masses: Tensor) -> None:
+        self.sums[slots] = masses
+        skipped = int(self.offsets[1])
+        for level in range(len(self.offsets) - 2):
+            slots = slots // WAYS
+            children = self._level(self.sums, level)[slots]
+            self.sums[self.offsets[level + 1] :][slots] = children.sum(1)
+            largest = self._level(self.maxima, level, skipped)[slots] if level else children
+            self.maxima[self.offsets[level + 1] - skipped :][slots] = largest.amax(1)
+
+
+def _aligned_zeros(length: int) -> np.ndarray:
+    """Sixteen siblings then lie in exactly two cache lines."""
+    padded = np.zeros(length + 8)
+    return padded[-padded.ctypes.data % 64 // 8 :][:length]
+
+
+@kernel
+def _repair(sums: np.ndarray, maxima: np.ndarray, offsets: np.ndarray, slots: np.ndarray) -> None:
+    """Recompute the ancestors of `slots`, a level at a time."""
+    nodes = slots // WAYS
+    for level in range(len(offsets) - 2):
+        parents = (offsets[level + 1] - offsets[level]) // WAYS
+        if parents < len(nodes):
+            nodes = np.arange(parents)
+        below = maxima[offsets[level] - offsets[1] :] if level else sums
+        level_sums = sums[offsets[level] :]
+        for i in range(len(nodes)):
+            total = largest = 0.0
+            for child in range(WAYS):
+                at = np.uint64(nodes[i] * WAYS + child)
+                total += level_sums[at]
+                largest = below[at] if below[at] > largest else largest
+            parent = offsets[level + 1] + nodes[i]
+            sums[parent], maxima[parent - offsets[1]] = total, largest
+            nodes[i] //= WAYS
+
+
+@kernel
+def _renew(
+    sums: np.ndarray, maxima: np.ndarray, offsets: np.ndarray, expired: np.ndarray, complete: np.ndarray
+) -> None:
+    for slot in expired:
+        sums[slot] = 0.0
+    _repair(sums, maxima, offsets, expired)
+    for slot in complete:
+        if sums[slot] == 0:
+            sums[slot] = maxima[-1] if maxima[-1] > 0 else 1.0
+    _repair(sums, maxima, offsets, complete)
+
+
+@kernel
+def _update(
+    sums: np.ndarray,
+    maxima: np.ndarray,
+    offsets: np.ndarray,
+    slots: np.ndarray,
+    errors: np.ndarray,
+    shift: float,
+    alpha: float,
+) -> None:
+    for i in range(len(slots)):
+        if slots[i] >= 0 and sums[slots[i]] > 0:
+            prefetch(np.int64(maxima.ctypes.data) + 8 * (slots[i] // (WAYS * WAYS) * WAYS))
+            prefetch(np.int64(maxima.ctypes.data) + 8 * (slots[i] // (WAYS * WAYS) * WAYS) + 64)
+            sums[slots[i]] = min(max((abs(errors[i]) + shift) ** alpha, SMALLEST), LARGEST)
+    _repair(sums, maxima, offsets, np.maximum(slots, 0))
+
+
+@kernel
+def _find(sums: np.ndarray, offsets: np.ndarray, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Descends with the whole batch a level at a time, so that the cache misses overlap."""
+    nodes, remaining = np.zeros(len(fractions), np.int64), fractions * sums[-1]
+    before = np.empty(WAYS)
+    for level in range(len(offsets) - 3, -1, -1):
+        for i in range(len(nodes)):
+            first = offsets[level] + nodes[i] * WAYS
+            total, passed = 0.0, 0
+            for child in range(WAYS):
+                before[child] = total
+                passed += total <= remaining[i]
+                total += sums[np.uint64(first + child)]
+            child = passed - 1
+            while child > 0 and sums[first + child] == 0:  # Rounding can overshoot the last child with mass.
+                child -= 1
+            remaining[i] -= before[child]
+            nodes[i] = nodes[i] * WAYS + child
+            if level:
+                ahead = np.int64(sums.ctypes.data) + 8 * (offsets[level - 1] + nodes[i] * WAYS)
+                prefetch(ahead)
+                prefetch(ahead + 64)
+    return nodes, sums[nodes]
