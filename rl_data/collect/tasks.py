@@ -1,0 +1,51 @@
+"""Small tasks behind the experiments."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class KeepIndices(gym.ObservationWrapper):
+    """Keeps some entries of a vector: `[0, 2]` hides CartPole's velocities."""
+
+    def __init__(self, env: Any, indices: list[int]) -> None:
+        super().__init__(env)
+        self.indices, space = np.array(indices), env.observation_space
+        self.observation_space = spaces.Box(space.low[self.indices], space.high[self.indices], dtype=space.dtype)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation[self.indices]
+
+
+class BitFlip(gym.Env):
+    """Flip one bit a step until all match the goal (Andrychowicz et al. 2017). Pays -1, and 0 on the match."""
+
+    def __init__(self, bits: int = 15) -> None:
+        self.bits = bits
+        self.observation_space = spaces.Dict(
+            {key: spaces.MultiBinary(bits) for key in ("achieved_goal", "desired_goal")}
+        )
+        self.action_space = spaces.Discrete(bits)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        self.state, self.goal = self.np_random.integers(0, 2, (2, self.bits), dtype=np.int8)
+        self.steps = 0
+        return self._obs(), {}
+
+    def step(self, action: int) -> Any:
+        self.state[action] ^= 1
+        self.steps += 1
+        matched = bool(self.compute_terminated(self.state, self.goal, {}))
+        return self._obs(), matched - 1.0, matched, self.steps >= self.bits, {"is_success": matched}
+
+    def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return (achieved_goal == desired_goal).all(-1)
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def _obs(self) -> dict[str, np.ndarray]:
+        return {"achieved_goal": self.state.copy(), "desired_goal": self.goal.copy()}

@@ -1,0 +1,48 @@
+"""Minari datasets in and out."""
+
+import re
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rl_data.settings import SettingError, require
+
+
+def load_minari(dataset: str | Path) -> list[Any]:
+    """The episodes of a local dataset, given by id or by folder, ready for `buffer.add_demonstrations`."""
+    minari = require("minari", "minari")
+    folder = Path(dataset).expanduser()
+    if not folder.is_dir():
+        folder = minari.storage.get_dataset_path() / dataset
+    folder = folder / "data" if (folder / "data").is_dir() else folder
+    if not folder.is_dir():
+        raise SettingError(f"the dataset {dataset} is neither a folder nor in {minari.storage.get_dataset_path()}")
+    try:
+        return list(minari.MinariDataset(folder).iterate_episodes())
+    except (OSError, KeyError, ValueError, AssertionError) as error:
+        raise SettingError(f"the dataset {dataset} is damaged: {error}") from error
+
+
+def export_minari(buffer: Any, dataset_id: str, observation_space: Any, action_space: Any) -> Path:
+    """Write the buffer's episodes losslessly, with its extras as `infos`. Gives the dataset's folder."""
+    minari = require("minari", "minari")
+    if not re.fullmatch(r"([\w-]{2,}/)*[\w-]+-v\d+", dataset_id):
+        raise SettingError(f"a dataset id looks like name-v0 or group/name-v0; got {dataset_id!r}")
+    folder = minari.storage.get_dataset_path() / dataset_id
+    if folder.exists():
+        raise SettingError(f"the dataset {dataset_id} exists already, in {folder}: choose another version")
+    if not len(buffer):
+        raise SettingError("the buffer is empty")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # About optional metadata, such as an author.
+            spaces = {"observation_space": observation_space, "action_space": action_space}
+            written = minari.create_dataset_from_buffers(dataset_id, [], **spaces, jpeg_encoding=False)
+        for episode in buffer.episodes():
+            infos = episode.pop("extras")
+            written.update_dataset_from_buffer([minari.data_collector.EpisodeBuffer(**episode, infos=infos)])
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder

@@ -1,0 +1,1 @@
+"""The parts of `RLDataModule` that deal with Lightning, ranks and time."""
