@@ -1,0 +1,6 @@
+_target_: rl_data.agents.A2C
+hidden: [64, 64]
+lr: 2e-3
+final_lr: 0.0
+normalize_advantage: false
+normalize_obs: true

@@ -1,0 +1,11 @@
+_target_: rl_data.agents.R2D2
+memory: 64
+hidden: [64]
+lr: 1e-3
+final_lr: 0.0
+max_grad_norm: 10
+target_every: 100
+epsilon: 0.4
+epsilon_spread: 7
+exploration: 0.1
+normalize_obs: true

@@ -1,0 +1,20 @@
+# @package _global_
+defaults:
+  - override /estimator: monte_carlo
+  - override /agent: reinforce
+
+buffer:
+  _target_: rl_data.EpisodeBuffer
+  max_episode_steps: 100_000
+  length: null
+  recompute: false
+  frame_stack: ${frame_stack}
+  storage: ram
+
+total_steps: 400_000
+num_envs: 8
+collect_steps: 128  # a round goes on until it has this many finished steps for each environment
+batch_size: 512
+passes: 1
+eval:
+  every: 40_000

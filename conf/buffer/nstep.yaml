@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /estimator: nstep
+  - override /agent: dqn
+
+buffer:
+  _target_: rl_data.NStepBuffer
+  capacity: 100_000
+  replace: true
+  frame_stack: ${frame_stack}
+  storage: ram
+
+total_steps: 100_000
+num_envs: 8
+collect_steps: 8
+batch_size: 128
+updates: 16
+warmup_steps: 1_000

@@ -1,0 +1,70 @@
+defaults:
+  - _self_
+  - estimator: nstep
+  - agent: dqn
+  - sampler: uniform
+  - transforms: []
+  - buffer: nstep  # brings its own estimator, agent and schedule
+  - optional schedule: ${buffer}_${agent}  # what this agent changes about that schedule
+  - env: cartpole
+  - trainer: default
+  - logger: csv
+  - callbacks: []
+  - experiment: null
+  - override hydra/help: rl_data
+  - override hydra/job_logging: none
+
+gamma: 0.99
+seed: 0
+total_steps: 100_000  # over all environments and ranks
+
+# A round takes collect_steps steps in each of a rank's num_envs environments, then serves batches.
+num_envs: 8
+collect_steps: 8
+batch_size: 64
+updates: null  # replay: batches a round
+passes: null  # on-policy: passes over the round
+warmup_steps: 0  # replay: steps before the first batch
+
+frame_stack: 1  # observations are stacks of this many frames, each held once
+background: false  # collect the next round during this one's updates
+compile: auto  # auto: CUDA graphs for the reference agents; true: also torch.compile; false: neither
+threads: 1  # torch's CPU threads; null: one for each core
+
+resume: null  # a checkpoint or run folder to go on from
+weights: null  # a checkpoint whose weights start a new run
+
+env:
+  id: null
+  kwargs: {}
+  wrappers: []  # each a _target_ with its arguments, or just a dotted name
+  vector: sync  # sync, async, or native for the id's own vector class
+  autoreset: next_step  # next_step, same_step or disabled; all three give the same steps
+  info_keys: []  # stored, and served in batch.extras
+  life_key: null  # when this info entry falls, the return ends but the logged episode goes on
+  action_mask: false  # move the environment's action mask into the observation
+
+eval:
+  every: 10_000  # 0: only at the end
+  episodes: 20
+  max_steps: 30_000  # cuts off an episode that does not end
+
+checkpoint:
+  seconds: 10  # between saves of last.ckpt; longer if saving would take over 5% of the time
+  every: 0  # also save after this many steps
+  buffer: true  # false leaves the buffer out
+
+demos:
+  dataset: null  # a local Minari id or folder
+  share: null  # this part of each batch
+  bonus: 0.0  # added to a demonstration's priority
+  updates: 0  # before any acting; with total_steps=0, the whole run
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  job:
+    name: train
+    chdir: false

@@ -1,0 +1,3 @@
+_target_: rl_data.collect.tasks.BitFlip
+kwargs:
+  bits: 15

@@ -1,0 +1,3 @@
+_target_: rl_data.GAE
+gamma: ${gamma}
+lam: 0.95

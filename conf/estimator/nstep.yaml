@@ -1,0 +1,3 @@
+_target_: rl_data.NStep
+n: 3
+gamma: ${gamma}

@@ -1,0 +1,3 @@
+_target_: rl_data.VTrace
+gamma: ${gamma}
+lam: 0.95

@@ -1,0 +1,24 @@
+# @package _global_
+# Recurrent PPO on CartPole with both velocities hidden.
+defaults:
+  - override /buffer: rollout
+  - override /env: cartpole_novel
+  - override /transforms: scale_by_return
+
+gamma: 0.98
+total_steps: 300_000
+num_envs: 16
+collect_steps: 32
+batch_size: 16  # sequences
+passes: 8
+buffer:
+  length: 16
+estimator:
+  lam: 0.9
+agent:
+  memory: 64
+  hidden: [64]
+  lr: 2e-3
+  entropy_weight: 0.0
+eval:
+  every: 30_000

@@ -1,0 +1,11 @@
+# @package _global_
+# R2D2 on CartPole with both velocities hidden.
+defaults:
+  - override /buffer: sequence
+  - override /env: cartpole_novel
+
+total_steps: 300_000
+estimator:
+  n: 5
+eval:
+  every: 30_000

@@ -1,0 +1,3 @@
+# @package _global_
+batch_size: 512
+passes: 1

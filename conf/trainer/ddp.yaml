@@ -1,0 +1,7 @@
+defaults:
+  - default
+  - _self_
+
+strategy: ddp
+devices: auto
+num_nodes: 1

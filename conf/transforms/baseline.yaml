@@ -1,0 +1,3 @@
+baseline:
+  _target_: rl_data.returns.Baseline
+  critic: v

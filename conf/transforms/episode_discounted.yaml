@@ -1,0 +1,3 @@
+episode_discounted:
+  _target_: rl_data.returns.EpisodeReturn
+  gamma: ${gamma}

@@ -1,0 +1,4 @@
+exponentiate:
+  _target_: rl_data.returns.Exponentiate
+  beta: 1.0
+  cap: 20.0

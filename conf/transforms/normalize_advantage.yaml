@@ -1,0 +1,3 @@
+normalize_advantage:
+  _target_: rl_data.returns.Normalize
+  key: advantage

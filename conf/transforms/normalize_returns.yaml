@@ -1,0 +1,3 @@
+normalize_returns:
+  _target_: rl_data.returns.Normalize
+  key: returns

@@ -1,0 +1,34 @@
+"""The command line. Heavy imports wait until they are needed, so that help and typing errors are quick."""
+
+import os
+import sys
+
+from rl_data.settings import RunError, SettingError
+
+
+def main() -> None:
+    from hydra.errors import HydraException
+    from omegaconf.errors import OmegaConfBaseException
+
+    from rl_data.cli.arguments import explain
+
+    sys.path.append(os.getcwd())  # For a user's own `_target_`, as under `python train.py`.
+    try:
+        if sys.argv[1:2] == ["eval"]:
+            from rl_data.cli.saved import eval_command
+
+            eval_command(sys.argv[2:])
+        elif sys.argv[1:2] == ["report"]:
+            from rl_data.cli.report import report_command
+
+            report_command(sys.argv[2:])
+        else:
+            from rl_data.cli.app import train_command
+
+            train_command(sys.argv[1:])
+    except (SettingError, RunError) as error:
+        sys.exit(f"Error: {error}")
+    except (HydraException, OmegaConfBaseException) as error:
+        sys.exit(f"Error: {explain(error)}")
+    except KeyboardInterrupt:
+        sys.exit(130)
