@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Nest = Any
+CPU = torch.device("cpu")
 
 
 def is_sequence(value: Any) -> bool:
@@ -22,10 +23,12 @@ def is_sequence(value: Any) -> bool:
 
 def apply(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
     """A nest like `first`, holding `function` of the matching leaves."""
-    if isinstance(first, (Tensor, np.ndarray)):
+    if type(first) is np.ndarray or isinstance(first, Tensor):
         return function(first, *others)
     if first is None:
         return None
+    if type(first) is dict and not others:
+        return {key: apply(function, value) for key, value in first.items()}
     if isinstance(first, Mapping):
         return {key: apply(function, value, *(other[key] for other in others)) for key, value in first.items()}
     if is_sequence(first):
@@ -63,7 +66,11 @@ def where(mask: np.ndarray, chosen: Nest, other: Nest) -> Nest:
 
 
 def copy(nest: Nest) -> Nest:
-    return apply(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else np.array(leaf), nest)
+    return apply(_copy, nest)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else np.array(leaf)
 
 
 def to_numpy(leaf: Any) -> np.ndarray:
@@ -75,7 +82,9 @@ def to_numpy(leaf: Any) -> np.ndarray:
 def to_device(leaf: Any, device: torch.device) -> Tensor:
     """A tensor on `device`. The copy to a GPU starts from pinned memory and does not wait."""
     tensor = leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf)
-    if device.type == "cuda" and tensor.is_cpu:
+    if tensor.is_cpu and device == CPU:
+        return tensor
+    if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

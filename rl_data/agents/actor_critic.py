@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_data.agents.base import Agent, Outputs
-from rl_data.agents.networks import MLP, Encoder, Memory, legal_actions
+from rl_data.agents.mlp import MLP
+from rl_data.agents.networks import Encoder, Memory, legal_actions
 from rl_data.agents.policies import Categorical, Gaussian
 from rl_data.batch import Steps
 from rl_data.nest import Nest
@@ -64,7 +66,7 @@ class ActorCritic(Agent):
         raise NotImplementedError
 
     def value_loss(self, batch: Any, value: Tensor) -> Tensor:
-        return (value - batch.returns).square()
+        return F.mse_loss(value, batch.returns, reduction="none")
 
     def initial_state(self, num_envs: int) -> Nest:
         return self.memories and tuple(memory.initial_state(num_envs) for memory in self.memories)
@@ -106,9 +108,11 @@ class ActorCritic(Agent):
         log_prob, entropy = self.policy.score(self.actor(for_actor), legal, batch.action, bool(self.entropy_weight))
         if mask is not None:
             log_prob = torch.where(mask, log_prob, 0.0)
-        if self.normalize_advantage:
+        if self.normalize_advantage and mask is None:
+            advantage = F.layer_norm(advantage, advantage.shape, eps=1e-12)
+        elif self.normalize_advantage:
             advantage = advantage - masked_mean(advantage, mask)
-            advantage = advantage / (masked_mean(advantage.square(), mask).sqrt() + 1e-8)
+            advantage = advantage / (masked_mean(advantage.square(), mask) + 1e-12).sqrt()
         losses = self.policy_loss(batch, log_prob, advantage)
         if self.critic is not None:
             losses = losses.add(self.value_loss(batch, self.critic(for_critic).squeeze(-1)), alpha=self.value_weight)

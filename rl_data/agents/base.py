@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_data import nest
+from rl_data.agents.adam import Adam
 from rl_data.agents.graphs import Graphs
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
@@ -79,17 +80,18 @@ class Agent(L.LightningModule):
 
     def configure_optimizers(self) -> Any:
         self.learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        # A fused step hides float16's unscaling inside itself, where gradients could not be clipped.
-        fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
-        return torch.optim.Adam(self.learned, self.lr, eps=self.adam_eps, fused=fused)
+        scaled = self.trainer.precision == "16-mixed"
+        # Lightning's backward pass is needed to average over ranks and to scale float16, and otherwise only costs time.
+        self.direct = self.trainer.world_size == 1 and not scaled
+        kind: Any = Adam if self.device.type in ("cpu", "cuda") and not scaled else torch.optim.Adam
+        return kind(self.learned, self.lr, eps=self.adam_eps)
 
     def on_train_start(self) -> None:
         self.optimizer: Any = self.optimizers()
         self.objective = torch.compile(self.loss) if self.compile_mode is True else self.loss
-        alone = self.trainer.world_size == 1 and not self.data.rounds.source.overlaps
         # A subclass may branch in Python, which a graph would freeze, so it must ask.
         wanted = self.compile_mode is True or (self.compile_mode and type(self).__module__.startswith("rl_data."))
-        if wanted and alone and self.device.type == "cuda" and self.trainer.precision != "16-mixed":
+        if wanted and self.direct and self.device.type == "cuda" and not self.data.rounds.source.overlaps:
             self.graphs = Graphs(self.device)
 
     def on_train_end(self) -> None:
@@ -98,38 +100,44 @@ class Agent(L.LightningModule):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "graphs": None, "optimizer": None, "objective": None}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it around every hook, some thirty times a batch.
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
         self.optimizer.param_groups[0]["lr"] = self.lr + self.progress * (self.final_lr - self.lr)
-        if self.graphs is None:
-            for parameter in self.learned:
-                parameter.grad = None
-            outputs = self.objective(batch)
-            self.manual_backward(outputs["loss"])
-            outputs = {key: value.detach() for key, value in outputs.items()}
-        else:
-            outputs, gradients = self.graphs(self._gradients, batch)
-            outputs = nest.copy(outputs)
+        if self.direct:
+            outputs, gradients = self._gradients(batch) if self.graphs is None else self.graphs(self._gradients, batch)
             for parameter, gradient in zip(self.learned, gradients, strict=True):
                 parameter.grad = gradient
+        else:
+            self.optimizer.zero_grad()
+            outputs = self.objective(batch)
+            self.manual_backward(outputs["loss"])
         self.optimizer.step()
         self.after_update(self.data.updates_done + 1)
-        return outputs
+        return {key: value.detach() if self.graphs is None else value.clone() for key, value in outputs.items()}
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        if self.graphs is None:
+        if not self.direct:
             self._clip([parameter.grad for parameter in self.learned if parameter.grad is not None])
 
     def _gradients(self, batch: Any) -> tuple[Outputs, list[Tensor]]:
         outputs = self.objective(batch)
-        gradients = [part.contiguous() for part in torch.autograd.grad(outputs["loss"], self.learned)]
+        found = torch.autograd.grad(outputs["loss"], self.learned, materialize_grads=True)
+        gradients = [gradient.contiguous() for gradient in found]
         self._clip(gradients)
         return {key: value.detach() for key, value in outputs.items()}, gradients
 
     def _clip(self, gradients: list[Tensor]) -> None:
         if self.max_grad_norm is not None:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            if not norm.is_cpu or norm.item() > self.max_grad_norm:
-                torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0))
+            if not norm.is_cpu:
+                torch._foreach_mul_(gradients, (self.max_grad_norm / norm).clamp(max=1.0))
+            elif norm.item() > self.max_grad_norm:
+                torch._foreach_mul_(gradients, self.max_grad_norm / norm)
 
 
 class Target(nn.Module):

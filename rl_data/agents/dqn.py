@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_data.agents.base import Outputs, Target
-from rl_data.agents.networks import Encoder
-from rl_data.agents.policies import pick
+from rl_data.agents.networks import Encoder, legal_actions
+from rl_data.agents.policies import masked, pick
 from rl_data.agents.q_learning import QAgent, QHead
 from rl_data.batch import Steps, Transitions
 from rl_data.nest import Nest
@@ -38,13 +38,13 @@ class DQN(QAgent):
         self.target = Target(self.online)
 
     def choose(self, obs: Nest, state: None, explore: bool) -> dict[str, Any]:
-        return self.epsilon_greedy(self.online(self.see(obs)), obs, self.epsilon if explore else None)
+        return {"action": self.greedy(self.online(self.see(obs)), obs)}
 
     @torch.no_grad()
     def value(self, obs: Nest, state: None = None) -> Tensor:
         seen = self.see(obs)
         q = self.target.network(seen)
-        return pick(q, self.greedy(self.online(seen) if self.double_q else q, obs))
+        return pick(q, self.greedy(self.online(seen), obs)) if self.double_q else masked(q, legal_actions(obs)).amax(-1)
 
     def evaluate(self, steps: Steps) -> dict[str, Tensor]:
         now, later = self.see(steps.obs), self.see(steps.next_obs)

@@ -1,8 +1,7 @@
-"""Encoders for any observation space, a perceptron, and a recurrent core. All take any leading batch axes."""
+"""Encoders for any observation space, and a recurrent core. All take any leading batch axes."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,31 +13,9 @@ from torch import Tensor, nn
 from rl_data import nest
 from rl_data.collect.spaces import leaf_spaces
 from rl_data.nest import Nest
-from rl_data.settings import choice, count
+from rl_data.settings import count
 
 State = tuple[Tensor, Tensor]
-_ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh}
-
-
-class MLP(nn.Module):
-    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, activation: str = "relu") -> None:
-        super().__init__()
-        sizes = [inputs, *(count("hidden", size) for size in hidden), outputs]
-        self.layers: Any = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
-        self.activation = _ACTIVATIONS[choice("activation", activation, _ACTIVATIONS)]
-
-    def orthogonal(self, last_gain: float) -> "MLP":
-        for layer in self.layers:
-            nn.init.orthogonal_(layer.weight, last_gain if layer is self.layers[-1] else math.sqrt(2))
-            nn.init.zeros_(layer.bias)
-        return self
-
-    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
-        """`frozen` lets gradients reach `x` but not the weights. The output is float32 under mixed precision too."""
-        for number, layer in enumerate(self.layers):
-            weights = (layer.weight.detach(), layer.bias.detach()) if frozen else (layer.weight, layer.bias)
-            x = F.linear(self.activation(x) if number else x, *weights)
-        return x.float()
 
 
 class Convolutions(nn.Module):

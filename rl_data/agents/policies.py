@@ -43,17 +43,23 @@ class Categorical(nn.Module):
         }
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(np.array(value, np.int64)), persistent=False)
+        self.shifted = bool(self.start.any())
         self.register_buffer("exists", torch.tensor(exists), persistent=False)
 
     def sample(self, logits: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
         log_probs = self._log_probs(logits, legal)
-        noisy = log_probs.exp() / torch.empty_like(log_probs).exponential_() if explore else log_probs
-        index = noisy.argmax(-1)
-        return index.view(len(index), *self.shape) + self.start, self._total(pick(log_probs, index))
+        # The Gumbel trick. Illegal actions stay out of reach, because the noise is bounded.
+        noise = torch.empty_like(log_probs).exponential_().clamp_(min=1e-20).log_() if explore else 0.0
+        index = (log_probs - noise).argmax(-1)
+        action = index.view(len(index), *self.shape) if self.shape else index
+        return action + self.start if self.shifted else action, self._total(pick(log_probs, index))
 
     def score(self, logits: Tensor, legal: Tensor | None, action: Tensor, entropy: bool) -> tuple[Tensor, Any]:
         log_probs = self._log_probs(logits, legal)
-        index = (action.long() - self.start).clamp(0, self.places.shape[1] - 1).view(log_probs.shape[:-1])
+        index = action.long()
+        if self.shifted:  # Clamped, because padding is 0, which may lie outside the space.
+            index = (index - self.start).clamp(0, self.places.shape[1] - 1)
+        index = index.view(log_probs.shape[:-1]) if self.shape else index
         spread = -self._total((log_probs.exp() * log_probs).sum(-1)) if entropy else None
         return self._total(pick(log_probs, index)), spread
 

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rl_data import nest
 from rl_data.agents.base import Agent, Target
-from rl_data.agents.networks import MLP, legal_actions
+from rl_data.agents.mlp import MLP
+from rl_data.agents.networks import legal_actions
 from rl_data.agents.policies import masked, pick
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, count, within
@@ -25,14 +28,14 @@ class QHead(MLP):
 
 
 class QAgent(Agent):
-    """
+    """`choose` gives the greedy output's index, and `act` explores around it.
+
     Args:
         target_every, tau: after every `target_every` updates, the target moves `tau` of the way to the online network.
         epsilon, exploration: epsilon falls from 1 to `epsilon` over the first `exploration` share of the run.
     """
 
     target: Target
-    epsilon: Tensor
 
     def __init__(
         self,
@@ -53,25 +56,24 @@ class QAgent(Agent):
         self.actions, self.first_action = int(action_space.n), int(action_space.start)
         self.target_every, self.tau = count("target_every", target_every), within("tau", tau)
         self.final_epsilon, self.exploration = within("epsilon", epsilon), within("exploration", exploration)
-        # A tensor, so that a CUDA graph sees it change.
-        self.register_buffer("epsilon", torch.ones(()), persistent=False)
+
+    def epsilons(self, envs: int) -> Any:
+        done = min(self.progress / self.exploration, 1.0) if self.exploration else 1.0
+        return 1.0 if self.data and self.data.warming_up else 1 + done * (self.final_epsilon - 1)
 
     def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Any]:
-        if explore:
-            done = min(self.progress / self.exploration, 1.0) if self.exploration else 1.0
-            self.epsilon.fill_(1.0 if self.data and self.data.warming_up else 1 + done * (self.final_epsilon - 1))
-        return super().act(obs, state, explore)
-
-    def epsilon_greedy(self, q: Tensor, obs: Nest, epsilon: Tensor | None) -> dict[str, Any]:
-        index = greedy = self.greedy(q, obs)
-        if epsilon is None:
-            return {"action": index + self.first_action}
-        legal = legal_actions(obs)
-        noise = torch.rand(len(q), self.actions + 1, device=q.device)
-        index = torch.where(noise[:, 0] < epsilon, masked(noise[:, 1:], legal).argmax(-1), greedy)
-        options = self.actions if legal is None else legal.sum(-1).clamp(min=1)
-        probability = (index == greedy) * (1 - epsilon) + epsilon / options
-        return {"action": index + self.first_action, "log_prob": probability.log()}
+        result = super().act(obs, state, False)
+        if explore:  # In NumPy, whose calls cost a quarter of torch's.
+            greedy, legal = nest.to_numpy(result["action"]), legal_actions(obs)
+            epsilon, noise = self.epsilons(len(greedy)), np.random.random((len(greedy), 1 + self.actions))
+            options = self.actions if legal is None else np.maximum(nest.to_numpy(legal).sum(1), 1)
+            scores = noise[:, 1:] if legal is None else noise[:, 1:] + nest.to_numpy(legal)
+            index = np.where(noise[:, 0] < epsilon, scores.argmax(1), greedy)
+            log_prob = np.log((index == greedy) * (1 - epsilon) + epsilon / options, dtype=np.float32)
+            result["action"], result["log_prob"] = torch.from_numpy(index), torch.from_numpy(log_prob)
+        if self.first_action:
+            result["action"] = result["action"] + self.first_action
+        return result
 
     def greedy(self, q: Tensor, obs: Nest) -> Tensor:
         return masked(q, legal_actions(obs)).argmax(-1)

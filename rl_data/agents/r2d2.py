@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_data import nest
 from rl_data.agents.base import Outputs, Target
-from rl_data.agents.networks import MLP, Encoder, Memory, State
+from rl_data.agents.mlp import MLP
+from rl_data.agents.networks import Encoder, Memory, State
 from rl_data.agents.policies import pick
 from rl_data.agents.q_learning import QAgent, QHead
 from rl_data.batch import Sequences, Steps
@@ -80,12 +82,12 @@ class R2D2(QAgent):
 
     def choose(self, obs: Nest, state: State, explore: bool) -> dict[str, Any]:
         output, state = self.online.memory.step(self.online.torso(self.see(obs)), state)
-        epsilon = None
-        if explore:
-            envs, ranks = len(output), self._trainer.world_size if self._trainer else 1
-            place = (torch.arange(envs, device=output.device) + envs * self.global_rank) / max(envs * ranks - 1, 1)
-            epsilon = self.epsilon ** (1 + self.epsilon_spread * place)
-        return {**self.epsilon_greedy(self.online.head(output), obs, epsilon), "state": state}
+        return {"action": self.greedy(self.online.head(output), obs), "state": state}
+
+    def epsilons(self, envs: int) -> Any:
+        ranks = self._trainer.world_size if self._trainer else 1
+        place = (np.arange(envs) + envs * self.global_rank) / max(envs * ranks - 1, 1)
+        return super().epsilons(envs) ** (1 + self.epsilon_spread * place)
 
     def evaluate(self, steps: Steps) -> dict[str, Tensor]:
         seen = self.see(steps.obs), self.see(steps.next_obs)

@@ -11,7 +11,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_data.agents.base import Agent, Outputs, Target
-from rl_data.agents.networks import MLP, Encoder
+from rl_data.agents.mlp import MLP
+from rl_data.agents.networks import Encoder
 from rl_data.agents.policies import gaussian_log_prob
 from rl_data.batch import Transitions
 from rl_data.nest import Nest

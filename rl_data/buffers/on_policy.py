@@ -80,7 +80,8 @@ class OnPolicy(Buffer):
             if self.recompute and self.passes:
                 self.targets = estimate(estimator, replace(self.steps, replayed=True), agent)
                 self.rows = None
-            self.order = np.array_split(self.rng.permutation(self._count_items()), batches)[::-1]
+            order = self.rng.permutation(self._count_items())
+            self.order = [order[part::batches] for part in range(batches)]
             self.passes += 1
         if self.rows is None:
             self.rows = self._flatten()

@@ -10,6 +10,7 @@ from rl_data import nest
 from rl_data.boundary import ends
 from rl_data.collect import acting
 from rl_data.collect.stepper import Outcome, Stepper
+from rl_data.jit import kernel
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
@@ -91,12 +92,19 @@ class EpisodeStatistics:
         self.recent: deque[list[float]] = deque(maxlen=RECENT_EPISODES)
 
     def update(self, record: Record) -> None:
-        total, length, discounted = self.open
-        active = 1 if record.targets is None else record.targets >= 0
-        reward = record.reward if record.targets is None else np.where(active, record.reward, 0)
-        total += reward
-        discounted += self.gamma**length * reward
-        length += active
-        if record.game_over.any():
+        reward = record.reward.astype(np.float64, copy=False)
+        if _accumulate(self.open, reward, record.targets, self.gamma, record.game_over):
             self.recent.extend(self.open[:, record.game_over].T.tolist())
             self.open[:, record.game_over] = 0
+
+
+@kernel
+def _accumulate(
+    totals: np.ndarray, reward: np.ndarray, targets: np.ndarray | None, gamma: float, game_over: np.ndarray
+) -> bool:
+    for env in range(len(reward)):
+        if targets is None or targets[env] >= 0:
+            totals[0, env] += reward[env]
+            totals[2, env] += gamma ** totals[1, env] * reward[env]
+            totals[1, env] += 1
+    return bool(game_over.any())

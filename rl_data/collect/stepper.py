@@ -77,7 +77,7 @@ class Stepper:
         ended, next_obs = ends(terminated, truncated), obs
         active = None if self.resetting is None else ~self.resetting
         self.resetting = None
-        if ended.any():
+        if np.count_nonzero(ended):
             if self.resets:
                 obs = nest.where(ended, self.envs.reset(options={"reset_mask": ended.copy()})[0], obs)
             elif self.mode == AutoresetMode.SAME_STEP:

@@ -26,7 +26,7 @@ class Rounds:
         self.data: Any = data
         self.buffer: Any = data.buffer
         self.schedule, self.source, self.position = schedule, source, schedule.position
-        self.statistics = EpisodeStatistics(data.num_envs, getattr(data.estimator, "gamma", 1.0))
+        self.statistics = EpisodeStatistics(data.num_envs, float(getattr(data.estimator, "gamma", 1.0)))
         self.metrics = Metrics()
         self.queue: deque[Any] = deque()  # Drawn, and not yet learned from. The first may be with the agent now.
         self.in_flight = False
