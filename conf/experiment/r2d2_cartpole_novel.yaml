@@ -4,8 +4,8 @@ defaults:
   - override /buffer: sequence
   - override /env: cartpole_novel
 
-total_steps: 300_000
+total_steps: 200_000
 estimator:
   n: 5
 eval:
-  every: 30_000
+  every: 20_000

@@ -103,10 +103,10 @@ def _window_sums(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rows, columns = reward.shape
     returns, discount, span = np.zeros_like(reward), np.zeros_like(reward), np.zeros(reward.shape, np.int64)
-    going = np.empty(columns, np.bool_)
+    going, total = np.empty(columns, np.bool_), np.empty(columns, np.float64)
     for t in range(rows):
         for b in range(columns):
-            going[b] = True
+            going[b], total[b] = True, 0.0
         weight = 1.0
         for row in range(t, min(t + n, rows)):
             for b in range(columns):
@@ -114,11 +114,13 @@ def _window_sums(
                 term = weight * reward[row, b]
                 reached = weight * gamma if bootstraps(terminated[row, b]) else 0.0
                 kept = discount[t, b]
-                returns[t, b] += term if counts else 0.0
+                total[b] += term if counts else 0.0
                 discount[t, b] = reached if counts else kept
                 span[t, b] += counts
                 going[b] = counts & ~ends(terminated[row, b], truncated[row, b])
             weight *= gamma
+        for b in range(columns):
+            returns[t, b] = total[b]
     return returns, discount, span
 
 

@@ -220,7 +220,7 @@ class Store:
         for lane, marks in enumerate(state["marks"]):
             self.marks[lane * self.size :][: len(marks)] = marks
         self.newest[:] = self._native(state["newest"])
-        self._grow_starts(len(state["starts"]))
+        self._grow_starts(len(state["starts"]) + 1)
         self.starts[: len(state["starts"])] = self._native(state["starts"])
         unused = np.setdiff1d(np.arange(len(self.starts)), (self.marks[:, FLAGS] >> LINK_SHIFT) - 1)
         self.free[: len(unused) + 1] = [len(unused), *unused[::-1]]

@@ -1,0 +1,90 @@
+"""Runs the command line. Processes fork from a server that has done the slow imports once."""
+
+import csv
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+SHORT = ["trainer.accelerator=cpu", "eval.episodes=2", "agent.hidden=[8]"]
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["preload"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+
+
+def _child(arguments, environment, folder, log):
+    from rl_data.cli import main
+
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(environment)
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.argv = ["rl-data", *arguments]
+    main()
+
+
+class Command:
+    count = 0
+
+    def __init__(self, *arguments, **environment):
+        Command.count += 1
+        self.log = Path(f"command{Command.count}.log").resolve()
+        self.process = _context.Process(target=_child, args=(arguments, environment, os.getcwd(), self.log))
+        self.process.start()
+
+    def wait(self, code=0):
+        self.process.join(120)
+        self.process.kill()
+        output = self.log.read_text()
+        assert self.process.exitcode == code or (code is None and self.process.exitcode), output
+        return output
+
+
+def train(folder, *arguments, code=0):
+    return Command(*SHORT, *arguments, f"hydra.run.dir={folder}").wait(code)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def ranks(folder, *arguments):
+    """Two processes, started as torchrun would."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    arguments = *SHORT, "trainer=ddp", "trainer.devices=2", *arguments, f"hydra.run.dir={folder}"
+    return [Command(*arguments, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def metrics(folder):
+    path = Path(folder) / "metrics.csv"
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+def result(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def checkpoint(folder, name="last"):
+    return torch.load(Path(folder) / f"checkpoints/{name}.ckpt", weights_only=True)
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(checkpoint(first)["state_dict"], checkpoint(second)["state_dict"], rtol=0, atol=0)

@@ -1,0 +1,184 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from commands import ROOT, SHORT, Command, assert_same_weights, checkpoint, metrics, result, train
+
+from rl_data import load_agent
+from rl_data.cli.arguments import CONF, composer
+from rl_data.cli.build import Builder
+from rl_data.cli.config import to_plain, typed
+
+
+def test_a_run_and_its_folder():
+    output = train("first run", "buffer=nstep", "gamma=1", "total_steps=2e3", "eval.every=1_200")
+    summary, rows = result("first run"), metrics("first run")
+    assert list(summary) == ["env_steps", "updates", "eval_return", "best_eval_return", "seconds"]
+    assert (summary["env_steps"], summary["updates"]) == (2048, 17 * 16)
+    assert len(rows) >= 20 and [row["env_steps"] for row in rows if row["eval/return"]] == ["1216", "2048"]
+    assert Path("first run/curve.png").read_bytes().startswith(b"\x89PNG")
+    assert "RLDataModule" in checkpoint("first run") and "RLDataModule" not in checkpoint("first run", "best")
+    assert "warn" not in output.lower() and "steps/s" in output and str(Path("first run").resolve()) in output
+    train("again", "gamma=1", "total_steps=2000", "eval.every=0")
+    assert_same_weights("first run", "again")
+    assert load_agent("first run").act(torch.zeros(3, 4))["action"].shape == (3,)
+
+
+BAD = {
+    "gamma=1.5": "gamma must be a number in [0, 1]",
+    "gamma=0,99": "decimals with a point",
+    "-m gamma=0,99": "no job was started",
+    "+gama=0.9": "Did you mean gamma?",
+    "gama=0.9": "Did you mean gamma?",
+    "eval.evry=5": "Did you mean every?",
+    "agent.hiden=[3]": "Did you mean hidden?",
+    "trainer.devics=1": "Did you mean devices?",
+    "gamma 0.9": "key=value",
+    "estimator.n=0": "estimator.n must be",
+    "estimator.gamma=0.5": "set gamma=0.5",
+    "total_steps=-5": "total_steps must be",
+    "total_steps=many": "total_steps must be a whole number",
+    "buffer=nsetp": "Did you mean nstep? Choices: episode, nstep, rollout, sequence",
+    "env.id=Cartpole-v1": "Did you mean CartPole-v1?",
+    "env.id=Pendulum-v1": "agent=sac",
+    "env.kwargs.gravty=1": "gravty",
+    "buffer.capacity=1e13": "TB of memory, and",
+    "buffer=rollout estimator.lam=2": "estimator.lam must be",
+    "buffer=nstep estimator=gae": "These work together",
+    "buffer=rollout agent=dqn": "DQN learns from buffer=nstep",
+    "buffer=sequence agent=dqn": "DQN is feed-forward",
+    "agent=r2d2": "R2D2 is recurrent",
+    "buffer=rollout sampler=prioritized": "needs a replay buffer",
+    "buffer=rollout transforms=episode_total": "EpisodeReturn works only with buffer=episode",
+    "agent._target_=nowhere.Agent": "agent._target_=nowhere.Agent cannot be found",
+    "trainer=ddp trainer.accelerator=gpu trainer.devices=99": "needs 99 GPU(s)",
+    "resume=missing.ckpt": "does not exist",
+    "demos.dataset=missing-v0": "missing-v0|minari",
+}
+
+
+@pytest.mark.parametrize("arguments, message", BAD.items(), ids=BAD)
+def test_bad_input_gets_one_clear_error(arguments, message):
+    output = Command(*arguments.split()).wait(1)
+    assert any(part in output for part in message.split("|")) and "Traceback" not in output
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    with composer(None) as compose, pytest.raises(ValueError, match=r'pip install ".\[atari\]"'):
+        Builder(typed(to_plain(compose(["env=atari"])))).run()
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback():
+    output = train("run", "env._target_=toys.Counting", "env.fail_at=3", code=1)
+    assert "Traceback" in output and "toys.py" in output and "the simulator broke" in output
+    Path("broken.py").write_text("import a_package_that_is_missing\n")
+    assert 'broken.py", line 1' in train("run", "agent._target_=broken.Agent", code=1)
+
+
+def test_help():
+    output = Command("--help").wait()
+    assert "buffer=nstep gamma=0.99" in output and "buffer: episode, nstep, rollout, sequence" in output
+
+
+def test_importing_is_silent_and_light():
+    code = "import rl_data, sys; assert 'torch' not in sys.modules; rl_data.NStepBuffer, rl_data.GAE; "
+    code += "assert not {'lightning', 'gymnasium', 'hydra'} & set(sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    assert done.stdout == done.stderr == b""
+
+
+CHOICES = [
+    f"{path.parent.name}={path.stem}" for group in ("experiment", "transforms") for path in (CONF / group).iterdir()
+]
+
+
+@pytest.mark.parametrize("choice", sorted(CHOICES))
+def test_every_experiment_and_transform_builds(choice):
+    needs = {"atari": "ale_py", "mujoco": "mujoco", "tune": "optuna"}
+    for module in (module for word, module in needs.items() if word in choice):
+        pytest.importorskip(module)
+    more = ["buffer=episode"] if "transforms" in choice else ["demos.dataset=null", "demos.updates=0"]
+    with composer(None) as compose:
+        data, agent = Builder(typed(to_plain(compose([choice, *more])))).run()
+    assert data.buffer.kind in agent.learns_from
+
+
+def test_your_own_parts_from_a_config_dir():
+    for name, content in {
+        "agent/mine": {"_target_": "toys.Logging"},
+        "env/mine": {"_target_": "toys.Counting", "length": 3},
+        "callbacks/mine": {"mine": {"_target_": "toys.Fingerprint"}},
+    }.items():
+        Path(f"mine/{name}").parent.mkdir(parents=True)
+        # As an editor on Windows saves it.
+        Path(f"mine/{name}.yaml").write_text(yaml.safe_dump(content), encoding="utf-8-sig", newline="\r\n")
+    choices = "agent=mine", "--config-dir", "mine", "env=mine", "callbacks=[mine,early_stopping]"
+    Command(*choices, "total_steps=2000", "hydra.run.dir=run").wait()
+    own = [int(row["env_steps"]) for row in metrics("run") if row["own"]]
+    assert Path("rank0.pt").exists() and min(own) > 1000
+    Command("resume=run", "total_steps=2100").wait()
+    assert result("run")["env_steps"] == 2112
+
+
+def test_spawned_workers_get_resolved_values_and_resume():
+    env = "env._target_=toys.Counting", "env.kwargs.tag=${seed}", "seed=7", "env.vector=async", "num_envs=1"
+    wrappers = "env.wrappers=[{_target_:gymnasium.wrappers.TimeLimit,max_episode_steps:1}]"
+    train("run", *env, wrappers, "warmup_steps=0", "total_steps=8", "callbacks.own._target_=toys.Fingerprint")
+    obs = torch.load("rank0.pt")["obs"]
+    assert (obs[:, 0] == 7).all() and (obs[:, 2] == 0).all()
+
+
+def test_tensorboard():
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train("run", "logger=tensorboard", "total_steps=1200")
+    events = accumulator.EventAccumulator("run/tensorboard").Reload()
+    assert [event.step for event in events.Scalars("eval/return")] == [1216]
+    assert "gamma: 0.99" in Path("run/tensorboard/hparams.yaml").read_text()
+
+
+def test_wandb_offline_keeps_its_run_over_a_resume():
+    pytest.importorskip("wandb")
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    Command(*SHORT, "logger=wandb", "logger.offline=true", "total_steps=1100", "hydra.run.dir=run", **offline).wait()
+    Command("resume=run", "total_steps=1200", **offline).wait()
+    files = list(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    assert all(word in files[-1].read_bytes() for word in (b"gamma", b"env_steps", b"eval/return"))
+
+
+def test_eval_scores_and_records():
+    imageio = pytest.importorskip("imageio.v3")
+    pytest.importorskip("pygame")
+    train("run", "total_steps=1100")
+    output = Command("eval", "run", "--episodes", "3", "--video", "agent.mp4", SDL_VIDEODRIVER="dummy").wait()
+    assert "best.ckpt: mean return" in output and imageio.imread("agent.mp4").shape[0] >= 8
+
+
+def test_examples():
+    from examples import my_agent, plain_loop
+
+    my_agent.main(total_steps=1100)
+    plain_loop.main(steps=50)
+    train("agent", "agent._target_=examples.my_agent.MyAgent", "~agent.hidden", "total_steps=1100")
+    curious = "estimator._target_=examples.curiosity.Curious", "estimator.bonus=0.1"
+    train("curious", "buffer=rollout", *curious, "total_steps=1000", "passes=1")
+    assert sum(checkpoint("curious")["RLDataModule"]["ranks"][0]["estimator"].values()) == 1024
+    app = [sys.executable, ROOT / "examples/own_app/app.py", "data.total_steps=1100", "+trainer.accelerator=cpu"]
+    assert b"Greedy return" in subprocess.run(app, capture_output=True, check=True).stdout
+
+
+def test_demonstrations_from_the_example_online_and_offline(monkeypatch, tmp_path):
+    pytest.importorskip("minari")
+    from examples import record_demonstrations
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    record_demonstrations.main(episodes=2)
+    dqfd = "experiment=dqfd_mountaincar", f"demos.dataset={tmp_path}/mountaincar/scripted-v0", "demos.updates=30"
+    train("online", *dqfd, "total_steps=64")
+    train("offline", *dqfd, "total_steps=0")
+    assert [(result(run)["env_steps"], result(run)["updates"]) for run in ("online", "offline")] == [(64, 46), (0, 30)]
+    assert "spaces must match" in train("other", *dqfd, "env.id=CartPole-v1", code=1)
