@@ -1,0 +1,39 @@
+# Each target sets up the environment that it needs. Pass overrides with ARGS: make train ARGS="buffer=rollout"
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint learn bench
+
+train: .venv/.train
+	$(BIN)/python train.py $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+learn: .venv/.dev
+	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+bench: .venv-bench/.bench
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+# $(call install,environment,extras)
+define install
+	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".$(2)"
+	touch $@
+endef
+
+.venv/.train: pyproject.toml constraints.txt
+	$(call install,.venv,)
+
+.venv/.dev: pyproject.toml constraints.txt
+	$(call install,.venv,[dev])
+
+.venv-bench/.bench: pyproject.toml constraints.txt
+	$(call install,.venv-bench,[bench])

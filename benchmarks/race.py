@@ -1,0 +1,97 @@
+"""Interleaved measurements, and the table that reports them."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+OURS = "rl_data"
+
+
+@dataclass
+class Race:
+    work: str
+    unit: str
+    times: dict[str, list[float]]
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.times[name])
+
+    @property
+    def fastest_peer(self) -> str:
+        return min((name for name in self.times if name != OURS), key=self.median)
+
+    @property
+    def ratio(self) -> float:
+        return self.median(self.fastest_peer) / self.median(OURS)
+
+    def cell(self, name: str) -> str:
+        low, middle, high = statistics.quantiles(self.times[name], method="inclusive")
+        digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+        return f"{middle:,.{digits}f} ± {(high - low) / 2:,.{digits}f}"
+
+    def row(self) -> list[str]:
+        peers = sorted((name for name in self.times if name != OURS), key=self.median)
+        listed = "; ".join(f"{name} {self.cell(name)}" for name in peers)
+        return [f"{self.work}, {self.unit}", self.cell(OURS), listed, f"{self.ratio:.2f}x"]
+
+
+def interleave(entrants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each entrant measures itself once a round. The order rotates, so that none always follows the same one."""
+    names = list(entrants)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            times[name].append(entrants[name]())
+    return times
+
+
+def microseconds(call: Callable[[], Any], seconds: float = 0.1) -> Callable[[], float]:
+    """An entrant that repeats `call` for about `seconds`. Compilation happens here, before any timing."""
+    for _ in range(3):
+        call()
+
+    def measure() -> float:
+        calls, started = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - started) < seconds:
+            for _ in range(1 + calls // 4):
+                call()
+            calls += 1 + calls // 4
+        return 1e6 * elapsed / calls
+
+    return measure
+
+
+def python(*arguments: str) -> str:
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def train(*overrides: str) -> dict[str, Any]:
+    """The `result.json` of one run in a fresh process."""
+    with tempfile.TemporaryDirectory() as folder:
+        python("train.py", *overrides, f"hydra.run.dir={folder}")
+        return json.loads((Path(folder) / "result.json").read_text())
+
+
+def train_sb3(*arguments: str) -> dict[str, Any]:
+    return json.loads(python("benchmarks/sb3_run.py", *arguments).splitlines()[-1])
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_header(title: str, *columns: str) -> None:
+    print(f"\n## {title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
