@@ -17,7 +17,7 @@ def races(lengths: dict[str, int], device: str, rounds: int) -> Iterator[Race]:
         ours = f"experiment={experiment}", f"total_steps={steps}", f"trainer.accelerator={device}", "eval.episodes=1"
         runs = {OURS: partial(train, *ours)}
         for threads in (1, 2) if device == "cpu" else (1,):
-            options = f"--device={device}", f"--threads={threads}"
+            options = f"--device={device.replace('gpu', 'cuda')}", f"--threads={threads}"
             runs["SB3" + " with 2 threads" * (threads == 2)] = partial(train_sb3, experiment, str(steps), *options)
         work: set[tuple[int, int]] = set()
         times = interleave({name: partial(_seconds, run, work) for name, run in runs.items()}, rounds)

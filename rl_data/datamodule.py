@@ -17,7 +17,7 @@ from rl_data.collect import envs, evaluation, seeds, spaces
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.stepper import Stepper
 from rl_data.loop import pairing
-from rl_data.loop.checkpoint import AtomicCheckpointIO
+from rl_data.loop.checkpoint import VERSION_KEY, AtomicCheckpointIO, find_state
 from rl_data.loop.hooks import Hooks, Loader
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
@@ -27,7 +27,6 @@ from rl_data.returns import Estimator
 from rl_data.settings import SettingError, count
 
 EnvSource = str | Callable[[], Any] | EnvRecipe
-_VERSION_KEY = "rl_data_format"
 
 
 class RLDataModule(L.LightningDataModule):
@@ -180,7 +179,7 @@ class RLDataModule(L.LightningDataModule):
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
             # Before Lightning loads the weights, whose error would not name the setting.
-            trainer.strategy.checkpoint_io.after_load = lambda loaded: self.check_state(self.find_state(loaded))
+            trainer.strategy.checkpoint_io.after_load = lambda loaded: self.check_state(find_state(loaded))
         self._folder = Path(self.ranks.gather(trainer.default_root_dir)[0])
         seed = seeds.derive(self.seed if self.buffer.seed is None else self.buffer.seed, self.ranks.rank, seeds.BUFFER)
         keeps_seed = self.updates_done or (self.buffer.seed is not None and self.ranks.rank == 0)
@@ -208,26 +207,15 @@ class RLDataModule(L.LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         own = self.rounds.state_dict(self.save_buffer)
         ranks = self.ranks.gather_states(own, self._folder) if self.ranks.count > 1 else [own]
-        return {_VERSION_KEY: FORMAT_VERSION, "settings": self._settings(), "ranks": ranks}
+        return {VERSION_KEY: FORMAT_VERSION, "settings": self._settings(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.check_state(state_dict)
         self.rounds.load_state_dict(state_dict["ranks"][self.ranks.rank])
 
     def check_state(self, state: dict[str, Any], ranks: int | None = None) -> None:
-        check_version(state[_VERSION_KEY])
+        check_version(state[VERSION_KEY])
         check_same(state["settings"], self._settings(ranks))
-
-    @staticmethod
-    def find_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Lightning files the state under the class's name, which a subclass or a rename changes."""
-        for state in checkpoint.values():
-            if isinstance(state, dict) and _VERSION_KEY in state:
-                return state
-        raise SettingError(
-            "the checkpoint holds weights, but no run to go on with. Resume from last.ckpt, or load the weights alone: "
-            "weights=<checkpoint> on the command line, load_from_checkpoint in Python"
-        )
 
     def _settings(self, ranks: int | None = None) -> dict[str, Any]:
         settings = {

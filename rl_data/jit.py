@@ -7,12 +7,13 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 # Numba notices changes to a kernel's own file only. Naming the cache after the shared callees covers the rest.
 _SHARED = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "boundary.py")))
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+intrinsic: Any = extending.intrinsic  # Its declared type keeps the first argument, which callers do not pass.
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -29,8 +30,8 @@ def copy_bytes(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
     """memcpy between two addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = [builder.inttoptr(address, _BYTE_POINTER) for address in args[:2]]
-        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+        to, origin = (builder.inttoptr(address, _BYTE_POINTER) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, origin, args[2], 1)
 
     return numba.void(numba.int64, numba.int64, numba.int64), generate
 

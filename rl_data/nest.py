@@ -92,7 +92,7 @@ def to_device(leaf: Any, device: torch.device) -> Tensor:
 def pack(value: Any) -> Any:
     """Only what `torch.load(weights_only=True)` accepts. Shares memory with contiguous arrays."""
     if isinstance(value, np.ndarray):
-        return {"__array__": torch.from_numpy(np.require(value, requirements="CW"))}
+        return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Mapping):

@@ -122,6 +122,7 @@ def test_your_own_parts_from_a_config_dir():
     assert Path("rank0.pt").exists() and min(own) > 1000
     Command("resume=run", "total_steps=2100").wait()
     assert result("run")["env_steps"] == 2112
+    assert "gamma must be" in Command("-m", *choices, "gamma=0.5,2").wait(1)
 
 
 def test_spawned_workers_get_resolved_values_and_resume():

@@ -64,7 +64,7 @@ def test_a_signal_to_the_group_leaves_no_worker():
     run.wait(143)
     assert workers and not psutil.wait_procs(workers, 5)[1]
     saved = checkpoint("run")["RLDataModule"]["ranks"][0]["loop"]
-    assert saved["source"]["episodes"] and saved["position"]["env_steps"] < 1e5
+    assert saved["source"]["envs"]["episodes"] and saved["position"]["env_steps"] < 1e5
 
 
 def test_a_kill_in_mid_save_leaves_the_previous_checkpoint():

@@ -161,7 +161,7 @@ def test_five_steps_in_batches_of_four():
 
 def test_an_episode_that_outgrows_the_limit():
     buffer = feed(EpisodeBuffer(max_episode_steps=20), range(20))
-    with pytest.raises(ValueError, match="environment 0 outgrew buffer.max_episode_steps=20"):
+    with pytest.raises(ValueError, match=r"environment 0 outgrew buffer\.max_episode_steps=20"):
         feed(buffer, [0], start=20)
 
 

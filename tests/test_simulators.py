@@ -19,7 +19,7 @@ class Recorder(gym.vector.VectorWrapper):
         return self.obs, info
 
     def step(self, action):
-        obs, reward, terminated, truncated, info = result = self.env.step(action)
+        obs, _, terminated, truncated, info = result = self.env.step(action)
         final = [
             info["final_obs"][i] if "final_obs" in info and done else obs[i]
             for i, done in enumerate(terminated | truncated)

@@ -2,6 +2,7 @@ _target_: rl_data.agents.REINFORCE
 hidden: [64, 64]
 baseline: true
 beta: null
-lr: 5e-3
+lr: 2e-3
 final_lr: 0.0
 normalize_obs: true
+max_grad_norm: null  # the baseline's gradient would set the scale of both networks

@@ -11,10 +11,10 @@ buffer:
   frame_stack: ${frame_stack}
   storage: ram
 
-total_steps: 400_000
+total_steps: 300_000
 num_envs: 8
 collect_steps: 128  # a round goes on until it has this many finished steps for each environment
 batch_size: 512
 passes: 1
 eval:
-  every: 40_000
+  every: 30_000

@@ -1,5 +1,5 @@
 # @package _global_
-# The RL Zoo's sizes and schedule for DQN on CartPole-v1, with 3-step returns and a falling learning rate.
+# The RL Zoo's sizes and schedule for DQN on CartPole-v1, with 3-step returns and a lower, falling learning rate.
 defaults:
   - override /buffer: nstep
 
@@ -12,7 +12,6 @@ warmup_steps: 1_000
 agent:
   hidden: [256, 256]
   double: false
-  lr: 2.3e-3
   target_every: 128
   epsilon: 0.04
   exploration: 0.16

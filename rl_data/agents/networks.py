@@ -78,7 +78,7 @@ class Encoder(nn.Module):
         found.pop("obs.action_mask", None)
         self.paths = list(found)
         self.parts: Any = nn.ModuleList(map(_encoder_for, found.values()))
-        self.size = sum(part.size for part in self.parts)
+        self.size: Any = sum(part.size for part in self.parts)
         self.plain = self.paths == ["obs"] and isinstance(self.parts[0], Flat) and self.parts[0].rank == 1
         self.plain = self.plain and self.parts[0].scale is None
 

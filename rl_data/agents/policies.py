@@ -32,9 +32,7 @@ class Categorical(nn.Module):
         super().__init__()
         self.shape = space.shape
         binary = isinstance(space, spaces.MultiBinary)
-        sizes = np.ravel(
-            np.full(space.shape, 2) if binary else getattr(space, "nvec", None) if space.shape else space.n
-        )
+        sizes = np.ravel(np.full(space.shape, 2) if binary else space.nvec if space.shape else space.n)
         self.size, options = int(sizes.sum()), np.arange(sizes.max())
         exists = options < sizes[:, None]
         constants = {
@@ -65,9 +63,9 @@ class Categorical(nn.Module):
 
     def _log_probs(self, logits: Tensor, legal: Tensor | None) -> Tensor:
         logits = masked(logits, legal)
-        return (logits[..., self.places].masked_fill(~self.exists, 2 * ILLEGAL) if self.shape else logits).log_softmax(
-            -1
-        )
+        if self.shape:
+            logits = logits[..., self.places].masked_fill(~self.exists, 2 * ILLEGAL)
+        return logits.log_softmax(-1)
 
     def _total(self, parts: Tensor) -> Tensor:
         return parts.sum(-1) if self.shape else parts

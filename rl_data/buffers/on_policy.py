@@ -29,6 +29,13 @@ class OnPolicy(Buffer):
     """
 
     on_policy = True
+    taken: Any  # The steps of each lane that belong to the round being served.
+    steps: Any
+    targets: Targets
+    rows: Any
+    places: Tensor | None
+    order: list[np.ndarray]
+    passes: int
 
     def __init__(self, length: int | None = None, *, recompute: bool = False, **options: Any) -> None:
         super().__init__(**options)
@@ -97,13 +104,8 @@ class OnPolicy(Buffer):
         return self.store.held
 
     def _clear_round(self) -> None:
-        self.taken: Any = None  # The steps of each lane that belong to the round being served.
-        self.steps: Any = None
-        self.targets: Targets = {}
-        self.rows: Any = None
-        self.places: Tensor | None = None
-        self.order: list[np.ndarray] = []
-        self.passes = 0
+        self.taken = self.steps = self.rows = self.places = None
+        self.targets, self.order, self.passes = {}, [], 0
 
     def _open(self, obs: Nest, columns: dict[str, Any], lanes: int) -> None:
         self.store, self.room = self._make_store(obs, columns, lanes, 16), 0

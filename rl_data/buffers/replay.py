@@ -88,7 +88,7 @@ class Replay(Buffer):
         for number, step in enumerate(checked):
             before = len(part.store)
             try:
-                part.store.write(*step, {}, np.zeros(len(step[2]), np.int64))
+                part.store.write(*step, {}, np.zeros(len(step[2]), np.int64))  # type: ignore[call-arg]
             except ValueError as error:
                 raise SettingError(f"demonstration episode {number}: {error}") from None
             self._renew(part, np.arange(before, len(part.store)))
@@ -238,7 +238,8 @@ class Replay(Buffer):
         """`read` of each part's rows, joined along the batch axis."""
         if len(draw.rows) == 1:
             return read(*draw.rows[0])
-        return join(*(read(*rows) for rows in draw.rows), len(draw.rows[0][1]), axis)
+        demos, live = draw.rows
+        return join(read(*demos), read(*live), len(demos[1]), axis)
 
     def _weights(self, draw: Draw) -> Tensor:
         if self.sampler is not None and draw.masses is not None:

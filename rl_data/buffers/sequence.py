@@ -108,18 +108,16 @@ def sequences(steps: Steps, targets: Targets, mask: Tensor, weight: Tensor, inde
     returns = targets.pop("returns")
     discount = targets.pop("discount") if "discount" in targets else torch.zeros_like(returns)
     next_index = row_numbers(mask) + targets.pop("span", steps.valid)
-    advantage = targets.pop("advantage", None)
+    shared = ("obs", "action", "reward", "first", "terminated", "state", "log_prob", "value")
     return Sequences(
-        *(steps.obs, steps.action, steps.reward, returns, discount, {**steps.extras, **targets}, valid, mask),
-        *(
-            steps.first,
-            steps.terminated,
-            next_index,
-            steps.state,
-            weight,
-            index,
-            steps.log_prob,
-            steps.value,
-            advantage,
-        ),
+        **{name: getattr(steps, name) for name in shared},
+        returns=returns,
+        discount=discount,
+        advantage=targets.pop("advantage", None),
+        extras={**steps.extras, **targets},
+        valid=valid,
+        mask=mask,
+        next_index=next_index,
+        weight=weight,
+        index=index,
     )

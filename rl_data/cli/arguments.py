@@ -10,7 +10,6 @@ from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra._internal.utils import get_args_parser
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import MissingConfigException, OverrideParseException
 
@@ -70,10 +69,9 @@ def quoted(path: Any) -> str:
 @contextmanager
 def composer(config_dir: str | None) -> Iterator[Any]:
     """Gives a function from overrides to a config, for use before the app starts."""
+    own = [f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"] if config_dir else []
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        if config_dir:
-            GlobalHydra.instance().config_loader().get_search_path().append("command-line", f"file://{config_dir}")
-        yield lambda overrides: compose("config", overrides)
+        yield lambda overrides: compose("config", [*overrides, *own])
 
 
 def explain(error: Exception) -> str:

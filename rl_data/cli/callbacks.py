@@ -126,10 +126,13 @@ class Saver(Callback):
     def _save(self, path: Path, weights_only: bool) -> None:
         if not all(torch.isfinite(parameter).all() for parameter in self.data.agent.parameters()):
             raise RunError("the weights are NaN or infinite. The run stops, and no checkpoint is replaced")
+        self.data.save_buffer = self.config.checkpoint.buffer and not weights_only  # Or ranks would send theirs.
         try:
             self.trainer.save_checkpoint(path, weights_only=weights_only)
         except OSError as error:
             raise RunError(str(error)) from error
+        finally:
+            self.data.save_buffer = self.config.checkpoint.buffer
 
 
 class Progress(Callback):

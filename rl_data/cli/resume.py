@@ -7,7 +7,7 @@ from rl_data.buffers.base import check_same
 from rl_data.cli.arguments import Command, composer, key_of, quoted
 from rl_data.cli.config import flatten, to_plain
 from rl_data.cli.saved import RUN_KEY, read_run
-from rl_data.datamodule import RLDataModule
+from rl_data.loop.checkpoint import find_state
 
 _FIXED_GROUPS = ("buffer", "agent", "env", "sampler")
 
@@ -15,7 +15,7 @@ _FIXED_GROUPS = ("buffer", "agent", "env", "sampler")
 def carry_on(command: Command) -> dict[str, Any]:
     """Put the saved overrides into `command`. Gives the saved values of keys whose defaults have changed since."""
     path, checkpoint = read_run(Path(command.value_of("resume")), "last.ckpt")
-    RLDataModule.find_state(checkpoint)
+    find_state(checkpoint)
     run, typed = checkpoint[RUN_KEY], {key_of(override) for override in command.overrides}
     chosen = {group: command.value_of(group) for group in _FIXED_GROUPS if group in typed}
     check_same({group: run["choices"].get(group) for group in chosen}, chosen)
@@ -28,7 +28,8 @@ def carry_on(command: Command) -> dict[str, Any]:
         f"resume={quoted(path)}",
     ]
     if "hydra.run.dir" not in typed and path.parent.name == "checkpoints":
-        command.overrides.append(f"hydra.run.dir={quoted(path.parents[1])}")
+        # Hydra would rewrite its own files there before any check has run.
+        command.overrides += [f"hydra.run.dir={quoted(path.parents[1])}", "hydra.output_subdir=null"]
     return {
         key: value
         for key, value in flatten(run["config"]).items()

@@ -22,7 +22,7 @@ from rl_data.cli.build import Builder
 from rl_data.cli.callbacks import Progress, Saver, Stopped
 from rl_data.cli.config import Config, parameters_of, to_plain, typed
 from rl_data.cli.logger import RunLogger, make_backend
-from rl_data.loop.checkpoint import AtomicCheckpointIO, write_atomically
+from rl_data.loop.checkpoint import AtomicCheckpointIO, find_state, write_atomically
 from rl_data.settings import SettingError
 
 
@@ -38,7 +38,7 @@ def train(composed: Any, command: Command, pinned: dict[str, Any]) -> float:
     overrides = [override for override in hydra.overrides.task if key_of(override) not in ("resume", "weights")]
     builder = Builder(config, {key_of(override) for override in overrides})
     data, agent = builder.run()
-    record = {
+    record: dict[str, Any] = {
         "config": {**plain, "resume": None, "weights": None},
         "overrides": overrides,
         "choices": dict(hydra.runtime.choices),
@@ -46,14 +46,17 @@ def train(composed: Any, command: Command, pinned: dict[str, Any]) -> float:
         "id": os.urandom(4).hex(),
         "seconds": 0.0,
     }
-    if config.resume:
-        earlier = saved.read_run(Path(config.resume), "last.ckpt")[1][saved.RUN_KEY]
-        record |= {"id": earlier["id"], "seconds": earlier["seconds"]}
-    if config.weights:
-        saved.load_weights(agent, Path(config.weights))
+    earlier = saved.read_run(Path(config.resume), "last.ckpt")[1] if config.resume else None
+    if earlier:
+        record |= {key: earlier[saved.RUN_KEY][key] for key in ("id", "seconds")}
     logger = RunLogger(folder, plain, make_backend(builder, folder, record["id"]))
     saver = Saver(folder, config, record, logger)
     trainer = make_trainer(builder, folder, logger, saver)
+    if earlier:
+        data.check_state(find_state(earlier), trainer.world_size)
+        del earlier
+    if source := config.resume or config.weights:
+        saved.load_weights(agent, Path(source))
     if config.compile is True and "compile" not in parameters_of(type(agent))[0]:
         agent = torch.compile(agent)
     try:
@@ -81,7 +84,7 @@ def make_trainer(builder: Builder, folder: Path, logger: RunLogger | None, saver
     config: Config = builder.config
     check_devices(config.trainer)
     io = AtomicCheckpointIO()
-    io.before_save = saver and saver.annotate
+    io.before_save = saver.annotate if saver else None
     callbacks = [*builder.several("callbacks", config.callbacks), *([saver] if saver else [])]
     section = {"_target_": "lightning.Trainer", **config.trainer}
     if section.get("enable_progress_bar", True):

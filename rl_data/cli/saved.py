@@ -45,7 +45,7 @@ def load_weights(agent: Any, path: Path) -> None:
     try:
         agent.load_state_dict(checkpoint.read(_file(path, "best.ckpt"))["state_dict"])
     except RuntimeError as error:
-        raise SettingError(f"weights={path} does not fit this agent and environment. {error}") from None
+        raise SettingError(f"{path} does not fit this agent and environment. {error}") from None
 
 
 def eval_command(argv: list[str]) -> None:

@@ -126,7 +126,7 @@ def _final_obs(obs: Nest, info: dict[str, Any], ended: np.ndarray) -> Nest:
     if not isinstance(final, np.ndarray) or final.dtype != object:
         return nest.where(ended, final, obs)
     merged = nest.copy(obs)
-    for row in np.flatnonzero(ended):
+    for row in np.flatnonzero(ended).tolist():
 
         def put(leaf: Any, value: Any, row: int = row) -> None:
             leaf[row] = torch.as_tensor(value) if isinstance(leaf, Tensor) else value

@@ -12,6 +12,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rl_data.settings import SettingError
 
+VERSION_KEY = "rl_data_format"
+
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """`before_save` and `after_load` may change the checkpoint. Remote paths go Lightning's own way."""
@@ -21,6 +23,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self.after_load: Callable[[dict[str, Any]], None] | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "optimizer_states" not in checkpoint:  # Lightning adds the DataModule's state to weights-only saves too.
+            checkpoint = {key: value for key, value in checkpoint.items() if not is_run_state(value)}
         if self.before_save:
             self.before_save(checkpoint)
         if "://" in str(path):
@@ -35,6 +39,20 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         if self.after_load:
             self.after_load(checkpoint)
         return checkpoint
+
+
+def is_run_state(entry: Any) -> bool:
+    return isinstance(entry, dict) and VERSION_KEY in entry
+
+
+def find_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The DataModule's state. Lightning files it under the class's name, which a subclass or a rename changes."""
+    for state in filter(is_run_state, checkpoint.values()):
+        return state
+    raise SettingError(
+        "the checkpoint holds weights, but no run to go on with. Resume from last.ckpt, or load the weights alone: "
+        "weights=<checkpoint> on the command line, load_from_checkpoint in Python"
+    )
 
 
 def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lightning.pytorch import Callback
 
+from rl_data.loop.checkpoint import find_state
+
 if TYPE_CHECKING:
     from rl_data.loop.rounds import Rounds
 
@@ -47,4 +49,4 @@ class Hooks(Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if type(trainer.datamodule).__qualname__ not in checkpoint:
-            trainer.datamodule.load_state_dict(trainer.datamodule.find_state(checkpoint))
+            trainer.datamodule.load_state_dict(find_state(checkpoint))

@@ -212,6 +212,7 @@ class Rounds:
         data, buffer = self.data, self.buffer
         if getattr(buffer, "sampler", None):
             buffer.sampler.progress = data.progress
+        sizes: tuple[int, ...]
         if buffer.on_policy:
             draw, sizes = buffer.next_batch, (self.schedule.batches_per_round // data.passes,)
             calls_agent = buffer.recompute

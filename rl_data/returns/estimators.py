@@ -179,7 +179,7 @@ class VTrace(Traced):
     ) -> None:
         super().__init__(gamma, lam, transforms)
         clips = {"clip_rho": clip_rho, "clip_c": clip_c, "clip_pg_rho": clip_pg_rho}
-        self.clips = {name: positive(name, clip) for name, clip in clips.items()}
+        self.clips: dict[str, Any] = {name: positive(name, clip) for name, clip in clips.items()}
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         values = critic.evaluated("value"), critic.evaluated("next_value"), critic.log_ratio

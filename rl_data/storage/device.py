@@ -111,7 +111,7 @@ class DeviceStore(Store):
 
     def _bytes(self, field: Field, value: Any, rows: int) -> Tensor:
         if not isinstance(value, Tensor) or value.shape != (rows, *field.shape) or value.dtype != field.torch_dtype:
-            value = np.require(field.conform(value, rows), requirements="CW")
+            value = np.require(field.conform(value, rows), requirements=["C", "W"])
         return to_device(value, self.device).detach().contiguous().view(-1).view(torch.uint8).view(rows, -1)
 
     def _room(self, slots: int) -> list[tuple[str, int, int]]:

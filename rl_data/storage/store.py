@@ -292,7 +292,7 @@ class Store:
         signals = [
             np.ndarray(rows, field.dtype, memory, at * rows) for field, at in zip(SIGNALS, (0, 8, 9), strict=True)
         ]
-        entries = [
+        entries: list[Any] = [
             (view, view.shape, (field.dtype, _FLOAT32) if field.dtype == np.float64 else (field.dtype,), field)
             for view, field in zip(signals + block.views(memory), SIGNALS + [f for _, f in fields], strict=True)
         ]

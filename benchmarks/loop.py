@@ -1,0 +1,70 @@
+"""Overlapped collection, the time to the first step, and Atari's steps per second."""
+
+import statistics
+import time
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from benchmarks.race import interleave, print_header, print_row, python, train
+
+STEPS, WARMUP = 4096, 256
+OVERLAP = f"total_steps={STEPS}", f"warmup_steps={WARMUP - 1}", "eval.episodes=1", "eval.max_steps=1"
+ATARI = {"dqn_atari": ("total_steps=6000", "warmup_steps=100"), "ppo_atari": ("total_steps=6144",)}
+
+
+class Slow(gym.Wrapper):
+    def __init__(self, env: gym.Env, seconds: float) -> None:
+        super().__init__(env)
+        self.seconds = seconds
+
+    def step(self, action: Any) -> Any:
+        time.sleep(self.seconds)
+        return self.env.step(action)
+
+
+class FirstStep(gym.Wrapper):
+    """Prints the time of the second step, by when the first is stored, and ends the run."""
+
+    steps = 0
+
+    def step(self, action: Any) -> Any:
+        self.steps += 1
+        if self.steps == 2:
+            print(time.time())
+            raise SystemExit
+        return self.env.step(action)
+
+
+def report(rounds: int) -> None:
+    def seconds(*overrides: str) -> float:
+        return train("experiment=dqn_cartpole", "trainer.accelerator=cpu", *OVERLAP, *overrides)["seconds"]
+
+    print_header("The loop, s", "Measure", "Baseline", "Measured", "Result")
+    slow = f"env.wrappers=[{{_target_:benchmarks.loop.Slow,seconds:{min(seconds(), seconds()) / STEPS}}}]"
+    without, overlapped = _medians([partial(seconds, slow), partial(seconds, slow, "background=true")], rounds)
+    print_row("`background=true`, slow steps", f"{without:.2f}", f"{overlapped:.2f}", f"{without / overlapped:.2f}x")
+    imports = "-c", "import torch, lightning, time; print(time.time())"
+    run = "train.py", "env.wrappers=[benchmarks.loop.FirstStep]", "trainer.accelerator=cpu"
+    bare, first = _medians([partial(_until_printed, *imports), partial(_until_printed, *run)], 3 * rounds)
+    print_row("first step, beside importing torch and Lightning", f"{bare:.2f}", f"{first:.2f}", f"+{first - bare:.2f}")
+
+
+def report_atari(device: str) -> None:
+    print_header(f"Atari while learning, {device}", "Experiment", "Game", "Steps per second")
+    for experiment, length in ATARI.items():
+        for game in "Pong", "Breakout":
+            options = f"env.id=ALE/{game}-v5", f"trainer.accelerator={device}", "eval.episodes=1", "eval.max_steps=10"
+            result = train(f"experiment={experiment}", *length, *options)
+            print_row(experiment, game, f"{result['env_steps'] / result['seconds']:,.0f}")
+
+
+def _medians(calls: list[Any], rounds: int) -> list[float]:
+    times = interleave({str(number): call for number, call in enumerate(calls)}, rounds)
+    return [statistics.median(found) for found in times.values()]
+
+
+def _until_printed(*arguments: str) -> float:
+    started = time.time()
+    return float(python(*arguments).split()[-1]) - started
