@@ -26,7 +26,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 @intrinsic
-def copy_bytes(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
+def _memcpy(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
     """memcpy between two addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -34,6 +34,17 @@ def copy_bytes(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
         cgutils.raw_memcpy(builder, to, origin, args[2], 1)
 
     return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+
+@extending.register_jitable(inline="always")
+def copy_bytes(target: int, source: int, nbytes: int) -> None:
+    """A short copy is a few overlapping moves of fixed size, which need no call."""
+    if 16 <= nbytes <= 256:
+        for done in range(0, nbytes - 16, 16):
+            _memcpy(target + done, source + done, 16)
+        _memcpy(target + nbytes - 16, source + nbytes - 16, 16)
+    else:
+        _memcpy(target, source, nbytes)
 
 
 @intrinsic

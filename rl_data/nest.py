@@ -79,6 +79,16 @@ def to_numpy(leaf: Any) -> np.ndarray:
     return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
 
 
+def cheapest(tensor: Tensor) -> Any:
+    """For code that reads the same in both libraries: on the host, small NumPy calls cost a fraction of torch's."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def as_tensor(array: Any) -> Tensor:
+    """The inverse of `cheapest`."""
+    return torch.from_numpy(array) if type(array) is np.ndarray else array
+
+
 def to_device(leaf: Any, device: torch.device) -> Tensor:
     """A tensor on `device`. The copy to a GPU starts from pinned memory and does not wait."""
     tensor = leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf)

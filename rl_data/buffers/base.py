@@ -63,6 +63,8 @@ class Buffer:
         `next_obs` is the true successor, never a reset observation. An `obs` that differs from the previous
         `next_obs` marks a cut, which counts as a truncation. Bad input raises `ValueError` and changes nothing.
         """
+        if self.store is not None and not extras:
+            return self._write(None, (obs, action, reward, next_obs, terminated, truncated), extras)
         self.add_to(None, obs, action, reward, next_obs, terminated, truncated, extras)
 
     def add_to(

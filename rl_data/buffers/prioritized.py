@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from rl_data.settings import positive, within
@@ -28,4 +30,7 @@ class Prioritized:
         return self.first_beta + self.progress * (self.final_beta - self.first_beta)
 
     def weights(self, masses: Tensor) -> Tensor:
-        return (masses.min() / masses).pow_(self.beta).float()
+        if not masses.is_cpu:
+            return (masses.min() / masses).pow_(self.beta).float()
+        array = masses.numpy()
+        return torch.from_numpy(((array[array.argmin()] / array) ** self.beta).astype(np.float32))

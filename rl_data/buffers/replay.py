@@ -21,6 +21,8 @@ from rl_data.storage.states import States
 from rl_data.storage.store import Store
 from rl_data.storage.tree import DeviceTree, Tree
 
+_REALS = torch.float64, torch.float32
+
 
 @dataclass
 class Part:
@@ -117,13 +119,13 @@ class Replay(Buffer):
         if self.sampler is None:
             return
         store = (self.demos if self.store is None else self.live).store
-        index, errors = _as_tensor(index, torch.int64, store.device), _as_tensor(errors, torch.float64, store.device)
+        index, errors = _as_tensor(index, (torch.int64,), store), _as_tensor(errors, _REALS, store)
         errors = self._reduce(index, errors)
         if index.ndim != 1 or errors.shape != index.shape:
             raise ValueError(f"priorities have shape {list(errors.shape)}, but index has {list(index.shape)}")
         if not store.on_host:
             self.skipped_priorities = self.skipped_priorities + (~errors.isfinite()).sum()
-        elif not (finite := np.isfinite(errors.numpy())).all():
+        elif np.count_nonzero(finite := np.isfinite(errors.numpy())) < len(finite):
             raise ValueError(f"priorities must be finite; row {finite.argmin()} is {errors[finite.argmin()]}")
         alpha, eps = self.sampler.alpha, self.sampler.eps
         if self.store is not None:
@@ -193,7 +195,8 @@ class Replay(Buffer):
         return begins
 
     def _draw(self, batch_size: int) -> Draw:
-        batch_size = count("batch_size", batch_size)
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = count("batch_size", batch_size)
         if not self.can_serve(batch_size):
             if not self.replace:
                 raise ValueError(f"cannot draw {batch_size} steps without replacement: the buffer holds {len(self)}")
@@ -280,9 +283,9 @@ class Replay(Buffer):
         return part
 
 
-def _as_tensor(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _as_tensor(values: Any, dtypes: tuple[torch.dtype, ...], store: Store) -> Tensor:
     if not isinstance(values, Tensor):
         values = torch.from_numpy(np.array(values))
-    if values.requires_grad or values.device != device:
-        values = nest.to_device(values.detach(), device)
-    return values.to(dtype).contiguous()
+    if values.requires_grad or not (store.on_host and values.is_cpu):
+        values = nest.to_device(values.detach(), store.device)
+    return (values if values.dtype in dtypes else values.to(dtypes[0])).contiguous()

@@ -1,5 +1,6 @@
 """Replay of sequences, for recurrent agents and world models."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -67,8 +68,9 @@ class SequenceBuffer(Replay):
 
         steps = self._read(draw, read, axis=1)
         self._flag_demos(steps, draw)
-        mask = steps.valid.clone()
-        mask[: self.burn_in] = mask[self.burn_in + self.length :] = False
+        learns = nest.cheapest(steps.valid) & True
+        learns[: self.burn_in] = learns[self.burn_in + self.length :] = False
+        mask = nest.as_tensor(learns)
         batch = sequences(steps, estimate(estimator, steps, agent), mask, self._weights(draw), draw.index)
         if self.cross_episodes:
             last = window_ends(batch.next_index - row_numbers(mask)), torch.arange(len(draw.index), device=mask.device)
@@ -98,16 +100,22 @@ class SequenceBuffer(Replay):
 
 
 def row_numbers(like: Tensor) -> Tensor:
-    return torch.arange(len(like), device=like.device)[:, None]
+    return nest.as_tensor(_row_numbers(len(like), like.device))
+
+
+@lru_cache(64)
+def _row_numbers(rows: int, device: torch.device) -> Any:
+    return nest.cheapest(torch.arange(rows, device=device)[:, None])
 
 
 def sequences(steps: Steps, targets: Targets, mask: Tensor, weight: Tensor, index: Tensor) -> Any:
     """The batch of `steps`, whose `obs` has the last observation in the row after the last step."""
-    valid = steps.valid.clone()
-    valid[1:] |= steps.valid[:-1]
+    has_step, rows = nest.cheapest(steps.valid), _row_numbers(len(mask), mask.device)
+    valid = has_step | False
+    valid[1:] |= has_step[:-1]
     returns = targets.pop("returns")
     discount = targets.pop("discount") if "discount" in targets else torch.zeros_like(returns)
-    next_index = row_numbers(mask) + targets.pop("span", steps.valid)
+    next_index = nest.as_tensor(rows + nest.cheapest(targets.pop("span", steps.valid)))
     shared = ("obs", "action", "reward", "first", "terminated", "state", "log_prob", "value")
     return Sequences(
         **{name: getattr(steps, name) for name in shared},
@@ -115,7 +123,7 @@ def sequences(steps: Steps, targets: Targets, mask: Tensor, weight: Tensor, inde
         discount=discount,
         advantage=targets.pop("advantage", None),
         extras={**steps.extras, **targets},
-        valid=valid,
+        valid=nest.as_tensor(valid),
         mask=mask,
         next_index=next_index,
         weight=weight,

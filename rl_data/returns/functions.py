@@ -30,13 +30,26 @@ _SETTINGS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+def _plain_dtypes(args: tuple[Any, ...]) -> list[torch.dtype]:
+    """Empty unless all are contiguous `[T, B]` tensors of one shape, with no gradient."""
+    shape = getattr(args[0], "shape", ()) if args else ()
+    for value in args:
+        if type(value) is not Tensor or value.shape != shape or value.requires_grad or not value.is_contiguous():
+            return []
+    return [value.dtype for value in args] if len(shape) == 2 else []
+
+
 def _checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Refuse bad settings and unequal shapes, and hand `function` contiguous `[T, B]` tensors of one float dtype."""
     parameters = inspect.signature(function).parameters.values()
     positional = [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
 
+    ready = [[torch.bool if name in _FLAGS else real for name in positional] for real in (torch.float32, torch.float64)]
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.keys() <= _SETTINGS.keys() and _plain_dtypes(args) in ready:
+            return function(*args, **{name: _SETTINGS[name](name, value) for name, value in kwargs.items()})
         if len(args) > len(positional) or not kwargs.keys().isdisjoint(positional[: len(args)]):
             return function(*args, **kwargs)  # Raises Python's own TypeError.
         given = dict(zip(positional, args, strict=False), **kwargs)

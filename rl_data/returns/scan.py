@@ -10,6 +10,8 @@ from torch import Tensor
 from rl_data.boundary import bootstraps, cuts, ends
 from rl_data.jit import kernel
 
+_CHUNK = 2048
+
 
 def td_scan(
     reward: Tensor,
@@ -27,11 +29,10 @@ def td_scan(
     """
     if not reward.is_cpu:
         return td_scan_torch(reward, value, next_value, terminated, truncated, gamma, lam, trace)
-    arrays = [tensor.numpy() for tensor in (reward, value, next_value, terminated, truncated)]
-    errors, targets = np.empty_like(arrays[0]), np.empty_like(arrays[0])
-    real = errors.dtype.type
-    _td_scan(*arrays, real(gamma), real(gamma * lam), None if trace is None else trace.numpy(), errors, targets)
-    return torch.from_numpy(errors), torch.from_numpy(targets)
+    arrays = reward.numpy(), value.numpy(), next_value.numpy(), terminated.numpy(), truncated.numpy()
+    out = np.empty((2, *arrays[0].shape), arrays[0].dtype)
+    _td_scan(*arrays, gamma, gamma * lam, None if trace is None else trace.numpy(), out)
+    return torch.from_numpy(out[0]), torch.from_numpy(out[1])
 
 
 @kernel
@@ -44,23 +45,33 @@ def _td_scan(
     gamma: float,
     decay: float,
     trace: np.ndarray | None,
-    errors: np.ndarray,
-    targets: np.ndarray,
+    out: np.ndarray,
 ) -> None:
+    """Short loops with selects and no branches, which become vector instructions, over chunks that stay in cache."""
     rows, columns = reward.shape
-    zero = gamma - gamma
-    carried = np.zeros(columns, reward.dtype)
-    for t in range(rows - 1, -1, -1):
-        # Selects and no branches, so that the compiler uses vector instructions across environments.
-        for b in range(columns):
-            ahead = gamma * next_value[t, b]
-            later = decay * carried[b]
-            if trace is not None:
-                later *= trace[t, b]
-            error = reward[t, b] - value[t, b] + (ahead if bootstraps(terminated[t, b]) else zero)
-            carried[b] = error + (zero if ends(terminated[t, b], truncated[t, b]) else later)
-            errors[t, b] = carried[b]
-            targets[t, b] = carried[b] + value[t, b]
+    zero, discount, kept = np.array((0.0, gamma, decay)).astype(reward.dtype)
+    chunk = max(_CHUNK // max(columns, 1), 1)
+    decays = np.empty(chunk * columns, reward.dtype)
+    all_errors = out[0].ravel()
+    for high in range(rows, 0, -chunk):
+        part = slice(max(high - chunk, 0), high)
+        r, v, ahead = reward[part].ravel(), value[part].ravel(), next_value[part].ravel()
+        ended, cut = terminated[part].ravel(), truncated[part].ravel()
+        errors, targets = all_errors[part.start * columns :], out[1][part].ravel()
+        for i in range(len(r)):
+            bootstrap = discount * ahead[i]
+            errors[i] = r[i] - v[i] + (bootstrap if bootstraps(ended[i]) else zero)
+            decays[i] = zero if ends(ended[i], cut[i]) else kept
+        if trace is not None:
+            for i, factor in enumerate(trace[part].ravel()):
+                decays[i] = decays[i] * factor if decays[i] != 0 else zero
+        for t in range(min(high, rows - 1) - part.start - 1, -1, -1):
+            now, later, row_decays = errors[t * columns :], errors[(t + 1) * columns :], decays[t * columns :]
+            for b in range(columns):
+                carried = row_decays[b] * later[b]
+                now[b] += carried if row_decays[b] != 0 else zero
+        for i in range(len(r)):
+            targets[i] = errors[i] + v[i]
 
 
 def td_scan_torch(
@@ -101,27 +112,24 @@ def window_sums(
 def _window_sums(
     reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, valid: np.ndarray, gamma: float, n: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Lengthens all windows by one step at a time, so that the inner loop runs over whole arrays."""
     rows, columns = reward.shape
-    returns, discount, span = np.zeros_like(reward), np.zeros_like(reward), np.zeros(reward.shape, np.int64)
-    going, total = np.empty(columns, np.bool_), np.empty(columns, np.float64)
-    for t in range(rows):
-        for b in range(columns):
-            going[b], total[b] = True, 0.0
-        weight = 1.0
-        for row in range(t, min(t + n, rows)):
-            for b in range(columns):
-                counts = going[b] & valid[row, b]
-                term = weight * reward[row, b]
-                reached = weight * gamma if bootstraps(terminated[row, b]) else 0.0
-                kept = discount[t, b]
-                total[b] += term if counts else 0.0
-                discount[t, b] = reached if counts else kept
-                span[t, b] += counts
-                going[b] = counts & ~ends(terminated[row, b], truncated[row, b])
-            weight *= gamma
-        for b in range(columns):
-            returns[t, b] = total[b]
-    return returns, discount, span
+    total, discount = np.zeros(reward.size), np.zeros(reward.size, reward.dtype)
+    span, going = np.zeros(reward.size, np.int64), np.ones(reward.size, np.bool_)
+    weight = 1.0
+    for k in range(n):
+        r, ended, cut, held = reward[k:].ravel(), terminated[k:].ravel(), truncated[k:].ravel(), valid[k:].ravel()
+        for i in range(len(r)):
+            counts = going[i] & held[i]
+            term, kept = weight * r[i], discount[i]
+            reached = weight * gamma if bootstraps(ended[i]) else 0.0
+            total[i] += term if counts else 0.0
+            discount[i] = reached if counts else kept
+            span[i] += counts
+            going[i] = counts & ~ends(ended[i], cut[i])
+        weight *= gamma
+    shape = rows, columns
+    return total.astype(reward.dtype).reshape(shape), discount.reshape(shape), span.reshape(shape)
 
 
 def window_sums_torch(

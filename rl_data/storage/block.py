@@ -1,5 +1,6 @@
 """One allocation that holds several fields side by side, and the plan that tells a kernel where."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,26 +17,24 @@ BYTES_PER_THREAD = 1 << 20
 
 class Block:
     def __init__(self, fields: list[tuple[int, Field]], shape: tuple[int, ...], frames: int, header: int = 0) -> None:
-        self.rows = int(np.prod(shape))
+        """Fields start on cache lines, unless they follow a `header`: then they lie as `bytes.join` leaves them."""
+        rows, self.columns = math.prod(shape), shape[-1]
         self.nbytes, self.parts, plan = header, [], []
         for kind, field in fields:
-            at = -(-self.nbytes // 64) * 64
+            at = self.nbytes if header else -(-self.nbytes // 64) * 64
             plan.append((kind, field.offset, field.nbytes, at))
             self.parts.append(((*shape, *field.shape), field.dtype, at))
-            self.nbytes = at + self.rows * field.nbytes * (1 if kind == STEP else frames)
+            self.nbytes = at + rows * field.nbytes * (1 if kind == STEP else frames)
         self.plan = np.array(plan, np.int64).reshape(-1, 4)
 
-    def views(self, memory: np.ndarray) -> list[np.ndarray]:
-        return [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self.parts]
-
     def fill(self, kernel: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...] = ()) -> list[Tensor]:
-        """Run `kernel(*before, memory, low, high, *after)` over all rows. Large gathers use torch's thread count."""
+        """Run `kernel(*before, memory, low, high, *after)` over all columns. Large gathers use torch's thread count."""
         memory = np.empty(self.nbytes, np.uint8)
         if self.nbytes < 2 * BYTES_PER_THREAD or torch.get_num_threads() == 1:
-            kernel(*before, memory, 0, self.rows, *after)
+            kernel(*before, memory, 0, self.columns, *after)
         else:
             threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD)
-            edges = [self.rows * i // threads for i in range(threads + 1)]
+            edges = [self.columns * i // threads for i in range(threads + 1)]
             with ThreadPoolExecutor(threads - 1) as pool:
                 jobs = [pool.submit(kernel, *before, memory, *edges[i : i + 2], *after) for i in range(1, threads)]
                 kernel(*before, memory, 0, edges[1], *after)

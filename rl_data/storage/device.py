@@ -14,9 +14,9 @@ from rl_data.nest import Nest, to_device, to_numpy
 from rl_data.storage import kernels
 from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED
 from rl_data.storage.layout import Field
-from rl_data.storage.store import MARK_BYTES, SIGNALS, Store, Window
+from rl_data.storage.store import MARK_BYTES, Store, Window
 
-_NO_PLAN, _NO_BYTES = np.empty((0, 4), np.int64), np.empty((0, 0), np.uint8)
+_NO_BYTES = np.empty((0, 0), np.uint8)
 
 
 class DeviceStore(Store):
@@ -25,7 +25,6 @@ class DeviceStore(Store):
     def __init__(self, *args: Any, device: torch.device) -> None:
         self.device = device
         super().__init__(*args)
-        self.staged_fields = [field for _, field in self._staged_fields()]
         self._publish(self.all_lanes[:0])
 
     def slots_of(self, index: Tensor) -> Tensor:
@@ -79,7 +78,8 @@ class DeviceStore(Store):
 
     def _write(self, values: list[Any], targets: np.ndarray) -> int:
         rows, split = len(targets), 2 * len(self.obs.fields)
-        parts = [self._bytes(field, value, rows) for field, value in zip(self.staged_fields, values[3:], strict=True)]
+        pairs = list(zip(self.fields, values, strict=True))
+        parts = [self._bytes(field, value, rows) for field, value in pairs[3:-1]]
         obs, next_obs = (torch.cat([p.view(rows, self.frames, -1) for p in parts[i:split:2]], 2) for i in (0, 1))
         previous = self.newest.view(self.lanes, self.frames, -1)
         if rows != self.lanes:  # Consecutive steps of a single lane.
@@ -90,12 +90,12 @@ class DeviceStore(Store):
         active = np.flatnonzero(targets >= 0)
         if unshifted[active].any():
             return 4 * int(active[unshifted[active].argmax()]) + kernels.BAD_SHIFT
-        signals = [field.conform(value, rows) for field, value in zip(SIGNALS, values, strict=False)]
-        header = np.concatenate([np.ascontiguousarray(signal).view(np.uint8) for signal in (*signals, differs)])
+        terminated, truncated, reward = (field.conform(value, rows) for field, value in (*pairs[:2], pairs[-1]))
+        signals = b"".join(map(np.ascontiguousarray, (terminated, truncated, differs, reward)))
         lanes = targets[active]
         t = self.cursor[COUNT, lanes] + (np.arange(len(lanes)) if self.lanes == 1 else 0)
         ring = _NO_BYTES, self.marks, self.cursor, _NO_BYTES, self.free, _NO_BYTES, self.frames
-        if fault := kernels.write(header, _NO_PLAN, targets, *ring):
+        if fault := kernels.write(signals, np.array([[kernels.STEP, 0, 0, 3 * rows]]), targets, *ring):
             return fault
         slots = lanes * self.size + t % self.size
         links = (self.marks[slots, FLAGS] >> LINK_SHIFT) - 1

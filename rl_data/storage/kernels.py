@@ -24,13 +24,13 @@ COUNT, OLDEST, WRITTEN = 0, 1, 2
 # Columns of a plan, int64 `[fields, 4]`: which address a field is read by, its place in a slot and in the block.
 KIND, OFFSET, NBYTES, BLOCK = 0, 1, 2, 3
 STEP, OBS, NEXT_OBS = 0, 1, 2
-BAD_REWARD, BAD_SHIFT = 1, 2
-_CACHE_LINE, _LOOK_AHEAD = 64, 24
+BAD_REWARD, BAD_SHIFT, NO_ROOM = 1, 2, 3
+_CACHE_LINE, _TILE, _PREFETCHED_BYTES = 64, 16, 256
 
 
 @kernel
 def write(
-    block: np.ndarray,
+    joined: bytes,
     plan: np.ndarray,
     targets: np.ndarray,
     payload: np.ndarray,
@@ -43,17 +43,21 @@ def write(
 ) -> int:
     """Add the staged rows to the lanes in `targets` (-1: skip). Gives 0, or `4 * row + fault` and changes nothing.
 
-    `block` begins with the rewards as float64, then a byte per row each for terminated, truncated and "obs differs".
+    `joined` has a byte per row each for terminated, truncated and "obs differs", then the fields, then the rewards.
     In `plan`, a NEXT_OBS field directly follows its OBS field. `free[0]` counts the unused rows of `starts`.
     """
     rows, lanes = len(targets), cursor.shape[1]
     size, width, frame_width = len(marks) // lanes, payload.shape[1], newest.shape[1] // frames
-    staged, rewards = np.int64(block.ctypes.data), block[: 8 * rows].view(np.float64)
-    reward_marks = marks.view(np.float32)
+    block, reward_marks = np.frombuffer(joined, np.uint8), marks.view(np.float32)
+    staged, rest = np.int64(block.ctypes.data), block[plan[-1, BLOCK] + rows * plan[-1, NBYTES] :]
+    wide = len(rest) == 8 * rows
+    singles, doubles = rest.view(np.float32), rest[: 8 * rows * wide].view(np.float64)
+    if free[0] < rows:
+        return NO_ROOM
     for row in range(rows):
         if targets[row] < 0:
             continue
-        if not np.isfinite(np.float32(rewards[row])):
+        if not np.isfinite(np.float32(doubles[row]) if wide else singles[row]):
             return 4 * row + BAD_REWARD
         for f in range(len(plan) if frames > 1 else 0):
             if plan[f, KIND] == OBS:
@@ -65,15 +69,15 @@ def write(
         if lane < 0:
             continue
         t = cursor[COUNT, lane]
-        slot = lane * size + t % size
+        slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
         previous = _before(slot, lane, size)
         last = np.int64(newest.ctypes.data) + lane * newest.shape[1]
-        fresh = t == 0 or block[10 * rows + row] != 0
+        fresh = t == 0 or block[2 * rows + row] != 0
         for f in range(len(plan)):
             for frame in range(frames if plan[f, KIND] == OBS else 0):
                 source = staged + plan[f, BLOCK] + (row * frames + frame) * plan[f, NBYTES]
                 fresh = fresh or bytes_differ(source, last + frame * frame_width + plan[f, OFFSET], plan[f, NBYTES])
-        ended = t == 0 or ends(_terminated(marks, previous), _truncated(marks, previous))
+        ended = t == 0 or _ended(marks[previous, FLAGS])
         if fresh and not ended:
             marks[previous, FLAGS] |= TRUNCATED
         if marks[slot, FLAGS] >> LINK_SHIFT:
@@ -83,9 +87,9 @@ def write(
         if fresh:
             link = free[free[0]]
             free[0] -= 1
-        reward_marks[slot, REWARD] = rewards[row]
+        reward_marks[slot, REWARD] = doubles[row] if wide else singles[row]
         marks[slot, AGE] = 0 if fresh or ended else marks[previous, AGE] + 1
-        flags = TERMINATED * (block[8 * rows + row] != 0) + TRUNCATED * (block[9 * rows + row] != 0)
+        flags = TERMINATED * (block[row] != 0) + TRUNCATED * (block[rows + row] != 0)
         marks[slot, FLAGS] = ((link + 1) << LINK_SHIFT) | flags
         here = np.int64(payload.ctypes.data) + slot * width
         for f in range(len(plan)):
@@ -98,6 +102,7 @@ def write(
                 whole = last if plan[f, KIND] == NEXT_OBS else np.int64(starts.ctypes.data) + link * starts.shape[1]
                 for frame in range(frames):
                     copy_bytes(whole + frame * frame_width + offset, source + frame * nbytes, nbytes)
+        _prefetch_span(here + width, min(width, _PREFETCHED_BYTES))
         cursor[COUNT, lane] = t + 1
         cursor[OLDEST, lane] = max(cursor[OLDEST, lane], t + 1 - (size - frames))
         cursor[WRITTEN, lane] = t * lanes + lane
@@ -108,13 +113,15 @@ def write(
 def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
     """The index of the step that lies at each fraction, in [0, 1), of all held."""
     lanes = cursor.shape[1]
-    held = cursor[COUNT] - cursor[OLDEST]
-    through = np.cumsum(held)
-    even = held.min() == held.max()
+    through, total, even = np.empty(lanes, np.int64), 0, True
+    for lane in range(lanes):
+        total += cursor[COUNT, lane] - cursor[OLDEST, lane]
+        through[lane] = total
+        even &= total == (lane + 1) * through[0]
     index = np.empty(len(fractions), np.int64)
     for i in range(len(fractions)):
-        rank = min(np.int64(fractions[i] * through[-1]), through[-1] - 1)
-        lane = rank // held[0] if even else np.searchsorted(through, rank, side="right")
+        rank = min(np.int64(fractions[i] * total), total - 1)
+        lane = np.int64(np.uint32(rank) // np.uint32(through[0])) if even else np.searchsorted(through, rank, "right")
         index[i] = (cursor[COUNT, lane] - (through[lane] - rank)) * lanes + lane
     return index
 
@@ -145,27 +152,28 @@ def window(
     """
     lanes, columns = cursor.shape[1], len(index)
     size = len(marks) // lanes
-    slots, addresses = np.full((rows, columns), -1, np.int64), np.full((rows, columns), -1, np.int64)
-    rewards, flags = np.zeros((rows, columns), np.float32), np.zeros((4, rows, columns), np.bool_)
+    slots, addresses = np.empty((rows, columns), np.int64), np.empty((rows, columns), np.int64)
+    rewards, flags = np.empty((rows, columns), np.float32), np.empty((4, rows, columns), np.bool_)
     reward_marks = marks.view(np.float32)
+    at, lane_ends, anchor, low, high = np.empty((5, columns), np.int64)
     for b in range(columns):
-        at = np.int64(marks.ctypes.data) + 12 * ((index[b] % lanes) * size + (index[b] // lanes) % size)
-        for offset in range(-12 * before, 12 * min(after, 128), _CACHE_LINE):
-            prefetch(at + offset)
+        lane, t, slot = _locate(index[b], lanes, size)
+        _prefetch_span(np.int64(marks.ctypes.data) + 12 * (slot - before), 12 * min(before + after, 128))
+        low[b], high[b] = max(-before, cursor[OLDEST, lane] - t), min(after, cursor[COUNT, lane] - t)
+        at[b], lane_ends[b], anchor[b] = lane * size + (t - before) % size, (lane + 1) * size, slot
     for b in range(columns):
-        lane, t = index[b] % lanes, index[b] // lanes
-        anchor = marks[lane * size + t % size, AGE]
-        low, high = max(-before, cursor[OLDEST, lane] - t), min(after, cursor[COUNT, lane] - t)
-        slot = lane * size + (t + low) % size
-        for distance in range(low, high):
-            if across or same_episode(marks[slot, AGE], anchor, distance):
-                row = before + distance
-                slots[row, b], addresses[row, b], rewards[row, b] = slot, 2 * slot, reward_marks[slot, REWARD]
-                flags[0, row, b], flags[1, row, b] = _terminated(marks, slot), _truncated(marks, slot)
-                flags[2, row, b], flags[3, row, b] = marks[slot, AGE] == 0, True
-                if row + 1 < rows:
-                    addresses[row + 1, b] = 2 * slot + 1
-            slot = _after(slot, lane, size)
+        anchor[b] = marks[anchor[b], AGE]
+    for row in range(rows):
+        distance = row - before
+        for b in range(columns):
+            slot, held = at[b], np.uint64(at[b])
+            age, bits, reward = marks[held, AGE], marks[held, FLAGS], reward_marks[held, REWARD]
+            valid = (low[b] <= distance) & (distance < high[b]) & (across | same_episode(age, anchor[b], distance))
+            slots[row, b], rewards[row, b] = slot if valid else -1, reward if valid else 0
+            addresses[row, b] = 2 * slot if valid else 2 * slots[row - 1, b] + 1 if row else -1
+            flags[0, row, b], flags[1, row, b] = valid & _terminated(bits), valid & (bits & TRUNCATED != 0)
+            flags[2, row, b], flags[3, row, b] = valid & (age == 0), valid
+            at[b] = slot + 1 if slot + 1 < lane_ends[b] else slot + 1 - size
     return slots, addresses, rewards, flags
 
 
@@ -184,38 +192,45 @@ def gather(
     low: int,
     high: int,
 ) -> None:
-    """Copy rows `low` to `high` of each planned field into `block`. A negative slot or address gives zeros."""
+    """Copy columns `low` to `high` of the `[T, B]` places into `block`. A negative slot or address gives zeros.
+
+    It works through a few columns at a time, in the order of the ring, and prefetches the next few.
+    """
     ring, width, out = np.int64(payload.ctypes.data), payload.shape[1], np.int64(block.ctypes.data)
-    for f in range(len(plan)):
-        kind, offset, nbytes, at = plan[f, KIND], plan[f, OFFSET], plan[f, NBYTES], plan[f, BLOCK]
-        sources = slots if kind == STEP else obs_at if kind == OBS else next_obs_at
-        stack = nbytes if kind == STEP else frames * nbytes
-        for i in range(low, high):
-            ahead = sources[min(i + _LOOK_AHEAD, high - 1)]
-            ahead = ring + (ahead if kind == STEP else (ahead - 1) >> 1) * width + offset
-            prefetch(ahead)
-            prefetch(ahead + min(nbytes, 2 * _CACHE_LINE) - 1)
-            source, target = sources[i], at + i * stack
-            if source < 0:
-                for byte in range(target, target + stack):
-                    block[np.uint64(byte)] = 0
-            elif kind == STEP:
-                copy_bytes(out + target, ring + source * width + offset, nbytes)
-            else:
-                slot, missing = source >> 1, frames
-                if source & 1:
-                    missing -= 1
-                    copy_bytes(out + target + missing * nbytes, ring + slot * width + offset, nbytes)
-                while missing:
-                    link = (marks[slot, FLAGS] >> LINK_SHIFT) - 1
-                    if link >= 0:
+    rows, columns = slots.shape
+    tile, lane_start = max(_TILE // rows, 1), 0
+    for left in range(low, high, tile):
+        for f in range(len(plan)):
+            kind, offset, nbytes, at = plan[f, KIND], plan[f, OFFSET], plan[f, NBYTES], plan[f, BLOCK]
+            sources = slots if kind == STEP else obs_at if kind == OBS else next_obs_at
+            stack, span = nbytes if kind == STEP else frames * nbytes, min(nbytes, _PREFETCHED_BYTES)
+            for b in range(left, min(left + tile, high)):
+                column, upcoming = np.uint64(b), np.uint64(min(b + tile, high - 1))
+                for t in range(rows):
+                    ahead = sources[t, upcoming] if kind == STEP else (sources[t, upcoming] - 1) >> 1
+                    ahead = ring + ahead * width + offset
+                    prefetch(ahead)
+                    prefetch(ahead + span - 1)
+                    source, target = sources[t, column], out + at + (t * columns + b) * stack
+                    if source < 0:
+                        for byte in range(target - out, target - out + stack):
+                            block[np.uint64(byte)] = 0
+                    elif kind == STEP:
+                        copy_bytes(target, ring + source * width + offset, nbytes)
+                    else:
+                        slot, missing = source >> 1, frames - (source & 1)
+                        if source & 1:
+                            copy_bytes(target + missing * nbytes, ring + slot * width + offset, nbytes)
+                        while missing and not marks[np.uint64(slot), FLAGS] >> LINK_SHIFT:
+                            if rows == 1 or not lane_start <= slot < lane_start + size:
+                                lane_start = slot - np.int64(np.uint32(slot) % np.uint32(size))
+                            slot += size - 1 if slot == lane_start else -1
+                            missing -= 1
+                            copy_bytes(target + missing * nbytes, ring + slot * width + offset, nbytes)
                         for frame in range(missing):
-                            place = ((link + 1) * frames - missing + frame) * (starts.shape[1] // frames) + offset
-                            copy_bytes(out + target + frame * nbytes, np.int64(starts.ctypes.data) + place, nbytes)
-                        break
-                    slot += size - 1 if np.uint32(slot) % np.uint32(size) == 0 else -1
-                    missing -= 1
-                    copy_bytes(out + target + missing * nbytes, ring + slot * width + offset, nbytes)
+                            place = (marks[slot, FLAGS] >> LINK_SHIFT) * frames - missing + frame
+                            first = np.int64(starts.ctypes.data) + place * (starts.shape[1] // frames) + offset
+                            copy_bytes(target + frame * nbytes, first, nbytes)
 
 
 @kernel
@@ -236,29 +251,25 @@ def nstep(
 ) -> None:
     """The gather and the n-step return in one call. `sums` is float32 `[2, B]`: returns and discounts."""
     lanes = cursor.shape[1]
-    size, width = len(marks) // lanes, payload.shape[1]
+    size = len(marks) // lanes
     reward_marks = marks.view(np.float32)
-    places = np.empty((3, len(index)), np.int64)
-    for i in range(low, high):
-        slot = places[0, i] = (index[i] % lanes) * size + (index[i] // lanes) % size
-        prefetch(np.int64(marks.ctypes.data) + 12 * slot)
-        prefetch(np.int64(marks.ctypes.data) + 12 * (slot + n) - 1)
-        if width <= 4 * _CACHE_LINE:
-            here = np.int64(payload.ctypes.data) + slot * width
-            prefetch(here - width)
-            prefetch(here + width - 1)
-            prefetch(here + (n - 1) * width)
-    for i in range(low, high):
-        lane, slot = index[i] % lanes, places[0, i]
-        remaining = min(n, cursor[COUNT, lane] - index[i] // lanes)
-        total, weight = np.float64(reward_marks[slot, REWARD]), gamma
-        while remaining > 1 and not ends(_terminated(marks, slot), _truncated(marks, slot)):
-            slot = _after(slot, lane, size)
-            total += weight * reward_marks[slot, REWARD]
-            weight *= gamma
-            remaining -= 1
-        sums[0, i], sums[1, i] = total, weight if bootstraps(_terminated(marks, slot)) else 0.0
-        places[1, i], places[2, i] = 2 * places[0, i], 2 * slot + 1
+    places = np.empty((3, 1, len(index)), np.int64)
+    for i in range(low, high + 2 * _TILE):
+        if i < high:  # Some way ahead of the sums, to start the loads. The other two places wait here meanwhile.
+            lane, t, slot = _locate(index[i], lanes, size)
+            places[0, 0, i], places[1, 0, i], places[2, 0, i] = slot, lane, min(n, cursor[COUNT, lane] - t)
+            _prefetch_span(np.int64(marks.ctypes.data) + 12 * slot, 12 * min(n, _TILE))
+        b = i - 2 * _TILE
+        if b >= low:
+            slot, lane, remaining = places[0, 0, b], places[1, 0, b], places[2, 0, b]
+            total, weight = np.float64(reward_marks[slot, REWARD]), gamma
+            while remaining > 1 and not _ended(marks[slot, FLAGS]):
+                slot = _after(slot, lane, size)
+                total += weight * reward_marks[slot, REWARD]
+                weight *= gamma
+                remaining -= 1
+            sums[0, b], sums[1, b] = total, weight if bootstraps(_terminated(marks[slot, FLAGS])) else 0.0
+            places[1, 0, b], places[2, 0, b] = 2 * places[0, 0, b], 2 * slot + 1
     gather(payload, marks, starts, size, frames, plan, places[0], places[1], places[2], block, low, high)
 
 
@@ -310,7 +321,7 @@ def sequence_events(
         for last in range(t - 1 if age == 0 and t > 0 and not across else t, t + 1):
             slot = base + last % size
             last_age = age if across else marks[slot, AGE]
-            closed = not across and ends(_terminated(marks, slot), _truncated(marks, slot))
+            closed = not across and _ended(marks[slot, FLAGS])
             for back in range(0 if closed else length - 1, min(length, last_age + 1)):
                 first_row = last - back - (burn_in if across else min(burn_in, last_age - back))
                 if (last_age - back) % stride == 0 and first_row >= cursor[OLDEST, index[i] % lanes]:
@@ -319,13 +330,27 @@ def sequence_events(
 
 
 @kernel
-def _terminated(marks: np.ndarray, slot: int) -> bool:
-    return marks[slot, FLAGS] & TERMINATED != 0
+def _terminated(flags: int) -> bool:
+    return flags & TERMINATED != 0
 
 
 @kernel
-def _truncated(marks: np.ndarray, slot: int) -> bool:
-    return marks[slot, FLAGS] & TRUNCATED != 0
+def _ended(flags: int) -> bool:
+    return ends(_terminated(flags), flags & TRUNCATED != 0)
+
+
+@kernel
+def _locate(index: int, lanes: int, size: int) -> tuple[int, int, int]:
+    """A step's lane, its number there, and its slot. Unsigned division needs no correction of the sign."""
+    t = np.int64(np.uint64(index) // np.uint64(lanes))
+    lane = index - t * lanes
+    return lane, t, lane * size + np.int64(np.uint64(t) % np.uint64(size))  # type: ignore[return-value]
+
+
+@kernel
+def _prefetch_span(address: int, nbytes: int) -> None:
+    for line in range(address & -_CACHE_LINE, address + nbytes, _CACHE_LINE):
+        prefetch(line)
 
 
 @kernel

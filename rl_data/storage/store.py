@@ -1,6 +1,6 @@
 """The one store: a preallocated ring with a lane for each environment. `kernels` draws its layout."""
 
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,8 @@ from rl_data.storage.layout import Field, Layout
 
 MAX_SLOTS = 2**31 - 1
 MARK_BYTES = 12
-SIGNALS = [Field("reward", (), np.float64), Field("terminated", (), bool), Field("truncated", (), bool)]
-_FLOAT32 = np.dtype(np.float32)
+_FLAG_FIELDS = [Field(name, (), bool) for name in ("terminated", "truncated", "obs differs")]
+_SIGNATURE = attrgetter("dtype", "shape")
 
 
 class Window(NamedTuple):
@@ -33,15 +33,6 @@ class Window(NamedTuple):
     truncated: Tensor
     first: Tensor
     valid: Tensor
-
-
-@dataclass
-class Stage:
-    """Where one call's arrays wait, checked and cast, for the write kernel."""
-
-    memory: np.ndarray
-    plan: np.ndarray
-    entries: list[tuple[np.ndarray, tuple[int, ...], tuple[np.dtype, ...], Field]]
 
 
 class Store:
@@ -62,18 +53,15 @@ class Store:
         self.newest = self._allocate(lanes, frames * self.obs.stop)
         self.starts = self._allocate(0, frames * self.obs.stop)
         self.free = np.zeros(1, np.int64)
-        self._stage = self._make_stage(lanes)
+        staged = self._staged_fields()
+        self.fields = [*_FLAG_FIELDS, *(field for _, field in staged), Field("reward", (), np.float64)]
+        self._plan, self._unset = Block(staged, (lanes,), frames, 3 * lanes).plan, np.zeros(lanes, bool)
+        exact = [(field.dtype, (lanes, *field.shape)) for field in self.fields]
+        self._signatures = [exact, [*exact[:-1], (np.dtype(np.float32), (lanes,))]]
         self._blocks: dict[tuple[Any, ...], Block] = {}
 
     def __len__(self) -> int:
         return int(self.held.sum())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stage": None}  # A copy would part the stage's views from its memory.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._stage = self._make_stage(self.lanes)
 
     @property
     def held(self) -> np.ndarray:
@@ -111,15 +99,18 @@ class Store:
     ) -> None:
         """Add row `i` to lane `targets[i]` (default: `i`; -1 skips it). Bad input changes nothing."""
         if self.plain and not extras:
-            values = [reward, terminated, truncated, obs, next_obs, action]
+            values = [terminated, truncated, self._unset, obs, next_obs, action, reward]
         else:
             pairs = zip(self.obs.flatten(obs), self.obs.flatten(next_obs), strict=True)
             columns = self.columns.flatten({"action": action, **extras})
-            values = [reward, terminated, truncated, *(leaf for pair in pairs for leaf in pair), *columns]
+            values = [terminated, truncated, self._unset, *(leaf for pair in pairs for leaf in pair), *columns, reward]
         targets = self.all_lanes if targets is None else targets
-        if self.free[0] < len(targets):
-            self._grow_starts(self.lanes + len(targets))
         fault = self._write(values, targets)
+        if not fault:
+            return
+        if fault == kernels.NO_ROOM:
+            self._grow_starts(self.lanes + len(targets))
+            fault = self._write(values, targets)
         if fault % 4 == kernels.BAD_REWARD:
             raise ValueError(f"reward of environment {targets[fault // 4]} is not a finite float32")
         if fault:
@@ -181,7 +172,8 @@ class Store:
         given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
         wanted = slots is not None, obs_at is not None, next_obs_at is not None
         block = self._block(tuple(given[0].shape), wanted)
-        places = [(given[0] if place is None else place).numpy().ravel() for place in (slots, obs_at, next_obs_at)]
+        arrays = [np.ascontiguousarray(place.numpy()).reshape(-1, block.columns) for place in given]
+        places = arrays[0], arrays[int(wanted[STEP] and wanted[OBS])], arrays[-1]  # One not wanted is never read.
         ring = self.payload, self.marks, self.starts, self.size, self.frames, block.plan
         return self._split(block.fill(kernels.gather, (*ring, *places)), wanted)
 
@@ -285,28 +277,21 @@ class Store:
             fields += [(OBS, field), (NEXT_OBS, successor)]
         return fields + [(STEP, field) for field in self.columns.fields]
 
-    def _make_stage(self, rows: int) -> Stage:
-        fields = self._staged_fields()
-        block = Block(fields, (rows,), self.frames, header=11 * rows)
-        memory = np.zeros(block.nbytes, np.uint8)
-        signals = [
-            np.ndarray(rows, field.dtype, memory, at * rows) for field, at in zip(SIGNALS, (0, 8, 9), strict=True)
-        ]
-        entries: list[Any] = [
-            (view, view.shape, (field.dtype, _FLOAT32) if field.dtype == np.float64 else (field.dtype,), field)
-            for view, field in zip(signals + block.views(memory), SIGNALS + [f for _, f in fields], strict=True)
-        ]
-        return Stage(memory, block.plan, entries)
-
     def _write(self, values: list[Any], targets: np.ndarray) -> int:
-        stage = self._stage if len(targets) == self.lanes else self._make_stage(len(targets))
-        for value, (view, shape, dtypes, field) in zip(values, stage.entries):  # noqa: B905 (a keyword is slow)
-            if type(value) is not np.ndarray or value.dtype not in dtypes or value.shape != shape:
-                value = field.conform(value, len(targets))
-            view[...] = value
+        """`values` are those of `fields`. Arrays that are just right, as most are, go to the kernel unconverted."""
+        plan, rows = self._plan, len(targets)
+        try:
+            joined = b"".join(values) if [*map(_SIGNATURE, values)] in self._signatures and rows == self.lanes else None
+        except (AttributeError, TypeError):
+            joined = None
+        if joined is None:
+            plan = plan if rows == self.lanes else Block(self._staged_fields(), (rows,), self.frames, 3 * rows).plan
+            values[2] = np.zeros(rows, bool)
+            conformed = (field.conform(value, rows) for field, value in zip(self.fields, values, strict=True))
+            joined = b"".join(map(np.ascontiguousarray, conformed))
         return kernels.write(
-            stage.memory,
-            stage.plan,
+            joined,
+            plan,
             targets,
             self.payload,
             self.marks,

@@ -85,7 +85,7 @@ class DeviceTree(Tree):
 
     def update(self, slots: Tensor, errors: Tensor, shift: float, alpha: float) -> None:
         usable = (slots >= 0) & (self.sums[slots] > 0) & errors.isfinite()
-        masses = ((errors.abs() + shift) ** alpha).clamp(SMALLEST, LARGEST)
+        masses = ((errors.double().abs() + shift) ** alpha).clamp(SMALLEST, LARGEST)
         self._set(torch.where(usable, slots, self.leaves), torch.where(usable, masses, 0.0))
 
     def find(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -126,6 +126,31 @@ def _aligned_zeros(length: int) -> np.ndarray:
 
 
 @kernel
+def _four(values: np.ndarray, first: int) -> tuple[float, float, float, float]:
+    return (
+        values[np.uint64(first)],
+        values[np.uint64(first + 1)],
+        values[np.uint64(first + 2)],
+        values[np.uint64(first + 3)],
+    )
+
+
+@kernel
+def _larger(a: float, b: float) -> float:
+    return a if a > b else b
+
+
+@kernel
+def _pick(four: tuple[float, float, float, float], mass: float) -> tuple[int, float]:
+    """Which of four holds `mass`, and how much of it is left there. Never an empty one, whatever the rounding."""
+    a, b, c, d = four
+    right = (mass >= a + b) & (c + d > 0)
+    mass, near, far = mass - (a + b) * right, a * (not right) + c * right, b * (not right) + d * right
+    beyond = (mass >= near) & (far > 0)
+    return 2 * right + beyond, mass - near * beyond
+
+
+@kernel
 def _repair(sums: np.ndarray, maxima: np.ndarray, offsets: np.ndarray, slots: np.ndarray) -> None:
     """Recompute the ancestors of `slots`, a level at a time."""
     nodes = slots // WAYS
@@ -137,10 +162,11 @@ def _repair(sums: np.ndarray, maxima: np.ndarray, offsets: np.ndarray, slots: np
         level_sums = sums[offsets[level] :]
         for i in range(len(nodes)):
             total = largest = 0.0
-            for child in range(WAYS):
-                at = np.uint64(nodes[i] * WAYS + child)
-                total += level_sums[at]
-                largest = below[at] if below[at] > largest else largest
+            for quarter in range(nodes[i] * WAYS, (nodes[i] + 1) * WAYS, 4):
+                a, b, c, d = _four(level_sums, quarter)
+                total += (a + b) + (c + d)
+                a, b, c, d = _four(below, quarter)
+                largest = _larger(largest, _larger(_larger(a, b), _larger(c, d)))
             parent = offsets[level + 1] + nodes[i]
             sums[parent], maxima[parent - offsets[1]] = total, largest
             nodes[i] //= WAYS
@@ -173,7 +199,7 @@ def _update(
         if slots[i] >= 0 and sums[slots[i]] > 0:
             prefetch(np.int64(maxima.ctypes.data) + 8 * (slots[i] // (WAYS * WAYS) * WAYS))
             prefetch(np.int64(maxima.ctypes.data) + 8 * (slots[i] // (WAYS * WAYS) * WAYS) + 64)
-            sums[slots[i]] = min(max((abs(errors[i]) + shift) ** alpha, SMALLEST), LARGEST)
+            sums[slots[i]] = min(max((abs(np.float64(errors[i])) + shift) ** alpha, SMALLEST), LARGEST)
     _repair(sums, maxima, offsets, np.maximum(slots, 0))
 
 
@@ -181,20 +207,16 @@ def _update(
 def _find(sums: np.ndarray, offsets: np.ndarray, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Descends with the whole batch a level at a time, so that the cache misses overlap."""
     nodes, remaining = np.zeros(len(fractions), np.int64), fractions * sums[-1]
-    before = np.empty(WAYS)
+    quarters = np.empty(4)
     for level in range(len(offsets) - 3, -1, -1):
         for i in range(len(nodes)):
             first = offsets[level] + nodes[i] * WAYS
-            total, passed = 0.0, 0
-            for child in range(WAYS):
-                before[child] = total
-                passed += total <= remaining[i]
-                total += sums[np.uint64(first + child)]
-            child = passed - 1
-            while child > 0 and sums[first + child] == 0:  # Rounding can overshoot the last child with mass.
-                child -= 1
-            remaining[i] -= before[child]
-            nodes[i] = nodes[i] * WAYS + child
+            for quarter in range(4):
+                a, b, c, d = _four(sums, first + 4 * quarter)
+                quarters[quarter] = (a + b) + (c + d)
+            quarter, mass = _pick(_four(quarters, 0), remaining[i])
+            child, remaining[i] = _pick(_four(sums, first + 4 * quarter), mass)
+            nodes[i] = nodes[i] * WAYS + 4 * quarter + child
             if level:
                 ahead = np.int64(sums.ctypes.data) + 8 * (offsets[level - 1] + nodes[i] * WAYS)
                 prefetch(ahead)
