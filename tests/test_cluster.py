@@ -215,10 +215,11 @@ def test_a_sweep_on_two_ranks():
 def test_a_parallel_sweep_survives_a_failed_job():
     pytest.importorskip("joblib")
     arguments = *SHORT, "env._target_=toys.Counting", "env.fail_at=5,null", "total_steps=1100"
-    output = Command(
-        "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *arguments, "hydra.sweep.dir=sweep"
-    ).wait(1)
-    assert "env.fail_at=5" in output.splitlines()[-1] and result("sweep/1")["env_steps"] == 1152
+    launcher = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=sweep"
+    # Not forked: a child of multiprocessing would wait for joblib's idle workers at its exit.
+    done = subprocess.run([sys.executable, ROOT / "train.py", *launcher, *arguments], capture_output=True, text=True)
+    assert done.returncode == 1 and "env.fail_at=5" in done.stderr.splitlines()[-1]
+    assert result("sweep/1")["env_steps"] == 1152
     assert "Left out sweep/0" in Command("report", "sweep").wait()
 
 

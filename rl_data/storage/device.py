@@ -91,7 +91,7 @@ class DeviceStore(Store):
         if unshifted[active].any():
             return 4 * int(active[unshifted[active].argmax()]) + kernels.BAD_SHIFT
         terminated, truncated, reward = (field.conform(value, rows) for field, value in (*pairs[:2], pairs[-1]))
-        signals = b"".join(map(np.ascontiguousarray, (terminated, truncated, differs, reward)))
+        signals = b"".join(array.tobytes() for array in (terminated, truncated, differs, reward))
         lanes = targets[active]
         t = self.cursor[COUNT, lanes] + (np.arange(len(lanes)) if self.lanes == 1 else 0)
         ring = _NO_BYTES, self.marks, self.cursor, _NO_BYTES, self.free, _NO_BYTES, self.frames

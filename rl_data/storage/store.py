@@ -288,7 +288,7 @@ class Store:
             plan = plan if rows == self.lanes else Block(self._staged_fields(), (rows,), self.frames, 3 * rows).plan
             values[2] = np.zeros(rows, bool)
             conformed = (field.conform(value, rows) for field, value in zip(self.fields, values, strict=True))
-            joined = b"".join(map(np.ascontiguousarray, conformed))
+            joined = b"".join(array.tobytes() for array in conformed)
         return kernels.write(
             joined,
             plan,
