@@ -29,7 +29,7 @@ warmup_steps: 0  # replay: steps before the first batch
 frame_stack: 1  # observations are stacks of this many frames, each held once
 background: false  # collect the next round during this one's updates
 compile: auto  # auto: CUDA graphs for the reference agents; true: also torch.compile; false: neither
-threads: 1  # torch's CPU threads; null: one for each core
+threads: 1  # CPU threads of torch and NumPy; null: one for each core
 
 resume: null  # a checkpoint or run folder to go on from
 weights: null  # a checkpoint whose weights start a new run

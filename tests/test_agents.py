@@ -205,7 +205,7 @@ def test_dqfd_prefers_the_demonstrated_action():
     assert q[1] - q[0] > 0.7
 
 
-@pytest.mark.parametrize("activation, rows, frozen", itertools.product(["relu", "tanh"], [5, 300], [False, True]))
+@pytest.mark.parametrize("activation, rows, frozen", [*itertools.product(["relu", "tanh"], [5, 300], [False, True])])
 def test_the_fused_perceptron_matches_torch(activation, rows, frozen):
     torch.manual_seed(0)
     mlp, x = MLP(7, [160, 160], 3, activation), torch.randn(2, rows, 7, requires_grad=True)
@@ -276,3 +276,15 @@ def test_nothing_waits_for_the_gpu_within_a_round(setup, storage):
     finally:
         torch.cuda.set_sync_debug_mode(0)
     assert data.updates_done == 20
+
+
+@pytest.mark.parametrize("limit", [0.1, 100.0])
+def test_clipping_matches_torch(limit):
+    agent = DQN(spaces.Box(-1, 1, (3,)), spaces.Discrete(2), hidden=[4], max_grad_norm=limit)
+    weights = list(agent.online.parameters())
+    for weight in weights:
+        weight.grad = weight.detach().cos()
+    gradients = [weight.grad.clone() for weight in weights]
+    agent._clip(gradients)
+    torch.nn.utils.clip_grad_norm_(weights, limit)
+    torch.testing.assert_close(gradients, [weight.grad for weight in weights])

@@ -148,7 +148,7 @@ def test_wandb_offline_keeps_its_run_over_a_resume():
     Command("resume=run", "total_steps=1200", **offline).wait()
     files = list(Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
-    assert all(word in files[-1].read_bytes() for word in (b"gamma", b"env_steps", b"eval/return"))
+    assert all(word in file.read_bytes() for file in files for word in (b"gamma", b"env_steps", b"eval/return"))
 
 
 def test_eval_scores_and_records():

@@ -6,7 +6,7 @@ import torch
 
 
 class Adam(torch.optim.Adam):
-    """For one group of parameters, which all get a gradient at every step."""
+    """For one group of parameters, which all get a gradient at every step. It calls no step hooks."""
 
     def __init__(self, parameters: list[Any], lr: float, eps: float) -> None:
         super().__init__(parameters, lr, eps=eps, fused=True)
@@ -43,3 +43,5 @@ class Adam(torch.optim.Adam):
                 maximize=False,
             )
         return loss
+
+    step.hooked = True  # type: ignore[attr-defined]  # Keeps torch's profiling wrapper off.

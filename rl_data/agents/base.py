@@ -1,9 +1,11 @@
 """What the reference agents share. Each supplies `choose`, for acting, and `loss`."""
 
 import copy
+import math
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -132,12 +134,16 @@ class Agent(L.LightningModule):
         return {key: value.detach() for key, value in outputs.items()}, gradients
 
     def _clip(self, gradients: list[Tensor]) -> None:
-        if self.max_grad_norm is not None:
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            if not norm.is_cpu:
-                torch._foreach_mul_(gradients, (self.max_grad_norm / norm).clamp(max=1.0))
-            elif norm.item() > self.max_grad_norm:
-                torch._foreach_mul_(gradients, self.max_grad_norm / norm)
+        if self.max_grad_norm is None:
+            return
+        if not gradients[0].is_cpu:
+            total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            torch._foreach_mul_(gradients, (self.max_grad_norm / total).clamp(max=1.0))
+            return
+        arrays = [gradient.numpy() for gradient in gradients]
+        norm = math.sqrt(sum(float(np.vdot(array, array)) for array in arrays))
+        for array in arrays if norm > self.max_grad_norm else ():
+            array *= self.max_grad_norm / norm
 
 
 class Target(nn.Module):

@@ -1,4 +1,4 @@
-"""A multilayer perceptron, tuned for the small batches of RL on a CPU."""
+"""A multilayer perceptron. On a CPU it runs in NumPy, which is faster than torch for the small batches of RL."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_data.jit import kernel
 from rl_data.settings import choice, count
-
-# From this many multiplications on, oneDNN repays its start-up. On AMD processors it is twice as fast as MKL.
-_ONEDNN_FROM = 1 << 22 if torch.backends.mkldnn.is_available() else math.inf
 
 
 class MLP(nn.Module):
@@ -35,8 +33,10 @@ class MLP(nn.Module):
         weights: Any = [weight.detach() for weight in self.weights] if frozen else self.weights
         if x.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu"):
             rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-            learns = torch.is_grad_enabled()
-            y = _Fused.apply(rows, self.tanh, *weights) if learns else _run(rows, self.tanh, weights)[-1]
+            if torch.is_grad_enabled():
+                y = _Fused.apply(rows, self.tanh, *weights)
+            else:
+                y = torch.from_numpy(_run(rows, self.tanh, weights)[-1])
             return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
         for at in range(0, len(weights), 2):
             x = F.linear((x.tanh() if self.tanh else x.relu()) if at else x, weights[at], weights[at + 1])
@@ -48,49 +48,53 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, tanh: bool, *weights: Tensor) -> Tensor:
-        *inputs, output = _run(x, tanh, weights)
-        ctx.save_for_backward(*inputs, *weights[::2])
+        _, *ctx.hidden, output = _run(x, tanh, weights)
+        ctx.save_for_backward(x, *weights[::2])
         ctx.tanh = tanh
-        return output
+        return torch.from_numpy(output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, output_grad: Any) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError("this perceptron has no second derivative on the CPU: use torch.nn layers for that")
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
-        layers = len(saved) // 2
-        grads: list[Any] = [None] * (2 + 2 * layers)
-        for layer in reversed(range(layers)):
-            x, weight = saved[layer], saved[layers + layer]
+        (first, *weights), needed = [saved.numpy() for saved in ctx.saved_tensors], ctx.needs_input_grad
+        grad, grads = np.ascontiguousarray(output_grad.numpy()), [None] * len(needed)
+        ones = np.ones(len(grad), grad.dtype)  # A product with it sums the rows faster than `sum` does.
+        for layer, x in reversed([*enumerate([first, *ctx.hidden])]):
             if needed[2 + 2 * layer] or needed[3 + 2 * layer]:
-                grads[2 + 2 * layer], grads[3 + 2 * layer] = _linear(grad.t(), x.t(), None), grad.sum(0)
+                grads[2 + 2 * layer : 4 + 2 * layer] = map(torch.from_numpy, (grad.T.dot(x), ones.dot(grad)))
             if layer:
-                grad = _linear(grad, weight.t(), None)
-                grad = _TANH_BACKWARD(grad, x) if ctx.tanh else _RELU_BACKWARD(grad, x, 0)
+                grad = grad.dot(weights[layer])
+                _scale_by_slope(grad, x, ctx.tanh)
             elif needed[0]:
-                grads[0] = grad.mm(weight)
+                grads[0] = torch.from_numpy(grad.dot(weights[0]))
         return tuple(grads)
 
 
-_TANH_BACKWARD, _RELU_BACKWARD = torch.ops.aten.tanh_backward.default, torch.ops.aten.threshold_backward.default
-
-
-def _run(x: Tensor, tanh: bool, weights: Sequence[Tensor]) -> list[Tensor]:
+def _run(inputs: Tensor, tanh: bool, weights: Sequence[Tensor]) -> list[np.ndarray]:
     """Each layer's input, and the last one's output."""
-    values = [x]
+    values = [inputs.numpy()]
     for at in range(0, len(weights), 2):
-        x = _linear(x, weights[at], weights[at + 1])
-        if at + 2 < len(weights):
-            if tanh:
-                array = x.numpy()
-                np.tanh(array, array)  # About ten times as fast as torch's.
-            else:
-                x.relu_()
-        values.append(x)
+        x, hidden = values[-1].dot(weights[at].numpy().T), at + 2 < len(weights)
+        _add_bias(x, weights[at + 1].numpy(), hidden and not tanh)
+        values.append(np.tanh(x, x) if hidden and tanh else x)
     return values
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.shape[0] * weight.numel() >= _ONEDNN_FROM and x.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+@kernel
+def _add_bias(x: np.ndarray, bias: np.ndarray, relu: bool) -> None:
+    floor = np.float32(0 if relu else -np.inf)
+    for row in range(len(x)):
+        for i in range(x.shape[1]):
+            total = x[row, i] + bias[i]
+            x[row, i] = floor if total < floor else total
+
+
+@kernel
+def _scale_by_slope(grad: np.ndarray, output: np.ndarray, tanh: bool) -> None:
+    grads, outputs = grad.reshape(-1), output.reshape(-1)
+    for i in range(len(grads)):
+        if tanh:
+            grads[i] *= np.float32(1) - outputs[i] * outputs[i]
+        else:
+            grads[i] = grads[i] if outputs[i] > 0 else np.float32(0)

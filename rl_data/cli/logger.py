@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import Logger, WandbLogger
 
 from rl_data.cli.build import Builder
 from rl_data.cli.curves import read_metrics
@@ -77,6 +77,8 @@ class RunLogger(Logger):
     def finalize(self, status: str) -> None:
         if self.backend and self.data:
             self.backend.finalize(status)
+            if isinstance(self.backend, WandbLogger):  # It would flush only at the interpreter's exit.
+                self.backend.experiment.finish(exit_code=int(status != "success"))
 
     def _rewrite(self, rows: list[dict[str, float]]) -> None:
         self.columns = list(dict.fromkeys([*self.columns, *(key for row in rows for key in row)]))

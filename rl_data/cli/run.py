@@ -15,6 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from omegaconf import OmegaConf
+from threadpoolctl import threadpool_limits
 
 from rl_data.cli import saved
 from rl_data.cli.arguments import Command, key_of
@@ -35,6 +36,7 @@ def train(composed: Any, command: Command, pinned: dict[str, Any]) -> float:
     quieten()
     if config.threads:
         torch.set_num_threads(config.threads)
+        threadpool_limits(config.threads, "blas")
     overrides = [override for override in hydra.overrides.task if key_of(override) not in ("resume", "weights")]
     builder = Builder(config, {key_of(override) for override in overrides})
     data, agent = builder.run()
