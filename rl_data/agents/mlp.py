@@ -58,7 +58,8 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("this perceptron has no second derivative on the CPU: use torch.nn layers for that")
         (first, *weights), needed = [saved.numpy() for saved in ctx.saved_tensors], ctx.needs_input_grad
-        grad, grads = np.ascontiguousarray(output_grad.numpy()), [None] * len(needed)
+        grads: list[Any] = [None] * len(needed)
+        grad = np.ascontiguousarray(output_grad.numpy())
         ones = np.ones(len(grad), grad.dtype)  # A product with it sums the rows faster than `sum` does.
         for layer, x in reversed([*enumerate([first, *ctx.hidden])]):
             if needed[2 + 2 * layer] or needed[3 + 2 * layer]:

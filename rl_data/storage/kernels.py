@@ -121,8 +121,8 @@ def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
     index = np.empty(len(fractions), np.int64)
     for i in range(len(fractions)):
         rank = min(int(fractions[i] * total), total - 1)
-        lane = np.int64(np.uint32(rank) // np.uint32(through[0]) if even else np.searchsorted(through, rank, "right"))
-        index[i] = (cursor[COUNT, lane] - (through[lane] - rank)) * lanes + lane
+        own = np.int64(np.uint32(rank) // np.uint32(through[0]) if even else np.searchsorted(through, rank, "right"))
+        index[i] = (cursor[COUNT, own] - (through[own] - rank)) * lanes + own
     return index
 
 
