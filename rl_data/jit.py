@@ -26,25 +26,23 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 @intrinsic
-def _memcpy(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
-    """memcpy between two addresses."""
+def copy_bytes(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
+    """memcpy between two addresses. A short copy is two overlapping moves of fixed size, which need no call."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         to, origin = (builder.inttoptr(address, _BYTE_POINTER) for address in args[:2])
-        cgutils.raw_memcpy(builder, to, origin, args[2], 1)
+        length, done = args[2], builder.append_basic_block()
+        for size in map(length.type, (64, 32, 16, 8, 4)):
+            rest = builder.sub(length, size)
+            with builder.if_then(builder.icmp_unsigned("<=", rest, size)):
+                for at in length.type(0), rest:
+                    cgutils.raw_memcpy(builder, builder.gep(to, [at]), builder.gep(origin, [at]), size, 1)
+                builder.branch(done)
+        cgutils.raw_memcpy(builder, to, origin, length, 1)
+        builder.branch(done)
+        builder.position_at_end(done)
 
     return numba.void(numba.int64, numba.int64, numba.int64), generate
-
-
-@extending.register_jitable(inline="always")
-def copy_bytes(target: int, source: int, nbytes: int) -> None:
-    """A short copy is a few overlapping moves of fixed size, which need no call."""
-    if 16 <= nbytes <= 256:
-        for done in range(0, nbytes - 16, 16):
-            _memcpy(target + done, source + done, 16)
-        _memcpy(target + nbytes - 16, source + nbytes - 16, 16)
-    else:
-        _memcpy(target, source, nbytes)
 
 
 @intrinsic

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Nest = Any
+Rows = Any  # A NumPy array on the host and a tensor elsewhere, as from `cheapest`.
 CPU = torch.device("cpu")
 
 
@@ -79,12 +80,12 @@ def to_numpy(leaf: Any) -> np.ndarray:
     return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
 
 
-def cheapest(tensor: Tensor) -> Any:
+def cheapest(tensor: Tensor) -> Rows:
     """For code that reads the same in both libraries: on the host, small NumPy calls cost a fraction of torch's."""
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
-def as_tensor(array: Any) -> Tensor:
+def as_tensor(array: Rows) -> Tensor:
     """The inverse of `cheapest`."""
     return torch.from_numpy(array) if type(array) is np.ndarray else array
 

@@ -51,6 +51,7 @@ class Buffer:
         self.directory = None if directory is None else Path(directory).expanduser()
         self.device = None if device is None else torch.device(device)
         self.store: Any = None
+        self.bare = False  # Whether a step concerns the store alone.
 
     def __len__(self) -> int:
         return sum(map(len, self._stores()))
@@ -63,8 +64,8 @@ class Buffer:
         `next_obs` is the true successor, never a reset observation. An `obs` that differs from the previous
         `next_obs` marks a cut, which counts as a truncation. Bad input raises `ValueError` and changes nothing.
         """
-        if self.store is not None and not extras:
-            return self._write(None, (obs, action, reward, next_obs, terminated, truncated), extras)
+        if self.bare and not extras:
+            return self.store.write(obs, action, reward, next_obs, terminated, truncated, extras)
         self.add_to(None, obs, action, reward, next_obs, terminated, truncated, extras)
 
     def add_to(

@@ -4,7 +4,7 @@ from dataclasses import replace as replace_fields
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from rl_data import nest
 from rl_data.batch import Steps, Transitions, device_of
@@ -51,17 +51,20 @@ class NStepBuffer(Replay):
         return super().refusal(estimator)
 
     def sample(self, batch_size: int, estimator: Any, agent: Any = None) -> Transitions:
-        draw = self._draw(batch_size)
-        steps = None
+        batch_size = self._ready_for(batch_size)
         if self._fuses(estimator):
-            extras, obs, next_obs, returns, discount = self.store.nstep(draw.index, estimator.n, estimator.gamma)
+            found, masses = self._choose(self.live, batch_size)
+            (extras, obs, next_obs), sums = self.store.nstep(found, estimator.n, estimator.gamma)
+            index, returns, discount, steps = from_numpy(found), from_numpy(sums[0]), from_numpy(sums[1]), None
+            weight = from_numpy(sums[2]) if self.sampler is None else self.sampler.weights(masses)
         else:
             self._require(estimator)
+            draw = self._draw(batch_size)
             steps, extras, obs, next_obs, returns, discount = self._estimate(draw, estimator, agent)
-        weight = self._weights(draw)
+            index, weight = draw.index, self._weights(draw)
         if "weight" in extras:
             weight *= extras.pop("weight")
-        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, weight, draw.index, extras, steps)
+        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, weight, index, extras, steps)
 
     def sample_many(self, batches: int, batch_size: int, estimator: Any, agent: Any) -> list[Transitions]:
         coupled = (

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_data.nest import Rows
 from rl_data.settings import positive, within
 
 
@@ -29,8 +30,7 @@ class Prioritized:
     def beta(self) -> float:
         return self.first_beta + self.progress * (self.final_beta - self.first_beta)
 
-    def weights(self, masses: Tensor) -> Tensor:
-        if not masses.is_cpu:
+    def weights(self, masses: Rows) -> Tensor:
+        if type(masses) is not np.ndarray:
             return (masses.min() / masses).pow_(self.beta).float()
-        array = masses.numpy()
-        return torch.from_numpy(((array[array.argmin()] / array) ** self.beta).astype(np.float32))
+        return torch.from_numpy(((masses[masses.argmin()] / masses) ** self.beta).astype(np.float32))

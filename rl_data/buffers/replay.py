@@ -14,7 +14,7 @@ from rl_data.batch import Steps
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.demonstrations import checked_episodes, join
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.nest import Nest
+from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError, count, within
 from rl_data.storage import kernels
 from rl_data.storage.states import States
@@ -47,7 +47,7 @@ class Draw:
 
     rows: list[tuple[Part, Tensor]]
     index: Tensor
-    masses: Tensor | None
+    masses: Rows | None
 
 
 class Replay(Buffer):
@@ -125,8 +125,10 @@ class Replay(Buffer):
             raise ValueError(f"priorities have shape {list(errors.shape)}, but index has {list(index.shape)}")
         if not store.on_host:
             self.skipped_priorities = self.skipped_priorities + (~errors.isfinite()).sum()
-        elif np.count_nonzero(finite := np.isfinite(errors.numpy())) < len(finite):
-            raise ValueError(f"priorities must be finite; row {finite.argmin()} is {errors[finite.argmin()]}")
+        else:
+            index, errors = index.numpy(), errors.numpy()
+            if np.count_nonzero(finite := np.isfinite(errors)) < len(finite):
+                raise ValueError(f"priorities must be finite; row {finite.argmin()} is {errors[finite.argmin()]}")
         alpha, eps = self.sampler.alpha, self.sampler.eps
         if self.store is not None:
             self.live.tree.update(self.store.slots_of(index), errors, eps, alpha)
@@ -176,7 +178,9 @@ class Replay(Buffer):
     def _write(self, targets: np.ndarray | None, step: tuple[Any, ...], extras: dict[str, Any]) -> None:
         part, store = self.live, self.store
         if part.tree is None and part.states is None:
-            return store.write(*step, extras, targets)
+            store.write(*step, extras, targets)
+            self.bare = True
+            return
         states = part.states and part.states.check(extras.pop("state", None), store.lanes)
         store.write(*step, extras, targets)
         active = slice(None) if targets is None else targets >= 0
@@ -194,7 +198,7 @@ class Replay(Buffer):
             part.tree.renew(expired, complete)
         return begins
 
-    def _draw(self, batch_size: int) -> Draw:
+    def _ready_for(self, batch_size: int) -> int:
         if type(batch_size) is not int or batch_size < 1:
             batch_size = count("batch_size", batch_size)
         if not self.can_serve(batch_size):
@@ -202,12 +206,17 @@ class Replay(Buffer):
                 raise ValueError(f"cannot draw {batch_size} steps without replacement: the buffer holds {len(self)}")
             reason = "no sequence is complete yet" if len(self) else "the buffer is empty"
             raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
+        return batch_size
+
+    def _draw(self, batch_size: int) -> Draw:
+        batch_size = self._ready_for(batch_size)
         if not self.demos:
-            index, masses = self._choose(self.live, batch_size)
+            found, masses = self._choose(self.live, batch_size)
+            index = nest.as_tensor(found)
             return Draw([(self.live, index)], index, masses)
         demos = self._count_demos(batch_size)
         parts = [(part, rows) for part, rows in ((self.demos, demos), (self.live, batch_size - demos)) if rows]
-        chosen = [(part, rows, *self._choose(part, rows)) for part, rows in parts]
+        chosen: Any = [(part, rows, *map(nest.as_tensor, self._choose(part, rows))) for part, rows in parts]
         index = torch.cat([~index if part is self.demos else index for part, _, index, _ in chosen])
         masses = None
         if self.sampler is not None:
@@ -227,7 +236,7 @@ class Replay(Buffer):
             return int(self.rng.hypergeometric(demos, live, batch_size))
         return int(self.rng.binomial(batch_size, demos / (demos + live)))
 
-    def _choose(self, part: Part, rows: int) -> tuple[Tensor, Any]:
+    def _choose(self, part: Part, rows: int) -> tuple[Rows, Rows | None]:
         if part.tree is not None:
             slots, masses = part.tree.find(self.rng.random(rows))
             return part.store.index_of(slots), masses if self.sampler else None
@@ -265,7 +274,7 @@ class Replay(Buffer):
 
     def _load(self, state: dict[str, Any]) -> None:
         self.live, self.demos = (state[name] and self._load_part(state[name]) for name in ("live", "demos"))
-        self.store = self.live and self.live.store
+        self.store, self.bare = self.live and self.live.store, False
         self.rng.bit_generator.state, (self.demo_share, self.demo_bonus) = state["rng"], state["demo"]
 
     def _load_part(self, saved: dict[str, Any]) -> Part:

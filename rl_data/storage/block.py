@@ -27,17 +27,17 @@ class Block:
             self.nbytes = at + rows * field.nbytes * (1 if kind == STEP else frames)
         self.plan = np.array(plan, np.int64).reshape(-1, 4)
 
-    def fill(self, kernel: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...] = ()) -> list[Tensor]:
-        """Run `kernel(*before, memory, low, high, *after)` over all columns. Large gathers use torch's thread count."""
+    def fill(self, kernel: Callable[..., None], arguments: tuple[Any, ...]) -> list[Tensor]:
+        """Run `kernel(*arguments, memory, low, high)` over all columns. Large gathers use torch's thread count."""
         memory = np.empty(self.nbytes, np.uint8)
         if self.nbytes < 2 * BYTES_PER_THREAD or torch.get_num_threads() == 1:
-            kernel(*before, memory, 0, self.columns, *after)
+            kernel(*arguments, memory, 0, self.columns)
         else:
             threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD)
             edges = [self.columns * i // threads for i in range(threads + 1)]
             with ThreadPoolExecutor(threads - 1) as pool:
-                jobs = [pool.submit(kernel, *before, memory, *edges[i : i + 2], *after) for i in range(1, threads)]
-                kernel(*before, memory, 0, edges[1], *after)
+                jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
+                kernel(*arguments, memory, 0, edges[1])
             for job in jobs:
                 job.result()
         return [torch.from_numpy(np.ndarray(shape, dtype, memory, at)) for shape, dtype, at in self.parts]

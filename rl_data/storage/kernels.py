@@ -244,12 +244,12 @@ def nstep(
     index: np.ndarray,
     n: int,
     gamma: float,
+    sums: np.ndarray,
     block: np.ndarray,
     low: int,
     high: int,
-    sums: np.ndarray,
 ) -> None:
-    """The gather and the n-step return in one call. `sums` is float32 `[2, B]`: returns and discounts."""
+    """The gather and the n-step return in one call. `sums` is float32 `[3, B]`: returns, discounts, and ones."""
     lanes = cursor.shape[1]
     size = len(marks) // lanes
     reward_marks = marks.view(np.float32)
@@ -269,7 +269,7 @@ def nstep(
                 weight *= gamma
                 remaining -= 1
             sums[0, b], sums[1, b] = total, weight if bootstraps(_terminated(marks[slot, FLAGS])) else 0.0
-            places[1, 0, b], places[2, 0, b] = 2 * places[0, 0, b], 2 * slot + 1
+            places[1, 0, b], places[2, 0, b], sums[2, b] = 2 * places[0, 0, b], 2 * slot + 1, 1
     gather(payload, marks, starts, size, frames, plan, places[0], places[1], places[2], block, low, high)
 
 

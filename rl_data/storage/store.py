@@ -1,6 +1,5 @@
 """The one store: a preallocated ring with a lane for each environment. `kernels` draws its layout."""
 
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from rl_data import nest
 from rl_data.batch import Steps
-from rl_data.nest import Nest
+from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError, readable_size
 from rl_data.storage import kernels
 from rl_data.storage.block import Block
@@ -20,7 +19,7 @@ from rl_data.storage.layout import Field, Layout
 MAX_SLOTS = 2**31 - 1
 MARK_BYTES = 12
 _FLAG_FIELDS = [Field(name, (), bool) for name in ("terminated", "truncated", "obs differs")]
-_SIGNATURE = attrgetter("dtype", "shape")
+_ALL = True, True, True
 
 
 class Window(NamedTuple):
@@ -56,8 +55,8 @@ class Store:
         staged = self._staged_fields()
         self.fields = [*_FLAG_FIELDS, *(field for _, field in staged), Field("reward", (), np.float64)]
         self._plan, self._unset = Block(staged, (lanes,), frames, 3 * lanes).plan, np.zeros(lanes, bool)
-        exact = [(field.dtype, (lanes, *field.shape)) for field in self.fields]
-        self._signatures = [exact, [*exact[:-1], (np.dtype(np.float32), (lanes,))]]
+        self._shapes, exact = [(lanes, *field.shape) for field in self.fields], [field.dtype for field in self.fields]
+        self._dtypes = [[*exact[:-1], np.dtype(np.float32)], exact]
         self._blocks: dict[tuple[Any, ...], Block] = {}
 
     def __len__(self) -> int:
@@ -68,7 +67,7 @@ class Store:
         return self.cursor[COUNT] - self.cursor[OLDEST]
 
     def any_held(self) -> bool:
-        return self.cursor[COUNT, 0] > self.cursor[OLDEST, 0] or len(self) > 0
+        return self.cursor.item(COUNT, 0) > self.cursor.item(OLDEST, 0) or len(self) > 0
 
     def check_like(self, obs: Nest, action: np.ndarray, name: str) -> None:
         """Refuse examples whose fields differ from this store's by more than a number's width."""
@@ -147,19 +146,22 @@ class Store:
             self.payload[new], self.marks[new] = payload[old], marks[old]
         self._publish(np.arange(len(self.marks)))
 
-    def draw(self, fractions: np.ndarray) -> Tensor:
+    def draw(self, fractions: np.ndarray) -> Rows:
         """Uniform indices. They need only the cursor, so a device gets them ready-made, in place of the fractions."""
-        index = torch.from_numpy(kernels.draw(fractions, self.cursor))
+        index = kernels.draw(fractions, self.cursor)
         return index if self.on_host else nest.to_device(index, self.device)
 
     def host_slots(self, index: np.ndarray) -> np.ndarray:
         return kernels.slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
 
-    def slots_of(self, index: Tensor) -> Tensor:
+    def slots_of(self, index: Rows) -> Rows:
+        """A tensor for a tensor, an array for an array."""
+        if type(index) is np.ndarray:
+            return self.host_slots(index)
         return torch.from_numpy(self.host_slots(index.numpy()))
 
-    def index_of(self, slots: Tensor) -> Tensor:
-        return torch.from_numpy(kernels.index_of(slots.numpy(), self.cursor[COUNT], self.cursor[OLDEST], self.size))
+    def index_of(self, slots: Rows) -> Rows:
+        return kernels.index_of(slots, self.cursor[COUNT], self.cursor[OLDEST], self.size)
 
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         *arrays, flags = kernels.window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
@@ -177,13 +179,11 @@ class Store:
         ring = self.payload, self.marks, self.starts, self.size, self.frames, block.plan
         return self._split(block.fill(kernels.gather, (*ring, *places)), wanted)
 
-    def nstep(self, index: Tensor, n: int, gamma: float) -> tuple[dict[str, Any], Nest, Nest, Tensor, Tensor]:
-        """Columns, obs, next_obs, returns and discount of the n-step window at each index."""
-        indices = index.numpy()
-        block, sums = self._block(indices.shape, (True, True, True)), np.empty((2, len(indices)), np.float32)
+    def nstep(self, index: np.ndarray, n: int, gamma: float) -> tuple[tuple[dict[str, Any], Nest, Nest], np.ndarray]:
+        """Columns, obs and next_obs of the n-step window at each index, and the `sums` of `kernels.nstep`."""
+        block, sums = self._block(index.shape, _ALL), np.empty((3, len(index)), np.float32)
         ring = self.payload, self.marks, self.starts, self.cursor, self.frames, block.plan
-        leaves = block.fill(kernels.nstep, (*ring, indices, min(n, self.size), gamma), (sums,))
-        return *self._split(leaves, (True, True, True)), torch.from_numpy(sums[0]), torch.from_numpy(sums[1])
+        return self._split(block.fill(kernels.nstep, (*ring, index, min(n, self.size), gamma, sums)), _ALL), sums
 
     def steps(self, window: Window, obs: bool = True, next_obs: bool = True) -> Steps:
         """The steps of a window. Observations that nobody will read can be left out."""
@@ -281,7 +281,14 @@ class Store:
         """`values` are those of `fields`. Arrays that are just right, as most are, go to the kernel unconverted."""
         plan, rows = self._plan, len(targets)
         try:
-            joined = b"".join(values) if [*map(_SIGNATURE, values)] in self._signatures and rows == self.lanes else None
+            if len(values) == 7:  # The usual number. Spelling it out saves a tenth of the whole add.
+                a, b, c, d, e, f, g = values
+                shapes = [a.shape, b.shape, c.shape, d.shape, e.shape, f.shape, g.shape]
+                dtypes = [a.dtype, b.dtype, c.dtype, d.dtype, e.dtype, f.dtype, g.dtype]
+            else:
+                shapes, dtypes = [value.shape for value in values], [value.dtype for value in values]
+            right = shapes == self._shapes and dtypes in self._dtypes and rows == self.lanes
+            joined = b"".join(values) if right else None
         except (AttributeError, TypeError):
             joined = None
         if joined is None:
@@ -307,11 +314,11 @@ class Store:
         return [(kind, field) for kind, layout in layouts if wanted[kind] for field in layout.fields]
 
     def _block(self, shape: tuple[int, ...], wanted: tuple[bool, bool, bool]) -> Block:
-        if (shape, wanted) not in self._blocks:
+        if (block := self._blocks.get((shape, wanted))) is None:
             if len(self._blocks) > 64:
                 self._blocks.clear()
-            self._blocks[shape, wanted] = Block(self._fields(wanted), shape, self.frames)
-        return self._blocks[shape, wanted]
+            block = self._blocks[shape, wanted] = Block(self._fields(wanted), shape, self.frames)
+        return block
 
     def _split(self, leaves: list[Tensor], wanted: tuple[bool, bool, bool]) -> tuple[dict[str, Any], Nest, Nest]:
         if self.plain and wanted[STEP]:

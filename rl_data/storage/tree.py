@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_data.jit import kernel, prefetch
-from rl_data.nest import to_device, to_numpy
+from rl_data.nest import Rows, to_device, to_numpy
 
 WAYS = 16
 # Masses are clamped, so that a held item never looks empty and a sum never overflows.
@@ -43,14 +43,13 @@ class Tree:
         if len(expired) or len(complete):
             _renew(self.sums, self.maxima, self.offsets, expired, complete)
 
-    def update(self, slots: Tensor, errors: Tensor, shift: float, alpha: float) -> None:
+    def update(self, slots: Rows, errors: Rows, shift: float, alpha: float) -> None:
         """Set each drawable leaf to `(|error| + shift)**alpha`. Slot -1 is skipped."""
-        _update(self.sums, self.maxima, self.offsets, slots.numpy(), errors.numpy(), shift, alpha)
+        _update(self.sums, self.maxima, self.offsets, slots, errors, shift, alpha)
 
-    def find(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
+    def find(self, fractions: np.ndarray) -> tuple[Rows, Rows]:
         """The leaf at each fraction of the total mass, and its mass."""
-        slots, masses = _find(self.sums, self.offsets, fractions)
-        return torch.from_numpy(slots), torch.from_numpy(masses)
+        return _find(self.sums, self.offsets, fractions)
 
     def state_dict(self) -> dict[str, Any]:
         masses = to_numpy(self.sums[: self.leaves])
