@@ -288,3 +288,22 @@ def test_clipping_matches_torch(limit):
     agent._clip(gradients)
     torch.nn.utils.clip_grad_norm_(weights, limit)
     torch.testing.assert_close(gradients, [weight.grad for weight in weights])
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 16, 16), (4, 16, 16, 3), (3, 16, 16), (16, 16, 3)])
+def test_images_may_have_their_channels_first_or_last(shape):
+    agent = DQN(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+    assert agent.online[0].parts[0].picture == (16, 16)
+    assert agent.value(torch.zeros(5, *shape, dtype=torch.uint8)).shape == (5,)
+
+
+def test_an_integer_box_stores_the_action_that_was_scored():
+    env = partial(Spaces, spaces.Box(-1, 1, (2,)), spaces.Box(0, 9, (1,), np.uint8))
+    data = RLDataModule(env, RolloutBuffer(), GAE(0.9, 0.9), total_steps=32, collect_steps=32)
+    ratios = []
+
+    def score(trainer, agent, batch, batch_idx):
+        ratios.append((agent.policy.score(agent.actor(batch.obs), None, batch.action, False)[0] - batch.log_prob).exp())
+
+    fit(PPO(data.observation_space, data.action_space), data, callbacks=[LambdaCallback(on_train_batch_start=score)])
+    torch.testing.assert_close(ratios[0], torch.ones(32))

@@ -101,6 +101,7 @@ def test_bad_resumes_name_the_cause_and_harm_nothing():
         "resume=run/checkpoints/best.ckpt": "weights=<checkpoint>",
         "resume=run num_envs=2": "num_envs is 2, but the checkpoint has 8",
         "resume=run env.id=Acrobot-v1": "env.id is Acrobot-v1",
+        "resume=run env.kwargs.sutton_barto_reward=true": "env.kwargs is",
         "resume=run buffer=rollout": "buffer is rollout",
         "resume=run agent.hidden=[9]": "does not fit",
         "resume=run trainer=ddp trainer.devices=2": "ranks (trainer.devices) is 2",

@@ -55,3 +55,10 @@ def test_the_store_keeps_the_real_goal():
     rows(buffer)
     buffer.hindsight = None
     assert rows(buffer) == {(3, 99, -1, 0.5, 5)}
+
+
+def test_a_function_that_gives_one_answer_is_asked_for_each_row():
+    buffer = filled([[1, 2, 3, 4]], "future", goal=4, terminates=True)
+    expected = rows(buffer, n=3)
+    buffer.hindsight.compute_terminated = lambda achieved, goal, info: bool(np.all(achieved == goal))
+    assert rows(buffer, n=3) == expected

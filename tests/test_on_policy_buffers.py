@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -184,3 +186,39 @@ def test_a_value_with_a_trailing_axis_is_refused():
 
     with pytest.raises(ValueError, match=r"shape \[4\]; got \[4, 1\]"):
         served(GAE(1, 1), Column())
+
+
+def four_steps(buffer):
+    for t in range(4):
+        buffer.add([[float(t)]], [t], [t + 1.0], [[t + 1.0]], [t == 3], [False])
+    return buffer
+
+
+def returns_by_step(batch):
+    return dict(sorted(zip(batch.action.tolist(), batch.returns.tolist(), strict=True)))
+
+
+def test_a_round_follows_a_changed_estimator():
+    buffer = four_steps(RolloutBuffer())
+    assert list(returns_by_step(buffer.sample(4, MonteCarlo(0.5))).values()) == [3.25, 4.5, 5, 4]
+    targets = buffer.targets
+    buffer.sample(4, MonteCarlo(0.5))
+    assert buffer.targets is targets
+    assert list(returns_by_step(buffer.sample(4, MonteCarlo(1.0))).values()) == [10, 9, 7, 4]
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_windows_follow_a_changed_n(steps):
+    estimator = NStep(n=1, gamma=0.5)
+    estimator.n = 3
+    batch = four_steps(NStepBuffer(8, replace=False, steps=steps)).sample(4, estimator)
+    assert list(returns_by_step(batch).values()) == [2.75, 4.5, 5, 4]
+
+
+def test_a_subclass_of_nstep_sees_observations():
+    class Bonus(NStep):
+        def __call__(self, steps, agent=None):
+            return super().__call__(replace(steps, reward=steps.reward + steps.next_obs[..., 0]), agent)
+
+    batch = four_steps(NStepBuffer(8, replace=False)).sample(4, Bonus(n=1, gamma=0.5))
+    assert list(returns_by_step(batch).values()) == [2, 4, 6, 8]

@@ -89,6 +89,7 @@ class Agent(L.LightningModule):
         return kind(self.learned, self.lr, eps=self.adam_eps)
 
     def on_train_start(self) -> None:
+        self.train()  # `load_agent` gives eval mode, in which cuDNN's LSTM has no backward pass.
         self.optimizer: Any = self.optimizers()
         self.objective = torch.compile(self.loss) if self.compile_mode is True else self.loss
         # A subclass may branch in Python, which a graph would freeze, so it must ask.

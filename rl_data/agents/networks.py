@@ -24,7 +24,7 @@ class Convolutions(nn.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.rank = len(shape)
-        self.channels_last = len(shape) == 4 or (len(shape) == 3 and shape[-1] < shape[0])
+        self.channels_last = len(shape) >= 3 and shape[-1] < shape[-3]
         self.picture = shape[-3:-1] if self.channels_last else shape[-2:]
         large = min(self.picture) >= 36
         self.size = 512 if large else 128

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,10 @@ class Hindsight:
 
 
 def _call(function: Any, name: str, achieved: Tensor, goal: Tensor, info: dict[str, Any]) -> Tensor:
-    result = np.array(function(*nest.apply(nest.to_numpy, (achieved, goal, info))))
+    arguments = nest.apply(nest.to_numpy, (achieved, goal, info))
+    result = np.array(function(*arguments))
+    if not result.ndim:  # One answer for all rows, as from Gymnasium-Robotics' compute_terminated, proves nothing.
+        result = np.array([function(*nest.apply(itemgetter(row), arguments)) for row in range(len(goal))])
     if result.shape != (len(goal),) or not np.isfinite(result).all():
         raise ValueError(f"{name} must give one finite number for each of {len(goal)} rows; got {list(result.shape)}")
     return nest.to_device(result, goal.device)

@@ -18,6 +18,7 @@ from rl_data.settings import SettingError, count
 from rl_data.storage.kernels import OLDEST
 
 _STATE_KEYS = ("state", "next_state")
+_SETTINGS = int, float, str
 
 
 class OnPolicy(Buffer):
@@ -36,6 +37,7 @@ class OnPolicy(Buffer):
     places: Tensor | None
     order: list[np.ndarray]
     passes: int
+    estimated_with: Any
 
     def __init__(self, length: int | None = None, *, recompute: bool = False, **options: Any) -> None:
         super().__init__(**options)
@@ -50,6 +52,10 @@ class OnPolicy(Buffer):
         if self.taken is None:
             self.start_round(estimator, agent)
         self._reread(agent)
+        if self.estimated_with not in (None, _settings_of(estimator)):
+            self._require(estimator)
+            self._estimate_again(estimator, agent)
+        self.estimated_with = _settings_of(estimator)
         return self.next_batch(batches_per_pass(self._count_items(), batch_size), estimator, agent)
 
     def batches(self, batch_size: int, estimator: Estimator, agent: Any = None, passes: int = 1) -> Iterator[Any]:
@@ -85,8 +91,7 @@ class OnPolicy(Buffer):
         self._reread(agent)
         if not self.order:
             if self.recompute and self.passes:
-                self.targets = estimate(estimator, replace(self.steps, replayed=True), agent)
-                self.rows = None
+                self._estimate_again(estimator, agent)
             order = self.rng.permutation(self._count_items())
             self.order = [order[part::batches] for part in range(batches)]
             self.passes += 1
@@ -103,8 +108,11 @@ class OnPolicy(Buffer):
     def _servable(self) -> np.ndarray:
         return self.store.held
 
+    def _estimate_again(self, estimator: Estimator, agent: Any) -> None:
+        self.targets, self.rows = estimate(estimator, replace(self.steps, replayed=True), agent), None
+
     def _clear_round(self) -> None:
-        self.taken = self.steps = self.rows = self.places = None
+        self.taken = self.steps = self.rows = self.places = self.estimated_with = None
         self.targets, self.order, self.passes = {}, [], 0
 
     def _open(self, obs: Nest, columns: dict[str, Any], lanes: int) -> None:
@@ -232,6 +240,12 @@ class EpisodeBuffer(OnPolicy):
                 "Raise that, give the environment a time limit, or use buffer=rollout"
             )
         super()._write(targets, step, extras)
+
+
+def _settings_of(part: Any) -> Any:
+    """Equal for two estimators that are set up alike, so that one made anew for each call keeps the round's targets."""
+    numbers = {key: value for key, value in getattr(part, "__dict__", {}).items() if isinstance(value, _SETTINGS)}
+    return type(part), numbers, dict(getattr(part, "clips", {})), [*map(_settings_of, getattr(part, "transforms", ()))]
 
 
 def batches_per_pass(items: int, batch_size: int) -> int:

@@ -16,6 +16,7 @@ from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import RLDataModule
 from rl_data.datasets import load_minari
+from rl_data.loop import pairing
 from rl_data.settings import SettingError
 
 
@@ -27,13 +28,15 @@ class Builder:
 
     def make(self, name: str, section: Any, **offered: Any) -> Any:
         """Call the section's `_target_` with its keys, and with those `offered` that it takes."""
-        if not isinstance(section, dict) or not section.get("_target_"):
+        if not isinstance(section, dict):
+            return None
+        if not section.get("_target_"):
+            for key in section.keys() - {"_target_"}:
+                if f"{name}.{key}" in self.typed_keys:
+                    raise SettingError(f"{name}.{key} has no effect here: choose a {name} with {name}=<name> first")
             return None
         function = self.prepare(name, section, **offered)
-        try:
-            inspect.signature(function.func).bind(**function.keywords)
-        except TypeError as error:
-            raise SettingError(f"{name}: {section['_target_']} is {error}; set it as {name}.<key>=<value>") from None
+        _check_arguments(name, section, function)
         try:
             return function()
         except SettingError as error:
@@ -66,7 +69,14 @@ class Builder:
 
     def env(self, **more_kwargs: Any) -> EnvRecipe:
         env, frames = self.config.env, self.config.frame_stack
-        source = locate("env._target_", env._target_) if env._target_ else env.id
+        kwargs, target = env.kwargs, env._target_
+        if target and "env.id" in self.typed_keys:
+            if "env._target_" in self.typed_keys:
+                raise SettingError("env.id and env._target_ exclude each other: give one")
+            # The id replaces the file's class, and the arguments that were meant for it.
+            kwargs = {key: kwargs[key] for key in kwargs if {"env.kwargs", f"env.kwargs.{key}"} & {*self.typed_keys}}
+            target = None
+        source = locate("env._target_", target) if target else env.id
         if source is None:
             raise SettingError("env.id is missing: give a Gymnasium id, or env._target_")
         wrappers: list[Any] = []
@@ -75,13 +85,14 @@ class Builder:
             if not isinstance(section, dict) or "_target_" not in section:
                 raise SettingError(f"env.wrappers.{number} needs a _target_; got {wrapper!r}")
             wrappers.append(self.prepare(f"env.wrappers.{number}", section))
+            _check_arguments(f"env.wrappers.{number}", section, wrappers[-1], "the environment")
         if frames > 1 and env.vector != "native":
             wrappers.append(partial(gym.wrappers.FrameStackObservation, stack_size=frames))
         if env.action_mask:
             if frames > 1:
                 raise SettingError("env.action_mask cannot be combined with frame_stack, which stacks every key")
             wrappers.append(ActionMask)
-        kwargs = {**self._nested("env.kwargs", env.kwargs), **more_kwargs}
+        kwargs = {**self._nested("env.kwargs", kwargs), **more_kwargs}
         return EnvRecipe(source, kwargs, wrappers, env.vector, env.autoreset)
 
     def datamodule(self) -> RLDataModule:
@@ -113,6 +124,8 @@ class Builder:
                 raise SettingError("demos.dataset needs a replay buffer: buffer=nstep or buffer=sequence")
             episodes = load_minari(config.demos.dataset)
             buffer.add_demonstrations(episodes, share=config.demos.share, bonus=config.demos.bonus)
+        elif unused := {"demos.share", "demos.bonus"} & {*self.typed_keys}:
+            raise SettingError(f"{min(unused)} has no effect without demos.dataset")
         return data
 
     def agent(self, observation_space: Any, action_space: Any) -> Any:
@@ -126,6 +139,8 @@ class Builder:
         data = self.datamodule()
         spaces = data.observation_space, data.action_space
         acting.seed_globals(self.config.seed % 2**32, torch.device("cpu"))
+        if target := self.config.agent.get("_target_"):  # First, or the agent would complain about the actions.
+            pairing.check_kind(data.buffer, locate("agent._target_", target))
         agent = self.agent(*spaces)
         data.check(agent)
         return data, agent
@@ -138,6 +153,13 @@ class Builder:
         if "_target_" in value:
             return self.prepare(name, value) if value.get("_partial_") else self.make(name, value)
         return {key: self._nested(f"{name}.{key}", item) for key, item in value.items()}
+
+
+def _check_arguments(name: str, section: Section, function: "partial[Any]", *leading: Any) -> None:
+    try:
+        inspect.signature(function.func).bind(*leading, **function.keywords)
+    except TypeError as error:
+        raise SettingError(f"{name}: {section['_target_']} is {error}; give it beside the _target_") from None
 
 
 def locate(key: str, path: Any) -> Any:

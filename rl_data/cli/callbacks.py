@@ -99,6 +99,7 @@ class Saver(Callback):
         """Only now, when a resume has passed every check, may files change."""
         earlier = Path(self.config.resume).resolve().parents[1] if self.config.resume else None
         self.logger.open(self.data, earlier)
+        (self.last.parents[1] / "result.json").unlink(missing_ok=True)  # It marks a finished run.
         best = earlier and earlier / "checkpoints/best.ckpt"
         if best and best.is_file() and (run := checkpoint.read(best).get(RUN_KEY, {})).get("id") == self.record["id"]:
             self.best_return = run["best_return"]

@@ -104,6 +104,8 @@ def typed(plain: Section) -> Config:
     count("threads", 1 if config.threads is None else config.threads)
     if config.estimator.get("gamma", config.gamma) != config.gamma:
         raise SettingError(f"set gamma={config.estimator['gamma']}, not estimator.gamma: it is set in one place")
+    if (frames := config.buffer.get("frame_stack", config.frame_stack)) != config.frame_stack:
+        raise SettingError(f"set frame_stack={frames}, not buffer.frame_stack: it also stacks the observations")
     if config.resume and config.weights:
         raise SettingError("resume and weights exclude each other: resume goes on with a run, weights starts a new one")
     return config

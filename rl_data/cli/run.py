@@ -17,6 +17,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from omegaconf import OmegaConf
 from threadpoolctl import threadpool_limits
 
+from rl_data.buffers.base import check_same
 from rl_data.cli import saved
 from rl_data.cli.arguments import Command, key_of
 from rl_data.cli.build import Builder
@@ -54,8 +55,10 @@ def train(composed: Any, command: Command, pinned: dict[str, Any]) -> float:
     logger = RunLogger(folder, plain, make_backend(builder, folder, record["id"]))
     saver = Saver(folder, config, record, logger)
     trainer = make_trainer(builder, folder, logger, saver)
+    _check_trainer(trainer, config, agent)
     if earlier:
         data.check_state(find_state(earlier), trainer.world_size)
+        check_same(_task(typed(earlier[saved.RUN_KEY]["config"])), _task(config))
         del earlier
     if source := config.resume or config.weights:
         saved.load_weights(agent, Path(source))
@@ -92,6 +95,8 @@ def make_trainer(builder: Builder, folder: Path, logger: RunLogger | None, saver
     if section.get("enable_progress_bar", True):
         callbacks.append(Progress())
     section["enable_progress_bar"] = False
+    if section.get("accelerator") == "auto" and torch.backends.mps.is_available():
+        section["accelerator"] = "cpu"  # Apple's GPUs have no float64, which running statistics need.
     stock_saver = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in callbacks)
     own = {"default_root_dir": str(folder), "logger": logger, "callbacks": callbacks, "plugins": [io]}
     try:
@@ -111,6 +116,19 @@ def check_devices(trainer: dict[str, Any]) -> None:
             f"trainer.devices={devices} with trainer.accelerator={accelerator} needs {max(wanted, 1)} GPU(s), and this "
             f"machine has {found}. Lower trainer.devices, or set trainer.accelerator=cpu"
         )
+
+
+def _task(config: Config) -> dict[str, Any]:
+    """The settings that decide which steps the environments give."""
+    return {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
+
+
+def _check_trainer(trainer: Any, config: Config, agent: Any) -> None:
+    if trainer.gradient_clip_val and not agent.automatic_optimization:
+        raise SettingError("trainer.gradient_clip_val does not apply to manual optimisation: set agent.max_grad_norm")
+    for callback in trainer.callbacks:
+        if getattr(callback, "monitor", None) == "eval/return" and not config.eval.every:
+            raise SettingError(f"{type(callback).__name__} monitors eval/return, which needs eval.every above 0")
 
 
 def _exit_after_signal(trainer: Any, number: int, saver: Saver) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rl_data import nest
 from rl_data.boundary import ends
@@ -46,7 +47,7 @@ class Collector:
         extras, next_state = acting.act(agent, self.stepper, state, explore=True)
         action = extras.pop("action")
         outcome = self.stepper.step(action)
-        if action.dtype.kind == "f" and self.stepper.space.dtype.kind != "f":
+        if action.dtype.kind == "f" and not isinstance(self.stepper.space, Box):
             action = action.astype(self.stepper.space.dtype)
         terminated, game_over = outcome.terminated, ends(outcome.terminated, outcome.truncated)
         if self.life_key:

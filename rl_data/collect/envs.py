@@ -97,6 +97,9 @@ def find_spec(env_id: str) -> Any:
     if spec is None:
         hint = suggestion(name, gym.registry) or " Write module:Name-v0 to import the module that registers it."
         raise SettingError(f"env.id={env_id} is not a registered environment.{hint}")
+    if getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error":  # How Gymnasium lists a retired id.
+        newest = max((other.id for other in gym.registry.values() if other.name == spec.name), key=str)
+        raise SettingError(f"env.id={env_id} is no longer part of Gymnasium. Its newest version is {newest}")
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require("mujoco", "mujoco")
     return spec

@@ -5,6 +5,7 @@ from typing import Any
 from rl_data.buffers.base import Buffer
 from rl_data.returns import MonteCarlo, NStep
 from rl_data.returns.critic import has
+from rl_data.returns.transforms import ON_POLICY
 from rl_data.settings import SettingError
 
 PAIRINGS = """These work together:
@@ -23,9 +24,20 @@ def check_estimator(buffer: Any, estimator: Any) -> None:
         raise SettingError(f"{reason}. {PAIRINGS}")
 
 
+def check_kind(buffer: Any, agent_class: Any) -> None:
+    """What shows before the agent is built: replay against on-policy."""
+    learns_from = getattr(agent_class, "learns_from", None)
+    if learns_from and buffer.on_policy != any(kind in ON_POLICY for kind in learns_from):
+        raise SettingError(f"{_wrong_buffer(agent_class, buffer)}. {PAIRINGS}")
+
+
 def check_agent(buffer: Any, estimator: Any, agent: Any, background: bool) -> None:
     if reason := _refusal(buffer, estimator, agent, background):
         raise SettingError(f"{reason}. {PAIRINGS}")
+
+
+def _wrong_buffer(kind: Any, buffer: Any) -> str:
+    return f"{kind.__name__} learns from buffer={' or buffer='.join(kind.learns_from)}, not from buffer={buffer.kind}"
 
 
 def _refusal(buffer: Any, estimator: Any, agent: Any, background: bool) -> str | None:
@@ -39,7 +51,7 @@ def _refusal(buffer: Any, estimator: Any, agent: Any, background: bool) -> str |
     if learns_from and buffer.sequential and not recurrent:
         return f"{name} is feed-forward, but the buffer serves sequences: use agent=r2d2, or ppo with agent.memory"
     if learns_from and buffer.kind not in learns_from:
-        return f"{name} learns from buffer={' or buffer='.join(learns_from)}, not from buffer={buffer.kind}"
+        return _wrong_buffer(type(agent), buffer)
     if learns_from and getattr(buffer, "cross_episodes", False):
         return f"{name} cannot unroll across episodes: buffer.cross_episodes is for your own world model"
     needs = list(estimator.needs)

@@ -82,7 +82,11 @@ class Rounds:
         if isinstance(outputs, dict):
             self.metrics.observe(outputs, position.updates_done)
             if outputs.get("priority") is not None and getattr(self.buffer, "sampler", None):
-                self.buffer.update_priorities(batch.index, outputs["priority"])
+                try:
+                    self.buffer.update_priorities(batch.index, outputs["priority"])
+                except ValueError:
+                    self.metrics.check_losses(position.updates_done)  # The likelier cause, which a GPU defers.
+                    raise
         if not position.batches_left:
             self.check_health()
             self._report(evaluate=self.schedule.evaluation_due)
@@ -138,6 +142,10 @@ class Rounds:
 
     def _start(self) -> None:
         data, position = self.data, self.position
+        if self.schedule.out_of_rounds and not position.batches_left and not self.random_state:
+            warnings.warn(
+                "This RLDataModule has finished its run, so nothing is learned: make a new one.", stacklevel=1
+            )
         self.agent, self.started = data.agent, True
         self.normalizers = [module for module in self.agent.modules() if isinstance(module, ObservationNormalizer)]
         if self.schedule.total_steps:

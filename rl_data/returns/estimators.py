@@ -92,10 +92,17 @@ class NStep(BuiltIn):
         if critic is None and any(transform.key != "reward" for transform in self.transforms):
             # A partial sum cannot be normalised or compared with a baseline.
             critic, self.needs = "v", (*self.needs, "value")
-        self.n, self.critic, self.one_step = count("n", n), critic, one_step
-        self.horizon = self.n + (critic == "q")
-        self.reads_obs = critic is not None or one_step
-        self.fusable = type(self) is NStep and not self.reads_obs and not self.transforms
+        self.critic, self.one_step = critic, one_step
+        self.n = n
+        foreign = any(not type(part).__module__.startswith("rl_data.") for part in (self, *self.transforms))
+        self.reads_obs = critic is not None or one_step or foreign
+        self.fusable = not self.reads_obs and not self.transforms
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "n":  # It may be annealed, and windows must follow.
+            value = count("n", value)
+            self.horizon = value + (self.critic == "q")
+        super().__setattr__(name, value)
 
     def __call__(self, steps: Steps, agent: Any = None) -> Targets:
         return self._sums(steps) if self.fusable and not steps.on_policy else super().__call__(steps, agent)
