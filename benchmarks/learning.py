@@ -27,6 +27,7 @@ class Check:
 # The defaults were tuned on seeds from 100 up. These checks count from 0.
 CHECKS = {
     "nstep": Check("buffer=nstep gamma=0.99", 10, 475, needed=9),
+    "sac": Check("agent=sac env.id=Pendulum-v1 total_steps=10_000", 1, -250),
     "rollout": Check("buffer=rollout", 10, 475, needed=9),
     "episode": Check("buffer=episode", 10, 475, needed=9),
     "a2c": Check("buffer=rollout agent=a2c", 1, 200),

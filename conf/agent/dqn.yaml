@@ -1,7 +1,7 @@
 _target_: rl_data.agents.DQN
 hidden: [128, 128]
 double: true
-dueling: false
+dueling: true
 lr: 1e-3
 final_lr: 0.0
 max_grad_norm: 10

@@ -5,12 +5,12 @@ defaults:
 
 buffer:
   _target_: rl_data.NStepBuffer
-  capacity: 100_000
+  capacity: 200_000
   replace: true
   frame_stack: ${frame_stack}
   storage: ram
 
-total_steps: 100_000
+total_steps: 150_000
 num_envs: 8
 collect_steps: 8
 batch_size: 128

@@ -1,3 +1,3 @@
 _target_: rl_data.NStep
-n: 3
+n: 5
 gamma: ${gamma}

@@ -16,6 +16,7 @@ estimator:
   n: 1
 agent:
   hidden: []  # the encoder ends in 512 units
+  dueling: false
   lr: 1e-4
   final_lr: null
   target_every: 250

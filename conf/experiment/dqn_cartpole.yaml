@@ -9,9 +9,14 @@ collect_steps: 256
 batch_size: 64
 updates: 128
 warmup_steps: 1_000
+buffer:
+  capacity: 100_000
+estimator:
+  n: 3
 agent:
   hidden: [256, 256]
   double: false
+  dueling: false
   target_every: 128
   epsilon: 0.04
   exploration: 0.16

@@ -8,6 +8,7 @@ gamma: 0.98
 total_steps: 150_000
 updates: 8
 buffer:
+  capacity: 100_000
   hindsight:
     _target_: rl_data.Hindsight
     strategy: future
@@ -16,4 +17,5 @@ estimator:
   n: 1
 agent:
   hidden: [256]
+  dueling: false
   epsilon: 0.1
