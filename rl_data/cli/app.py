@@ -1,5 +1,6 @@
 """The Hydra app."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -35,6 +36,9 @@ def _job(composed: Any, command: Command, pinned: dict[str, Any]) -> float | Non
     """Gives the run's score, for sweepers."""
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         return sweep.run_job(composed, command)
+    gc.disable()  # What the imports make never dies, so searching it for garbage only costs time.
     from rl_data.cli.run import train
 
+    gc.freeze()
+    gc.enable()
     return train(composed, command, pinned)
