@@ -9,8 +9,11 @@ import gymnasium as gym
 
 from benchmarks.race import interleave, print_header, print_row, python, train
 
-STEPS, WARMUP = 4096, 256
-OVERLAP = f"total_steps={STEPS}", f"warmup_steps={WARMUP - 1}", "eval.episodes=1", "eval.max_steps=1"
+OVERLAP = [  # experiment, steps, steps a round, updates a round
+    ("sac_pendulum", 1024, 16, 16),
+    ("sac_pendulum", 1024, 1, 1),
+    ("dqn_cartpole", 4096, 256, 128),
+]
 ATARI = {"dqn_atari": ("total_steps=6000", "warmup_steps=100"), "ppo_atari": ("total_steps=6144",)}
 
 
@@ -38,17 +41,14 @@ class FirstStep(gym.Wrapper):
 
 
 def report(rounds: int) -> None:
-    def seconds(*overrides: str) -> float:
-        return train("experiment=dqn_cartpole", "trainer.accelerator=cpu", *OVERLAP, *overrides)["seconds"]
-
-    print_header("The loop, s", "Measure", "Baseline", "Measured", "Result")
-    slow = f"env.wrappers=[{{_target_:benchmarks.loop.Slow,seconds:{min(seconds(), seconds()) / STEPS}}}]"
-    without, overlapped = _medians([partial(seconds, slow), partial(seconds, slow, "background=true")], rounds)
-    print_row("`background=true`, slow steps", f"{without:.2f}", f"{overlapped:.2f}", f"{without / overlapped:.2f}x")
+    print_header("Overlap", "Experiment", "Steps a round", "Sleep a step, ms", "In turn, s", "Overlapped, s", "Gain")
+    for case in OVERLAP:
+        _overlap(*case, rounds)
+    print_header("Warm start, s", "Importing torch and Lightning", "Reaching the first step", "Difference")
     imports = "-c", "import torch, lightning, time; print(time.time())"
     run = "train.py", "env.wrappers=[benchmarks.loop.FirstStep]", "trainer.accelerator=cpu"
     bare, first = _medians([partial(_until_printed, *imports), partial(_until_printed, *run)], 3 * rounds)
-    print_row("first step, beside importing torch and Lightning", f"{bare:.2f}", f"{first:.2f}", f"+{first - bare:.2f}")
+    print_row(f"{bare:.2f}", f"{first:.2f}", f"{first - bare:+.2f}")
 
 
 def report_atari(device: str) -> None:
@@ -58,6 +58,19 @@ def report_atari(device: str) -> None:
             options = f"env.id=ALE/{game}-v5", f"trainer.accelerator={device}", "eval.episodes=1", "eval.max_steps=10"
             result = train(f"experiment={experiment}", *length, *options)
             print_row(experiment, game, f"{result['env_steps'] / result['seconds']:,.0f}")
+
+
+def _overlap(experiment: str, steps: int, collect: int, updates: int, rounds: int) -> None:
+    def seconds(*overrides: str) -> float:
+        schedule = f"total_steps={steps}", f"collect_steps={collect}", f"updates={updates}", "warmup_steps=0"
+        rest = "trainer.accelerator=cpu", "eval.episodes=1", "eval.max_steps=1"
+        return train(f"experiment={experiment}", *schedule, *rest, *overrides)["seconds"]
+
+    sleep = min(seconds(), seconds()) / steps
+    slow = f"env.wrappers=[{{_target_:benchmarks.loop.Slow,seconds:{sleep}}}]"
+    in_turn, overlapped = _medians([partial(seconds, slow), partial(seconds, slow, "background=true")], rounds)
+    figures = (f"{figure:.1f}" for figure in (1000 * sleep, in_turn, overlapped))
+    print_row(f"`{experiment}`", str(collect), *figures, f"{in_turn / overlapped:.2f}x")
 
 
 def _medians(calls: list[Any], rounds: int) -> list[float]:
