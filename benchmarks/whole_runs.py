@@ -15,7 +15,7 @@ def races(lengths: dict[str, int], device: str, rounds: int) -> Iterator[Race]:
     train(f"trainer.accelerator={device}", "experiment=ppo_cartpole", "total_steps=256")
     for experiment, steps in lengths.items():
         ours = f"experiment={experiment}", f"total_steps={steps}", f"trainer.accelerator={device}", "eval.episodes=1"
-        runs = {OURS: partial(train, *ours)}
+        runs = {OURS: partial(train, *ours, "compile=auto")}
         for threads in (1, 2) if device == "cpu" else (1,):
             options = f"--device={device.replace('gpu', 'cuda')}", f"--threads={threads}"
             runs["SB3" + " with 2 threads" * (threads == 2)] = partial(train_sb3, experiment, str(steps), *options)

@@ -28,7 +28,7 @@ warmup_steps: 0  # replay: steps before the first batch
 
 frame_stack: 1  # observations are stacks of this many frames, each held once
 background: false  # collect the next round during this one's updates
-compile: auto  # auto: CUDA graphs for the reference agents; true: also torch.compile; false: neither
+compile: false  # auto: CUDA graphs for the reference agents on one GPU; true: also torch.compile
 threads: 1  # CPU threads of torch and NumPy; null: one for each core
 
 resume: null  # a checkpoint or run folder to go on from

@@ -42,7 +42,7 @@ class Agent(L.LightningModule):
         max_grad_norm: float | None = None,
         adam_eps: float = 1e-8,
         normalize_obs: bool = False,
-        compile: bool | str = "auto",
+        compile: bool | str = False,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
