@@ -247,6 +247,21 @@ def test_policies_match_torch_distributions():
     torch.testing.assert_close((log_prob, *policy.score(out, None, action, True)), (expected[0], *expected))
 
 
+@pytest.mark.parametrize("setup", ["dqn", "ppo-rollout", "sac"])
+def test_compiling_changes_nothing(setup):
+    graphs = []
+
+    def backend(graph, _):  # Runs the traced graph as it is: generating code takes minutes.
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        runs = [train(setup, task(setup), None, (), {"compile": mode}) for mode in (True, False)]
+    assert graphs
+    torch.testing.assert_close(*(agent.state_dict() for agent, _, _ in runs), atol=1e-4, rtol=1e-3)
+
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
