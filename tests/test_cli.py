@@ -75,6 +75,22 @@ def test_bad_input_gets_one_clear_error(arguments, message):
     assert any(part in output for part in message.split("|")) and "Traceback" not in output
 
 
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("# @package _global_\neval:\n\tevery: 5", 'mine.yaml", line 3'),
+        ("# Mine\n# @package _global_\ndefaults:\n  - override /buffer: rollout", "must be: # @package _global_"),
+        ("gamma: 0.9", "must be: # @package _global_"),
+    ],
+    ids=["syntax", "late header", "no header"],
+)
+def test_a_faulty_experiment_file_gets_one_clear_error(text, message):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/mine.yaml").write_text(text)
+    output = Command("--config-dir", "mine", "experiment=mine").wait(1)
+    assert message in output and "Traceback" not in output
+
+
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with composer(None) as compose, pytest.raises(ValueError, match=r'pip install ".\[atari\]"'):

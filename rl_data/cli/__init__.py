@@ -9,6 +9,7 @@ from rl_data.settings import RunError, SettingError
 def main() -> None:
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
+    from yaml import YAMLError
 
     from rl_data.cli.arguments import explain
 
@@ -28,7 +29,7 @@ def main() -> None:
             train_command(sys.argv[1:])
     except (SettingError, RunError) as error:
         sys.exit(f"Error: {error}")
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
         sys.exit(f"Error: {explain(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE.parent / "conf" if (_PACKAGE.parent / "conf/schedule").is_dir() else _PACKAGE / "conf"
 # Their keys are a constructor's arguments, checked against it later, so none needs Hydra's leading `+`.
 OPEN_SECTIONS = ("agent", "buffer", "callbacks", "env", "estimator", "logger", "sampler", "trainer", "transforms")
+NO_HEADER = "the very first line of an experiment file must be: # @package _global_"
 _PATH_KEYS = ("resume", "weights", "demos.dataset", "buffer.directory", "hydra.run.dir", "hydra.sweep.dir")
 
 
@@ -79,6 +80,8 @@ def explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return f"{group}={name} does not exist.{suggestion(name, error.options)} Choices: {', '.join(error.options)}"
+    if re.match(r"In 'experiment/.*Could not override '\w+@experiment\.", str(error)):
+        return NO_HEADER
     if found := re.match(r"Could not override '([^']*)'", str(error)):
         from rl_data.cli.config import unknown_key
 

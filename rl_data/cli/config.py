@@ -10,6 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rl_data.cli.arguments import NO_HEADER
 from rl_data.settings import SettingError, count, suggestion, within
 
 Section = dict[str, Any]
@@ -167,6 +168,8 @@ def unknown_key(key: str, known: Any = None) -> str:
 def _build(kind: Any, values: Any, prefix: str) -> Any:
     if not isinstance(values, dict):
         raise SettingError(f"{prefix[:-1]} is a group of settings: set its keys, like {prefix}<key>=<value>")
+    if kind is Config and "experiment" in values:  # Without the header, Hydra files it under its group.
+        raise SettingError(NO_HEADER)
     hints = typing.get_type_hints(kind)
     for key in values.keys() - hints.keys():
         raise SettingError(unknown_key(f"{prefix}{key}"))
