@@ -5,8 +5,8 @@ defaults:
   - override /env: cartpole_novel
   - override /transforms: scale_by_return
 
-gamma: 0.98
-total_steps: 300_000
+gamma: 0.99
+total_steps: 500_000
 num_envs: 16
 collect_steps: 32
 batch_size: 16  # sequences
@@ -14,11 +14,11 @@ passes: 8
 buffer:
   length: 16
 estimator:
-  lam: 0.9
+  lam: 0.95
 agent:
   memory: 64
   hidden: [64]
   lr: 2e-3
   entropy_weight: 0.0
 eval:
-  every: 30_000
+  every: 50_000
