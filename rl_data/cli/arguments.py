@@ -13,6 +13,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import MissingConfigException, OverrideParseException
 
+from rl_data.cli.config import NO_HEADER, unknown_key
 from rl_data.settings import SettingError, suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -20,7 +21,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE.parent / "conf" if (_PACKAGE.parent / "conf/schedule").is_dir() else _PACKAGE / "conf"
 # Their keys are a constructor's arguments, checked against it later, so none needs Hydra's leading `+`.
 OPEN_SECTIONS = ("agent", "buffer", "callbacks", "env", "estimator", "logger", "sampler", "trainer", "transforms")
-NO_HEADER = "the very first line of an experiment file must be: # @package _global_"
 _PATH_KEYS = ("resume", "weights", "demos.dataset", "buffer.directory", "hydra.run.dir", "hydra.sweep.dir")
 
 
@@ -83,8 +83,6 @@ def explain(error: Exception) -> str:
     if re.match(r"In 'experiment/.*Could not override '\w+@experiment\.", str(error)):
         return NO_HEADER
     if found := re.match(r"Could not override '([^']*)'", str(error)):
-        from rl_data.cli.config import unknown_key
-
         return unknown_key(found[1])
     return str(error).partition("\nConfig search path")[0].strip()
 

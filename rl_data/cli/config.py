@@ -10,10 +10,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rl_data.cli.arguments import NO_HEADER
 from rl_data.settings import SettingError, count, suggestion, within
 
 Section = dict[str, Any]
+NO_HEADER = "the very first line of an experiment file must be: # @package _global_"
 
 
 @dataclass
@@ -89,6 +89,8 @@ def to_plain(composed: Any) -> Any:
 
 
 def typed(plain: Section) -> Config:
+    if "experiment" in plain:  # Without the header, Hydra files it under its group.
+        raise SettingError(NO_HEADER)
     env = dict(plain["env"])
     if env.get("_target_"):  # Keys beside a `_target_` are its arguments.
         own = {key: env.pop(key) for key in list(env) if key not in EnvConfig.__annotations__}
@@ -168,8 +170,6 @@ def unknown_key(key: str, known: Any = None) -> str:
 def _build(kind: Any, values: Any, prefix: str) -> Any:
     if not isinstance(values, dict):
         raise SettingError(f"{prefix[:-1]} is a group of settings: set its keys, like {prefix}<key>=<value>")
-    if kind is Config and "experiment" in values:  # Without the header, Hydra files it under its group.
-        raise SettingError(NO_HEADER)
     hints = typing.get_type_hints(kind)
     for key in values.keys() - hints.keys():
         raise SettingError(unknown_key(f"{prefix}{key}"))
