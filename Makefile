@@ -2,12 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint learn bench
+.PHONY: train test test-all lint learn bench
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-all: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
 lint: .venv/.dev

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from rl_data.buffers.base import FORMAT_VERSION, Buffer, check_same, check_version
+from rl_data.buffers.base import Buffer
 from rl_data.buffers.on_policy import batches_per_pass
 from rl_data.collect import envs, evaluation, seeds, spaces
-from rl_data.collect.envs import EnvRecipe
-from rl_data.collect.stepper import Stepper
+from rl_data.collect.envs import EnvRecipe, Stepper
+from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
+from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
+from rl_data.lightning.hooks import Hooks, Loader
 from rl_data.loop import pairing
-from rl_data.loop.checkpoint import VERSION_KEY, AtomicCheckpointIO, find_state
-from rl_data.loop.hooks import Hooks, Loader
+from rl_data.loop.metrics import Metrics
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
 from rl_data.loop.schedule import Position, Schedule
@@ -82,6 +83,7 @@ class RLDataModule(L.LightningDataModule):
         self.seed, self.warmup_steps = count("seed", seed, 0), count("warmup_steps", warmup_steps, 0)
         self.eval_episodes = count("eval_episodes", eval_episodes)
         self.eval_max_steps, self.save_buffer = count("eval_max_steps", eval_max_steps), save_buffer
+        self.background = background
         offline_updates = count("offline_updates", offline_updates, 0)
         self.passes = count("passes", 1 if passes is None else passes)
         if (updates if buffer.on_policy else passes) is not None:
@@ -120,6 +122,10 @@ class RLDataModule(L.LightningDataModule):
         return self._probe[2]
 
     @property
+    def metrics(self) -> Metrics:
+        return self.rounds.metrics
+
+    @property
     def env_steps(self) -> int:
         return self.rounds.position.env_steps
 
@@ -141,6 +147,10 @@ class RLDataModule(L.LightningDataModule):
         if self.trainer is None:
             raise SettingError("RLDataModule needs an agent: pass it to Trainer.fit(agent, datamodule=...)")
         return self.trainer.lightning_module
+
+    def log_scalars(self, **scalars: float | torch.Tensor) -> None:
+        """Log numbers as `train/<name>`, like those that `training_step` returns, from any hook of the agent."""
+        self.metrics.logged |= scalars
 
     def check(self, agent: Any) -> None:
         """Refuse what cannot work, before any step."""
@@ -211,6 +221,8 @@ class RLDataModule(L.LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.check_state(state_dict)
+        if self.trainer is not None and self.trainer.ckpt_path:
+            self.buffer.resumed_from = Path(self.trainer.ckpt_path)
         self.rounds.load_state_dict(state_dict["ranks"][self.ranks.rank])
 
     def check_state(self, state: dict[str, Any], ranks: int | None = None) -> None:

@@ -17,10 +17,12 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full."""
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     """A whole number, also when written as `3e3`."""
     if not _is_number(value) or not math.isfinite(value) or value != int(value) or value < minimum:
         raise SettingError(f"{name} must be a whole number, {minimum} or more; got {value!r}")
+    if maximum is not None and value > maximum:
+        raise SettingError(f"{name}={int(value):,} is above the limit of {maximum:,}")
     return int(value)
 
 

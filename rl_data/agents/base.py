@@ -94,7 +94,7 @@ class Agent(L.LightningModule):
         self.objective = torch.compile(self.loss) if self.compile_mode is True else self.loss
         # A subclass may branch in Python, which a graph would freeze, so it must ask.
         wanted = self.compile_mode is True or (self.compile_mode and type(self).__module__.startswith("rl_data."))
-        if wanted and self.direct and self.device.type == "cuda" and not self.data.rounds.source.overlaps:
+        if wanted and self.direct and self.device.type == "cuda" and not self.data.background:
             self.graphs = Graphs(self.device)
 
     def on_train_end(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rl_data import nest
+from rl_data.formats import FORMAT_VERSION, check_same, check_version
 from rl_data.nest import Nest
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, choice, count
@@ -18,7 +19,6 @@ from rl_data.storage.layout import Field, as_array
 from rl_data.storage.memmap import MemmapStore
 from rl_data.storage.store import Store
 
-FORMAT_VERSION = 1
 _SCALARS = {name: Field(name, (), np.float32) for name in ("log_prob", "value", "weight")}
 
 
@@ -50,6 +50,7 @@ class Buffer:
         self.storage = choice("storage", storage, ("ram", "memmap", "device"))
         self.directory = None if directory is None else Path(directory).expanduser()
         self.device = None if device is None else torch.device(device)
+        self.resumed_from: Path | None = None  # The checkpoint being loaded, beside which a memmap file may lie.
         self.store: Any = None
         self.bare = False  # Whether a step concerns the store alone.
 
@@ -183,22 +184,6 @@ class Buffer:
     def _require(self, estimator: Estimator) -> None:
         if reason := self.refusal(estimator):
             raise SettingError(reason)
-
-
-def check_version(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise SettingError(
-            f"the checkpoint has format {version}, newer than this release's {FORMAT_VERSION}: upgrade rl-data"
-        )
-
-
-def check_same(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    for name, value in saved.items():
-        if now.get(name) != value:
-            raise SettingError(
-                f"cannot resume: {name} is {now.get(name)}, but the checkpoint has {value}. Restore that setting, or "
-                "load the weights alone: weights=<checkpoint> on the command line, load_from_checkpoint in Python"
-            )
 
 
 def _first_column(leaf: Any) -> Any:

@@ -13,12 +13,12 @@ from lightning.pytorch import Callback
 from tqdm import tqdm
 
 from rl_data import nest
-from rl_data.buffers.base import FORMAT_VERSION
 from rl_data.cli.config import Config
 from rl_data.cli.logger import RunLogger
 from rl_data.cli.saved import RUN_KEY
 from rl_data.collect import spaces
-from rl_data.loop import checkpoint
+from rl_data.formats import FORMAT_VERSION
+from rl_data.lightning import checkpoint
 from rl_data.settings import RunError
 
 # Periodic saves take at most about this share of a run's time, however large the buffer.
@@ -43,7 +43,7 @@ class Saver(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.trainer, self.data = trainer, trainer.datamodule
         rounds = self.data.rounds
-        self.saved_at, self.seen_evaluation = rounds.schedule.clock, rounds.metrics.evaluations
+        self.saved_at, self.seen_evaluation = rounds.schedule.clock, self.data.metrics.evaluations
         self.next_save = time.perf_counter() + self.config.checkpoint.seconds
         if trainer.is_global_zero:
             self._take_over_folder()
@@ -108,7 +108,7 @@ class Saver(Callback):
                 shutil.copyfile(best, self.best)
 
     def _keep_best(self) -> None:
-        metrics = self.data.rounds.metrics
+        metrics = self.data.metrics
         if metrics.evaluations != self.seen_evaluation:
             self.seen_evaluation = metrics.evaluations
             self._offer_best(metrics.latest["eval/return"])
@@ -142,7 +142,8 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero:
-            self.rounds = trainer.datamodule.rounds
+            self.data = trainer.datamodule
+            self.rounds = self.data.rounds
             schedule = self.rounds.schedule
             self.bar = tqdm(
                 total=schedule.length,
@@ -156,7 +157,7 @@ class Progress(Callback):
 
     def refresh(self) -> None:
         if steps := min(self.rounds.schedule.clock, self.bar.total) - self.bar.n:
-            latest = self.rounds.metrics.latest
+            latest = self.data.metrics.latest
             shown = [(label, latest.get(f"{kind}/return")) for label, kind in (("return", "train"), ("eval", "eval"))]
             self.bar.postfix = ", ".join(f"{label} {value:.1f}" for label, value in shown if value is not None)
             self.bar.update(steps)

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from rl_data.cli.build import Builder
 from rl_data.cli.curves import read_metrics
-from rl_data.loop.checkpoint import write_atomically
+from rl_data.lightning.checkpoint import write_atomically
 from rl_data.settings import require
 
 _EXTRAS = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb"}

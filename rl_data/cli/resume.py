@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from rl_data.buffers.base import check_same
 from rl_data.cli.arguments import Command, composer, key_of, quoted
 from rl_data.cli.config import flatten, to_plain
 from rl_data.cli.saved import RUN_KEY, read_run
-from rl_data.loop.checkpoint import find_state
+from rl_data.formats import check_same
+from rl_data.lightning.checkpoint import find_state
 
 _FIXED_GROUPS = ("buffer", "agent", "env", "sampler")
 

@@ -17,14 +17,14 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from omegaconf import OmegaConf
 from threadpoolctl import threadpool_limits
 
-from rl_data.buffers.base import check_same
 from rl_data.cli import saved
 from rl_data.cli.arguments import Command, key_of
 from rl_data.cli.build import Builder
 from rl_data.cli.callbacks import Progress, Saver, Stopped
 from rl_data.cli.config import Config, parameters_of, to_plain, typed
 from rl_data.cli.logger import RunLogger, make_backend
-from rl_data.loop.checkpoint import AtomicCheckpointIO, find_state, write_atomically
+from rl_data.formats import check_same
+from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state, write_atomically
 from rl_data.settings import SettingError
 
 

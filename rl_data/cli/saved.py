@@ -10,13 +10,13 @@ import gymnasium as gym
 import numpy as np
 
 from rl_data import nest
-from rl_data.buffers.base import check_version
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
 from rl_data.cli.config import typed
 from rl_data.collect import evaluation, seeds, spaces
-from rl_data.collect.stepper import Stepper
-from rl_data.loop import checkpoint
+from rl_data.collect.envs import Stepper
+from rl_data.formats import check_version
+from rl_data.lightning import checkpoint
 from rl_data.settings import SettingError, count, require
 
 RUN_KEY = "rl_data_run"

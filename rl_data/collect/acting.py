@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_data import nest
-from rl_data.collect.stepper import Stepper
+from rl_data.collect.envs import Stepper
 from rl_data.nest import Nest
 from rl_data.returns.critic import has
 
@@ -36,10 +36,6 @@ def initial_state(agent: Any, num_envs: int) -> Nest:
 
 def act(agent: Any, stepper: Stepper, state: Nest, explore: bool) -> tuple[dict[str, Any], Nest]:
     """What the agent gave, as host arrays of its own, and its next state."""
-    if isinstance(stepper.obs, Mapping) and "action_mask" in stepper.obs:
-        stuck = ~nest.to_numpy(stepper.obs["action_mask"]).reshape(stepper.num_envs, -1).any(1)
-        if (stuck := stuck if stepper.resetting is None else stuck > stepper.resetting).any():
-            raise ValueError(f"action_mask of environment {stuck.argmax()} allows no action")
     device = agent.device
     # Copies, so that an agent that works in place cannot change what is stored.
     obs = nest.apply(lambda leaf: nest.to_device(leaf, device), nest.copy(stepper.obs))

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from rl_data import nest
 from rl_data.boundary import ends
 from rl_data.collect import acting
-from rl_data.collect.stepper import Outcome, Stepper
+from rl_data.collect.envs import Stepper
 from rl_data.jit import kernel
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
@@ -51,12 +51,12 @@ class Collector:
             action = action.astype(self.stepper.space.dtype)
         terminated, game_over = outcome.terminated, ends(outcome.terminated, outcome.truncated)
         if self.life_key:
-            lives = self._info(outcome, self.life_key)
+            lives = outcome.info[self.life_key]
             terminated, self.lives = terminated | (lives < self.lives), np.where(game_over, 0, lives)
         for key in self.info_keys:
             if key in extras:
                 raise SettingError(f"both act() and info_keys give {key!r}")
-            extras[key] = self._info(outcome, key)
+            extras[key] = outcome.info[key]
         if state is not None:
             extras |= {"state": state, "next_state": next_state} if self.on_policy else {"state": state}
             self.state = acting.restart(agent, next_state, ends(terminated, outcome.truncated), outcome.active)
@@ -74,14 +74,6 @@ class Collector:
         self.state = nest.apply(lambda like, leaf: leaf.to(like, copy=True), template, saved["state"])
         self.lives = saved["lives"].copy()
         return True
-
-    def _info(self, outcome: Outcome, key: str) -> np.ndarray:
-        given = outcome.info.get(f"_{key}", np.full(len(outcome.reward), key in outcome.info))
-        missing = ~nest.to_numpy(given) if outcome.active is None else outcome.active > nest.to_numpy(given)
-        if missing.any():
-            keys = [name for name in outcome.info if not name.startswith("_")]
-            raise SettingError(f"the info of environment {missing.argmax()} has no {key!r} at this step; it has {keys}")
-        return outcome.info.get(key, np.zeros(len(missing), bool))  # Absent only if all rows are reset steps.
 
 
 class EpisodeStatistics:

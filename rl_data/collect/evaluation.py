@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_data.boundary import ends
 from rl_data.collect import acting
-from rl_data.collect.stepper import Stepper
+from rl_data.collect.envs import Stepper
 
 MAX_EPISODE_STEPS = 30_000
 

@@ -19,6 +19,7 @@ class Metrics:
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
         self.outputs: dict[str, Any] = {}
+        self.logged: dict[str, Any] = {}
         self.losses: list[Tensor] = []
         self.evaluations = 0
 
@@ -44,7 +45,7 @@ class Metrics:
     ) -> None:
         scalars = {
             f"train/{key}": float(value.detach() if isinstance(value, Tensor) else value)
-            for key, value in self.outputs.items()
+            for key, value in (self.logged | self.outputs).items()
             if key != "priority" and (isinstance(value, float) or (isinstance(value, Tensor) and value.ndim == 0))
         }
         gathered = ranks.gather((episodes, scalars))

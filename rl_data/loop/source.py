@@ -6,8 +6,7 @@ from typing import Any
 
 from rl_data.collect.background import Background
 from rl_data.collect.collector import Collector, Record
-from rl_data.collect.envs import EnvRecipe
-from rl_data.collect.stepper import Stepper
+from rl_data.collect.envs import EnvRecipe, Stepper
 
 
 class Source:
@@ -25,7 +24,9 @@ class Source:
     def open(self, agent: Any, seeds: list[int]) -> bool:
         """False if saved episodes could not be restored, and new ones began."""
         self.broken = True
-        self.collector = Collector(Stepper(self.recipe, len(seeds)), *self.options)
+        info_keys, life_key, _ = self.options
+        asked = [*info_keys, *([life_key] if life_key else [])]
+        self.collector = Collector(Stepper(self.recipe, len(seeds), info_keys=asked), *self.options)
         restored = bool(self.saved) and self.collector.restore(agent, self.saved)
         if not restored:
             self.collector.start(agent, seeds)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lightning.pytorch import Callback
 
-from rl_data.loop.checkpoint import find_state
+from rl_data.lightning.checkpoint import find_state
 
 if TYPE_CHECKING:
     from rl_data.loop.rounds import Rounds

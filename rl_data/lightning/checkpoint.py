@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from rl_data.formats import VERSION_KEY
 from rl_data.settings import SettingError
-
-VERSION_KEY = "rl_data_format"
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

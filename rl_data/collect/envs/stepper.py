@@ -1,6 +1,7 @@
 """One way to step a vector environment, whatever its autoreset mode."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,26 +11,18 @@ from torch import Tensor
 
 from rl_data import nest
 from rl_data.boundary import ends
-from rl_data.collect.envs import EnvRecipe, close
-from rl_data.collect.journal import ActionLog
+from rl_data.collect.envs.journal import ActionLog
+from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.nest import Nest
+from rl_data.protocols import Outcome
 from rl_data.settings import SettingError
-
-
-class Outcome(NamedTuple):
-    next_obs: Nest  # the true successor
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    active: np.ndarray | None  # False where this was a reset step and no transition; None: all were transitions
-    info: dict[str, Any]
 
 
 class Stepper:
     """`obs` is what to act on next. It is this object's own, and never changed in place."""
 
-    def __init__(self, recipe: EnvRecipe, num_envs: int, exact: bool = True) -> None:
-        self.recipe, self.exact = recipe, exact
+    def __init__(self, recipe: EnvRecipe, num_envs: int, exact: bool = True, info_keys: Sequence[str] = ()) -> None:
+        self.recipe, self.exact, self.info_keys = recipe, exact, info_keys
         self._open(num_envs)
 
     def _open(self, num_envs: int) -> None:
@@ -49,7 +42,8 @@ class Stepper:
     def close(self) -> None:
         close(self.envs)
 
-    def reset(self, seeds: list[int]) -> None:
+    def reset(self, seeds: Sequence[int]) -> Nest:
+        seeds = list(seeds)
         inner = self.envs.unwrapped
         stock = isinstance(inner, (SyncVectorEnv, AsyncVectorEnv))
         obs, _ = self.envs.reset(seed=seeds if stock else np.array(seeds) if hasattr(inner, "ale") else seeds[0])
@@ -57,6 +51,8 @@ class Stepper:
         self.log = ActionLog((self.num_envs, *self.space.shape), self.space.dtype)
         leaf = nest.leaves(obs)[0]
         self.device = leaf.device if isinstance(leaf, Tensor) else None
+        self._check_mask()
+        return self.obs
 
     def step(self, action: np.ndarray) -> Outcome:
         if action.shape != self.log.shape:
@@ -85,7 +81,23 @@ class Stepper:
             else:
                 self.resetting = ended
         self.obs = obs
-        return Outcome(next_obs, reward, terminated, truncated, active, info)
+        self._check_mask()
+        asked = {key: self._info(info, active, key) for key in self.info_keys}
+        return Outcome(next_obs, reward, terminated, truncated, active, asked)
+
+    def _check_mask(self) -> None:
+        if isinstance(self.obs, Mapping) and "action_mask" in self.obs:
+            stuck = ~nest.to_numpy(self.obs["action_mask"]).reshape(self.num_envs, -1).any(1)
+            if (stuck := stuck if self.resetting is None else stuck > self.resetting).any():
+                raise ValueError(f"action_mask of environment {stuck.argmax()} allows no action")
+
+    def _info(self, info: dict[str, Any], active: np.ndarray | None, key: str) -> np.ndarray:
+        given = info.get(f"_{key}", np.full(self.num_envs, key in info))
+        missing = ~nest.to_numpy(given) if active is None else active > nest.to_numpy(given)
+        if missing.any():
+            keys = [name for name in info if not name.startswith("_")]
+            raise SettingError(f"the info of environment {missing.argmax()} has no {key!r} at this step; it has {keys}")
+        return info.get(key, np.zeros(len(missing), bool))  # Absent only if all rows are reset steps.
 
     def state_dict(self) -> dict[str, Any]:
         episodes = list(self.envs.call("saved_episode")) if self.journaled else None

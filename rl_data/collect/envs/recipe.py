@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rl_data.collect import spaces
-from rl_data.collect.journal import Journaled
+from rl_data.collect.envs.journal import Journaled
 from rl_data.settings import SettingError, choice, require, suggestion
 
 _AUTORESET = {mode.name.lower(): mode for mode in AutoresetMode}
