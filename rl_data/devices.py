@@ -13,3 +13,10 @@ def widest_float(device: torch.device) -> torch.dtype:
     except TypeError:
         return torch.float32
     return torch.float64
+
+
+@cache
+def takes_pinned_memory(device: torch.device) -> bool:
+    """Whether `device` is the accelerator that `Tensor.pin_memory` pins for. Torch does not pin for Apple's GPUs."""
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and device.type == accelerator.type != "mps"

@@ -1,12 +1,16 @@
 """Nests: dicts, tuples, lists and dataclasses with arrays at their leaves. `None` is an empty nest."""
 
 import collections
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from rl_data.devices import takes_pinned_memory, widest_float
 
 Nest = Any
 Rows = Any  # A NumPy array on the host and a tensor elsewhere, as from `cheapest`.
@@ -91,13 +95,25 @@ def as_tensor(array: Rows) -> Tensor:
 
 
 def to_device(leaf: Any, device: torch.device) -> Tensor:
-    """A tensor on `device`. The copy to a GPU starts from pinned memory and does not wait."""
+    """A tensor or array as a tensor on `device`.
+
+    The copy to an accelerator starts from pinned memory and does not wait. On a device without float64, float64
+    arrives as float32, with one warning.
+    """
     tensor = leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf)
     if tensor.is_cpu and device == CPU:
         return tensor
-    if tensor.is_cpu and device.type == "cuda":
+    if tensor.dtype == torch.float64 and widest_float(device) != torch.float64:
+        _warn_of_narrowing(device)
+        tensor = tensor.float()
+    if tensor.is_cpu and takes_pinned_memory(device):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+@cache
+def _warn_of_narrowing(device: torch.device) -> None:
+    warnings.warn(f"{device} has no float64, so float64 data arrives there as float32", stacklevel=3)
 
 
 def pack(value: Any) -> Any:
