@@ -16,6 +16,7 @@ from rl_data.returns.transforms import BUFFER_KINDS, ON_POLICY, Transform
 from rl_data.settings import SettingError, choice, count, positive, within
 
 Transforms = Iterable[Transform] | Mapping[str, Transform]
+MAX_HORIZON = 1_000_000_000
 
 
 class BuiltIn:
@@ -100,7 +101,7 @@ class NStep(BuiltIn):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "n":  # It may be annealed, and windows must follow.
-            value = count("n", value)
+            value = count("n", value, maximum=MAX_HORIZON)
             self.horizon = value + (self.critic == "q")
         super().__setattr__(name, value)
 
@@ -131,7 +132,7 @@ class Traced(BuiltIn):
 class Windowed(Traced):
     def __init__(self, gamma: float, lam: float, transforms: Transforms = (), *, horizon: int = 8) -> None:
         super().__init__(gamma, lam, transforms)
-        self.horizon = count("horizon", horizon)
+        self.horizon = count("horizon", horizon, maximum=MAX_HORIZON)
 
 
 class TDLambda(Windowed):

@@ -112,40 +112,85 @@ def window_sums(
 def _window_sums(
     reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, valid: np.ndarray, gamma: float, n: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Lengthens all windows by one step at a time, so that the inner loop runs over whole arrays."""
+    """Cuts time into blocks of `n` rows. A window is the tail of one block and the head of the next.
+
+    So the work is linear in the rows whatever `n` is, and nothing is subtracted, which would lose precision.
+    """
     rows, columns = reward.shape
-    total, discount = np.zeros(reward.size), np.zeros(reward.size, reward.dtype)
-    span, going = np.zeros(reward.size, np.int64), np.ones(reward.size, np.bool_)
-    weight = 1.0
+    powers = np.ones(n + 1)
     for k in range(n):
-        r, ended, cut, held = reward[k:].ravel(), terminated[k:].ravel(), truncated[k:].ravel(), valid[k:].ravel()
-        for i in range(len(r)):
-            counts = going[i] & held[i]
-            term, kept = weight * r[i], discount[i]
-            reached = weight * gamma if bootstraps(ended[i]) else 0.0
-            total[i] += term if counts else 0.0
-            discount[i] = reached if counts else kept
-            span[i] += counts
-            going[i] = counts & ~ends(ended[i], cut[i])
-        weight *= gamma
-    shape = rows, columns
-    return total.astype(reward.dtype).reshape(shape), discount.reshape(shape), span.reshape(shape)
+        powers[k + 1] = powers[k] * gamma
+    total = np.empty(columns)
+    length = np.empty(columns, np.int64)
+    going = np.empty(columns, np.bool_)
+
+    head = np.empty((rows, columns))
+    head_span = np.empty((rows, columns), np.int64)
+    for t in range(n, rows):
+        if t % n == 0:
+            total[:] = 0.0
+            length[:] = 0
+            going[:] = True
+        weight = powers[t % n]
+        for b in range(columns):
+            counts = going[b] & valid[t, b]
+            total[b] += weight * reward[t, b] if counts else 0.0
+            length[b] += counts
+            going[b] = counts & ~ends(terminated[t, b], truncated[t, b])
+            head[t, b] = total[b]
+            head_span[t, b] = length[b]
+
+    returns = np.empty((rows, columns), reward.dtype)
+    discount = np.empty((rows, columns), reward.dtype)
+    span = np.empty((rows, columns), np.int64)
+    for t in range(rows - 1, -1, -1):
+        if t % n == n - 1 or t == rows - 1:
+            total[:] = 0.0
+            length[:] = 0
+            going[:] = True
+        last = min(t + n, rows) - 1
+        spills = last // n > t // n
+        for b in range(columns):
+            goes_on = valid[t, b] & ~ends(terminated[t, b], truncated[t, b])
+            total[b] = (reward[t, b] if valid[t, b] else 0.0) + (gamma * total[b] if goes_on else 0.0)
+            length[b] = valid[t, b] + (length[b] if goes_on else 0)
+            going[b] &= goes_on
+            joins = spills & going[b]
+            returns[t, b] = total[b] + (powers[length[b]] * head[last, b] if joins else 0.0)
+            steps = length[b] + (head_span[last, b] if joins else 0)
+            span[t, b] = steps
+            discount[t, b] = powers[steps] if steps and bootstraps(terminated[t + steps - 1, b]) else 0.0
+    return returns, discount, span
 
 
 def window_sums_torch(
     reward: Tensor, terminated: Tensor, truncated: Tensor, valid: Tensor, gamma: float, n: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    returns, discount = torch.zeros_like(reward), torch.zeros_like(reward)
-    span = torch.zeros_like(reward, dtype=torch.int64)
-    stops, alive = ends(terminated, truncated), bootstraps(terminated).to(reward.dtype)
-    going = valid
-    for k in range(min(n, len(reward))):
-        rows = len(going)
-        returns[:rows] += torch.where(going, gamma**k * reward[k:], 0.0)
-        discount[:rows] = torch.where(going, gamma ** (k + 1) * alive[k:], discount[:rows])
-        span[:rows] += going
-        going = going[:-1] & ~stops[k:-1] & valid[k + 1 :]
-    return returns, discount, span
+    """Doubles the windows' length for each binary digit of `n`, so it launches O(log n) kernels."""
+    single = torch.where(valid, reward, 0.0), valid.long(), valid & ~ends(terminated, truncated)
+    windows = single
+    length = 1
+    for digit in f"{min(n, len(reward)):b}"[1:]:
+        windows = _lengthened(windows, windows, length, gamma)
+        length *= 2
+        if digit == "1":
+            windows = _lengthened(windows, single, length, gamma)
+            length += 1
+    returns, span, _ = windows
+    alive = valid & bootstraps(terminated).gather(0, window_ends(span))
+    return returns, torch.where(alive, gamma ** span.to(reward.dtype), 0.0), span
+
+
+def _lengthened(
+    near: tuple[Tensor, Tensor, Tensor], far: tuple[Tensor, Tensor, Tensor], length: int, gamma: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Windows `(sum, span, goes on)`: each of `near`, which are `length` rows long, then the one of `far` after it."""
+    total, span, going = (part.clone() for part in near)
+    joins = near[2][:-length]
+    total[:-length] += torch.where(joins, gamma**length * far[0][length:], 0.0)
+    span[:-length] += joins * far[1][length:]
+    going[:-length] &= far[2][length:]
+    return total, span, going
 
 
 def window_ends(span: Tensor) -> Tensor:
