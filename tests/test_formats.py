@@ -1,0 +1,109 @@
+"""What earlier releases stored opens, and goes on with the rows that they would have served."""
+
+import json
+import math
+import multiprocessing
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import Command, checkpoint, metrics, result
+from fixtures import scripted
+
+from rl_data import load_agent
+
+VERSIONS = sorted(int(path.name.removeprefix("format")) for path in scripted.FOLDER.glob("format*") if path.is_dir())
+COMPUTED = {"returns", "discount", "advantage", "value", "state", "weight"}  # The rest is stored, and so exact.
+every_version = pytest.mark.parametrize("version", VERSIONS)
+every_run = pytest.mark.parametrize("name", scripted.RUNS)
+
+
+def assert_serves_as_recorded(served, path):
+    recorded = np.load(path)
+    assert len(recorded["obs.shapes"]) >= 8
+    for name, expected in recorded.items():
+        if name.partition(".")[0] in COMPUTED and expected.dtype.kind == "f":
+            np.testing.assert_allclose(served[name], expected, rtol=1e-4, atol=1e-5, err_msg=name, strict=True)
+        else:
+            np.testing.assert_array_equal(served[name], expected, err_msg=name, strict=True)
+
+
+def saved_in(path, name="last"):
+    return checkpoint(path, name) if Path(path).is_dir() else torch.load(path, weights_only=True)
+
+
+@every_version
+@pytest.mark.parametrize("name", scripted.BUFFERS)
+def test_a_saved_buffer_goes_on_with_the_same_rows(version, name):
+    assert_serves_as_recorded(scripted.go_on_with_buffer(version, name), scripted.record_path(version, name))
+
+
+@every_version
+@every_run
+def test_a_run_goes_on_with_the_same_rows(version, name):
+    if name == "demonstrations":
+        pytest.importorskip("minari")
+    output = scripted.go_on(multiprocessing.get_context("forkserver"), version, name)
+    assert "Warning" not in output
+    for rank in range(scripted.RUNS[name].ranks):
+        assert_serves_as_recorded(np.load(f"served{rank}.npz"), scripted.record_path(version, name, rank))
+    assert result("run")["env_steps"] >= 192
+    if scripted.RUNS[name].whole_folder:
+        before = metrics(scripted.fixture_path(version, name) / "run")
+        steps = [float(row["env_steps"]) for row in metrics("run") if row["env_steps"]]
+        assert {float(row["env_steps"]) for row in before if row["env_steps"]} < set(steps)
+        assert steps == sorted(steps)
+
+
+@every_version
+@every_run
+def test_load_agent_gives_the_saved_weights(version, name):
+    path = scripted.copy_here(version, name)
+    agent = load_agent(path)
+    assert type(agent).__name__ == scripted.RUNS[name].agent
+    torch.testing.assert_close(agent.state_dict(), saved_in(path, "best")["state_dict"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@every_version
+@every_run
+def test_eval_and_weights_open_it(version, name):
+    if name == "demonstrations":
+        pytest.importorskip("minari")
+    path = scripted.copy_here(version, name)
+    score = re.search(r"mean return (\S+) over 2 episodes", Command("eval", path, "--episodes", "2").wait())
+    assert math.isfinite(float(score[1]))
+
+    saved = saved_in(path, "best")
+    run = saved["rl_data_run"]
+    typed = [text for text in run["overrides"] if not re.match(r"\W*(trainer|agent\.)", text)]
+    # A new run takes today's defaults, which may give a network of another shape.
+    agent = {**run["config"]["agent"], "lr": 1e-30}
+    typed += [f"++agent.{key}={json.dumps(value)}" for key, value in agent.items() if key != "_target_"]
+    Command(*typed, "trainer.accelerator=cpu", f"weights={path}", "hydra.run.dir=new").wait()
+    # Statistics and target networks move on, even at that learning rate.
+    for key, weight in checkpoint("new")["state_dict"].items():
+        if not re.search("normalizer|target", key):
+            torch.testing.assert_close(weight, saved["state_dict"][key], msg=key)
+
+
+@every_version
+def test_report_reads_a_run_folder(version):
+    scripted.copy_here(version, "folder")
+    score = result("run")["eval_return"]
+    assert f"{score:.1f}" in Command("report", ".").wait()
+    assert Path("report.png").stat().st_size
+
+
+def test_the_first_fixtures_hold_what_their_names_say():
+    def ranks(name):
+        return torch.load(scripted.fixture_path(1, name) / "last.ckpt", weights_only=True)["RLDataModule"]["ranks"]
+
+    assert len(ranks("background")[0]["loop"]["source"]["ready"]) == 8
+    assert len(ranks("mid_round")[0]["queue"]) == 3
+    assert ranks("mid_pass")[0]["loop"]["position"]["batches_left"] == 3
+    assert ranks("demonstrations")[0]["buffer"]["demos"]
+    assert len(ranks("two_ranks")) == 2
+    assert len(list(scripted.fixture_path(1, "memmap").glob("run/buffer/*.bin"))) == 1
