@@ -16,7 +16,9 @@ class Curious:
     needs = ("value",)
 
     def __init__(self, gamma: float, lam: float = 0.95, bonus: float = 0.1, cell: float = 0.5):
-        self.gae, self.bonus, self.cell = GAE(gamma=gamma, lam=lam), bonus, cell
+        self.gae = GAE(gamma=gamma, lam=lam)
+        self.bonus = bonus
+        self.cell = cell
         self.visits = Counter()
 
     def __call__(self, steps: Steps, agent):

@@ -14,9 +14,10 @@ from rl_data import NStep, NStepBuffer, RLDataModule
 
 
 class MyAgent(L.LightningModule):
-    def __init__(self, observation_space, action_space, lr: float = 1e-3):
+    def __init__(self, observation_space, action_space, lr: float = 5e-3):
         super().__init__()
-        self.lr, self.actions = lr, int(action_space.n)
+        self.lr = lr
+        self.actions = int(action_space.n)
         self.q = nn.Sequential(nn.Linear(observation_space.shape[0], 128), nn.ReLU(), nn.Linear(128, self.actions))
         self.target = copy.deepcopy(self.q).requires_grad_(False)
 
@@ -31,7 +32,7 @@ class MyAgent(L.LightningModule):
             self.target.load_state_dict(self.q.state_dict())
         target = batch.returns + batch.discount * self.target(batch.next_obs).amax(-1)
         q = self.q(batch.obs).gather(1, batch.action[:, None])[:, 0]
-        return nn.functional.huber_loss(q, target)
+        return nn.functional.mse_loss(q, target)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.q.parameters(), self.lr)
@@ -40,7 +41,8 @@ class MyAgent(L.LightningModule):
 def main(total_steps: int = 50_000) -> None:
     L.seed_everything(0)
     schedule = {"num_envs": 4, "batch_size": 64, "collect_steps": 8, "updates": 4, "warmup_steps": 1_000}
-    buffer, estimator = NStepBuffer(capacity=100_000), NStep(n=3, gamma=0.99)
+    buffer = NStepBuffer(capacity=100_000)
+    estimator = NStep(n=3, gamma=0.99)
     data = RLDataModule("CartPole-v1", buffer, estimator, total_steps=total_steps, eval_every=10_000, **schedule)
     trainer = L.Trainer(max_epochs=-1, devices=1, logger=False, enable_checkpointing=False)
     trainer.fit(MyAgent(data.observation_space, data.action_space), datamodule=data)

@@ -11,12 +11,17 @@ from rl_data import NStep, NStepBuffer
 
 
 def main(steps: int = 5_000) -> None:
-    env, rng = gym.make("FrozenLake-v1", is_slippery=False), np.random.default_rng(0)
-    buffer, estimator = NStepBuffer(capacity=10_000, seed=0), NStep(n=2, gamma=0.95)
+    """Prints 0.77, which is 0.95 ** 5: the goal pays 1, and is six steps away."""
+    env = gym.make("FrozenLake-v1", is_slippery=False)
+    rng = np.random.default_rng(0)
+    buffer = NStepBuffer(capacity=1_000, seed=0)
+    estimator = NStep(n=2, gamma=0.95)
     q = torch.ones(16, 4)
     obs, _ = env.reset(seed=0)
-    for _ in range(steps):
-        action = int(rng.integers(4) if rng.random() < 0.2 else q[obs].argmax())
+    for step in range(steps):
+        # A 2-step return pays for a random second action, so exploration must end and leave the buffer.
+        explores = step < steps / 2 and rng.random() < 0.2
+        action = int(rng.integers(4) if explores else q[obs].argmax())
         next_obs, reward, terminated, truncated, _ = env.step(action)
         # Every argument has a leading axis of environments. next_obs is the true successor, never a reset.
         buffer.add([obs], [action], [reward], [next_obs], [terminated], [truncated])

@@ -10,7 +10,8 @@ from rl_data import NStepBuffer, export_minari
 
 
 def main(episodes: int = 20) -> None:
-    env, buffer = gym.make("MountainCar-v0"), NStepBuffer(capacity=200 * episodes)
+    env = gym.make("MountainCar-v0")
+    buffer = NStepBuffer(capacity=200 * episodes)
     for seed in range(episodes):
         obs, _ = env.reset(seed=seed)
         terminated = truncated = False
