@@ -1,4 +1,3 @@
-import itertools
 from functools import partial
 
 import gymnasium as gym
@@ -27,10 +26,7 @@ from rl_data import (
     nest,
 )
 from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC, DQfD, r2d2
-from rl_data.agents.actor_critic import masked_mean
-from rl_data.agents.adam import Adam
-from rl_data.agents.mlp import MLP
-from rl_data.agents.policies import Categorical, Gaussian
+from rl_data.agents.distributions import Categorical, Gaussian, masked_mean
 
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 ESTIMATORS = {
@@ -205,31 +201,6 @@ def test_dqfd_prefers_the_demonstrated_action():
     assert q[1] - q[0] > 0.7
 
 
-@pytest.mark.parametrize("activation, rows, frozen", [*itertools.product(["relu", "tanh"], [5, 300], [False, True])])
-def test_the_fused_perceptron_matches_torch(activation, rows, frozen):
-    torch.manual_seed(0)
-    mlp, x = MLP(7, [160, 160], 3, activation), torch.randn(2, rows, 7, requires_grad=True)
-    function = getattr(torch, activation)
-    outputs = mlp(x, frozen), mlp.layers[2](function(mlp.layers[1](function(mlp.layers[0](x)))))
-    inputs = [x] if frozen else [x, *mlp.parameters()]
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad(output.square().mean(), inputs) for output in outputs))
-
-
-def test_adam_matches_torch_also_after_loading():
-    weights = [[torch.ones(3, requires_grad=True), torch.ones(2, requires_grad=True)] for _ in range(2)]
-    ours, stock = Adam(weights[0], 0.1, 1e-5), torch.optim.Adam(weights[1], 0.1, eps=1e-5)
-    for step in range(6):
-        if step == 3:
-            saved, ours = ours.state_dict(), Adam(weights[0], 0.1, 1e-5)
-            ours.load_state_dict(saved)
-        for own, optimizer in zip(weights, (ours, stock), strict=True):
-            for weight in own:
-                weight.grad = (weight.detach() + step).sin()
-            optimizer.step()
-    torch.testing.assert_close(*weights)
-
-
 def test_policies_match_torch_distributions():
     torch.manual_seed(0)
     out, legal = torch.randn(1, 5).expand(20_000, 5), torch.tensor([True, True, True, False, True])
@@ -291,18 +262,6 @@ def test_nothing_waits_for_the_gpu_within_a_round(setup, storage):
     finally:
         torch.cuda.set_sync_debug_mode(0)
     assert data.updates_done == 20
-
-
-@pytest.mark.parametrize("limit", [0.1, 100.0])
-def test_clipping_matches_torch(limit):
-    agent = DQN(spaces.Box(-1, 1, (3,)), spaces.Discrete(2), hidden=[4], max_grad_norm=limit)
-    weights = list(agent.online.parameters())
-    for weight in weights:
-        weight.grad = weight.detach().cos()
-    gradients = [weight.grad.clone() for weight in weights]
-    agent._clip(gradients)
-    torch.nn.utils.clip_grad_norm_(weights, limit)
-    torch.testing.assert_close(gradients, [weight.grad for weight in weights])
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 16, 16), (4, 16, 16, 3), (3, 16, 16), (16, 16, 3)])

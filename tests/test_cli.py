@@ -54,7 +54,7 @@ BAD = {
     "sampler.alpha=0.9": "sampler.alpha has no effect",
     "demos.share=0.5": "without demos.dataset",
     "buffer.frame_stack=4": "set frame_stack=4",
-    "trainer.gradient_clip_val=0.5": "agent.max_grad_norm",
+    "trainer.gradient_clip_val=0.5 agent._target_=agent_toys.Manual": "agent.max_grad_norm",
     "callbacks=early_stopping eval.every=0": "needs eval.every above 0",
     "env.wrappers=[gymnasium.wrappers.TimeLimit]": "max_episode_steps",
     "env.id=HalfCheetah-v3 agent=sac": "HalfCheetah-v5",

@@ -1,6 +1,7 @@
 """Reference agents: plain LightningModules, one algorithm a file."""
 
 from rl_data.agents.a2c import A2C
+from rl_data.agents.base import Agent
 from rl_data.agents.dqfd import DQfD
 from rl_data.agents.dqn import DQN
 from rl_data.agents.ppo import PPO
@@ -8,4 +9,4 @@ from rl_data.agents.r2d2 import R2D2
 from rl_data.agents.reinforce import REINFORCE
 from rl_data.agents.sac import SAC
 
-__all__ = ["A2C", "DQN", "PPO", "R2D2", "REINFORCE", "SAC", "DQfD"]
+__all__ = ["A2C", "DQN", "PPO", "R2D2", "REINFORCE", "SAC", "Agent", "DQfD"]

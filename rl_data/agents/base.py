@@ -1,41 +1,52 @@
-"""What the reference agents share. Each supplies `choose`, for acting, and `loss`."""
+"""What every reference agent has: its spaces, a normaliser, the run's progress and an optimizer. No algorithm."""
 
-import copy
-import math
-from typing import Any
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import lightning as L
-import numpy as np
 import torch
-from torch import Tensor, nn
+from gymnasium.spaces import Space
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torch.optim import Optimizer
 
-from rl_data import nest
-from rl_data.agents.adam import Adam
+from rl_data.agents import legacy, saving
 from rl_data.agents.graphs import Graphs
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
 from rl_data.settings import choice, positive, within
 
+if TYPE_CHECKING:
+    from rl_data.datamodule import RLDataModule
+
 Outputs = dict[str, Tensor]
 
 
 class Agent(L.LightningModule):
-    """One loss, one backward pass and one Adam step a batch.
+    """One loss and one Adam step a batch, under Lightning's automatic optimisation. Supply `choose` and `loss`.
 
     Args:
-        lr, final_lr: the learning rate moves linearly between them over the run; None keeps it constant.
-        max_grad_norm: None does not clip.
+        observation_space: of one environment.
+        action_space: of one environment.
+        lr: Adam's learning rate.
+        final_lr: the first parameter group's rate moves linearly to this over the run, unless
+            `configure_optimizers` gives a scheduler. None keeps it constant.
+        max_grad_norm: None does not clip. The Trainer's `gradient_clip_val` applies as well.
+        adam_eps: the term that Adam adds to its denominator.
         normalize_obs: standardise float observations by running statistics, saved with the weights.
-        compile: `auto` replays acting and the gradient computation as CUDA graphs on one GPU. True also runs the
-            loss through `torch.compile`; False does neither.
+        compile: `auto` replays `choose` as a CUDA graph on one GPU. True also runs `loss` through `torch.compile`.
     """
 
     learns_from: tuple[str, ...]
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space[Any],
+        action_space: Space[Any],
         *,
         lr: float,
         final_lr: float | None = None,
@@ -45,116 +56,174 @@ class Agent(L.LightningModule):
         compile: bool | str = False,
     ) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.observation_space, self.action_space = observation_space, action_space
-        self.lr, self.adam_eps = positive("lr", lr), positive("adam_eps", adam_eps)
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.lr = positive("lr", lr)
         self.final_lr = self.lr if final_lr is None else within("final_lr", final_lr, 0, float("inf"))
         self.max_grad_norm = None if max_grad_norm is None else positive("max_grad_norm", max_grad_norm)
+        self.adam_eps = positive("adam_eps", adam_eps)
         self.normalizer = ObservationNormalizer(observation_space) if normalize_obs else None
         self.compile_mode = choice("compile", compile, ("auto", True, False))
         self.graphs: Graphs | None = None
+        self._compiled_loss: Callable[[Any], Outputs] | None = None
+        self._latest_outputs: Outputs = {}
+        if legacy.runs_backward_itself(type(self)):
+            self.automatic_optimization = False
 
-    def choose(self, obs: Nest, state: Nest, explore: bool) -> dict[str, Any]:
+    # What an algorithm supplies
+
+    def choose(self, obs: Nest, state: Nest, explore: bool) -> dict[str, Nest]:
+        """`action` `[B, ...]` for `obs` `[B, ...]`, and optionally `log_prob`, `value`, `state` and extras."""
         raise NotImplementedError
 
     def loss(self, batch: Any) -> Outputs:
-        """`loss`, optionally `priority`, and any scalars to log. No Python branch may depend on a tensor."""
+        """The scalar `loss`, optionally each row's `priority`, and any scalars to log."""
         raise NotImplementedError
 
+    def before_update(self) -> None:
+        """Runs before each `loss`, and is never compiled: the place for what changes with `progress`."""
+
+    def accepts_update(self, outputs: Outputs) -> bool:
+        """Whether to apply the gradient of the `loss` that gave `outputs`. All ranks must answer alike."""
+        return True
+
     def after_update(self, updates_done: int) -> None:
-        pass
+        """Runs after each step of the optimizer, with the number of steps so far, and before any checkpoint."""
+
+    # What it can use
 
     @property
-    def data(self) -> Any:
-        return self._trainer and self._trainer.datamodule  # type: ignore[attr-defined]
+    def data(self) -> "RLDataModule":
+        """The Trainer's DataModule, or None where there is none."""
+        try:
+            found = self.trainer.datamodule  # type: ignore[attr-defined]
+        except RuntimeError:  # Not attached to a Trainer.
+            found = None
+        return cast("RLDataModule", found)
 
     @property
     def progress(self) -> float:
+        """From 0 at the run's start to 1 at its end, and 1 outside a run."""
         return self.data.progress if self.data else 1.0
 
     def see(self, obs: Nest) -> Nest:
+        """`obs`, with any leading axes, as the networks take it: normalised if that was asked for."""
         return obs if self.normalizer is None else self.normalizer(obs)
 
-    def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Any]:
+    def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Nest]:
+        """What `choose` gives for `obs` `[B, ...]`."""
         if self.graphs is None:
             return self.choose(obs, state, explore)
-        return nest.copy(self.graphs(self.choose, obs, state, explore))
+        return self.graphs(self.choose, obs, state, explore)
 
-    def configure_optimizers(self) -> Any:
+    # Lightning's hooks
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Adam, with one group of all that requires a gradient."""
         self.learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        scaled = self.trainer.precision == "16-mixed"
-        # Lightning's backward pass is needed to average over ranks and to scale float16, and otherwise only costs time.
-        self.direct = self.trainer.world_size == 1 and not scaled
-        kind: Any = Adam if self.device.type in ("cpu", "cuda") and not scaled else torch.optim.Adam
-        return kind(self.learned, self.lr, eps=self.adam_eps)
+        # Under mixed precision Lightning neither unscales nor clips the gradients of a fused optimizer.
+        fused = "mixed" not in self.trainer.precision and self.device.type != "xla"
+        optimizer = torch.optim.Adam(self.learned, self.lr, eps=self.adam_eps, fused=fused or None)
+        optimizer.register_load_state_dict_pre_hook(partial(saving.with_present_settings, self.trainer))
+        return optimizer
+
+    def on_fit_start(self) -> None:
+        """Keep Lightning from warning of a target network, which is in eval mode on purpose."""
+        if resting := sum(not module.training for module in self.modules()):
+            warnings.filterwarnings("ignore", rf"Found {resting} module\(s\) in eval mode")
 
     def on_train_start(self) -> None:
-        self.train()  # `load_agent` gives eval mode, in which cuDNN's LSTM has no backward pass.
-        self.optimizer: Any = self.optimizers()
-        self.objective = torch.compile(self.loss) if self.compile_mode is True else self.loss
-        # A subclass may branch in Python, which a graph would freeze, so it must ask.
-        wanted = self.compile_mode is True or (self.compile_mode and type(self).__module__.startswith("rl_data."))
-        if wanted and self.direct and self.device.type == "cuda" and not self.data.background:
-            self.graphs = Graphs(self.device)
+        """Set up what `compile` asks for."""
+        if not self.training:  # As from `load_agent`. In eval mode cuDNN's LSTM has no backward pass.
+            self.train()
+        self.optimizer = self.trainer.optimizers[0]
+        legacy.carry_over_steps(self.trainer)
+        self._compiled_loss = torch.compile(self.loss) if self.compile_mode is True else None
+        # A subclass may branch in Python, which a graph would freeze, so it must ask with compile=True.
+        ours = type(self).__module__.startswith("rl_data.")
+        wanted = self.compile_mode is True or (self.compile_mode == "auto" and ours)
+        alone = isinstance(self.trainer.strategy, SingleDeviceStrategy) and not self.data.background
+        self.graphs = Graphs(self, self.device) if wanted and alone and Graphs.work_on(self.device) else None
 
     def on_train_end(self) -> None:
+        """Free the graphs' memory."""
         self.graphs = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "graphs": None, "optimizer": None, "objective": None}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":  # Lightning sets it around every hook, some thirty times a batch.
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
-
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
-        self.optimizer.param_groups[0]["lr"] = self.lr + self.progress * (self.final_lr - self.lr)
-        if self.direct:
-            outputs, gradients = self._gradients(batch) if self.graphs is None else self.graphs(self._gradients, batch)
-            for parameter, gradient in zip(self.learned, gradients, strict=True):
-                parameter.grad = gradient
-        else:
-            self.optimizer.zero_grad()
-            outputs = self.objective(batch)
-            self.manual_backward(outputs["loss"])
-        self.optimizer.step()
+        """What `loss` gives. Lightning takes the step, unless a subclass has turned `automatic_optimization` off."""
+        self._follow_schedules()
+        outputs = (self._compiled_loss or self.loss)(batch)
+        detached = {key: value.detach() if isinstance(value, Tensor) else value for key, value in outputs.items()}
+        self._latest_outputs = detached
+        if self.automatic_optimization:
+            return {**detached, "loss": outputs["loss"]}
+        self._step_by_hand(outputs["loss"])
+        return detached
+
+    def optimizer_step(
+        self,
+        epoch: int,
+        batch_idx: int,
+        optimizer: Optimizer | LightningOptimizer,
+        optimizer_closure: Callable[[], Any] | None = None,
+    ) -> None:
+        """Lightning's step, then `after_update`."""
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        accumulates = self.trainer.accumulate_grad_batches > 1
+        self.after_update((self.global_step if accumulates else self.data.updates_done) + 1)
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Log the gradient's norm and the learning rate, then clip by `max_grad_norm` and as the Trainer asks."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+        self.data.log_scalars(grad_norm=norm, lr=optimizer.param_groups[0]["lr"])
+        if self.max_grad_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
+        if gradient_clip_val:
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        if not self.accepts_update(self._latest_outputs):
+            optimizer.zero_grad(set_to_none=True)  # An optimizer leaves weights without a gradient alone.
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Clip under manual optimisation too, where Lightning does not."""
+        if not self.automatic_optimization:
+            self.configure_gradient_clipping(optimizer)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the spaces, as plain values."""
+        saving.save_spaces(checkpoint, self.observation_space, self.action_space)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: saving.Source,
+        map_location: Any = None,
+        hparams_file: str | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """As Lightning's, but spaces that are not given come from the checkpoint."""
+        if sum(isinstance(value, Space) for value in kwargs.values()) < 2:
+            kwargs = saving.load_spaces(cls, checkpoint_path, weights_only) | kwargs
+        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "graphs": None, "optimizer": None, "_compiled_loss": None}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
+    def _follow_schedules(self) -> None:
+        if self.final_lr != self.lr and not self.trainer.lr_scheduler_configs:
+            self.trainer.optimizers[0].param_groups[0]["lr"] = self.lr + self.progress * (self.final_lr - self.lr)
+        self.before_update()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step_by_hand(self, loss: Tensor) -> None:
+        optimizers = self.optimizers()
+        optimizer = optimizers[0] if isinstance(optimizers, list) else optimizers
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
         self.after_update(self.data.updates_done + 1)
-        return {key: value.detach() if self.graphs is None else value.clone() for key, value in outputs.items()}
-
-    def on_before_optimizer_step(self, optimizer: Any) -> None:
-        if not self.direct:
-            self._clip([parameter.grad for parameter in self.learned if parameter.grad is not None])
-
-    def _gradients(self, batch: Any) -> tuple[Outputs, list[Tensor]]:
-        outputs = self.objective(batch)
-        found = torch.autograd.grad(outputs["loss"], self.learned, materialize_grads=True)
-        gradients = [gradient.contiguous() for gradient in found]
-        self._clip(gradients)
-        return {key: value.detach() for key, value in outputs.items()}, gradients
-
-    def _clip(self, gradients: list[Tensor]) -> None:
-        if self.max_grad_norm is None:
-            return
-        if not gradients[0].is_cpu:
-            total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            torch._foreach_mul_(gradients, (self.max_grad_norm / total).clamp(max=1.0))
-            return
-        arrays = [gradient.numpy() for gradient in gradients]
-        norm = math.sqrt(sum(float(np.vdot(array, array)) for array in arrays))
-        for array in arrays if norm > self.max_grad_norm else ():
-            array *= self.max_grad_norm / norm
-
-
-class Target(nn.Module):
-    """A frozen copy of a network, which follows it when told to."""
-
-    def __init__(self, online: nn.Module) -> None:
-        super().__init__()
-        self.network: Any = copy.deepcopy(online).requires_grad_(False)
-        self.pairs: tuple[list[Any], list[Any]] = list(self.network.parameters()), list(online.parameters())
-
-    @torch.no_grad()
-    def follow(self, tau: float) -> None:
-        torch._foreach_lerp_(*self.pairs, tau)

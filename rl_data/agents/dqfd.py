@@ -4,22 +4,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Space
 
 from rl_data.agents.base import Outputs
+from rl_data.agents.distributions import legal_actions, masked, pick
 from rl_data.agents.dqn import DQN
-from rl_data.agents.networks import legal_actions
-from rl_data.agents.policies import masked, pick
 from rl_data.batch import Transitions
+from rl_data.buffers.replay import Replay
 from rl_data.settings import SettingError
 
 
 class DQfD(DQN):
-    """DQN on 1-step and n-step targets, which also keeps a demonstrated action `margin` above all others."""
+    """`DQN` that keeps a demonstrated action a_E above all others. See `DQN` and `Agent` for the other options.
+
+        J = J_DQ + J_n + lambda_2 * J_E + lambda_3 * J_L2
+        J_E = max(Q(s, a) + l(a_E, a)) - Q(s, a_E), on demonstrations
+
+    J_DQ and J_n are DQN's loss on the 1-step and the n-step target. The first needs `NStep(one_step=True)`.
+
+    Args:
+        margin: l(a_E, a) for every action but a_E, for which it is 0.
+        margin_weight: lambda_2.
+        l2: lambda_3, the weight of the sum of squared weights.
+    """
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space[Any],
+        action_space: Space[Any],
         *,
         margin: float = 0.8,
         margin_weight: float = 1.0,
@@ -27,23 +39,36 @@ class DQfD(DQN):
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **options)
-        self.margin, self.margin_weight, self.l2 = margin, margin_weight, l2
+        self.margin = margin
+        self.margin_weight = margin_weight
+        self.l2 = l2
 
     def setup(self, stage: str) -> None:
-        if not self.data.buffer.demos:
+        """Refuse to train without demonstrations."""
+        if stage == "fit" and not (isinstance(self.data.buffer, Replay) and self.data.buffer.demos):
             raise SettingError("DQfD needs demonstrations: set demos.dataset, or call buffer.add_demonstrations")
 
     def loss(self, batch: Transitions) -> Outputs:
-        extras, index = batch.extras, self.index(batch.action)
+        """As `DQN.loss`, with the mean of J_E as `margin_loss`. The TD error is that of the shorter target."""
+        extras = batch.extras
+        a = self.index(batch.action)
         all_q = self.online(self.see(batch.obs))
-        q = pick(all_q, index)
-        targets = [batch.returns + batch.discount * self.value(batch.next_obs)]
+        q = pick(all_q, a)
+
+        y = batch.returns + batch.discount * self.value(batch.next_obs)
+        J_TD = F.huber_loss(q, y, reduction="none")
         if "one_step_returns" in extras:
-            ahead = self.value(extras["one_step_next_obs"])
-            targets.append(extras["one_step_returns"] + extras["one_step_discount"] * ahead)
-        td_loss = sum(F.huber_loss(q, target, reduction="none") for target in targets)
-        margins = torch.full_like(all_q, self.margin).scatter_(1, index[:, None], 0.0)
-        margin_loss = (masked(all_q + margins, legal_actions(batch.obs)).amax(1) - q) * extras["demo"]
-        l2_loss = sum(parameter.square().sum() for parameter in self.online.parameters())
-        loss = (batch.weight * (td_loss + self.margin_weight * margin_loss)).mean() + self.l2 * l2_loss
-        return {"loss": loss, "priority": q.detach() - targets[-1], "margin_loss": margin_loss.mean()}
+            y = extras["one_step_returns"] + extras["one_step_discount"] * self.value(extras["one_step_next_obs"])
+            J_TD = J_TD + F.huber_loss(q, y, reduction="none")
+        margins = torch.full_like(all_q, self.margin).scatter_(1, a[:, None], 0.0)
+        J_E = (masked(all_q + margins, legal_actions(batch.obs)).amax(1) - q) * extras["demo"]
+        J_L2 = sum(parameter.square().sum() for parameter in self.online.parameters())
+
+        delta = q.detach() - y
+        return {
+            "loss": (batch.weight * (J_TD + self.margin_weight * J_E)).mean() + self.l2 * J_L2,
+            "priority": delta,
+            "q": q.mean(),
+            "td_error": delta.abs().mean(),
+            "margin_loss": J_E.mean(),
+        }

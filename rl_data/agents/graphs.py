@@ -1,61 +1,102 @@
-"""Replays a function's GPU work as one CUDA graph, which removes the cost of launching its kernels."""
+"""Replays an agent's acting as one CUDA graph, which removes the cost of launching its kernels."""
 
+import warnings
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from itertools import chain
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_data import nest
+from rl_data.nest import Nest
 
 EAGER_CALLS = 2
 MAX_GRAPHS = 8
 
+Choose = Callable[..., dict[str, Nest]]
+
+
+class Captured(NamedTuple):
+    """A graph, with the tensors that it reads and writes."""
+
+    replay: Callable[[], None]
+    inputs: list[Tensor]
+    result: dict[str, Nest]
+
 
 class Graphs:
-    """A result is overwritten by the next call. Shapes that keep changing simply run eagerly."""
+    """One graph for each shape of input. Shapes that keep changing run eagerly, as does all after a failed capture.
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
-        self.calls: Counter[Any] = Counter()
-        self.captured: dict[Any, tuple[torch.cuda.CUDAGraph, list[Tensor], Any]] = {}
+    Args:
+        agent: owns the weights that the graphs read.
+        device: where they are.
+    """
 
-    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        leaves: list[Any] = []
-        nest.apply(leaves.append, args)
-        key = function.__name__, *(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    def __init__(self, agent: nn.Module, device: torch.device) -> None:
+        self.agent = agent
+        self.device = device
+        self.backend = torch.get_device_module(device)
+        self.stream = self.backend.Stream(device)
+        self.calls: Counter[Hashable] = Counter()
+        self.captured: dict[Hashable, Captured] = {}
+        self.addresses = self._addresses()
+        self.given_up = False
+
+    @staticmethod
+    def work_on(device: torch.device) -> bool:
+        """Whether the device's own module can capture graphs."""
+        return "CUDAGraph" in dir(torch.get_device_module(device))
+
+    def __call__(self, choose: Choose, *args: Nest) -> dict[str, Nest]:
+        """What `choose(*args)` gives, in memory of its own."""
+        if self._addresses() != self.addresses:
+            # The weights were replaced, or moved to the host after a failed fit. A graph would read freed memory.
+            self.captured.clear()
+            self.given_up = True
+        if self.given_up or torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            return choose(*args)
+        leaves = nest.leaves(args)
+        key = self.agent.training, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         if key not in self.captured:
-            if len(self.captured) == MAX_GRAPHS:
-                return function(*args)
             self.calls[key] += 1
+            if len(self.captured) == MAX_GRAPHS:
+                return choose(*args)
             if self.calls[key] <= EAGER_CALLS:
-                return self._on_own_stream(lambda: function(*args))
-            self._capture(key, function, args)
-        graph, inputs, result = self.captured[key]
-        for static, given in zip(inputs, (leaf for leaf in leaves if isinstance(leaf, Tensor)), strict=True):
+                return self._on_own_stream(lambda: choose(*args))
+            try:
+                self.captured[key] = self._capture(choose, args)
+            except RuntimeError as error:
+                warnings.warn(f"Acting goes on without CUDA graphs, because a capture failed: {error}", stacklevel=1)
+                self.given_up = True
+                return choose(*args)
+        graph = self.captured[key]
+        for static, given in zip(graph.inputs, _tensors(args), strict=True):
             static.copy_(given)
         graph.replay()
-        return result
+        return {name: nest.copy(value) for name, value in graph.result.items()}
 
-    def _capture(self, key: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def _addresses(self) -> list[tuple[torch.device, int]]:
+        return [(tensor.device, tensor.data_ptr()) for tensor in chain(self.agent.parameters(), self.agent.buffers())]
+
+    def _capture(self, choose: Choose, args: tuple[Nest, ...]) -> Captured:
         args = nest.apply(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, args)
-        graph = torch.cuda.CUDAGraph()
+        graph = self.backend.CUDAGraph()
+        # The outer context restores the stream, which the inner one does not when a capture fails.
+        with self.backend.stream(self.stream), self.backend.graph(graph, stream=self.stream):
+            result = choose(*args)
+        return Captured(graph.replay, _tensors(args), result)
 
-        def record() -> Any:
-            graph.capture_begin()
-            try:
-                return function(*args)
-            finally:
-                graph.capture_end()
-
-        inputs = [leaf for leaf in nest.leaves(args) if isinstance(leaf, Tensor)]
-        self.captured[key] = graph, inputs, self._on_own_stream(record)
-
-    def _on_own_stream(self, work: Callable[[], Any]) -> Any:
+    def _on_own_stream(self, work: Callable[[], dict[str, Nest]]) -> dict[str, Nest]:
         """Libraries set themselves up once a stream, and that must happen before the capture."""
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
+        current = self.backend.current_stream(self.device)
+        self.stream.wait_stream(current)
+        with self.backend.stream(self.stream):
             result = work()
-        torch.cuda.current_stream().wait_stream(self.stream)
+        current.wait_stream(self.stream)
         return result
+
+
+def _tensors(args: Nest) -> list[Tensor]:
+    return [leaf for leaf in nest.leaves(args) if isinstance(leaf, Tensor)]

@@ -1,8 +1,10 @@
-"""Encoders for any observation space, and a recurrent core. All take any leading batch axes."""
+"""The networks that the agents are built from. All take any leading batch axes, unless they say otherwise."""
 
+import copy
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -11,15 +13,78 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_data import nest
+from rl_data.batch import Samples, Sequences, Steps
 from rl_data.collect.spaces import leaf_spaces
 from rl_data.nest import Nest
-from rl_data.settings import count
+from rl_data.settings import choice, count
 
 State = tuple[Tensor, Tensor]
+Pair = tuple[Tensor, Tensor]
+
+
+class MLP(nn.Module):
+    """`[..., inputs]` to `[..., outputs]`, which is float32 under mixed precision too."""
+
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, activation: str = "relu") -> None:
+        super().__init__()
+        sizes = [inputs, *(count("hidden", size) for size in hidden), outputs]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
+        self.activation = torch.tanh if choice("activation", activation, ("relu", "tanh")) == "tanh" else torch.relu
+
+    def orthogonal(self, last_gain: float) -> Self:
+        """Initialise the weights orthogonally, with a gain of sqrt(2) but in the last layer, and the biases to 0."""
+        for layer in self.layers:
+            orthogonal(layer, last_gain if layer is self.layers[-1] else math.sqrt(2))
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = self.activation(layer(x))
+        output: Tensor = last(x)
+        return output.float()
+
+
+class QHead(MLP):
+    """`[..., inputs]` to Q `[..., actions]`. With `dueling`, Q = V + A - mean(A) (Wang et al. 2016)."""
+
+    def __init__(self, inputs: int, hidden: Sequence[int], actions: int, dueling: bool) -> None:
+        super().__init__(inputs, hidden, actions + dueling)
+        self.dueling = dueling
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = super().forward(x)
+        if not self.dueling:
+            return output
+        advantage = output[..., 1:]
+        return output[..., :1] + advantage - advantage.mean(-1, keepdim=True)
+
+
+class Target(nn.Module):
+    """`network` is a frozen copy of `online`. It is always in eval mode, and follows when told to."""
+
+    def __init__(self, online: nn.Module) -> None:
+        super().__init__()
+        self.network: Any = copy.deepcopy(online).requires_grad_(False)
+        self._followed = [online]  # In a list, so that its weights are not saved a second time.
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode: dropout and batch statistics have no place in a target."""
+        return super().train(False)
+
+    @torch.no_grad()
+    def follow(self, tau: float, online: nn.Module | None = None) -> None:
+        """Move the weights `tau` of the way to those of `online`, by default the original, and copy its buffers."""
+        online = self._followed[0] if online is None else online
+        for weight, leader in zip(self.network.parameters(), online.parameters(), strict=True):
+            weight.lerp_(leader, tau)
+        for buffer, original in zip(self.network.buffers(), online.buffers(), strict=True):
+            buffer.copy_(original)
 
 
 class Convolutions(nn.Module):
-    """The network of Mnih et al. 2015, or a smaller one below 36 pixels. Bytes become floats only here."""
+    """Images of bytes to `[..., size]`: the network of Mnih et al. 2015, or a smaller one below 36 pixels."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -29,38 +94,49 @@ class Convolutions(nn.Module):
         large = min(self.picture) >= 36
         self.size = 512 if large else 128
         layers: list[nn.Module] = []
-        channels, sides = math.prod(shape) // math.prod(self.picture), np.array(self.picture)
+        channels = math.prod(shape) // math.prod(self.picture)
+        sides = np.array(self.picture)
         for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]:
             layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU()]
-            channels, sides = width, (sides - kernel) // stride + 1
-        self.layers = nn.Sequential(
-            *layers, nn.Flatten(), nn.Linear(channels * int(sides.prod()), self.size), nn.ReLU()
-        )
+            channels = width
+            sides = (sides - kernel) // stride + 1
+        layers += [nn.Flatten(), nn.Linear(channels * int(sides.prod()), self.size), nn.ReLU()]
+        self.layers = nn.Sequential(*layers)
 
     def forward(self, image: Tensor) -> Tensor:
         batch = image.shape[: image.ndim - self.rank]
-        image = image.movedim(-1, -3) if self.channels_last else image
-        return self.layers(image.reshape(math.prod(batch), -1, *self.picture) / 255).view(*batch, -1).float()
+        if self.channels_last:
+            image = image.movedim(-1, -3)
+        features: Tensor = self.layers(image.reshape(math.prod(batch), -1, *self.picture) / 255)
+        return features.view(*batch, -1).float()
 
 
 class Flat(nn.Module):
-    def __init__(self, space: Any) -> None:
+    """Arrays to float vectors `[..., size]`. Bytes that reach 255 are scaled to [0, 1]."""
+
+    def __init__(self, space: spaces.Box | spaces.MultiBinary) -> None:
         super().__init__()
-        self.rank, self.size = len(space.shape), math.prod(space.shape)
-        self.scale = 255 if space.dtype == np.uint8 and np.all(getattr(space, "high", 0) == 255) else None
+        self.rank = len(space.shape)
+        self.size = math.prod(space.shape)
+        holds_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8 and np.all(space.high == 255)
+        self.scale = 255 if holds_bytes else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x if self.rank == 1 else x.reshape(*x.shape[: x.ndim - self.rank], -1)
+        if self.rank != 1:
+            x = x.reshape(*x.shape[: x.ndim - self.rank], -1)
         return x.float() if self.scale is None else x / self.scale
 
 
 class OneHot(nn.Module):
+    """Choices to their one-hot codes, side by side in `[..., size]`."""
+
     shift: Tensor
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> None:
         super().__init__()
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        self.rank, self.size = len(space.shape), int(sizes.sum())
+        self.rank = len(space.shape or ())
+        self.size = int(sizes.sum())
         self.register_buffer("shift", torch.tensor(np.cumsum(sizes) - sizes - np.ravel(space.start)), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -70,23 +146,21 @@ class OneHot(nn.Module):
 
 
 class Encoder(nn.Module):
-    """One vector from all the leaves of an observation. Only images have weights here."""
+    """One vector `[..., size]` from all the leaves of an observation, but its `action_mask`. Images have weights."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: spaces.Space[Any]) -> None:
         super().__init__()
         found = dict(nest.named_leaves(leaf_spaces(space), "obs"))
         found.pop("obs.action_mask", None)
+        parts = [_encoder_for(leaf) for leaf in found.values()]
         self.paths = list(found)
-        self.parts: Any = nn.ModuleList(map(_encoder_for, found.values()))
-        self.size: Any = sum(part.size for part in self.parts)
-        self.plain = self.paths == ["obs"] and isinstance(self.parts[0], Flat) and self.parts[0].rank == 1
-        self.plain = self.plain and self.parts[0].scale is None
+        self.parts = nn.ModuleList(parts)
+        self.size = sum(part.size for part in parts)
 
     def forward(self, obs: Nest) -> Tensor:
-        if self.plain:
-            return obs.float()
-        leaves = dict(nest.named_leaves(obs, "obs"))
-        return torch.cat([part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)], -1)
+        leaves = {"obs": obs} if isinstance(obs, Tensor) else dict(nest.named_leaves(obs, "obs"))
+        features: list[Tensor] = [part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, -1)
 
 
 class Memory(nn.Module):
@@ -101,36 +175,86 @@ class Memory(nn.Module):
         self.lstm = nn.LSTM(inputs + 1, self.size, bias=False)
 
     def initial_state(self, num_envs: int) -> State:
-        zeros = self.lstm.weight_hh_l0.new_zeros(num_envs, self.size)  # type: ignore[operator]
+        """Zeros, each `[num_envs, size]`."""
+        zeros = next(self.parameters()).new_zeros(num_envs, self.size)
         return zeros, zeros.clone()
 
     def forward(self, x: Tensor, state: State | None, valid: Tensor) -> tuple[Tensor, State]:
-        """`x` is `[T, B, inputs]`, within one episode."""
+        """The outputs `[T, B, size]` and the last state, for `x` `[T, B, inputs]` within one episode."""
         h, c = state or self.initial_state(x.shape[1])
         with torch.autocast(x.device.type, enabled=False):
             outputs, (h, c) = self.lstm(F.pad(x.float(), (0, 1), value=1.0) * valid[..., None], (h[None], c[None]))
         return outputs, (h[0], c[0])
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        weights: Any = self.lstm.weight_ih_l0, self.lstm.weight_hh_l0
-        h, c = torch.lstm_cell(F.pad(x, (0, 1), value=1.0), state, *weights)
+        """The output `[B, size]` and the next state, for `x` `[B, inputs]`."""
+        h, c = torch.lstm_cell(F.pad(x, (0, 1), value=1.0), state, *self.lstm.all_weights[0])
         return h, (h, c)
 
-    def along(self, x: Tensor, next_x: Tensor, state: State | None, first: Tensor) -> tuple[Tensor, Tensor]:
-        """The output at each step, and at its true successor. The state restarts wherever an episode does."""
-        state, states = state or self.initial_state(x.shape[1]), []
+    def along(self, x: Tensor, next_x: Tensor, state: State | None, first: Tensor) -> Pair:
+        """The outputs `[T, B, size]` at each step, and at its true successor. The state restarts where `first` is."""
+        state = state or self.initial_state(x.shape[1])
+        states = []
         for row, goes_on in zip(x, ~first[..., None], strict=True):
-            state = self.step(row, (state[0] * goes_on, state[1] * goes_on))[1]
+            _, state = self.step(row, (state[0] * goes_on, state[1] * goes_on))
             states.append(state)
         h, c = (torch.stack(part) for part in zip(*states, strict=True))
-        return h, self.step(next_x.flatten(0, 1), (h.flatten(0, 1), c.flatten(0, 1)))[0].view_as(h)
+        later, _ = self.step(next_x.flatten(0, 1), (h.flatten(0, 1), c.flatten(0, 1)))
+        return h, later.view_as(h)
 
 
-def legal_actions(obs: Nest) -> Tensor | None:
-    return obs["action_mask"].bool() if isinstance(obs, Mapping) and "action_mask" in obs else None
+class Memories(nn.ModuleList):
+    """An actor's `Memory` and a critic's. With `size=0` it is empty, and passes the features on to both.
+
+    Each method gives the actor's input and then the critic's, `[..., outputs]`.
+    """
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__([Memory(inputs, size), Memory(inputs, size)] if size else [])
+        self.outputs = size or inputs
+
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[Memory]: ...
+
+    def initial_state(self, num_envs: int) -> tuple[State, ...] | None:
+        """The state of each, or None."""
+        return tuple(memory.initial_state(num_envs) for memory in self) or None
+
+    def step(self, x: Tensor, state: Nest) -> tuple[Tensor, Tensor, Nest]:
+        """For one step `[B, inputs]`, with the next state."""
+        if not self:
+            return x, x, None
+        actor, critic = self
+        for_actor, actor_state = actor.step(x, state[0])
+        for_critic, critic_state = critic.step(x, state[1])
+        return for_actor, for_critic, (actor_state, critic_state)
+
+    def forward(self, x: Tensor, batch: Samples | Sequences) -> Pair:
+        """For the features `x` of a batch's observations."""
+        if not self or not isinstance(batch, Sequences):
+            return x, x
+        actor, critic = self
+        return actor(x, batch.state[0], batch.valid)[0], critic(x, batch.state[1], batch.valid)[0]
+
+    def along(self, x: Tensor, next_x: Tensor, steps: Steps) -> tuple[Tensor, Tensor, Tensor]:
+        """For raw steps `[T, B, inputs]`, with the critic's input at each step's successor."""
+        if not self:
+            return x, x, next_x
+        actor, critic = self
+        for_actor, _ = actor.along(x, next_x, steps.state[0], steps.first)
+        return for_actor, *critic.along(x, next_x, steps.state[1], steps.first)
 
 
-def _encoder_for(space: Any) -> nn.Module:
+def orthogonal(network: nn.Module, gain: float = math.sqrt(2)) -> None:
+    """Initialise each linear and convolutional layer of `network` orthogonally, with biases of 0."""
+    for layer in network.modules():
+        if isinstance(layer, (nn.Conv2d, nn.Linear)) and layer.bias is not None:
+            nn.init.orthogonal_(layer.weight, gain)
+            nn.init.zeros_(layer.bias)
+
+
+def _encoder_for(space: Any) -> OneHot | Convolutions | Flat:
     if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
         return OneHot(space)
     is_image = space.dtype == np.uint8 and 2 <= len(space.shape) <= 4 and sorted(space.shape)[-2] >= 8

@@ -2,24 +2,29 @@
 
 from typing import Any
 
+from gymnasium.spaces import Space
 from torch import Tensor
 
-from rl_data.agents.actor_critic import ActorCritic
+from rl_data.agents.a2c import A2C
+from rl_data.batch import Samples, Sequences
 from rl_data.settings import SettingError, positive
 
 
-class REINFORCE(ActorCritic):
-    """See `ActorCritic` and `Agent` for the other options.
+class REINFORCE(A2C):
+    """`A2C` on whole episodes, where V is only a baseline. See `A2C` and `Agent` for the other options.
+
+        loss = -log pi(a | s) * (G - V(s)) + c1 * (G - V(s)) ** 2 - c2 * H(pi(. | s))
 
     Args:
         baseline: learn V(s), which the estimator subtracts and bootstraps truncated episodes from.
-        beta, cap: with a `beta`, actions are weighted by `min(exp(advantage / beta), cap)`.
+        beta: with one, an action is weighted by `min(exp(advantage / beta), cap)`, not by its advantage.
+        cap: the largest such weight.
     """
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space[Any],
+        action_space: Space[Any],
         *,
         baseline: bool = True,
         beta: float | None = None,
@@ -27,11 +32,17 @@ class REINFORCE(ActorCritic):
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **options)
-        self.beta, self.cap = None if beta is None else positive("beta", beta), positive("cap", cap)
+        self.beta = None if beta is None else positive("beta", beta)
+        self.cap = positive("cap", cap)
         if not baseline:
             if self.memories:
                 raise SettingError("baseline=False needs a feed-forward agent: set memory=0")
-            self.critic = self.value = self.evaluate = None  # type: ignore[assignment]
+            # An estimator subtracts a value wherever the agent can give one.
+            self.critic = None  # type: ignore[assignment]
+            self.value = None  # type: ignore[assignment]
+            self.evaluate = None  # type: ignore[assignment]
 
-    def policy_loss(self, batch: Any, log_prob: Tensor, advantage: Tensor) -> Tensor:
-        return -log_prob * (advantage if self.beta is None else (advantage / self.beta).exp().clamp(max=self.cap))
+    def policy_loss(self, batch: Samples | Sequences, log_prob: Tensor, advantage: Tensor) -> Tensor:
+        """-log pi(a | s) of each row times its weight, shaped like `advantage`."""
+        weight = advantage if self.beta is None else (advantage / self.beta).exp().clamp(max=self.cap)
+        return -log_prob * weight

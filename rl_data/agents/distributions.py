@@ -1,0 +1,203 @@
+"""Distributions over actions, and statistics of batches with padding.
+
+The distributions are written out because building one from `torch.distributions` costs more than a small network does.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rl_data import nest
+from rl_data.nest import Nest
+from rl_data.settings import SettingError
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+# Finite, so that a row with no legal action (padding, a terminal observation) gives no NaN.
+ILLEGAL = -1e9
+
+
+def legal_actions(obs: Nest) -> Tensor | None:
+    """The observation's `action_mask` as bool `[..., actions]`, if it has one."""
+    return obs["action_mask"].bool() if isinstance(obs, Mapping) and "action_mask" in obs else None
+
+
+def masked(scores: Tensor, legal: Tensor | None) -> Tensor:
+    """`scores` `[..., actions]`, with those of illegal actions far below all others."""
+    return scores if legal is None else scores.masked_fill(~legal, ILLEGAL)
+
+
+def pick(scores: Tensor, index: Tensor) -> Tensor:
+    """From `scores` `[..., actions]`, the one `[...]` that each `index` `[...]` names."""
+    return scores.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+
+class Categorical(nn.Module):
+    """Independent choices from logits `[..., size]`: one for Discrete, several for MultiDiscrete and MultiBinary."""
+
+    start: Tensor
+    places: Tensor  # [choices, options]: where each option's logit is
+    exists: Tensor  # [choices, options]: False past a choice's last option
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        super().__init__()
+        self.shape = space.shape or ()
+        if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+            sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+            start = np.array(space.start, np.int64)
+        elif isinstance(space, spaces.MultiBinary):
+            sizes = np.full(math.prod(self.shape), 2)
+            start = np.zeros(self.shape, np.int64)
+        else:
+            raise SettingError(f"actions must be Box, Discrete, MultiDiscrete or MultiBinary; got {space}")
+        self.size = int(sizes.sum())
+        self.shifted = bool(start.any())
+        options = np.arange(sizes.max())
+        exists = options < sizes[:, None]
+        places = ((np.cumsum(sizes) - sizes)[:, None] + options) * exists
+        self.register_buffer("start", torch.tensor(start), persistent=False)
+        self.register_buffer("places", torch.tensor(places.astype(np.int64)), persistent=False)
+        self.register_buffer("exists", torch.tensor(exists), persistent=False)
+
+    def sample(self, logits: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
+        """Actions `[B, ...]`, the likeliest ones unless `explore`, and their log-probabilities `[B]`."""
+        log_probs = self._log_probs(logits, legal)
+        # The Gumbel trick. Illegal actions stay out of reach, because the noise is bounded.
+        noise = torch.empty_like(log_probs).exponential_().clamp_(min=1e-20).log_() if explore else 0.0
+        index = (log_probs - noise).argmax(-1)
+        action = index.view(len(index), *self.shape) if self.shape else index
+        if self.shifted:
+            action = action + self.start
+        return action, self._total(pick(log_probs, index))
+
+    def score(
+        self, logits: Tensor, legal: Tensor | None, action: Tensor, entropy: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability `[...]` of `action`, and the entropy `[...]`, which is 0 unless asked for."""
+        log_probs = self._log_probs(logits, legal)
+        index = action.long()
+        if self.shifted:  # Clamped, because padding is 0, which may lie outside the space.
+            index = (index - self.start).clamp(0, self.places.shape[1] - 1)
+        if self.shape:
+            index = index.view(log_probs.shape[:-1])
+        log_prob = self._total(pick(log_probs, index))
+        if not entropy:
+            return log_prob, torch.zeros_like(log_prob)
+        return log_prob, -self._total((log_probs.exp() * log_probs).sum(-1))
+
+    def _log_probs(self, logits: Tensor, legal: Tensor | None) -> Tensor:
+        logits = masked(logits, legal)
+        if self.shape:
+            logits = logits[..., self.places].masked_fill(~self.exists, 2 * ILLEGAL)
+        return logits.log_softmax(-1)
+
+    def _total(self, parts: Tensor) -> Tensor:
+        return parts.sum(-1) if self.shape else parts
+
+
+class Gaussian(nn.Module):
+    """Around a mean `[..., size]`, with a learned deviation that does not depend on the state. The collector clips."""
+
+    def __init__(self, space: spaces.Box, log_std: float) -> None:
+        super().__init__()
+        self.shape = space.shape
+        self.size = math.prod(space.shape)
+        self.log_std = nn.Parameter(torch.full((self.size,), float(log_std)))
+
+    def sample(self, mean: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
+        """Actions `[B, ...]`, the mean unless `explore`, and their log-densities `[B]`."""
+        noise = torch.randn_like(mean) if explore else torch.zeros_like(mean)
+        action = mean + self.log_std.exp() * noise
+        return action.view(len(mean), *self.shape), gaussian_log_prob(noise, self.log_std)
+
+    def score(self, mean: Tensor, legal: Tensor | None, action: Tensor, entropy: bool = True) -> tuple[Tensor, Tensor]:
+        """The log-density `[...]` of `action`, and the entropy `[...]`, which is 0 unless asked for."""
+        noise = (action.reshape(mean.shape).float() - mean) * (-self.log_std).exp()
+        log_prob = gaussian_log_prob(noise, self.log_std)
+        if not entropy:
+            return log_prob, torch.zeros_like(log_prob)
+        return log_prob, (self.log_std + 0.5 + LOG_SQRT_2PI).sum().expand(mean.shape[:-1])
+
+
+def policy_for(space: spaces.Space[Any], log_std: float) -> Categorical | Gaussian:
+    """The distribution that suits an action space. Its `size` is the number of outputs that an actor needs."""
+    return Gaussian(space, log_std) if isinstance(space, spaces.Box) else Categorical(space)
+
+
+def gaussian_log_prob(noise: Tensor, log_std: Tensor) -> Tensor:
+    """The log-density `[...]` of `mean + exp(log_std) * noise`, for `noise` `[..., size]`."""
+    return (-0.5 * noise.square() - log_std).sum(-1) - LOG_SQRT_2PI * noise.shape[-1]
+
+
+def discrete_actions(space: spaces.Space[Any], agent: str) -> tuple[int, int]:
+    """The number of actions, and the first one. Any space but Discrete is refused, in the name of `agent`."""
+    if not isinstance(space, spaces.Discrete):
+        other = "agent=sac or buffer=rollout" if isinstance(space, spaces.Box) else "buffer=rollout"
+        raise SettingError(f"{agent} needs Discrete actions, but env has {space}: use {other}")
+    return int(space.n), int(space.start)
+
+
+def epsilon_greedy(
+    greedy: Tensor, epsilon: float | np.ndarray, actions: int, legal: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """With probability `epsilon` any legal index, and otherwise `greedy`.
+
+    Args:
+        greedy: `[B]`, the index of the best action.
+        epsilon: one for all rows, or `[B]`.
+        actions: how many there are.
+        legal: `[B, actions]`, or None if all are.
+
+    Returns:
+        The index `[B]`, and its log-probability `[B]`.
+    """
+    # The noise goes up with epsilon in one copy, and nothing comes back, so a GPU is not waited for.
+    table = np.empty((len(greedy), 2 + actions), np.float32)
+    table[:, 0] = epsilon
+    table[:, 1:] = np.random.random((len(greedy), 1 + actions))
+    uploaded = nest.to_device(table, greedy.device)
+    chance = uploaded[:, 0]
+    scores = uploaded[:, 2:] if legal is None else uploaded[:, 2:] + legal
+    options = actions if legal is None else legal.sum(1).clamp(min=1)
+    index = torch.where(uploaded[:, 1] < chance, scores.argmax(1), greedy)
+    return index, ((index == greedy) * (1 - chance) + chance / options).log()
+
+
+def greedy_evaluation(
+    q: Tensor, next_q: Tensor, taken: Tensor, greedy: Tensor, next_greedy: Tensor
+) -> dict[str, Tensor]:
+    """What an estimator asks of a greedy policy, each `[T, B]`, from Q `[T, B, actions]` and indices `[T, B]`."""
+    return {
+        "q": pick(q, taken),
+        "value": pick(q, greedy),
+        "next_value": pick(next_q, next_greedy),
+        "log_prob": (taken == greedy).float().log(),
+    }
+
+
+def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of `values` where `mask`, of the same shape, is set; of all without one."""
+    return values.mean() if mask is None else torch.where(mask, values, 0.0).sum() / mask.sum()
+
+
+def masked_variance(values: Tensor, mask: Tensor | None) -> Tensor:
+    """The population variance, as `masked_mean`."""
+    return values.var(correction=0) if mask is None else masked_mean((values - masked_mean(values, mask)) ** 2, mask)
+
+
+def standardized(values: Tensor, mask: Tensor | None) -> Tensor:
+    """`values`, shifted and scaled to a mean of 0 and a variance of 1 where `mask` is set."""
+    if mask is None:
+        return F.layer_norm(values, values.shape, eps=1e-12)
+    return (values - masked_mean(values, mask)) / (masked_variance(values, mask) + 1e-12).sqrt()
+
+
+def explained_variance(value: Tensor, returns: Tensor, mask: Tensor | None) -> Tensor:
+    """1 if `value` predicts `returns` exactly, and 0 if no better than a constant or if they do not vary."""
+    total = masked_variance(returns, mask)
+    return torch.where(total > 0, 1 - masked_variance(returns - value.detach(), mask) / total, 0.0)
