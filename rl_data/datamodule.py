@@ -1,33 +1,70 @@
-"""`RLDataModule`: steps environments, fills a buffer, and serves its batches to any LightningModule."""
+"""`RLDataModule`: arguments in, parts wired, Lightning's hooks passed on."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar, cast, runtime_checkable
 
+import gymnasium as gym
 import lightning as L
-import numpy as np
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
 
+from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.buffers.base import Buffer
-from rl_data.buffers.on_policy import batches_per_pass
+from rl_data.buffers.replay import Replay
 from rl_data.collect import envs, evaluation, seeds, spaces
-from rl_data.collect.envs import EnvRecipe, Stepper
+from rl_data.collect.background import BackgroundSource
+from rl_data.collect.envs import EnvRecipe
+from rl_data.collect.local import LocalSource, Task
+from rl_data.collect.statistics import EpisodeStatistics
+from rl_data.collect.stopwatch import Stopwatch
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
+from rl_data.lightning import loggers, trainer_settings, validation
+from rl_data.lightning.actor import ModuleActor
+from rl_data.lightning.callback import FitHooks, Loader
 from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
-from rl_data.lightning.hooks import Hooks, Loader
-from rl_data.loop import pairing
+from rl_data.loop import format1, pairing
+from rl_data.loop.feeds import MAX_COUNT, make_feed
+from rl_data.loop.goals import GoalFunctions
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
-from rl_data.loop.schedule import Position, Schedule
-from rl_data.loop.source import Source
+from rl_data.loop.run import Run
+from rl_data.loop.schedule import Schedule
+from rl_data.protocols import State
 from rl_data.returns import Estimator
 from rl_data.settings import SettingError, count
 
+MAX_STEPS = 2**63 - 1
+MAX_ENVS = 2**20
+MAX_EVAL_EPISODES = 10**7
 EnvSource = str | Callable[[], Any] | EnvRecipe
+Space = gym.Space[Any]
+Value = TypeVar("Value")
+
+
+@runtime_checkable
+class _Discounts(Protocol):
+    gamma: float
+
+
+class _OfPart(Generic[Value]):
+    """An argument that a part holds. It can be read and set on the DataModule."""
+
+    def __init__(self, part: str) -> None:
+        self.part = part
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, data: "RLDataModule | None", owner: type) -> Value:
+        return cast(Value, self if data is None else vars(vars(data)[self.part])[self.name])
+
+    def __set__(self, data: "RLDataModule", value: Value) -> None:
+        vars(vars(data)[self.part])[self.name] = value
 
 
 class RLDataModule(L.LightningDataModule):
@@ -35,10 +72,18 @@ class RLDataModule(L.LightningDataModule):
 
     Args:
         env: a Gymnasium id, or a function that returns an `Env` or a `VectorEnv`.
-        num_envs, batch_size: for each rank. `num_envs` defaults to 1, or to the size of a ready vector environment.
+        buffer: holds the steps, and sets the kind of batch: `Transitions`, `Samples` or `Sequences`.
+        estimator: turns steps into the batches' returns.
+        total_steps: environment steps in the run, over all environments and ranks.
+        num_envs: for each rank. The default is 1, or the size of a ready vector environment.
+        batch_size: rows or sequences in a batch, `B`, for each rank.
+        collect_steps: steps that each environment takes in a round.
         updates: batches a round, from a replay buffer (default 1).
         passes: passes over each round, from an on-policy buffer (default 1).
-        warmup_steps, total_steps, eval_every: environment steps, over all environments and ranks.
+        warmup_steps: replay serves once more environment steps than this are taken.
+        seed: of the environments and the buffer.
+        eval_every: environment steps between evaluations; 0 means none.
+        eval_episodes: greedy episodes in an evaluation, over all ranks.
         eval_env: like `env`, which is the default.
         eval_max_steps: cuts off an evaluation episode that does not end.
         offline_updates: batches of demonstrations alone, before any acting. With `total_steps=0` they are the
@@ -48,6 +93,16 @@ class RLDataModule(L.LightningDataModule):
         background: a copy of the agent collects the next round during this one's updates. Not exactly repeatable.
         save_buffer: False leaves the buffer out of checkpoints; a resume then warms up again.
     """
+
+    estimator = _OfPart[Estimator]("_feed")
+    batch_size = _OfPart[int]("_feed")
+    collect_steps = _OfPart[int]("_schedule")
+    warmup_steps = _OfPart[int]("_schedule")
+    recipe = _OfPart[EnvRecipe]("_task")
+    eval_recipe = _OfPart[EnvRecipe]("_task")
+    eval_episodes = _OfPart[int]("_task")
+    eval_max_steps = _OfPart[int]("_task")
+    seed = _OfPart[int]("_run")
 
     def __init__(
         self,
@@ -73,190 +128,242 @@ class RLDataModule(L.LightningDataModule):
         background: bool = False,
         save_buffer: bool = True,
     ) -> None:
+        self._stage = contextlib.ExitStack()  # What lasts for one call of the Trainer.
         super().__init__()
         pairing.check_estimator(buffer, estimator)
-        self.buffer, self.estimator = buffer, estimator
-        self.recipe = _recipe(env)
-        self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env)
-        self.num_envs = self._probe[0] if num_envs is None else count("num_envs", num_envs)
-        self.batch_size, self.collect_steps = count("batch_size", batch_size), count("collect_steps", collect_steps)
-        self.seed, self.warmup_steps = count("seed", seed, 0), count("warmup_steps", warmup_steps, 0)
-        self.eval_episodes = count("eval_episodes", eval_episodes)
-        self.eval_max_steps, self.save_buffer = count("eval_max_steps", eval_max_steps), save_buffer
+        self.buffer = buffer
         self.background = background
-        offline_updates = count("offline_updates", offline_updates, 0)
-        self.passes = count("passes", 1 if passes is None else passes)
-        if (updates if buffer.on_policy else passes) is not None:
-            wrong, right = ("updates", "passes") if buffer.on_policy else ("passes", "updates")
-            raise SettingError(f"{wrong} does not apply to buffer={buffer.kind}: set {right}")
-        any_buffer: Any = buffer
-        if buffer.on_policy:
-            self.warmup_steps = 0
-            items = self.num_envs * any_buffer.items(self.collect_steps)
-            batches = self.passes * batches_per_pass(items, self.batch_size)
-        else:
-            batches = count("updates", 1 if updates is None else updates)
-            if not any_buffer.replace and self.batch_size > any_buffer.capacity // self.num_envs * self.num_envs:
-                raise SettingError(f"batch_size={batch_size} without replacement needs a larger buffer.capacity")
-        schedule = Schedule(
-            total_steps=count("total_steps", total_steps, 0 if offline_updates else 1),
-            offline_updates=offline_updates,
-            eval_every=count("eval_every", eval_every, 0),
-            batches_per_round=batches,
-            steps_per_round=self.num_envs * self.collect_steps,
-            position=Position(serve_after=self.warmup_steps),
-        )
-        info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+        self.save_buffer = save_buffer
         self.ranks = Ranks()
-        self.rounds = Rounds(self, schedule, Source(self.recipe, info_keys, life_key, buffer.on_policy, background))
-        self._eval_stepper: Stepper | None = None
-        self._goal_env: Any = None
-        self._lends_goals = False
+        self._task = Task(
+            recipe=_recipe(env),
+            eval_recipe=_recipe(env if eval_env is None else eval_env),
+            num_envs=1,
+            eval_episodes=count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES),
+            eval_max_steps=count("eval_max_steps", eval_max_steps, 1, MAX_STEPS),
+            info_keys=[info_keys] if isinstance(info_keys, str) else list(dict.fromkeys(info_keys)),
+            life_key=life_key,
+        )
+        self.num_envs = self._probe[0] if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
+        self._task.num_envs = self.num_envs
+        collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
+        offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)
+        warmup_steps = count("warmup_steps", warmup_steps, 0, MAX_STEPS)
+        self._feed = make_feed(
+            buffer,
+            estimator,
+            self.ranks,
+            batch_size=batch_size,
+            num_envs=self.num_envs,
+            collect_steps=collect_steps,
+            updates=updates,
+            passes=passes,
+        )
+        self.passes = 1 if passes is None else int(passes)
+        self._schedule = Schedule(
+            total_steps=count("total_steps", total_steps, 0 if offline_updates else 1, MAX_STEPS),
+            offline_updates=offline_updates,
+            warmup_steps=warmup_steps if self._feed.warms_up else 0,
+            eval_every=count("eval_every", eval_every, 0, MAX_STEPS),
+            collect_steps=collect_steps,
+            batches_per_round=self._feed.batches_per_round,
+            envs=self.num_envs,
+        )
+        stopwatch = Stopwatch()
+        source = (BackgroundSource if background else LocalSource)(self._task, stopwatch)
+        gamma = float(estimator.gamma) if isinstance(estimator, _Discounts) else 1.0
+        episodes = EpisodeStatistics(self.num_envs, gamma)
+        self.metrics = Metrics(self._schedule, self.ranks, episodes, stopwatch, self._figures, self._publish)
+        self.rounds = Rounds(source, self._feed, self._schedule, self.metrics)
+        self._run = Run(self.rounds, self.ranks, count("seed", seed, 0))
+        self._goals = GoalFunctions()
+        self._evaluation: dict[str, float] = {}
 
     @property
-    def observation_space(self) -> Any:
+    def observation_space(self) -> Space:
+        """Of one environment."""
         return self._probe[1]
 
     @property
-    def action_space(self) -> Any:
+    def action_space(self) -> Space:
+        """Of one environment."""
         return self._probe[2]
 
     @property
-    def metrics(self) -> Metrics:
-        return self.rounds.metrics
-
-    @property
     def env_steps(self) -> int:
-        return self.rounds.position.env_steps
+        """Environment steps so far, over all environments and ranks."""
+        return self._schedule.env_steps
 
     @property
     def updates_done(self) -> int:
         """Batches learned from, on this rank. Unlike `global_step`, it does not count optimizers."""
-        return self.rounds.position.updates_done
+        return self._schedule.updates_done
 
     @property
     def progress(self) -> float:
-        return min(self.rounds.schedule.clock / self.rounds.schedule.length, 1.0)
+        """From 0 at the run's start to 1 at its end."""
+        return self._schedule.progress
 
     @property
     def warming_up(self) -> bool:
-        return self.env_steps < self.warmup_steps
+        """Whether the first `warmup_steps` are still being taken."""
+        return self._schedule.warming_up
 
     @property
-    def agent(self) -> Any:
-        if self.trainer is None:
-            raise SettingError("RLDataModule needs an agent: pass it to Trainer.fit(agent, datamodule=...)")
-        return self.trainer.lightning_module
+    def agent(self) -> L.LightningModule:
+        """The module that the Trainer runs."""
+        return self._attached().lightning_module
 
     def log_scalars(self, **scalars: float | torch.Tensor) -> None:
         """Log numbers as `train/<name>`, like those that `training_step` returns, from any hook of the agent."""
-        self.metrics.logged |= scalars
+        self.metrics.observe(scalars)
 
-    def check(self, agent: Any) -> None:
+    def check(self, agent: L.LightningModule) -> None:
         """Refuse what cannot work, before any step."""
-        pairing.check_agent(self.buffer, self.estimator, agent, self.rounds.source.overlaps)
-        demos = getattr(self.buffer, "demos", None)
-        if demos:
-            spaces.check_demonstrations(demos.store, self.observation_space, self.action_space)
-        elif self.rounds.schedule.offline_updates:
+        actor = ModuleActor(agent)
+        pairing.refuse(pairing.agent_refusal(actor, self.buffer) or self._feed.refusal(actor, self.background))
+        if isinstance(self.buffer, Replay) and self.buffer.demos:
+            spaces.check_demonstrations(self.buffer.demos.store, self.observation_space, self.action_space)
+        elif self._schedule.offline_updates:
             raise SettingError("offline_updates needs a replay buffer with demonstrations: set demos.dataset")
 
-    def evaluate(self, agent: Any, final: bool = False) -> float:
-        """The mean greedy return of `eval_episodes` episodes, shared out over the ranks, which must all call."""
-        ranks = self.ranks
-        episodes = len(range(ranks.rank, self.eval_episodes, ranks.count))
-        if self._eval_stepper is None:
-            self._eval_stepper = Stepper(self.eval_recipe, min(self.num_envs, self.eval_episodes), exact=False)
+    def evaluate(self, agent: L.LightningModule, final: bool = False) -> float:
+        """The mean greedy return of `eval_episodes` episodes, shared out over the ranks, which must all call.
+
+        `final` episodes have other seeds than the periodic ones, so they are not those that chose the best weights.
+        """
+        rank = self.ranks.rank
         purpose = seeds.FINAL_EVALUATION if final else seeds.EVALUATION
-        stepper, clock = self._eval_stepper, self.rounds.schedule.clock
-        env_seeds = seeds.for_envs(stepper.num_envs, self.seed, ranks.rank, purpose, clock)
-        returns = evaluation.evaluate(agent, stepper, episodes, env_seeds, self.eval_max_steps)
-        return float(np.mean(np.concatenate(ranks.gather(returns))))
+        env_seeds = partial(seeds.for_envs, seed=self.seed, rank=rank, purpose=purpose, env_steps=self._schedule.clock)
+        share = len(range(rank, self.eval_episodes, self.ranks.count))
+        played = self.rounds.source.evaluate(ModuleActor(agent), share, env_seeds)
+        self._evaluation = evaluation.summary(self.ranks.gather(played))
+        return self._evaluation["return"]
+
+    @property
+    def trainer(self) -> L.Trainer | None:
+        """The Trainer. It sets this at the start of each of its calls."""
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: L.Trainer | None) -> None:
+        self._trainer = trainer
+        self._stage.close()
+        if trainer is not None:
+            self._stage.enter_context(validation.idle_loop(trainer, self))
 
     def setup(self, stage: str) -> None:
-        trainer: Any = self.trainer
-        if stage != "fit" or trainer is None:
+        """Join the ranks, and add the one callback that the Trainer's call needs."""
+        trainer = self.trainer
+        if trainer is None or stage == "predict":
             return
-        if trainer.min_epochs or trainer.min_steps:
-            raise SettingError("min_epochs and min_steps would override the stop at total_steps: leave them unset")
-        if trainer.precision in ("16-true", "bf16-true"):
-            raise SettingError(f"precision={trainer.precision} would round the returns: use bf16-mixed")
-        self.check(self.agent)
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        self.rounds.schedule.ranks = trainer.world_size
-        trainer.callbacks = [Hooks(), *(other for other in trainer.callbacks if not isinstance(other, Hooks))]
-        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
-            # Before Lightning loads the weights, whose error would not name the setting.
-            trainer.strategy.checkpoint_io.after_load = lambda loaded: self.check_state(find_state(loaded))
-        self._folder = Path(self.ranks.gather(trainer.default_root_dir)[0])
-        seed = seeds.derive(self.seed if self.buffer.seed is None else self.buffer.seed, self.ranks.rank, seeds.BUFFER)
-        keeps_seed = self.updates_done or (self.buffer.seed is not None and self.ranks.rank == 0)
-        self.buffer.attach(None if keeps_seed else seed, self._folder / "buffer", trainer.strategy.root_device)
-        self._attach_goal_env()
+        self.ranks.join(trainer.global_rank, trainer.world_size, trainer_settings.timeout(trainer))
+        self._schedule.envs = self.num_envs * trainer.world_size
+        self._stage.enter_context(loggers.one_axis(trainer, self._schedule))
+        hooks = self._set_up_fit(trainer) if stage == "fit" else validation.EvaluationHooks(self._figures)
+        callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        others = [other for other in callbacks if not isinstance(other, (FitHooks, validation.EvaluationHooks))]
+        callbacks[:] = [hooks, *others]
 
     def train_dataloader(self) -> Loader:
-        return Loader(self.rounds)
+        """Collects a round whenever the last one's batches are used up."""
+        return Loader(self._run, self._attached)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Batches of other loaders go Lightning's way."""
+        if not isinstance(batch, (Transitions, Samples, Sequences)):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
         return batch if batch.returns.device == device else batch.to(device)
 
     def teardown(self, stage: str) -> None:
-        with contextlib.ExitStack() as closing:
-            closing.callback(self.rounds.close)
-            for opened in (self._eval_stepper, self._goal_env):
-                if opened is not None:
-                    closing.callback(opened.close)
-            self._eval_stepper = self._goal_env = None
+        """Close the environments."""
+        with self._stage:
+            self.rounds.source.close()
 
     def on_exception(self, exception: BaseException) -> None:
+        """Close the environments, since Lightning then skips `teardown`."""
         with contextlib.suppress(Exception):  # A dead worker's second error must not hide the first.
             self.teardown("fit")
 
-    def state_dict(self) -> dict[str, Any]:
-        own = self.rounds.state_dict(self.save_buffer)
-        ranks = self.ranks.gather_states(own, self._folder) if self.ranks.count > 1 else [own]
+    def state_dict(self) -> State:
+        """Everything that the run needs to go on, of all ranks, as tensors and plain values. All ranks must call."""
+        own = self._run.state_dict(self.agent.device, self.save_buffer)
+        ranks = self.ranks.gather_states(own, Path(self._attached().default_root_dir))
         return {VERSION_KEY: FORMAT_VERSION, "settings": self._settings(), "ranks": ranks}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
+        """Go on from a state of any format. `validate` and `test` take only the weights from their `ckpt_path`."""
+        if self.trainer is not None and (self.trainer.validating or self.trainer.testing or self.trainer.predicting):
+            return
         self.check_state(state_dict)
+        if state_dict[VERSION_KEY] == 1:
+            state_dict = format1.upgrade(state_dict, self.warmup_steps)
         if self.trainer is not None and self.trainer.ckpt_path:
             self.buffer.resumed_from = Path(self.trainer.ckpt_path)
-        self.rounds.load_state_dict(state_dict["ranks"][self.ranks.rank])
+        self._run.load_state_dict(state_dict["ranks"][self.ranks.rank])
 
-    def check_state(self, state: dict[str, Any], ranks: int | None = None) -> None:
+    def check_state(self, state: State, ranks: int | None = None) -> None:
+        """Refuse a state from a later release, or from a run with other settings or another number of `ranks`."""
         check_version(state[VERSION_KEY])
         check_same(state["settings"], self._settings(ranks))
 
-    def _settings(self, ranks: int | None = None) -> dict[str, Any]:
-        settings = {
+    def _set_up_fit(self, trainer: L.Trainer) -> FitHooks:
+        trainer_settings.check(trainer)
+        self.check(self.agent)
+        self._schedule.dev_run = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
+            trainer.strategy.checkpoint_io.after_load = self._check_loaded
+        self._attach_buffer(trainer)
+        self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
+        self._stage.enter_context(trainer_settings.dynamic_counters())
+        hooks = FitHooks(self._run, trainer.max_steps)
+        self._stage.callback(trainer_settings.set_max_steps, trainer, trainer.max_steps)
+        trainer_settings.announce_length(trainer, self._schedule)
+        return hooks
+
+    def _attach_buffer(self, trainer: L.Trainer) -> None:
+        buffer = self.buffer
+        folder = Path(self.ranks.gather(trainer.default_root_dir)[0])
+        seed = seeds.derive(self.seed if buffer.seed is None else buffer.seed, self.ranks.rank, seeds.BUFFER)
+        keeps_seed = self.updates_done or (buffer.seed is not None and self.ranks.rank == 0)
+        buffer.attach(None if keeps_seed else seed, folder / "buffer", trainer.strategy.root_device)
+
+    def _check_loaded(self, checkpoint: State) -> None:
+        """Runs before Lightning loads the weights, whose error would not name the setting."""
+        if self._attached().state.fn == TrainerFn.FITTING:
+            self.check_state(find_state(checkpoint))
+
+    def _settings(self, ranks: int | None = None) -> dict[str, object]:
+        return {
             "env.id": self.recipe.name,
             "the observation space": spaces.describe(self.observation_space),
             "the action space": spaces.describe(self.action_space),
             "num_envs": self.num_envs,
             "the number of ranks (trainer.devices)": ranks or self.ranks.count,
-            **self.buffer.settings(),
+            **self._feed.settings(),
         }
-        if self.buffer.on_policy:
-            settings["batches a round (passes, batch_size, collect_steps)"] = self.rounds.schedule.batches_per_round
-        return settings
+
+    def _figures(self, final: bool = False) -> dict[str, float]:
+        """An evaluation with its spread. It goes through `evaluate`, which a subclass may replace."""
+        self._evaluation = {}
+        mean = self.evaluate(self.agent, final=True) if final else self.evaluate(self.agent)
+        return {**self._evaluation, "return": mean}
+
+    def _publish(self, report: dict[str, float]) -> None:
+        loggers.publish(self._attached(), report, self._schedule.clock)
+
+    def _attached(self) -> L.Trainer:
+        if self.trainer is None:
+            raise SettingError("RLDataModule needs an agent: pass it to Trainer.fit(agent, datamodule=...)")
+        return self.trainer
 
     @cached_property
-    def _probe(self) -> tuple[int, Any, Any]:
+    def _probe(self) -> tuple[int, Space, Space]:
         probe = self.recipe.build(1, exact=False, in_process=True)
         envs.close(probe)
         return probe.num_envs, probe.single_observation_space, probe.single_action_space
-
-    def _attach_goal_env(self) -> None:
-        hindsight = getattr(self.buffer, "hindsight", None)
-        if hindsight is None:
-            return
-        if hindsight.compute_reward is None or self._lends_goals:
-            self._goal_env, self._lends_goals = self.recipe.build(1, exact=False, in_process=True), True
-            hindsight.compute_reward = envs.method_of(self._goal_env, "compute_reward")
-            hindsight.compute_terminated = envs.method_of(self._goal_env, "compute_terminated")
-        hindsight.check(self.observation_space)
 
 
 def _recipe(env: EnvSource) -> EnvRecipe:

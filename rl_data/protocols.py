@@ -1,15 +1,21 @@
 """The seams between the parts, and the methods that an agent may have."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from rl_data.batch import Steps
+from rl_data.batch import Batch, Steps
 from rl_data.nest import Nest
 
+if TYPE_CHECKING:
+    from gymnasium import Space
+
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
+Outputs = Mapping[str, object]  # What `training_step` returned.
 
 
 @runtime_checkable
@@ -89,6 +95,11 @@ class Envs(Protocol):
     num_envs: int
     obs: Nest  # What to act on next, `[num_envs, ...]`. Never changed in place.
 
+    @property
+    def action_space(self) -> "Space[Any]":
+        """Of one environment."""
+        ...
+
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start an episode in every environment, and give `obs`."""
         ...
@@ -107,4 +118,178 @@ class Envs(Protocol):
 
     def close(self) -> None:
         """Release the environments and their workers."""
+        ...
+
+
+class Decision(NamedTuple):
+    """What an `Actor` chose, each `[num_envs, ...]`."""
+
+    action: np.ndarray
+    extras: dict[str, Nest]  # the other keys that `act` gave, as host arrays
+    state: Nest  # for the next step
+
+
+class Actor(Protocol):
+    """The user's module, wrapped once, so that nothing else in the loop has to probe it."""
+
+    @property
+    def module(self) -> nn.Module:
+        """The agent itself, for estimators."""
+        ...
+
+    @property
+    def device(self) -> torch.device:
+        """Where its weights are."""
+        ...
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether it keeps statistics of observations."""
+        ...
+
+    def has(self, method: str) -> bool:
+        """Whether the agent has a method, such as one that an estimator `needs`."""
+        ...
+
+    def inference(self) -> AbstractContextManager[None]:
+        """No gradients, and eval mode. Afterwards each submodule has the mode that it had."""
+        ...
+
+    def initial_state(self, num_envs: int) -> Nest:
+        """`[num_envs, ...]`, or None for a feed-forward agent."""
+        ...
+
+    def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
+        """Choose actions for `obs`, `[num_envs, ...]`, changing neither argument."""
+        ...
+
+    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
+        """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
+        ...
+
+    def observe(self, obs: Nest, weight: Tensor) -> None:
+        """Add `obs`, `[N, ...]`, to its statistics. A 0 in `weight`, `[N]`, leaves a row out."""
+        ...
+
+    def copy(self) -> Self:
+        """An actor with weights of its own."""
+        ...
+
+
+class Experience(NamedTuple):
+    """One vector step, each field `[num_envs, ...]`."""
+
+    lanes: np.ndarray | None  # each row's lane, or -1 if it took no part; None: row i is lane i
+    obs: Nest
+    action: np.ndarray
+    reward: np.ndarray
+    next_obs: Nest
+    terminated: np.ndarray
+    truncated: np.ndarray
+    extras: dict[str, Nest]  # from `act` and `info`; a recurrent agent's `state` and `next_state`
+    game_over: np.ndarray  # The episode that is logged has ended; a lost life sets only `terminated`.
+
+
+class Episodes(NamedTuple):
+    """Finished evaluation episodes, with one entry each."""
+
+    returns: list[float]
+    lengths: list[int]
+    successes: list[bool]  # empty if the environment reports none
+
+
+class Seeds(Protocol):
+    """The seeds of some environments."""
+
+    def __call__(self, num_envs: int, /) -> list[int]:
+        """One for each."""
+        ...
+
+
+class Source(Protocol):
+    """Where one rank's steps come from."""
+
+    @property
+    def lag(self) -> int | None:
+        """By how many updates the weights that acted last round were behind. None: they never are."""
+        ...
+
+    def open(self, actor: Actor, seeds: Seeds) -> bool:
+        """Get ready to collect. True if saved episodes go on, and False if new ones begin."""
+        ...
+
+    def collect(self, actor: Actor, steps: int) -> Iterator[Experience]:
+        """The next `steps` vector steps."""
+        ...
+
+    def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
+        """`steps` more will be asked for after this round's updates. A source may start on them now."""
+        ...
+
+    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
+        """Play greedy episodes, apart from those of training."""
+        ...
+
+    def state_dict(self) -> State | None:
+        """The open episodes. None before the first step."""
+        ...
+
+    def load_state_dict(self, state: State | None) -> None:
+        """Have the next `open` go on from `state`."""
+        ...
+
+    def close(self) -> None:
+        """Release all environments. `state_dict` still answers afterwards."""
+        ...
+
+
+class Feed(Protocol):
+    """Turns steps into batches. Replay and on-policy learning differ here, and nowhere else in the loop."""
+
+    def before_collecting(self, actor: Actor) -> None:
+        """A round begins."""
+        ...
+
+    def add(self, experience: Experience) -> None:
+        """Store one vector step."""
+        ...
+
+    def wants_more(self) -> bool:
+        """Whether the round must go on for another step. All ranks call, and get one answer."""
+        ...
+
+    def after_collecting(self, actor: Actor) -> None:
+        """The round's steps are all in."""
+        ...
+
+    def ready(self) -> bool:
+        """Whether batches can be served. All ranks call, and get one answer."""
+        ...
+
+    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Batch:
+        """The first of the round's `left` batches. It stays the next one until it gets its `feedback`."""
+        ...
+
+    def feedback(self, outputs: Outputs) -> None:
+        """The agent has learned from the batch."""
+        ...
+
+    def check(self) -> None:
+        """Raise the errors that were put off because looking would make a device wait."""
+        ...
+
+    def start(self, actor: Actor, progress: Progress) -> None:
+        """A fit begins."""
+        ...
+
+    def cut(self) -> None:
+        """Truncate the open episodes, because new ones begin."""
+        ...
+
+    def state_dict(self, with_buffer: bool) -> State:
+        """Tensors and plain values."""
+        ...
+
+    def load_state_dict(self, state: State) -> None:
+        """The inverse of `state_dict`."""
         ...

@@ -37,6 +37,10 @@ RUNS = {
 }
 
 
+def untimed(folder):
+    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in metrics(folder)]
+
+
 def is_halfway(folder):
     return len(metrics(folder)) > 45
 
@@ -53,7 +57,7 @@ def test_a_signal_saves_and_the_resumed_run_has_the_same_bits(name):
     shutil.move("parts", "moved")
     assert "Warning" not in Command("resume=moved/checkpoints/last.ckpt").wait()
     assert_same_weights("whole", "moved")
-    assert metrics("whole") == metrics("moved") and result("whole") | {"seconds": 0} == result("moved") | {"seconds": 0}
+    assert untimed("whole") == untimed("moved") and result("whole") | {"seconds": 0} == result("moved") | {"seconds": 0}
 
 
 def test_a_signal_to_the_group_leaves_no_worker():
@@ -76,7 +80,7 @@ def test_a_kill_in_mid_save_leaves_the_previous_checkpoint():
     run.wait(-9)
     Command("resume=killed", "callbacks.own._target_=lightning.Callback", "hydra.run.dir=other").wait()
     assert_same_weights("whole", "other")
-    assert metrics("whole") == metrics("other")
+    assert untimed("whole") == untimed("other")
 
 
 def test_a_nan_loss_keeps_the_good_checkpoint():

@@ -378,10 +378,3 @@ def test_the_logger_gets_environment_steps(tmp_path):
     fit(Probe(), replay(num_envs=2, collect_steps=50, total_steps=100), logger=L.pytorch.loggers.CSVLogger(tmp_path))
     rows = np.genfromtxt(next(tmp_path.rglob("metrics.csv")), delimiter=",", names=True)
     assert len(rows) >= 20 and np.array_equal(rows["step"], rows["env_steps"])
-
-
-def test_a_finished_datamodule_says_so():
-    data = RLDataModule(Counting, NStepBuffer(8), NStep(1, 0.5), total_steps=4)
-    fit(Probe(), data)
-    with pytest.warns(UserWarning, match="has finished its run"):
-        fit(Probe(), data)

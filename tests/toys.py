@@ -108,14 +108,18 @@ class Probe(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1)
 
 
-def fit(agent, data, ckpt_path=None, **options):
+def make_trainer(**options):
     quiet = {
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    trainer = L.Trainer(**{"max_epochs": -1, "accelerator": "cpu", "devices": 1, **quiet, **options})
+    return L.Trainer(**{"max_epochs": -1, "accelerator": "cpu", "devices": 1, **quiet, **options})
+
+
+def fit(agent, data, ckpt_path=None, **options):
+    trainer = make_trainer(**options)
     trainer.fit(agent, datamodule=data, ckpt_path=ckpt_path)
     return trainer
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import gymnasium as gym
 import lightning as L
-import torch
 from hydra._internal.utils import _locate
 
 from rl_data.cli.config import Config, Section, coerce, parameters_of, unknown_key
-from rl_data.collect import acting
+from rl_data.collect import seeds
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import RLDataModule
@@ -138,7 +137,7 @@ class Builder:
     def run(self) -> tuple[RLDataModule, Any]:
         data = self.datamodule()
         spaces = data.observation_space, data.action_space
-        acting.seed_globals(self.config.seed % 2**32, torch.device("cpu"))
+        seeds.seed_globals(self.config.seed % 2**32)
         if target := self.config.agent.get("_target_"):  # First, or the agent would complain about the actions.
             pairing.check_kind(data.buffer, locate("agent._target_", target))
         agent = self.agent(*spaces)

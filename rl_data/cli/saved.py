@@ -17,6 +17,7 @@ from rl_data.collect import evaluation, seeds, spaces
 from rl_data.collect.envs import Stepper
 from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
+from rl_data.lightning.actor import ModuleActor
 from rl_data.settings import SettingError, count, require
 
 RUN_KEY = "rl_data_run"
@@ -65,7 +66,7 @@ def eval_command(argv: list[str]) -> None:
         Stepper(builder.env(), min(episodes, builder.config.num_envs or 1), exact=False)
     ) as stepper:
         env_seeds = seeds.for_envs(stepper.num_envs, seed, 0, seeds.FINAL_EVALUATION, 0)
-        returns = np.array(evaluation.evaluate(agent, stepper, episodes, env_seeds, limit))
+        returns = np.array(evaluation.play(ModuleActor(agent), stepper, episodes, env_seeds, limit).returns)
     print(
         f"{path}: mean return {returns.mean():.1f} over {episodes} episodes "
         f"(deviation {returns.std():.1f}, from {returns.min():.1f} to {returns.max():.1f})"
@@ -110,4 +111,4 @@ def _record(builder: Builder, agent: Any, env_seeds: list[int], path: Path) -> N
                     raise SettingError(f"{error}. The video extra covers classic control") from None
 
             seeds_used = env_seeds[:1] * stepper.num_envs
-            evaluation.evaluate(agent, stepper, 1, seeds_used, builder.config.eval.max_steps, add_frame)
+            evaluation.play(ModuleActor(agent), stepper, 1, seeds_used, builder.config.eval.max_steps, add_frame)

@@ -1,49 +1,120 @@
-"""Collects the next round with a copy of the agent while the last one is learned from."""
+"""The source that collects the next round in a thread, while the last one is learned from."""
 
-import copy
-from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol, runtime_checkable
 
-from rl_data.collect.acting import inference
-from rl_data.collect.collector import Collector, Record
+import torch
+
+from rl_data.collect.local import LocalSource, Task
+from rl_data.collect.stopwatch import Stopwatch
+from rl_data.protocols import Actor, Experience, Progress, Seeds, State
 
 
-class Background:
+class BackgroundSource(LocalSource):
     """Never more than one round ahead, which bounds the lag and keeps the ratio of updates to steps."""
 
-    def __init__(self, collector: Collector, agent: Any, ready: list[Record]) -> None:
-        self.collector, self.agent = collector, agent
-        self.actor = copy.deepcopy(agent)
-        self.actor.trainer = agent.trainer
-        self.thread = ThreadPoolExecutor(1, thread_name_prefix="collector")
-        self.job: Future[None] | None = None
-        self.ready = deque(ready)
-        self.stopping = False
+    def __init__(self, task: Task, stopwatch: Stopwatch) -> None:
+        super().__init__(task, stopwatch)
+        self.worker: _Worker | None = None
         self.copied_at: int | None = None
+        self.stopping = False
 
-    def launch(self, steps: int, updates_done: int) -> None:
-        """Collect until `steps` vector steps are ready, with the agent's present weights."""
-        self.wait()
-        self.actor.load_state_dict(self.agent.state_dict())
-        self.copied_at = updates_done
-        self.job = self.thread.submit(self._collect, steps)
+    def open(self, actor: Actor, seeds: Seeds) -> bool:
+        """Also start the thread, with a copy of the agent."""
+        restored = super().open(actor, seeds)
+        self.worker = _Worker(actor.copy())
+        self.copied_at = None
+        self.stopping = False
+        return restored
 
-    def wait(self) -> None:
-        """Raises whatever the collection raised."""
-        job, self.job = self.job, None
-        if job is not None:
-            job.result()
+    def collect(self, actor: Actor, steps: int) -> Iterator[Experience]:
+        """The steps that the thread took, and then any more that are wanted."""
+        self._wait()
+        return super().collect(actor, steps)
 
-    def next_record(self) -> Record:
-        self.wait()
-        return self.ready.popleft() if self.ready else self.collector.step(self.agent)
+    def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
+        """Have the thread collect until `steps` vector steps are ready, with the agent's present weights."""
+        assert self.worker is not None
+        self._wait()
+        self.lag = 0 if self.copied_at is None else progress.updates_done - self.copied_at
+        self.copied_at = progress.updates_done
+        self.worker.actor.module.load_state_dict(actor.module.state_dict())
+        self.worker.queue.follow_caller()
+        self.worker.job = self.worker.thread.submit(self._fill, self.worker, steps)
+
+    def state_dict(self) -> State | None:
+        """The open episodes and the steps that are ready, once the thread has ended its round."""
+        self._wait()
+        return super().state_dict()
 
     def close(self) -> None:
+        """Stop the thread after its present step."""
         self.stopping = True
-        self.thread.shutdown()
+        if self.worker is not None:
+            self.worker.thread.shutdown()
+        try:
+            super().close()
+        finally:
+            self.worker = None
 
-    def _collect(self, steps: int) -> None:
-        with inference(self.actor):
+    def _wait(self) -> None:
+        """Raises whatever the collection raised."""
+        if self.worker is None or self.worker.job is None:
+            return
+        job = self.worker.job
+        self.worker.job = None
+        job.result()
+        self.worker.queue.lead_caller()
+
+    def _fill(self, worker: "_Worker", steps: int) -> None:
+        with worker.queue.entered(), worker.actor.inference():
             while len(self.ready) < steps and not self.stopping:
-                self.ready.append(self.collector.step(self.actor))
+                self.ready.append(self.step(worker.actor))
+
+
+class _Worker:
+    def __init__(self, actor: Actor) -> None:
+        self.actor = actor
+        self.queue = _DeviceQueue(actor.device)
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="collector")
+        self.job: Future[None] | None = None
+
+
+@runtime_checkable
+class _HasStreams(Protocol):
+    """The module of a device such as `torch.cuda`. Those of the CPU and of Apple's GPUs lack some of this."""
+
+    def Stream(self, device: torch.device) -> torch.Stream: ...
+    def current_stream(self, device: torch.device) -> torch.Stream: ...
+    def stream(self, stream: torch.Stream) -> AbstractContextManager[None]: ...
+    def device(self, device: torch.device) -> AbstractContextManager[None]: ...
+
+
+class _DeviceQueue:
+    """The thread's own stream, so that reading an action back does not wait for the queued updates."""
+
+    def __init__(self, device: torch.device) -> None:
+        module: object = torch.get_device_module(device)
+        self.device = device
+        self.own = (module, module.Stream(device)) if isinstance(module, _HasStreams) else None
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        if self.own is None:
+            yield
+            return
+        module, stream = self.own
+        with module.device(self.device), module.stream(stream):  # A new thread starts on device 0.
+            yield
+
+    def follow_caller(self) -> None:
+        if self.own is not None:
+            module, stream = self.own
+            stream.wait_stream(module.current_stream(self.device))
+
+    def lead_caller(self) -> None:
+        if self.own is not None:
+            module, stream = self.own
+            module.current_stream(self.device).wait_stream(stream)

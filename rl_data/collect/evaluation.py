@@ -1,65 +1,87 @@
 """Greedy episodes on environments of their own."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from rl_data.boundary import ends
-from rl_data.collect import acting
-from rl_data.collect.envs import Stepper
+from rl_data.collect import seeds as generators
+from rl_data.protocols import Actor, Envs, Episodes
 
 MAX_EPISODE_STEPS = 30_000
+SUCCESS_KEYS = ("is_success", "success")
 
 
-def evaluate(
-    agent: Any,
-    stepper: Stepper,
+def play(
+    actor: Actor,
+    envs: Envs,
     episodes: int,
     seeds: list[int],
     max_steps: int = MAX_EPISODE_STEPS,
     on_step: Callable[[], None] | None = None,
-) -> list[float]:
-    """The episodes' returns. The global random generators are left as they were.
+) -> Episodes:
+    """Play `episodes` greedy episodes. The global random generators are left as they were.
 
     Each environment plays a fixed share: taking the first episodes to end would favour short ones.
     """
-    before = acting.random_state(agent.device)
-    acting.seed_globals(seeds[0], agent.device)
+    left = episodes // envs.num_envs + (np.arange(envs.num_envs) < episodes % envs.num_envs)
+    played = Episodes([], [], [])
+    before = generators.random_state(actor.device)
+    generators.seed_globals(seeds[0])
     try:
-        with acting.inference(agent):
-            return _play(agent, stepper, episodes, seeds, max_steps, on_step)
+        with actor.inference():
+            while left.any():
+                envs.reset([(seed + len(played.returns)) % 2**31 for seed in seeds])
+                _play_from_reset(actor, envs, left, played, max_steps, on_step)
     finally:
-        acting.set_random_state(before, agent.device)
+        generators.set_random_state(before, actor.device)
+    return played
 
 
-def _play(
-    agent: Any, stepper: Stepper, episodes: int, seeds: list[int], max_steps: int, on_step: Callable[[], None] | None
-) -> list[float]:
-    envs = stepper.num_envs
-    left = episodes // envs + (np.arange(envs) < episodes % envs)
-    returns: list[float] = []
-    while left.any():
-        stepper.reset([(seed + len(returns)) % 2**31 for seed in seeds])
-        state = acting.initial_state(agent, envs)
-        totals, lengths, playing = np.zeros(envs), np.zeros(envs), left > 0
-        while playing.any():
-            if on_step:
-                on_step()
-            result, state = acting.act(agent, stepper, state, explore=False)
-            outcome = stepper.step(result["action"])
-            totals += outcome.reward if outcome.active is None else outcome.reward * outcome.active
-            lengths += 1 if outcome.active is None else outcome.active
-            ended = ends(outcome.terminated, outcome.truncated)
-            state = acting.restart(agent, state, ended, outcome.active)
-            over = playing & (ended | (lengths >= max_steps))
-            if over.any():
-                returns += totals[over].tolist()
-                left -= over
-                # An episode that did not end by itself needs the next full reset.
-                playing &= (left > 0) & (ended | ~over)
-                totals[over] = lengths[over] = 0
-                if (over > ended).any():
-                    warnings.warn(f"An evaluation episode was cut off after {max_steps:,} steps.", stacklevel=1)
-    return returns
+def summary(parts: Iterable[Episodes]) -> dict[str, float]:
+    """The mean return, its spread, the mean length and, if any episode reported it, the success rate."""
+    returns, lengths, successes = (np.concatenate(column) for column in zip(*parts, strict=True))
+    found = {
+        "return": returns.mean(),
+        "return_std": returns.std(),
+        "return_min": returns.min(),
+        "return_max": returns.max(),
+        "length": lengths.mean(),
+    }
+    if len(successes):
+        found["success_rate"] = successes.sum() / len(returns)  # An episode that says nothing did not succeed.
+    return {name: float(value) for name, value in found.items()}
+
+
+def _play_from_reset(
+    actor: Actor, envs: Envs, left: np.ndarray, played: Episodes, max_steps: int, on_step: Callable[[], None] | None
+) -> None:
+    """Go on until each environment has played its episodes `left`, or was cut off and needs a reset."""
+    state = actor.initial_state(envs.num_envs)
+    totals = np.zeros(envs.num_envs)
+    lengths = np.zeros(envs.num_envs, np.int64)
+    playing = left > 0
+    while playing.any():
+        if on_step:
+            on_step()
+        decision = actor.act(envs.obs, state, explore=False)
+        outcome = envs.step(decision.action)
+        active = np.ones(envs.num_envs, bool) if outcome.active is None else outcome.active
+        totals += outcome.reward * active
+        lengths += active
+        ended = ends(outcome.terminated, outcome.truncated)
+        state = actor.restart(decision.state, ended | ~active)
+        over = playing & (ended | (lengths >= max_steps))
+        if not over.any():
+            continue
+        played.returns.extend(totals[over].tolist())
+        played.lengths.extend(lengths[over].tolist())
+        if reported := [outcome.info[key][over] for key in SUCCESS_KEYS if key in outcome.info]:
+            played.successes.extend(reported[0].astype(bool).tolist())
+        if (over & ~ended).any():
+            warnings.warn(f"An evaluation episode was cut off after {max_steps:,} steps.", stacklevel=1)
+        left -= over
+        playing &= (left > 0) & (ended | ~over)
+        totals[over] = 0
+        lengths[over] = 0

@@ -1,6 +1,11 @@
-"""Independent seeds for every rank, purpose and environment."""
+"""Independent seeds for every rank, purpose and environment, and the global random generators."""
+
+import random
 
 import numpy as np
+import torch
+
+from rl_data.protocols import State
 
 TRAIN, EVALUATION, FINAL_EVALUATION, BUFFER, EXPLORATION = range(5)
 
@@ -11,4 +16,33 @@ def derive(seed: int, rank: int, purpose: int, *key: int) -> int:
 
 
 def for_envs(num_envs: int, seed: int, rank: int, purpose: int, env_steps: int) -> list[int]:
+    """A seed for each environment."""
     return [derive(seed, rank, purpose, number, env_steps) for number in range(num_envs)]
+
+
+def seed_globals(seed: int) -> None:
+    """Seed Python, NumPy and torch, on every device."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def random_state(device: torch.device) -> State:
+    """The states of the generators of Python, NumPy, torch and `device`."""
+    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "device_type": device.type,
+        "device": own,
+    }
+
+
+def set_random_state(state: State, device: torch.device) -> None:
+    """The inverse of `random_state`. The state of another type of device is left out."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+    if state["device"] is not None and state["device_type"] == device.type:
+        torch.get_device_module(device).set_rng_state(state["device"].cpu(), device)

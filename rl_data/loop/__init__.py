@@ -1,1 +1,1 @@
-"""The parts of `RLDataModule` that deal with Lightning, ranks and time."""
+"""The loop: collect a round of steps, then serve its batches. It knows nothing of Lightning."""

@@ -1,65 +1,151 @@
-"""Gathers metrics over all ranks, and hands them to the Trainer's loggers and callbacks."""
+"""What a run logs: gathered cheaply as it goes, and reported over all ranks about a hundred times."""
 
 import math
-from typing import Any
+import warnings
+from collections.abc import Callable
+from time import perf_counter
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from rl_data.collect.statistics import COLUMNS, EpisodeStatistics
+from rl_data.collect.stopwatch import Stopwatch
+from rl_data.loop.averages import Averages, pooled, scalar
 from rl_data.loop.ranks import Ranks
-from rl_data.settings import RunError
+from rl_data.loop.schedule import Schedule
+from rl_data.protocols import Outputs, State
+from rl_data.settings import RunError, suggestion
 
-_EPISODE_METRICS = ("train/return", "train/length", "train/discounted_return")
+Report = dict[str, float]
 
 
 class Metrics:
-    """`self.log` costs about a millisecond a key, so this keeps the last batch's outputs and reports rarely."""
+    """`latest` holds the newest value of every metric.
 
-    def __init__(self) -> None:
-        self.latest: dict[str, float] = {}
-        self.outputs: dict[str, Any] = {}
-        self.logged: dict[str, Any] = {}
-        self.losses: list[Tensor] = []
-        self.evaluations = 0
+    Args:
+        evaluate: plays the evaluation episodes, and gives their `return` and other figures.
+        publish: takes each report.
+    """
 
-    def observe(self, outputs: dict[str, Any], updates_done: int) -> None:
-        self.outputs = outputs
-        if isinstance(loss := outputs.get("loss"), Tensor):
-            self.losses.append(loss.detach())
-            if loss.is_cpu:  # On a GPU, looking would wait, so that happens once a round.
-                self.check_losses(updates_done)
-
-    def check_losses(self, updates_done: int) -> None:
-        if self.losses:
-            total = self.losses[0] if len(self.losses) == 1 else torch.stack(self.losses)
-            if not math.isfinite(total.sum() if total.ndim else total):
-                raise RunError(
-                    f"the loss is NaN or infinite at or shortly before update {updates_done:,}. The run stops, and no "
-                    "checkpoint is replaced. A lower learning rate often helps"
-                )
-            self.losses = []
-
-    def report(
-        self, trainer: Any, ranks: Ranks, step: int, episodes: list[list[float]], known: dict[str, float]
+    def __init__(
+        self,
+        schedule: Schedule,
+        ranks: Ranks,
+        episodes: EpisodeStatistics,
+        stopwatch: Stopwatch,
+        evaluate: Callable[[], Report],
+        publish: Callable[[Report], None],
     ) -> None:
-        scalars = {
-            f"train/{key}": float(value.detach() if isinstance(value, Tensor) else value)
-            for key, value in (self.logged | self.outputs).items()
-            if key != "priority" and (isinstance(value, float) or (isinstance(value, Tensor) and value.ndim == 0))
-        }
-        gathered = ranks.gather((episodes, scalars))
-        metrics = dict(known)
-        if episodes := [episode for found, _ in gathered for episode in found]:
-            metrics |= zip(_EPISODE_METRICS, np.mean(episodes, 0).tolist(), strict=True)
-        for key, own in scalars.items():
-            metrics[key] = sum(found.get(key, own) for _, found in gathered) / ranks.count
-        self.evaluations += "eval/return" in known
-        self.publish(trainer, metrics)
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=step)
-            logger.save()
+        self.schedule = schedule
+        self.ranks = ranks
+        self.episodes = episodes
+        self.stopwatch = stopwatch
+        self.evaluate = evaluate
+        self.publish = publish
+        self.latest: Report = {}
+        self.evaluations = 0
+        self.lag: int | None = None
+        self.averages = Averages()
+        self.unchecked_loss: float | Tensor = 0.0
+        self.unused_keys: set[str] = set()
+        self.seconds = 0.0  # The run's wall time at the `perf_counter` reading `timed_at`.
+        self.timed_at: float | None = None
+        self.timed_steps = 0
 
-    def publish(self, trainer: Any, metrics: dict[str, float]) -> None:
-        self.latest |= metrics
-        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
+    def start(self) -> None:
+        """Start the clock."""
+        self.timed_at = perf_counter()
+        self.timed_steps = self.schedule.env_steps
+
+    def observe(self, outputs: Outputs) -> None:
+        """Count the scalars among `outputs` towards their means."""
+        for key, value in outputs.items():
+            if key == "priority":
+                continue
+            number = scalar(value)
+            if number is None:
+                self._note_unused(key, value)
+                continue
+            self.averages.add(key, number)
+            if key == "loss":
+                self.unchecked_loss = self.unchecked_loss + number
+        if isinstance(self.unchecked_loss, float):
+            self.check_loss()
+
+    def check_loss(self) -> None:
+        """Stop a run whose loss has not been finite."""
+        if not math.isfinite(self.unchecked_loss):
+            raise RunError(
+                f"the loss is NaN or infinite at or shortly before update {self.schedule.updates_done:,}. The run "
+                "stops, and no checkpoint is replaced. A lower learning rate often helps"
+            )
+        self.unchecked_loss = 0.0
+
+    def report(self, evaluate: bool) -> None:
+        """Publish a report if one is due, or with an evaluation. All ranks must call."""
+        schedule = self.schedule
+        if not (evaluate or schedule.report_due):
+            return
+        schedule.position.reported_at = schedule.clock
+        report: Report = {"env_steps": schedule.env_steps, "updates": schedule.updates_done}
+        if evaluate:
+            schedule.position.evaluated_at = schedule.clock
+            started = perf_counter()
+            report |= _under("eval", self.evaluate())
+            self.stopwatch.add("evaluation", started)
+            self.evaluations += 1
+        report |= _under("train", self._training())
+        report |= _under("time", self._timing())
+        self.latest |= report
+        self.publish(report)
+
+    def state_dict(self) -> State:
+        """What the next report builds on."""
+        running = 0.0 if self.timed_at is None else perf_counter() - self.timed_at
+        return {
+            "latest": dict(self.latest),
+            "episodes": self.episodes.state_dict(),
+            "averages": self.averages.state_dict(),
+            "seconds": self.seconds + running,
+            "parts": dict(self.stopwatch.seconds),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """The inverse of `state_dict`."""
+        self.latest = dict(state["latest"])
+        self.episodes.load_state_dict(state["episodes"])
+        self.averages.load_state_dict(state["averages"])
+        self.unchecked_loss = 0.0
+        self.seconds = state["seconds"]
+        self.timed_at = None
+        self.stopwatch.seconds |= state["parts"]
+
+    def _training(self) -> Report:
+        gathered = self.ranks.gather((list(self.episodes.recent), self.averages.state_dict()))
+        self.averages = Averages()
+        report: Report = {} if self.lag is None else {"policy_lag": self.lag}
+        if episodes := [episode for recent, _ in gathered for episode in recent]:
+            report |= zip(COLUMNS, np.mean(episodes, 0).tolist(), strict=True)
+        return report | pooled([averages for _, averages in gathered])
+
+    def _timing(self) -> Report:
+        assert self.timed_at is not None
+        elapsed = perf_counter() - self.timed_at
+        steps = self.schedule.env_steps - self.timed_steps
+        self.seconds += elapsed
+        self.start()
+        return {"seconds": self.seconds, "steps_per_second": steps / elapsed, **self.stopwatch.seconds}
+
+    def _note_unused(self, key: str, value: object) -> None:
+        if key in self.unused_keys or not isinstance(value, (Tensor, np.ndarray)):
+            return
+        self.unused_keys.add(key)
+        warnings.warn(
+            f"training_step returned {key!r} with shape {list(value.shape)}, which rl_data neither uses nor logs."
+            f"{suggestion(key, ['priority', 'loss'])} It takes each row's error from 'priority', and logs scalars.",
+            stacklevel=1,
+        )
+
+
+def _under(group: str, report: Report) -> Report:
+    return {f"{group}/{name}": value for name, value in report.items()}

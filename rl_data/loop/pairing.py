@@ -1,11 +1,12 @@
 """Refuses a buffer, estimator and agent that do not belong together, before the first step."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Protocol, runtime_checkable
 
 from rl_data.buffers.base import Buffer
-from rl_data.returns import MonteCarlo, NStep
-from rl_data.returns.critic import has
-from rl_data.returns.transforms import ON_POLICY
+from rl_data.buffers.sequence import SequenceBuffer
+from rl_data.protocols import Actor
+from rl_data.returns import Estimator
 from rl_data.settings import SettingError
 
 PAIRINGS = """These work together:
@@ -13,57 +14,78 @@ PAIRINGS = """These work together:
   buffer=sequence  estimator=nstep|td_lambda|retrace|vtrace          agent=r2d2
   buffer=rollout   estimator=gae|monte_carlo|nstep|td_lambda|vtrace  agent=ppo|a2c|reinforce
   buffer=episode   estimator=monte_carlo|nstep|td_lambda|gae|vtrace  agent=reinforce|ppo|a2c"""
+_FAMILIES = ({"nstep", "sequence"}, {"rollout", "episode"})
 
 
-def check_estimator(buffer: Any, estimator: Any) -> None:
+@runtime_checkable
+class _Specialised(Protocol):
+    learns_from: tuple[str, ...] | None  # the kinds of buffer; None: any
+
+
+@runtime_checkable
+class _MayCorrectLag(Protocol):
+    corrects_lag: bool
+
+
+def refuse(reason: str | None) -> None:
+    """Raise a `SettingError` that lists what does work, if there is a `reason`."""
+    if reason:
+        raise SettingError(f"{reason}. {PAIRINGS}")
+
+
+def check_estimator(buffer: object, estimator: object) -> None:
+    """Refuse what is no buffer or no estimator, and a buffer that cannot serve the estimator."""
     if not isinstance(buffer, Buffer):
         raise SettingError(f"buffer must be one of rl_data's four buffers, or a subclass; got {buffer!r}")
-    if not (callable(estimator) and hasattr(estimator, "horizon") and hasattr(estimator, "needs")):
+    if not isinstance(estimator, Estimator):
         raise SettingError(f"estimator must be callable, with `horizon` and `needs`; got {estimator!r}")
-    if reason := buffer.refusal(estimator):
-        raise SettingError(f"{reason}. {PAIRINGS}")
+    refuse(buffer.refusal(estimator))
 
 
-def check_kind(buffer: Any, agent_class: Any) -> None:
-    """What shows before the agent is built: replay against on-policy."""
-    learns_from = getattr(agent_class, "learns_from", None)
-    if learns_from and buffer.on_policy != any(kind in ON_POLICY for kind in learns_from):
-        raise SettingError(f"{_wrong_buffer(agent_class, buffer)}. {PAIRINGS}")
+def check_kind(buffer: Buffer, agent_class: type) -> None:
+    """Refuse what shows before the agent is built: replay against on-policy."""
+    kinds = _learns_from(agent_class)
+    if kinds and not any(buffer.kind in family and family & {*kinds} for family in _FAMILIES):
+        refuse(_wrong_buffer(agent_class, kinds, buffer))
 
 
-def check_agent(buffer: Any, estimator: Any, agent: Any, background: bool) -> None:
-    if reason := _refusal(buffer, estimator, agent, background):
-        raise SettingError(f"{reason}. {PAIRINGS}")
-
-
-def _wrong_buffer(kind: Any, buffer: Any) -> str:
-    return f"{kind.__name__} learns from buffer={' or buffer='.join(kind.learns_from)}, not from buffer={buffer.kind}"
-
-
-def _refusal(buffer: Any, estimator: Any, agent: Any, background: bool) -> str | None:
-    name, estimator_name = type(agent).__name__, type(estimator).__name__
-    if not has(agent, "act"):
+def agent_refusal(actor: Actor, buffer: Buffer) -> str | None:
+    """Why the agent cannot act, or cannot learn from the buffer's batches, if so."""
+    name = type(actor.module).__name__
+    if not actor.has("act"):
         return f"{name} has no act(obs, state, explore), which the collector needs"
-    recurrent = has(agent, "initial_state") and agent.initial_state(1) is not None
-    learns_from = getattr(agent, "learns_from", None)
+    recurrent = actor.initial_state(1) is not None
     if recurrent and not buffer.sequential:
         return f"{name} is recurrent, so it needs buffer=sequence, or an on-policy buffer with buffer.length"
-    if learns_from and buffer.sequential and not recurrent:
+    kinds = _learns_from(actor.module)
+    if not kinds:
+        return None
+    if buffer.sequential and not recurrent:
         return f"{name} is feed-forward, but the buffer serves sequences: use agent=r2d2, or ppo with agent.memory"
-    if learns_from and buffer.kind not in learns_from:
-        return _wrong_buffer(type(agent), buffer)
-    if learns_from and getattr(buffer, "cross_episodes", False):
+    if buffer.kind not in kinds:
+        return _wrong_buffer(type(actor.module), kinds, buffer)
+    if isinstance(buffer, SequenceBuffer) and buffer.cross_episodes:
         return f"{name} cannot unroll across episodes: buffer.cross_episodes is for your own world model"
-    needs = list(estimator.needs)
-    bootstraps = isinstance(estimator, NStep) or (isinstance(estimator, MonteCarlo) and buffer.kind == "rollout")
-    if buffer.on_policy and bootstraps and "evaluate" not in needs:
-        needs.append("value")
-    for method in needs:
-        if method == "value" and recurrent and (has(agent, "evaluate") or not buffer.on_policy):
-            method = "evaluate"
-        if not has(agent, method):
-            return f"{name} has no {method}(), which {estimator_name} needs on buffer={buffer.kind}"
-    corrected = any(getattr(part, "corrects_lag", False) for part in (estimator, agent))
-    if background and buffer.on_policy and not corrected:
-        return f"background collection acts with older weights, and {name} needs estimator=vtrace for that"
     return None
+
+
+def missing_method(actor: Actor, needs: Iterable[str], estimator: Estimator, buffer: Buffer) -> str | None:
+    """Which of the methods that `estimator` `needs` the agent lacks, as a sentence."""
+    for method in needs:
+        if not actor.has(method):
+            name = type(actor.module).__name__
+            return f"{name} has no {method}(), which {type(estimator).__name__} needs on buffer={buffer.kind}"
+    return None
+
+
+def corrects_lag(part: object) -> bool:
+    """Whether an estimator or an agent allows for steps that older weights took."""
+    return isinstance(part, _MayCorrectLag) and part.corrects_lag
+
+
+def _learns_from(agent: object) -> tuple[str, ...] | None:
+    return agent.learns_from if isinstance(agent, _Specialised) else None
+
+
+def _wrong_buffer(agent_class: type, kinds: tuple[str, ...], buffer: Buffer) -> str:
+    return f"{agent_class.__name__} learns from buffer={' or buffer='.join(kinds)}, not from buffer={buffer.kind}"

@@ -1,8 +1,11 @@
 """Talk between ranks, over a Gloo group of its own, so that it never queues behind a GPU."""
 
 import tempfile
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,16 +13,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_data import nest
+from rl_data.nest import Nest
+from rl_data.protocols import State
 
 _CHUNK_BYTES = 1 << 24
+_SMALL_BYTES = 1 << 20
+Value = TypeVar("Value")
 
 
 class Ranks:
-    def __init__(self, rank: int = 0, count: int = 1) -> None:
-        self.rank, self.count = rank, count
-        self.group: Any = dist.new_group(backend="gloo") if count > 1 else None
+    """This process among those of the run. It is alone until it joins. All ranks must make the same calls."""
+
+    def __init__(self) -> None:
+        self.rank = 0
+        self.count = 1
+        self.group: dist.ProcessGroup | None = None
+
+    def join(self, rank: int, count: int, timeout: timedelta | None) -> None:
+        """Become `rank` of `count`."""
+        self.rank = rank
+        self.count = count
+        self.group = dist.new_group(backend="gloo", timeout=timeout) if count > 1 else None
 
     def largest(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks."""
         if self.count == 1:
             return list(values)
         shared = torch.tensor(values, dtype=torch.int64)
@@ -27,44 +44,54 @@ class Ranks:
         return shared.tolist()
 
     def all(self, flag: bool) -> bool:
+        """Whether `flag` is set on every rank."""
         return not self.largest(not flag)[0]
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Value) -> list[Value]:
         """Every rank's small `value`, on every rank."""
         gathered = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(gathered, value, self.group)
         return gathered
 
-    def gather_states(self, state: Any, scratch: Path) -> list[Any]:
+    def gather_states(self, state: State, scratch: Path) -> list[State]:
         """Every rank's packed `state`, on rank 0. Tensors stream into a mapped file there, not into memory."""
         if self.count == 1:
             return [state]
-        outlines = self.gather(_map_tensors(lambda tensor: tensor.to("meta"), state))
+        outlines = self.gather(_map_tensors(partial(torch.empty_like, device="meta"), state))
         if self.rank:
-            _map_tensors(lambda tensor: self._transfer(dist.send, tensor.cpu().contiguous(), 0), state)
+            _map_tensors(self._send, state)
             return []
-
-        def receive(outline: Tensor, rank: int) -> Tensor:
-            if outline.nbytes < _CHUNK_BYTES // 16:
-                return self._transfer(dist.recv, torch.empty(outline.shape, dtype=outline.dtype), rank)
-            scratch.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=scratch) as file:
-                for start in range(0, outline.nbytes, _CHUNK_BYTES):  # Written, so a full disk is an OSError.
-                    file.write(bytes(min(_CHUNK_BYTES, outline.nbytes - start)))
-                file.flush()
-                mapped = torch.from_numpy(np.memmap(file, np.uint8, "r+"))
-            return self._transfer(dist.recv, mapped.view(outline.dtype).view(outline.shape), rank)
-
         others = range(1, self.count)
-        return [state, *(_map_tensors(lambda outline, r=rank: receive(outline, r), outlines[rank]) for rank in others)]
+        return [state, *(_map_tensors(partial(self._receive, rank, scratch), outlines[rank]) for rank in others)]
 
-    def _transfer(self, operation: Any, tensor: Tensor, peer: int) -> Tensor:
-        if tensor.numel():
-            for chunk in tensor.view(-1).view(torch.uint8).split(_CHUNK_BYTES):
-                operation(chunk, peer, self.group)
+    def _send(self, tensor: Tensor) -> Tensor:
+        for chunk in _chunks(tensor.contiguous()):
+            dist.send(chunk.cpu(), 0, self.group)
+        return tensor
+
+    def _receive(self, rank: int, scratch: Path, outline: Tensor) -> Tensor:
+        if outline.nbytes < _SMALL_BYTES:
+            tensor = torch.empty(outline.shape, dtype=outline.dtype)
+        else:
+            tensor = _mapped_bytes(outline.nbytes, scratch).view(outline.dtype).view(outline.shape)
+        for chunk in _chunks(tensor):
+            dist.recv(chunk, rank, self.group)
         return tensor
 
 
-def _map_tensors(function: Any, state: Any) -> Any:
+def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(tensor.view(-1).view(torch.uint8), _CHUNK_BYTES) if tensor.numel() else ()
+
+
+def _mapped_bytes(nbytes: int, folder: Path) -> Tensor:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for start in range(0, nbytes, _CHUNK_BYTES):  # Written, so that a full disk is an OSError.
+            file.write(bytes(min(_CHUNK_BYTES, nbytes - start)))
+        file.flush()
+        return torch.from_numpy(np.memmap(file, np.uint8, "r+"))
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], state: Nest) -> Nest:
     return nest.apply(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, state)

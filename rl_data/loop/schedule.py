@@ -1,6 +1,7 @@
 """When to collect, serve, evaluate, report and stop. It counts vector steps, so all ranks agree without talking."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field, replace
 
 REPORTS_PER_RUN = 100
 
@@ -12,20 +13,49 @@ class Position:
     env_steps: int = 0
     updates_done: int = 0
     batches_left: int = 0  # in this round
-    serve_after: int = 0  # replay serves once `env_steps` is above it
+    filling_since: int = 0  # `env_steps` when the buffer was last empty
     evaluated_at: int = 0
     reported_at: int = 0
 
 
 @dataclass
 class Schedule:
+    """A run's plan and its `position`. It is the loop's `Progress`."""
+
     total_steps: int
     offline_updates: int
+    warmup_steps: int
     eval_every: int
+    collect_steps: int
     batches_per_round: int
-    steps_per_round: int  # of one rank
-    position: Position
-    ranks: int = 1
+    envs: int  # of all ranks
+    dev_run: bool = False  # a trial of a few batches, without the warm-up
+    position: Position = field(default_factory=Position)
+
+    @property
+    def env_steps(self) -> int:
+        """Environment steps so far, over all environments and ranks."""
+        return self.position.env_steps
+
+    @property
+    def updates_done(self) -> int:
+        """Batches learned from, on this rank."""
+        return self.position.updates_done
+
+    @property
+    def progress(self) -> float:
+        """From 0 at the run's start to 1 at its end."""
+        return min(self.clock / self.length, 1.0)
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether the run's first `warmup_steps` are still being taken."""
+        return self.env_steps < self.warmup_steps and not self.dev_run
+
+    @property
+    def warm(self) -> bool:
+        """Whether the buffer has been filling for long enough to serve."""
+        return self.dev_run or self.env_steps > self.position.filling_since + self.warmup_steps
 
     @property
     def clock(self) -> int:
@@ -34,38 +64,65 @@ class Schedule:
 
     @property
     def length(self) -> int:
+        """The `clock` at which the run ends."""
         return self.total_steps or self.offline_updates
 
     @property
-    def offline_left(self) -> int:
-        return max(self.offline_updates - self.position.updates_done, 0) if self.position.env_steps == 0 else 0
-
-    @property
     def out_of_rounds(self) -> bool:
+        """Whether the present round is the last."""
         return self.clock >= self.length
 
     @property
+    def finished(self) -> bool:
+        """Whether the last round's last batch is learned from."""
+        return self.out_of_rounds and not self.position.batches_left
+
+    @property
     def evaluation_due(self) -> bool:
+        """Whether the present round ends with an evaluation."""
         return bool(self.eval_every) and self._crossed(self.position.evaluated_at, self.eval_every)
 
     @property
     def report_due(self) -> bool:
-        return self._crossed(self.position.reported_at, max(self.length // REPORTS_PER_RUN, 1))
+        """Whether it is time to log."""
+        return self._crossed(self.position.reported_at, self.length // REPORTS_PER_RUN or 1)
+
+    @property
+    def total_updates(self) -> int:
+        """Batches in the whole run. Fewer are served if rounds grow, as those of whole episodes do."""
+        return self.offline_updates + self._rounds_served() * self.batches_per_round
 
     def offline_round(self) -> int:
-        """As many batches as pass before there is something to report or evaluate."""
-        periods = [max(self.offline_updates // REPORTS_PER_RUN, 1), self.eval_every or self.offline_updates]
-        return min(self.offline_left, *(period - self.position.updates_done % period for period in periods))
+        """As many batches of demonstrations as pass before there is something to report. 0 once acting begins."""
+        if self.env_steps or self.updates_done >= self.offline_updates:
+            return 0
+        periods = [self.offline_updates // REPORTS_PER_RUN or 1, self.eval_every or self.offline_updates]
+        to_next = min(period - self.updates_done % period for period in periods)
+        return min(self.offline_updates - self.updates_done, to_next)
 
-    def longest_epoch(self, warmup_steps: int) -> int:
+    def ends_epoch(self) -> bool:
+        """Whether the batch under way is the last before an evaluation or the run's end."""
+        if self.position.batches_left != 1:
+            return False
+        after = replace(self, position=replace(self.position, updates_done=self.updates_done + 1))
+        return after.evaluation_due or after.out_of_rounds
+
+    def longest_epoch(self) -> int:
         """In batches. Exact where rounds have a fixed length and nothing is evaluated."""
         if not self.total_steps:
             return min(self.offline_updates, self.eval_every or self.offline_updates)
-        per_round = self.steps_per_round * self.ranks
-        rounds = -(-self.total_steps // per_round) - warmup_steps // per_round
+        rounds = self._rounds_served()
         if self.eval_every:
-            rounds = min(rounds, -(-self.eval_every // per_round))
-        return self.offline_updates + max(rounds, 1) * self.batches_per_round
+            rounds = min(rounds, self._rounds_in(self.eval_every))
+        return min(self.offline_updates + max(rounds, 1) * self.batches_per_round, sys.maxsize // 2)
+
+    def _rounds_in(self, steps: int) -> int:
+        return -(-steps // (self.envs * self.collect_steps))
+
+    def _rounds_served(self) -> int:
+        warming = 0 if self.dev_run else self.warmup_steps // (self.envs * self.collect_steps)
+        return max(self._rounds_in(self.total_steps) - warming, 0)
 
     def _crossed(self, since: int, period: int) -> bool:
-        return self.clock > since and (self.clock // period > since // period or self.out_of_rounds)
+        clock = self.clock
+        return clock > since and (clock // period > since // period or clock >= self.length)

@@ -39,6 +39,10 @@ class Stepper:
         self.obs: Nest = None
         self.resetting: np.ndarray | None = None
 
+    @property
+    def action_space(self) -> Any:
+        return self.space
+
     def close(self) -> None:
         close(self.envs)
 

@@ -1,0 +1,91 @@
+"""The one wrapper around the user's LightningModule."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Self, cast
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.moments import ObservationNormalizer
+from rl_data.nest import Nest
+from rl_data.protocols import Acts, Decision, Recurrent
+
+
+class ModuleActor:
+    """An `Actor`. It moves observations to the agent's device, and what the agent gives to the host."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self.module = module
+        self.normalizers = [part for part in module.modules() if isinstance(part, ObservationNormalizer)]
+        self.normalizes = bool(self.normalizers)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the agent's weights are."""
+        return self.module.device
+
+    def has(self, method: str) -> bool:
+        """Whether the agent has a method. Setting one to None takes it away."""
+        return callable(getattr(self.module, method, None))
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients, and eval mode. Afterwards each submodule has the mode that it had."""
+        modes = [(part, part.training) for part in self.module.modules()]
+        self.module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for part, training in modes:  # Parents come first, and their `train` may have set a child already.
+                if part.training != training:
+                    part.train(training)
+
+    def initial_state(self, num_envs: int) -> Nest:
+        """`[num_envs, ...]` on the agent's device, or None for a feed-forward agent."""
+        if not self.has("initial_state"):
+            return None
+        state = cast(Recurrent, self.module).initial_state(num_envs)
+        return nest.apply(lambda leaf: leaf.detach().to(self.device), state)
+
+    def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
+        """Choose actions for `obs`, `[num_envs, ...]`."""
+        device = self.device
+        # Copies, so that an agent that works in place cannot change what is stored.
+        obs = nest.apply(lambda leaf: nest.to_device(leaf, device), nest.copy(obs))
+        result = cast(Acts, self.module).act(obs, nest.copy(state), explore)
+        given = dict(result) if isinstance(result, Mapping) else {"action": result}
+        if given.get("action") is None or (state is not None and given.get("state") is None):
+            raise ValueError(f"act() must give 'action', and a recurrent agent also 'state'; got {list(given)}")
+        next_state = given.pop("state", None)
+        if state is not None:
+            state = nest.apply(lambda before, after: after.to(before.dtype), state, next_state)
+        extras = nest.apply(_to_host, given)
+        return Decision(extras.pop("action"), extras, state)
+
+    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
+        """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
+        if state is None or not starting.any():
+            return state
+        return nest.where(starting, self.initial_state(len(starting)), state)
+
+    def observe(self, obs: Nest, weight: Tensor) -> None:
+        """Add `obs`, `[N, ...]`, to the agent's normalisers. A 0 in `weight`, `[N]`, leaves a row out."""
+        for normalizer in self.normalizers:
+            normalizer.update(obs, weight)
+
+    def copy(self) -> Self:
+        """An actor with weights of its own, which still sees the Trainer."""
+        module = copy.deepcopy(self.module)
+        module.trainer = self.module.trainer
+        return type(self)(module)
+
+
+def _to_host(leaf: Nest) -> np.ndarray:
+    half = isinstance(leaf, Tensor) and leaf.dtype == torch.float16
+    return nest.to_numpy(leaf.float() if half else leaf).copy()

@@ -1,0 +1,101 @@
+"""The iterable that Lightning draws from, and the callback that tells the loop what came of each batch."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Self
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+
+from rl_data.batch import Batch
+from rl_data.lightning import trainer_settings
+from rl_data.lightning.actor import ModuleActor
+from rl_data.lightning.checkpoint import find_state
+from rl_data.lightning.loggers import show_to_callbacks
+from rl_data.loop.run import Run
+from rl_data.protocols import Actor, State
+
+
+class Loader:
+    """Has a length, or Lightning would prefetch and act with stale weights. Its position lives in the run."""
+
+    def __init__(self, run: Run, trainer: Callable[[], Trainer]) -> None:
+        self.run = run
+        self.trainer = trainer
+        self.actor: Actor | None = None
+
+    def __len__(self) -> int:
+        return self.run.rounds.schedule.longest_epoch()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self.actor is None:  # Only now have all of Lightning's start-up hooks run.
+            self.actor = ModuleActor(self.trainer().lightning_module)
+            self.run.start(self.actor)
+        batch = self.run.rounds.next_batch(self.actor)
+        if batch is not None:
+            return batch
+        self.trainer().should_stop = True
+        schedule = self.run.rounds.schedule
+        if not schedule.updates_done:
+            message = f"total_steps={schedule.total_steps:,} ended within the warm-up: nothing was learned."
+            warnings.warn(message, stacklevel=1)
+        raise StopIteration
+
+    def state_dict(self) -> State:
+        """Empty, but it tells Lightning that a resume in mid-epoch is sound."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """There is nothing to load."""
+
+
+class FitHooks(Callback):
+    """First among the Trainer's callbacks, so that priorities and metrics are in place for all others."""
+
+    def __init__(self, run: Run, own_max_steps: int) -> None:
+        self.rounds = run.rounds
+        self.own_max_steps = own_max_steps
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The optimizers are made, so the run's length has served its purpose."""
+        trainer_settings.set_max_steps(trainer, self.own_max_steps)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: State) -> None:
+        """Lightning looks for a DataModule's state under its class's name, which a subclass or a rename changes."""
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if type(data).__qualname__ not in checkpoint:
+            data.load_state_dict(find_state(checkpoint))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Show callbacks the metrics of a resumed run, and have a user's validation follow each epoch."""
+        show_to_callbacks(trainer, self.rounds.metrics.latest)
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
+            trainer.val_check_batch = math.inf  # Lightning then waits for the last batch, not for a count.
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
+        """Epochs differ in length. Marking the last batch ends one as Lightning would, epoch schedulers included."""
+        if self.rounds.schedule.ends_epoch():
+            trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
+    ) -> None:
+        """Hand over priorities and scalars, and stop after the run's last batch."""
+        self.rounds.finish_batch(outputs if isinstance(outputs, Mapping) else {})
+        if self.rounds.schedule.finished:
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Say so if the Trainer's limit on epochs, which is 1,000 unless set, cut the run short."""
+        schedule = self.rounds.schedule
+        out_of_epochs = trainer.max_epochs not in (None, -1) and trainer.current_epoch >= (trainer.max_epochs or 0)
+        if out_of_epochs and not schedule.finished and not schedule.dev_run:
+            warnings.warn(
+                f"The Trainer's max_epochs={trainer.max_epochs} stopped the run at {schedule.clock:,} of "
+                f"{schedule.length:,}. An epoch is one evaluation interval: set max_epochs=-1 to reach total_steps.",
+                stacklevel=1,
+            )
