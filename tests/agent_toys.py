@@ -4,7 +4,7 @@ import lightning as L
 import torch
 
 from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer, SequenceBuffer
-from rl_data.agents import DQN, R2D2, SAC
+from rl_data.agents import DQN, PPO, R2D2, SAC
 
 
 def build(kind, steps=64, passes=2, **options):
@@ -26,3 +26,15 @@ def weights(module):
 
 class Manual(DQN):
     automatic_optimization = False
+
+
+class KlOnOneRank(PPO):
+    """Only rank 1 sees a large KL, at its second batch. Each rank leaves its weights and Adam's count in `folder`."""
+
+    def loss(self, batch):
+        spike = self.global_rank == 1 and self.data.updates_done == 1
+        return super().loss(batch) | {"approx_kl": torch.tensor(float(spike))}
+
+    def on_train_end(self):
+        steps = next(iter(self.trainer.optimizers[0].state.values()))["step"]
+        torch.save({"weights": weights(self), "steps": steps}, self.folder / f"{self.global_rank}.pt")

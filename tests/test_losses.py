@@ -89,6 +89,7 @@ def test_dqn(double, dueling):
     outputs = agent.loss(batch)
     assert_same_loss(agent, outputs["loss"], mean([w * huber(e) for w, e in zip(batch.weight, errors, strict=True)]))
     torch.testing.assert_close(outputs["priority"].abs(), torch.stack(errors).abs())
+    torch.testing.assert_close(outputs["td_error"], torch.stack(errors).abs().mean())
 
 
 def test_dqfd():
@@ -281,3 +282,32 @@ def test_recurrent_on_policy(name):
             memories = [lstm(weights, f"memories.{k}", batch.obs[t, b], *memories[k]) for k in range(2)]
             inputs[t, b] = memories[0][0], memories[1][0]
     assert_same_loss(agent, agent.loss(batch)["loss"], on_policy_loss(weights, options, objective, batch, inputs))
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_the_diagnostics_of_ppo(padding):
+    """A uniform policy and a value of `obs[0]`, on four rows whose ratios are 1/2, 1, 1.1 and 2."""
+    agent = PPO(OBS, CHOICES, hidden=[], clip=0.2, normalize_advantage=False)
+    agent.actor.layers[0].weight.data.zero_()
+    agent.critic.layers[0].weight.data = torch.tensor([[1.0, 0, 0]])
+    mask = (torch.arange(4 + padding) < 4)[:, None]
+
+    def column(*values):
+        return torch.tensor([*values, *[9.0] * padding])[:, None]
+
+    log_prob = (0.25 / column(0.5, 1, 1.1, 2)).log()
+    batch = sequences(mask, mask, None, next_index=None, log_prob=log_prob, advantage=column(1.0, 1, 1, 1))
+    batch.obs[..., 0], batch.returns = column(1.0, 1, 3, 3), column(0.0, 2, 2, 4)
+    if not padding:
+        flat = {name: getattr(batch, name)[:, 0] for name in ("obs", "action", "returns", "advantage", "log_prob")}
+        batch = Samples(**flat, discount=None, next_obs=None, value=None, extras={})
+    expected = {
+        "loss": -0.95 + 0.5,
+        "policy_loss": -(0.5 + 1 + 1.1 + 1.2) / 4,
+        "value_loss": 1.0,
+        "entropy": math.log(4),
+        "approx_kl": mean([r - 1 - math.log(r) for r in (0.5, 1, 1.1, 2)]),
+        "clip_fraction": 0.5,
+        "explained_variance": 1 - 1 / 2,
+    }
+    assert {name: value.item() for name, value in agent.loss(batch).items()} == pytest.approx(expected, rel=1e-5)

@@ -179,7 +179,8 @@ class Agent(L.LightningModule):
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
         self.data.log_scalars(grad_norm=norm, lr=optimizer.param_groups[0]["lr"])
-        if self.max_grad_norm is not None:
+        # Looking at the norm costs a GPU a wait, and saves a CPU a pass over the gradients.
+        if self.max_grad_norm is not None and (not norm.is_cpu or norm > self.max_grad_norm):
             torch.nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
         if gradient_clip_val:
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)

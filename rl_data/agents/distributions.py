@@ -160,12 +160,17 @@ def epsilon_greedy(
     table = np.empty((len(greedy), 2 + actions), np.float32)
     table[:, 0] = epsilon
     table[:, 1:] = np.random.random((len(greedy), 1 + actions))
-    uploaded = nest.to_device(table, greedy.device)
+    uploaded = nest.cheapest(nest.to_device(table, greedy.device))
+    best = nest.cheapest(greedy)
     chance = uploaded[:, 0]
-    scores = uploaded[:, 2:] if legal is None else uploaded[:, 2:] + legal
-    options = actions if legal is None else legal.sum(1).clamp(min=1)
-    index = torch.where(uploaded[:, 1] < chance, scores.argmax(1), greedy)
-    return index, ((index == greedy) * (1 - chance) + chance / options).log()
+    scores = uploaded[:, 2:]
+    each = chance / actions
+    if legal is not None:
+        allowed = nest.cheapest(legal.float())
+        scores = scores + allowed
+        each = chance / allowed.sum(1).clip(min=1)
+    index = best + (uploaded[:, 1] < chance) * (scores.argmax(1) - best)
+    return nest.as_tensor(index), nest.as_tensor((index == best) * (1 - chance) + each).log()
 
 
 def greedy_evaluation(

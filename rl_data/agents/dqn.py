@@ -134,7 +134,8 @@ class DQN(Agent):
 
     def before_update(self) -> None:
         """Log the exploration rate."""
-        self.data.log_scalars(epsilon=float(np.asarray(self.epsilons(self.data.num_envs)).mean()))
+        epsilon = self.epsilons(self.data.num_envs)
+        self.data.log_scalars(epsilon=epsilon if isinstance(epsilon, float) else float(np.mean(epsilon)))
 
     def loss(self, batch: Transitions) -> Outputs:
         """The loss, each row's TD error `[B]` as its `priority`, and the means of Q and of that error's size."""

@@ -179,7 +179,7 @@ class PPO(Agent):
         if "approx_kl" not in outputs:
             raise SettingError(f"target_kl needs {type(self).__name__}.loss to return approx_kl")
         this_round = self.data.env_steps
-        if self._stopped_round != this_round:
+        if self._stopped_round != this_round or not self.data.updates_done:  # A new run counts its steps anew.
             kl = self.trainer.strategy.reduce(outputs["approx_kl"].clone(), reduce_op="mean")
             self._stopped_round = this_round if kl > self._kl_limit else None
         self.data.log_scalars(skipped=float(self._stopped_round is not None))
