@@ -39,7 +39,7 @@ env:
   kwargs: {}
   wrappers: []  # each a _target_ with its arguments, or just a dotted name
   vector: sync  # sync, async, or native for the id's own vector class
-  autoreset: next_step  # next_step, same_step or disabled; all three give the same steps
+  autoreset: null  # next_step, same_step or disabled, for a ready vector environment that declares none
   info_keys: []  # stored, and served in batch.extras
   life_key: null  # when this info entry falls, the return ends but the logged episode goes on
   action_mask: false  # move the environment's action mask into the observation

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rl_data.buffers.prioritized import Prioritized as Prioritized
     from rl_data.buffers.sequence import SequenceBuffer as SequenceBuffer
     from rl_data.cli.saved import load_agent as load_agent
+    from rl_data.collect.envs.check import check_env as check_env
     from rl_data.collect.wrappers import ActionMask as ActionMask
     from rl_data.collect.wrappers import PreviousActionReward as PreviousActionReward
     from rl_data.datamodule import RLDataModule as RLDataModule
@@ -35,6 +36,7 @@ _EXPORTS = {
     "buffers.prioritized": ["Prioritized"],
     "buffers.sequence": ["SequenceBuffer"],
     "cli.saved": ["load_agent"],
+    "collect.envs.check": ["check_env"],
     "collect.wrappers": ["ActionMask", "PreviousActionReward"],
     "datamodule": ["RLDataModule"],
     "datasets": ["export_minari", "load_minari"],

@@ -19,6 +19,10 @@ def main() -> None:
             from rl_data.cli.saved import eval_command
 
             eval_command(sys.argv[2:])
+        elif sys.argv[1:2] == ["check"]:
+            from rl_data.cli.check import check_command
+
+            check_command(sys.argv[2:])
         elif sys.argv[1:2] == ["report"]:
             from rl_data.cli.report import report_command
 

@@ -23,7 +23,7 @@ class EnvConfig:
     kwargs: Section = field(default_factory=dict)
     wrappers: list[Any] = field(default_factory=list)
     vector: str = "sync"
-    autoreset: str = "next_step"
+    autoreset: str | None = None
     info_keys: list[str] = field(default_factory=list)
     life_key: str | None = None
     action_mask: bool = False

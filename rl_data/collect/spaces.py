@@ -1,17 +1,22 @@
 """The spaces that the store can hold."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from rl_data import nest
+from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
+if TYPE_CHECKING:
+    from rl_data.storage.store import Store
+
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+ArraySpace: TypeAlias = "spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary"
 
 
-def leaf_spaces(space: Any, path: str = "obs") -> Any:
+def leaf_spaces(space: Space[Any], path: str = "obs") -> Nest:
     """A nest like the space's samples, holding its array spaces."""
     if isinstance(space, spaces.Dict) and space.spaces:
         return {key: leaf_spaces(part, f"{path}.{key}") for key, part in space.spaces.items()}
@@ -25,7 +30,19 @@ def leaf_spaces(space: Any, path: str = "obs") -> Any:
     return space
 
 
-def check(observation_space: Any, action_space: Any) -> None:
+def bounds(space: ArraySpace) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest value of each entry, both allowed, in the space's shape."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, np.int64), np.ones(space.shape, np.int64)
+    size = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    low = np.asarray(space.start, np.int64)
+    return low, low + np.asarray(size, np.int64) - 1
+
+
+def check(observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Refuse spaces whose samples are not arrays, or nests of arrays for observations."""
     leaf_spaces(observation_space)
     if not isinstance(action_space, ARRAY_SPACES):
         raise SettingError(
@@ -33,9 +50,11 @@ def check(observation_space: Any, action_space: Any) -> None:
         )
 
 
-def check_demonstrations(store: Any, observation_space: Any, action_space: Any) -> None:
-    def example(space: Any) -> np.ndarray:
-        return np.empty((0, *space.shape), space.dtype)
+def check_demonstrations(store: "Store", observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Refuse demonstrations that were recorded in other spaces."""
+
+    def example(space: Space[Any]) -> np.ndarray:
+        return np.empty((0, *(space.shape or ())), space.dtype)
 
     store.check_like(nest.apply(example, leaf_spaces(observation_space)), example(action_space), "the demonstrations")
     if isinstance(action_space, spaces.Discrete):
@@ -45,32 +64,46 @@ def check_demonstrations(store: Any, observation_space: Any, action_space: Any) 
                 raise SettingError(f"the demonstrations take action {action}, outside the environment's {action_space}")
 
 
-def to_plain(space: Any) -> dict[str, Any]:
+def to_plain(space: Space[Any]) -> dict[str, Any]:
     """For checkpoints: names, numbers and arrays."""
     if isinstance(space, spaces.Dict):
         return {"class": "Dict", "spaces": [(key, to_plain(part)) for key, part in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
         return {"class": "Tuple", "spaces": [to_plain(part) for part in space.spaces]}
-    kind = next(kind for kind in ARRAY_SPACES if isinstance(space, kind))
-    names = {"Box": ("low", "high"), "Discrete": ("n", "start"), "MultiDiscrete": ("nvec", "start")}
-    plain = {name: getattr(space, name) for name in names.get(kind.__name__, ("n",))}
-    return {"class": kind.__name__, **plain, **({} if kind is spaces.MultiBinary else {"dtype": space.dtype.name})}
+    if isinstance(space, spaces.MultiBinary):
+        return {"class": "MultiBinary", "n": space.n}
+    dtype = np.dtype(space.dtype).name
+    if isinstance(space, spaces.Discrete):
+        return {"class": "Discrete", "n": space.n, "start": space.start, "dtype": dtype}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"class": "MultiDiscrete", "nvec": space.nvec, "start": space.start, "dtype": dtype}
+    assert isinstance(space, spaces.Box), space
+    return {"class": "Box", "low": space.low, "high": space.high, "dtype": dtype}
 
 
-def from_plain(plain: dict[str, Any]) -> Any:
+def from_plain(plain: dict[str, Any]) -> Space[Any]:
+    """The inverse of `to_plain`."""
     if plain["class"] == "Dict":
         return spaces.Dict([(key, from_plain(part)) for key, part in plain["spaces"]])
     if plain["class"] == "Tuple":
         return spaces.Tuple(map(from_plain, plain["spaces"]))
-    kind = {kind.__name__: kind for kind in ARRAY_SPACES}[plain["class"]]
-    return kind(**{name: np.dtype(v) if name == "dtype" else v for name, v in plain.items() if name != "class"})
+    if plain["class"] == "MultiBinary":
+        return spaces.MultiBinary(plain["n"])
+    dtype = np.dtype(plain["dtype"]).type
+    if plain["class"] == "Box":
+        return spaces.Box(plain["low"], plain["high"], dtype=dtype)
+    if plain["class"] == "MultiDiscrete":
+        return spaces.MultiDiscrete(plain["nvec"], dtype, start=plain["start"])
+    if dtype is np.int64:  # Before Gymnasium 1.2.2, Discrete takes no dtype.
+        return spaces.Discrete(plain["n"], start=plain["start"])
+    return spaces.Discrete(plain["n"], start=plain["start"], dtype=dtype)
 
 
-def describe(space: Any) -> str:
+def describe(space: Space[Any]) -> str:
     """Short, and the same in every Gymnasium release."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
     if isinstance(space, spaces.Discrete):
         return f"Discrete({space.n}, start={space.start})"
-    return f"{type(space).__name__}({space.dtype.name} {list(space.shape)})"
+    return f"{type(space).__name__}({np.dtype(space.dtype).name} {list(space.shape or ())})"

@@ -1,72 +1,131 @@
-"""Restores environments without pickling them: by replaying their actions."""
+"""What restores environments without pickling them: their actions, their generators, and checks of the replay."""
 
-import copy
+import math
+import random
+import sys
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from torch import Tensor
 
-# Bounds a log's memory, and the time that a resume spends replaying it.
+from rl_data import nest
+from rl_data.collect.envs.simulators import layers
+from rl_data.protocols import State
+
+# These bound a log's memory, and the time that a resume spends replaying it.
 MAX_ACTIONS = 2_000_000
 MAX_BYTES = 64 << 20
 
+# These bound the time that a fingerprint takes, whatever an environment holds.
+_MAX_DEPTH = 3
+_MAX_VALUES = 1_000
+_MAX_ELEMENTS = 1 << 16
+# Their attributes count, time and record, and no later episode depends on them.
+_BOOKKEEPING = ("gymnasium.wrappers.common", "gymnasium.wrappers.rendering")
+
 
 class ActionLog:
-    """Compact, and empty for good once it outgrows its limit."""
+    """Actions of one `shape` and `dtype`. Once it outgrows its limit it holds nothing, until it is cleared."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any, envs: int = 1) -> None:
-        self.shape, self.dtype = shape, np.dtype(dtype)
-        self.limit = min(MAX_BYTES, MAX_ACTIONS * int(np.prod(shape)) * self.dtype.itemsize // envs)
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.limit = min(MAX_BYTES, MAX_ACTIONS * math.prod(shape) * dtype.itemsize)
         self.data: bytearray | None = bytearray()
 
-    def append(self, action: Any) -> None:
+    def clear(self) -> None:
+        """Start again."""
+        self.data = bytearray()
+
+    def append(self, action: object) -> None:
+        """Add one action."""
         if self.data is not None:
             self.data += np.asarray(action, self.dtype).tobytes()
             if len(self.data) > self.limit:
                 self.data = None
 
     def actions(self) -> np.ndarray | None:
-        return None if self.data is None else np.frombuffer(bytearray(self.data), self.dtype).reshape(-1, *self.shape)
+        """A copy, `[steps, *shape]`, or None past the limit."""
+        if self.data is None:
+            return None
+        return np.frombuffer(self.data.copy(), self.dtype).reshape(-1, *self.shape)
+
+    def load(self, actions: np.ndarray | None) -> None:
+        """The inverse of `actions`."""
+        self.data = None if actions is None else bytearray(actions.tobytes())
 
 
-class Journaled(gym.Wrapper):
-    """Keeps the generator's state from the episode's start, and the actions since."""
+def generator_state(generator: object) -> State:
+    """The state of an environment's `np_random`. Empty for other kinds than NumPy's two."""
+    if isinstance(generator, np.random.Generator):
+        return dict(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return dict(generator.get_state(legacy=False))
+    return {}
 
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        self.log = ActionLog(env.action_space.shape or (), env.action_space.dtype)
-        self.first_seed: int | None = None
-        self.generator: Any = None
-        self.episode_to_replay: dict[str, Any] | None = None
 
-    def step(self, action: Any) -> Any:
-        self.log.append(action)
-        result = self.env.step(action)
-        # Gymnasium does not copy a last observation, and the reset may reuse its array.
-        return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
+def set_generator_state(generator: object, state: Any) -> None:
+    """The inverse of `generator_state`. Another kind of generator is left alone, for the replay's check to notice."""
+    if generator_state(generator).get("bit_generator") != state.get("bit_generator"):
+        return
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        if self.episode_to_replay is not None:
-            return self._replay()
-        self.log.data = bytearray()
-        if seed is None:
-            self.generator = self.np_random.bit_generator.state
-        else:
-            self.first_seed, self.generator = seed, None
-        return self.env.reset(seed=seed, options=options or None)
 
-    def saved_episode(self) -> dict[str, Any]:
-        return {"seed": self.first_seed, "generator": self.generator, "actions": self.log.actions()}
+def fingerprints(env: gym.Env[Any, Any]) -> dict[str, int]:
+    """A checksum of the numbers in each attribute of `env` and its wrappers, by "Class.attribute".
 
-    def _replay(self) -> Any:
-        episode: Any = self.episode_to_replay
-        self.episode_to_replay = None
-        obs, info = self.reset(seed=episode["seed"])
-        if episode["generator"] is not None:
-            self.np_random.bit_generator.state = episode["generator"]
-            obs, info = self.reset()
-        for action in episode["actions"]:
-            obs, _, terminated, truncated, info = self.step(action)
-            if terminated or truncated:
-                break
-        return obs, info
+    One that differs after an episode's replay is state that outlives episodes, such as a running mean.
+    """
+    checksums: dict[str, int] = {}
+    for layer in layers(env):
+        if type(layer).__module__ in _BOOKKEEPING:
+            continue
+        for attribute, value in vars(layer).items():
+            name = f"{type(layer).__name__}.{attribute}"
+            for data in islice(_contents(value, _MAX_DEPTH), _MAX_VALUES):
+                if data:
+                    checksums[name] = zlib.crc32(data, checksums.get(name, 0))
+    return checksums
+
+
+def _contents(value: object, depth: int) -> Iterator[bytes]:
+    """The numbers inside `value`. Anything else gives empty bytes, so that the caller's limit counts it too."""
+    yield _own_bytes(value)
+    if depth:
+        for part in _parts(value):
+            yield from _contents(part, depth - 1)
+
+
+def _own_bytes(value: object) -> bytes:
+    if isinstance(value, (int, float, np.number, np.bool_)):
+        return str(value).encode()
+    if isinstance(value, (np.ndarray, Tensor)) and math.prod(value.shape) <= _MAX_ELEMENTS:
+        array = nest.to_numpy(value)
+        return b"" if array.dtype.hasobject else array.tobytes()
+    if isinstance(value, (dict, list, deque, set)):
+        return str(len(value)).encode()
+    return b""
+
+
+def _parts(value: object) -> Iterator[object]:
+    if isinstance(value, (gym.Env, gym.Space)) or callable(value):
+        return
+    if isinstance(value, Mapping):
+        yield from value.values()
+    elif isinstance(value, (list, tuple, deque)):
+        yield from value
+    elif isinstance(value, (np.random.Generator, np.random.RandomState)):
+        yield from generator_state(value).values()
+    elif type(value) is random.Random:
+        yield np.array(value.getstate()[1])
+    elif isinstance(value, SimpleNamespace) or type(value).__module__.partition(".")[0] not in sys.stdlib_module_names:
+        yield from getattr(value, "__dict__", {}).values()

@@ -8,26 +8,42 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_data.collect import spaces
-from rl_data.collect.envs.journal import Journaled
-from rl_data.settings import SettingError, choice, require, suggestion
+from rl_data.collect.envs.intake import OLD_API
+from rl_data.collect.envs.lane import Env, Lane
+from rl_data.collect.envs.simulators import AUTORESET, Vector
+from rl_data.collect.envs.tenancy import is_held
+from rl_data.settings import SettingError, choice, count, require, suggestion
 
-_AUTORESET = {mode.name.lower(): mode for mode in AutoresetMode}
+MAX_ENVS = 1_000_000
+MAX_WORKERS = 1_024
+
+Wrap = Callable[[Any], Any]
 
 
 @dataclass
 class EnvRecipe:
-    """`source` is a Gymnasium id, or a function that returns an `Env` or a `VectorEnv`."""
+    """How to build environments.
+
+    Attributes:
+        source: a Gymnasium id, or a function that returns a new `Env` or `VectorEnv`.
+        kwargs: the arguments of `source`.
+        wrappers: applied in turn to what `source` returns.
+        vector: `sync`, `async` for a process each, or `native` for the id's own vector class.
+        autoreset: `next_step`, `same_step` or `disabled`. None leaves it to a ready vector environment to declare.
+    """
 
     source: str | Callable[..., Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
-    wrappers: Sequence[Callable[[Any], Any]] = ()
+    wrappers: Sequence[Wrap] = ()
     vector: str = "sync"
-    autoreset: str = "next_step"
+    autoreset: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str) and not callable(self.source):
@@ -35,19 +51,31 @@ class EnvRecipe:
                 f"env must be a Gymnasium id, or a function that returns an environment; got {self.source!r}"
             )
         choice("env.vector", self.vector, ("sync", "async", "native"))
-        choice("env.autoreset", self.autoreset, _AUTORESET)
+        if self.autoreset is not None:
+            choice("env.autoreset", self.autoreset, AUTORESET)
 
     @property
     def name(self) -> str | None:
+        """The Gymnasium id, if `source` is one."""
         return self.source if isinstance(self.source, str) else None
 
-    def build(self, num_envs: int, exact: bool = True, in_process: bool = False) -> VectorEnv:
-        """Unless `exact`, a ready vector environment may have another size."""
+    def build(self, num_envs: int, exact: bool = True, in_process: bool = False) -> Vector:
+        """A vector of `num_envs` environments, to be given to `close` afterwards.
+
+        Args:
+            exact: False lets a ready vector environment have another size.
+            in_process: True starts no workers, even for `vector="async"`.
+        """
+        workers = self.vector == "async" and not in_process
+        num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if workers else MAX_ENVS)
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
         make = partial(_make, source, self.kwargs, self.wrappers)
-        envs = self._native(source, num_envs) if self.vector == "native" else make()
-        if not isinstance(envs, VectorEnv):
-            envs = self._vectorize(envs, make, num_envs, in_process)
+        # A vector class that writes to the metadata it inherits would declare its mode for all other classes too.
+        with patch.dict(VectorEnv.metadata, clear=True):
+            made = self._native(source, num_envs) if self.vector == "native" else make()
+            if isinstance(made, VectorEnv) and made.unwrapped.metadata is VectorEnv.metadata and VectorEnv.metadata:
+                made.unwrapped.metadata = dict(VectorEnv.metadata)
+        envs = made if isinstance(made, VectorEnv) else self._vectorize(made, make, num_envs, workers)
         try:
             spaces.check(envs.single_observation_space, envs.single_action_space)
             if exact and num_envs != envs.num_envs:
@@ -57,31 +85,34 @@ class EnvRecipe:
             raise
         return envs
 
-    def _native(self, spec: Any, num_envs: int) -> VectorEnv:
-        if getattr(spec, "vector_entry_point", None) is None:
+    def _native(self, spec: object, num_envs: int) -> Vector:
+        if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
             raise SettingError(f"env.vector=native needs an id with a vector class, and {self.source} has none")
         envs = gym.make_vec(spec, num_envs, vectorization_mode="vector_entry_point", **self.kwargs)
         for wrap in self.wrappers:
             envs = wrap(envs)
         return envs
 
-    def _vectorize(self, first: Any, make: Callable[[], Any], num_envs: int, in_process: bool) -> VectorEnv:
-        mode = _AUTORESET[self.autoreset]
+    def _vectorize(self, first: Env, make: Callable[[], Any], num_envs: int, workers: bool) -> Vector:
+        mode = AUTORESET[self.autoreset or "next_step"]
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(first.close)
             spaces.check(first.observation_space, first.action_space)
-            if self.vector == "async" and not in_process:
+            if workers:
+                makers = [partial(_in_worker, make, lane) for lane in range(num_envs)]
                 # Spawned, because a fork of a process that has used CUDA or threads can hang.
-                return AsyncVectorEnv([partial(_in_worker, make)] * num_envs, context="spawn", autoreset_mode=mode)
+                return AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode)
             made = [first]
             for _ in range(num_envs - 1):
                 made.append(on_failure.enter_context(contextlib.closing(make())))
-            envs = SyncVectorEnv([partial(Journaled, env) for env in made], autoreset_mode=mode)
+            lanes = [partial(Lane, env, lane) for lane, env in enumerate(made)]
+            envs = SyncVectorEnv(lanes, autoreset_mode=mode)
             on_failure.pop_all()
             return envs
 
 
-def find_spec(env_id: str) -> Any:
+def find_spec(env_id: str) -> EnvSpec:
+    """The registered environment `Name-v0` or `module:Name-v0`. Without a version, the newest."""
     module, _, name = env_id.rpartition(":")
     if module:
         try:
@@ -93,34 +124,43 @@ def find_spec(env_id: str) -> Any:
     if name.startswith("ALE/") or "NoFrameskip" in name:
         require("ale_py", "atari")
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
-    spec = gym.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
+    spec = gym.registry.get(name) or max(versions, key=_version, default=None)
     if spec is None:
         hint = suggestion(name, gym.registry) or " Write module:Name-v0 to import the module that registers it."
         raise SettingError(f"env.id={env_id} is not a registered environment.{hint}")
-    if getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error":  # How Gymnasium lists a retired id.
-        newest = max((other.id for other in gym.registry.values() if other.name == spec.name), key=str)
-        raise SettingError(f"env.id={env_id} is no longer part of Gymnasium. Its newest version is {newest}")
+    if "_raise_mujoco_py_error" in str(spec.entry_point):  # How Gymnasium lists a retired id.
+        newest = max((other for other in gym.registry.values() if other.name == spec.name), key=_version)
+        raise SettingError(f"env.id={env_id} is no longer part of Gymnasium. Its newest version is {newest.id}")
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require("mujoco", "mujoco")
     return spec
 
 
-def method_of(envs: Any, name: str) -> Callable[..., Any] | None:
-    """A method of the first environment, or of a native vector class."""
+def method_of(envs: Vector, name: str) -> Callable[..., Any] | None:
+    """A method of the first environment, or of a native vector class. None if there is no such method."""
     inner = envs.unwrapped
+    method: Callable[..., Any] | None = None
     if isinstance(inner, SyncVectorEnv):
-        return inner.envs[0].get_wrapper_attr(name) if inner.envs[0].has_wrapper_attr(name) else None
-    if isinstance(inner, AsyncVectorEnv):
-        return (lambda *args: inner.call(name, *args)[0]) if inner.call("has_wrapper_attr", name)[0] else None
-    return getattr(inner, name, None)
+        if inner.envs[0].has_wrapper_attr(name):
+            method = inner.envs[0].get_wrapper_attr(name)
+    elif isinstance(inner, AsyncVectorEnv):
+        if inner.call("has_wrapper_attr", name)[0]:
+            method = partial(_call_first, inner, name)
+    else:
+        method = getattr(inner, name, None)
+    return method
 
 
-def close(envs: VectorEnv) -> None:
-    """Close, and leave no worker behind even if one is stuck or dead."""
+def close(envs: Vector) -> None:
+    """Close, and leave no worker behind even if one is stuck or dead. What a stepper still steps stays open."""
     inner = envs.unwrapped
+    if is_held(envs):
+        return
     if not isinstance(inner, AsyncVectorEnv):
-        return envs.close()
+        envs.close()
+        return
     try:
+        # In the middle of a call, Gymnasium's own close would wait for the workers' answers.
         if all(process.is_alive() for process in inner.processes) and inner._state.value == "default":
             envs.close()
     except (EOFError, OSError):
@@ -132,7 +172,15 @@ def close(envs: VectorEnv) -> None:
             process.join()
 
 
-def _make(source: Any, kwargs: dict[str, Any], wrappers: Sequence[Callable[[Any], Any]]) -> Any:
+def _version(spec: EnvSpec) -> int:
+    return spec.version or 0
+
+
+def _call_first(envs: "AsyncVectorEnv[Any, Any]", name: str, *arguments: object) -> object:
+    return envs.call(name, *arguments)[0]
+
+
+def _make(source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any], wrappers: Sequence[Wrap]) -> Env | Vector:
     try:
         env = source(**kwargs) if callable(source) else gym.make(source, **kwargs)
     except gym.error.DependencyNotInstalled as error:
@@ -142,15 +190,17 @@ def _make(source: Any, kwargs: dict[str, Any], wrappers: Sequence[Callable[[Any]
             raise SettingError(f"env.kwargs: {str(error).partition(' was raised')[0]}") from error
         raise
     if not isinstance(env, (gym.Env, VectorEnv)):
-        raise SettingError(f"env must return a gymnasium Env or VectorEnv; got {type(env).__name__}")
+        is_old = any(base.__module__.startswith("gym.") for base in type(env).__mro__)
+        hint = f". {OLD_API}" if is_old else ""
+        raise SettingError(f"env must return a gymnasium Env or VectorEnv; got {type(env).__name__}{hint}")
     for wrap in wrappers:
         env = wrap(env)
     return env
 
 
-def _in_worker(make: Callable[[], Any]) -> Any:
+def _in_worker(make: Callable[[], Any], lane: int) -> Lane:
     # Schedulers and terminals signal the whole group. Workers must outlive the parent's last checkpoint.
     if multiprocessing.current_process().name.startswith("Worker<"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return Journaled(make())
+    return Lane(make(), lane)

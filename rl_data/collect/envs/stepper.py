@@ -1,160 +1,313 @@
-"""One way to step a vector environment, whatever its autoreset mode."""
+"""One way to step a vector environment, whatever its autoreset mode, and the one place that takes in its results."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import sys
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
 from rl_data import nest
 from rl_data.boundary import ends
+from rl_data.collect.envs import intake, simulators
+from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, Columns, Info, Merger
+from rl_data.collect.envs.intake import Actions, EnvError, Intake
 from rl_data.collect.envs.journal import ActionLog
 from rl_data.collect.envs.recipe import EnvRecipe, close
+from rl_data.collect.envs.tenancy import Tenancy
 from rl_data.nest import Nest
-from rl_data.protocols import Outcome
-from rl_data.settings import SettingError
+from rl_data.protocols import Outcome, State
+
+_SET_THE_MODE = "Set env.autoreset to its real mode, which `rl-data check` shows"
 
 
 class Stepper:
-    """`obs` is what to act on next. It is this object's own, and never changed in place."""
+    """Gymnasium's environments as `rl_data.protocols.Envs`.
+
+    Args:
+        exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and an
+            entry of `info_keys` that never comes is no fault.
+        info_keys: the entries of each step's `info` to give in `Outcome.info`.
+
+    Attributes:
+        envs: the vector environment.
+        obs: what to act on next, `[num_envs, ...]`. It is never changed in place.
+    """
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, exact: bool = True, info_keys: Sequence[str] = ()) -> None:
-        self.recipe, self.exact, self.info_keys = recipe, exact, info_keys
+        self.recipe = recipe
+        self.exact = exact
+        self.info_keys = list(dict.fromkeys(info_keys))
         self._open(num_envs)
 
     def _open(self, num_envs: int) -> None:
-        envs: Any = self.recipe.build(num_envs, self.exact)
-        self.envs, self.num_envs, self.space = envs, envs.num_envs, envs.single_action_space
-        # The metadata can be shared between instances, so the attribute comes first.
-        mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode", "NextStep")
-        self.mode = AutoresetMode(mode)
+        self.envs = envs = self.recipe.build(num_envs, self.exact)
+        self.num_envs: int = envs.num_envs
+        self.space: Any = envs.single_action_space
         bare = type(envs) in (SyncVectorEnv, AsyncVectorEnv)
-        # Resetting finished environments here makes every step a transition, but wrappers and native classes break.
-        self.resets = self.mode == AutoresetMode.DISABLED or (bare and self.mode == AutoresetMode.NEXT_STEP)
-        self.owned = bare and envs.copy
-        self.journaled = bare and all(envs.call("has_wrapper_attr", "saved_episode"))
+        with contextlib.ExitStack() as closing:
+            closing.callback(close, envs)
+            self._merger = Merger(self.num_envs, self.info_keys if bare else None)  # A wrapper may read any entry.
+            self._tenancy = closing.enter_context(Tenancy(envs, self._merger))
+            self.mode = simulators.autoreset_mode(envs, self.recipe.autoreset)
+            if not self.exact:
+                _warn_of_fresh_statistics(envs)
+            self._closing = closing.pop_all()
+        self._simulator = simulators.recognise(envs)
+        self._undeclared = simulators.declared_mode(envs) is None
+        self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
+        self._gives_copies = bare and isinstance(envs, (SyncVectorEnv, AsyncVectorEnv)) and envs.copy
+        self._intake = Intake(envs.single_observation_space, self.num_envs)
+        self._actions = Actions(self.space, self.num_envs)
+        self._columns = Columns(self.info_keys, self._merger)
+        self._log = ActionLog(self._actions.shape, self._actions.dtype)
+        self._seeds: list[int] = []
+        self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
+        self._resetting: np.ndarray | None = None  # Where the next step is a reset step.
+        self._device: torch.device | None = None
+        self._info_before: Info = {}
         self.obs: Nest = None
-        self.resetting: np.ndarray | None = None
+
+    @property
+    def absent_info_keys(self) -> list[str]:
+        """Those of `info_keys` that no step has given yet."""
+        return sorted(self._columns.missing)
 
     @property
     def action_space(self) -> Any:
         return self.space
 
     def close(self) -> None:
-        close(self.envs)
+        """Release the environments and their workers. Raises if no step of the run gave one of `info_keys`."""
+        self._closing.close()
+        if self.exact and sys.exception() is None:
+            self._columns.finish()
 
     def reset(self, seeds: Sequence[int]) -> Nest:
-        seeds = list(seeds)
-        inner = self.envs.unwrapped
-        stock = isinstance(inner, (SyncVectorEnv, AsyncVectorEnv))
-        obs, _ = self.envs.reset(seed=seeds if stock else np.array(seeds) if hasattr(inner, "ale") else seeds[0])
-        self.obs, self.resetting, self.seeds = nest.copy(obs), None, seeds
-        self.log = ActionLog((self.num_envs, *self.space.shape), self.space.dtype)
+        """Start an episode in every environment, and give `obs`."""
+        self._seeds = list(seeds)
+        self._log.clear()
+        self._paid = np.zeros(self.num_envs)
+        self._resetting = None
+        obs, info = self._reset(seed=self._simulator.seed(self._seeds))
+        self._intake.screen_observation(obs)
+        intake.check_action_mask(obs, None)
+        self._columns.start(info)
+        self._remember(info)
         leaf = nest.leaves(obs)[0]
-        self.device = leaf.device if isinstance(leaf, Tensor) else None
-        self._check_mask()
-        return self.obs
+        self._device = leaf.device if isinstance(leaf, Tensor) else None
+        self.obs = obs
+        return obs
 
     def step(self, action: np.ndarray) -> Outcome:
-        if action.shape != self.log.shape:
-            raise ValueError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.log.shape)}")
-        if isinstance(self.space, Box):
-            action = np.minimum(np.maximum(action, self.space.low), self.space.high)
-        elif action.dtype.kind == "f" and (action != action.round()).any():
-            raise ValueError(f"act() gave fractions, but the action space is {self.space}")
-        action = action.astype(self.space.dtype)
-        self.log.append(action)
-        obs, reward, terminated, truncated, info = self.envs.step(
-            action if self.device is None else nest.to_device(action, self.device)
-        )
-        if not self.owned:
-            obs, info = nest.copy(obs), nest.apply(_copy_array, info)
-            reward, terminated, truncated = (nest.to_numpy(signal).copy() for signal in (reward, terminated, truncated))
-            terminated, truncated = terminated.astype(bool), truncated.astype(bool)
-        ended, next_obs = ends(terminated, truncated), obs
-        active = None if self.resetting is None else ~self.resetting
-        self.resetting = None
-        if np.count_nonzero(ended):
-            if self.resets:
-                obs = nest.where(ended, self.envs.reset(options={"reset_mask": ended.copy()})[0], obs)
-            elif self.mode == AutoresetMode.SAME_STEP:
-                next_obs, info = _final_obs(obs, info, ended), _final_info(info, ended)
-            else:
-                self.resetting = ended
+        """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
+        outcome = self._advance(self._actions.take(action))
+        if self.exact and self._columns.missing:
+            self._columns.look_for_missing(int(np.count_nonzero(ends(outcome.terminated, outcome.truncated))))
+        return outcome
+
+    def _advance(self, action: np.ndarray) -> Outcome:
+        self._log.append(action)
+        try:
+            result = self.envs.step(action if self._device is None else nest.to_device(action, self._device))
+        except ValueError as error:
+            intake.explain_old_api(error)
+            raise
+        obs, reward, terminated, truncated, info = intake.unpack_step(result)
+        obs = self._own(obs)
+        reward = self._intake.reward(reward)
+        terminated = self._intake.flag("terminated", terminated)
+        truncated = self._intake.flag("truncated", truncated)
+        ended = ends(terminated, truncated)
+        any_ended = bool(np.count_nonzero(ended))
+
+        active = None
+        if self._resetting is not None:
+            self._check_reset_steps(self._resetting, reward, ended)
+            reward[self._resetting] = 0
+            active = ~self._resetting
+            self._resetting = None
+        self._intake.screen_reward(reward)
+        self._paid += reward
+
+        has_reset = any_ended and self.mode == AutoresetMode.SAME_STEP
+        next_obs = self._last_observations(obs, info, ended) if has_reset else obs
+        self._intake.screen_observation(next_obs, terminated)
+        asked = self._asked(info, active, ended if has_reset else None, terminated) if self.info_keys else {}
+
+        if has_reset:
+            self._intake.screen_observation(obs)
+        elif any_ended and self._resets_itself:
+            self._check_not_reset(obs, info, ended)
+            self._resetting = ended
+        elif any_ended:
+            obs = nest.where(ended, self._reset(options={"reset_mask": ended.copy()})[0], obs)
+            self._intake.screen_observation(obs)
+        intake.check_action_mask(obs, self._resetting)
         self.obs = obs
-        self._check_mask()
-        asked = {key: self._info(info, active, key) for key in self.info_keys}
         return Outcome(next_obs, reward, terminated, truncated, active, asked)
 
-    def _check_mask(self) -> None:
-        if isinstance(self.obs, Mapping) and "action_mask" in self.obs:
-            stuck = ~nest.to_numpy(self.obs["action_mask"]).reshape(self.num_envs, -1).any(1)
-            if (stuck := stuck if self.resetting is None else stuck > self.resetting).any():
-                raise ValueError(f"action_mask of environment {stuck.argmax()} allows no action")
+    def _reset(self, **arguments: Any) -> tuple[Nest, Info]:
+        try:
+            result = self.envs.reset(**arguments)
+        except TypeError as error:
+            intake.explain_old_api(error)
+            raise
+        obs, info = intake.unpack_reset(result)
+        return self._own(obs), self._merger.joined(info)
 
-    def _info(self, info: dict[str, Any], active: np.ndarray | None, key: str) -> np.ndarray:
-        given = info.get(f"_{key}", np.full(self.num_envs, key in info))
-        missing = ~nest.to_numpy(given) if active is None else active > nest.to_numpy(given)
-        if missing.any():
-            keys = [name for name in info if not name.startswith("_")]
-            raise SettingError(f"the info of environment {missing.argmax()} has no {key!r} at this step; it has {keys}")
-        return info.get(key, np.zeros(len(missing), bool))  # Absent only if all rows are reset steps.
+    def _own(self, obs: Nest) -> Nest:
+        return obs if self._gives_copies else nest.copy(self._intake.observation(obs))
 
-    def state_dict(self) -> dict[str, Any]:
-        episodes = list(self.envs.call("saved_episode")) if self.journaled else None
-        obs = nest.apply(nest.to_numpy, self.obs)
-        return {"obs": obs, "episodes": episodes, "seeds": self.seeds, "actions": self.log.actions()}
+    def _asked(
+        self, given: object, active: np.ndarray | None, reset: np.ndarray | None, terminated: np.ndarray
+    ) -> dict[str, Nest]:
+        info = self._merger.joined(given)
+        last: Info = {}
+        if reset is not None and FINAL_INFO in info:
+            last = self._merger.joined(info[FINAL_INFO])
+        elif reset is not None and self._simulator.last_info:
+            last = self._simulator.last_info(self._info_before, info, terminated)
+        else:
+            reset = None  # With no other `info` on offer, this one is the last step's own.
+        self._remember(info)
+        return self._columns.take(info, active, reset, last)
 
-    def restore(self, state: dict[str, Any]) -> bool:
-        """Replay the open episodes or, failing that, the whole run. False if neither leads to the saved `obs`."""
-        episodes, actions = state["episodes"], state["actions"]
-        if self.journaled and episodes and all(episode["actions"] is not None for episode in episodes):
-            self.envs.set_attr("episode_to_replay", episodes)
-            self.reset(state["seeds"])
-            if self._shows(state["obs"]):
-                self.log.data = None if actions is None else bytearray(actions.tobytes())
-                return True
-            self.close()
-            self._open(self.num_envs)
-        if actions is None:
-            return False
+    def _remember(self, info: Info) -> None:
+        if self._simulator.last_info:
+            self._info_before = info
+
+    def _last_observations(self, obs: Nest, given: object, ended: np.ndarray) -> Nest:
+        """`obs`, with the true last observation in the rows that a same-step reset has overwritten."""
+        info = self._merger.joined(given)
+        final = next((info[key] for key in FINAL_OBS if key in info), None)
+        if final is None:
+            raise EnvError(
+                "env is taken to reset within the step (same_step), but its info has no 'final_obs' at an episode's "
+                f"end. {_SET_THE_MODE}"
+            )
+        if not isinstance(final, list) and not (isinstance(final, np.ndarray) and final.dtype == object):
+            dense = intake.fit_observation(self._intake.parts, final, self._intake.rows, None, "info['final_obs']")
+            return nest.apply(lambda leaf, last: nest.where(ended, _like(leaf, last), leaf), obs, dense)
+        merged = nest.copy(obs)
+        for lane in np.flatnonzero(ended).tolist():
+            last = intake.fit_observation(self._intake.parts, final[lane], (), lane, "info['final_obs']")
+            nest.apply(lambda leaf, row, lane=lane: leaf.__setitem__(lane, _like(leaf, row)), merged, last)
+        return merged
+
+    def _check_not_reset(self, obs: Nest, given: object, ended: np.ndarray) -> None:
+        info = self._merger.joined(given)
+        offers_last = self._undeclared and any(key in info for key in FINAL_OBS)
+        if offers_last and not intake.same(obs, self._last_observations(obs, info, ended)):
+            raise EnvError(
+                "env gives an episode's last observation in its info, so it resets within the step, but it does not "
+                "declare that. Set env.autoreset=same_step"
+            )
+
+    def pays(self, reward: np.ndarray) -> np.ndarray:
+        """Where the newest step's `reward` `[num_envs]` is not 0, apart from what the vector's wrappers added."""
+        paid = reward.reshape(-1) != 0
+        return paid & self._tenancy.unwrapped_pays(reward) if np.count_nonzero(paid) else paid
+
+    def _check_reset_steps(self, resetting: np.ndarray, reward: np.ndarray, ended: np.ndarray) -> None:
+        pays = resetting & self.pays(reward)
+        wrong = pays | (resetting & ended)
+        if wrong.any():
+            lane = wrong.argmax()
+            raise EnvError(
+                f"env is taken to reset at the step after an episode's end (next_step), but environment {lane} "
+                f"{f'paid {reward[lane]:g}' if pays[lane] else 'ended'} in that step. {_SET_THE_MODE}"
+            )
+
+    def state_dict(self) -> State:
+        """What `restore` needs."""
+        return {
+            "obs": nest.apply(nest.to_numpy, self.obs),
+            "episodes": self._tenancy.saved_episodes(),
+            "seeds": self._seeds,
+            "actions": self._log.actions(),
+            "paid": self._paid.copy(),
+            "info": self._columns.state_dict(),
+        }
+
+    def restore(self, state: State) -> bool:
+        """Go back to a saved state, by replaying the open episodes or, if that leaves a difference, the whole run.
+
+        Returns:
+            False if no replay leads to the saved `obs`. If one does, but something else differs, a warning names it.
+        """
+        differences = self._replay_episodes(state)
+        if differences != [] and state["actions"] is not None:
+            shows_obs = differences is not None
+            differences = self._replay_run(state)
+            if differences is None and shows_obs:
+                differences = self._replay_episodes(state)
+        if differences:
+            warnings.warn(
+                "This resume is not exact: replaying the environments' actions did not restore "
+                f"{', '.join(differences)}. The run goes on, and may differ from one that never stopped.",
+                stacklevel=1,
+            )
+        if "info" in state:
+            self._columns.load_state_dict(state["info"])
+        return differences is not None
+
+    def _replay_episodes(self, state: State) -> list[str] | None:
+        """The names of what still differs from `state`, or None if even `obs` does."""
+        episodes = state["episodes"]
+        if not self._tenancy.journaled or not episodes or any(episode["actions"] is None for episode in episodes):
+            return None
+        self._reopen_if_used()
+        self._tenancy.replay_at_reset(episodes)
         self.reset(state["seeds"])
-        for action in actions:
-            self.step(action)
-        return self._shows(state["obs"])
+        if not intake.same(self.obs, state["obs"]):
+            return None
+        self._log.load(state["actions"])
+        self._paid = np.array(state.get("paid", np.full(self.num_envs, np.nan)))
+        differences = set(simulators.running_statistics(self.envs))
+        for saved, now in zip(episodes, self._tenancy.saved_episodes() or (), strict=True):
+            differences |= {name for name, mark in saved.get("marks", {}).items() if now["marks"].get(name) != mark}
+        return sorted(differences)
 
-    def _shows(self, obs: Nest) -> bool:
-        pairs = zip(nest.leaves(self.obs), nest.leaves(obs), strict=True)
-        return all(nest.to_numpy(now).tobytes() == saved.tobytes() for now, saved in pairs)
+    def _replay_run(self, state: State) -> list[str] | None:
+        """As `_replay_episodes`, from the run's first seeds."""
+        self._reopen_if_used()
+        self.reset(state["seeds"])
+        for action in state["actions"]:
+            self._advance(action.copy())
+        if not intake.same(self.obs, state["obs"]):
+            return None
+        paid = state.get("paid", np.nan)  # NaN stands for a total that was not saved.
+        return [] if (np.isnan(paid) | (paid == self._paid)).all() else ["the rewards"]
 
-
-def _copy_array(leaf: Any) -> Any:
-    return nest.copy(leaf) if isinstance(leaf, (np.ndarray, Tensor)) else leaf
-
-
-def _final_obs(obs: Nest, info: dict[str, Any], ended: np.ndarray) -> Nest:
-    if "final_obs" not in info:
-        raise SettingError("env declares the autoreset mode SAME_STEP, but its info has no 'final_obs'")
-    final = info["final_obs"]
-    if not isinstance(final, np.ndarray) or final.dtype != object:
-        return nest.where(ended, final, obs)
-    merged = nest.copy(obs)
-    for row in np.flatnonzero(ended).tolist():
-
-        def put(leaf: Any, value: Any, row: int = row) -> None:
-            leaf[row] = torch.as_tensor(value) if isinstance(leaf, Tensor) else value
-
-        nest.apply(put, merged, final[row])
-    return merged
+    def _reopen_if_used(self) -> None:
+        if self.obs is not None:
+            self._closing.close()
+            self._open(self.num_envs)
 
 
-def _final_info(info: dict[str, Any], ended: np.ndarray) -> dict[str, Any]:
-    """For the environments that ended, what their last step said, not what the reset said."""
-    merged = dict(info)
-    for key, final in info.get("final_info", {}).items():
-        if isinstance(final, (np.ndarray, Tensor)):
-            merged[key] = nest.where(ended, final, info[key]) if key in info else final
-    return merged
+def _takes_reset_masks(envs: simulators.Vector, mode: AutoresetMode) -> bool:
+    """Whether we can reset finished environments ourselves, so that no step is spent on it.
+
+    Wrappers and native classes mishandle the mask, and without shared memory a worker would reset a second time.
+    """
+    stock = type(envs) is SyncVectorEnv or (type(envs) is AsyncVectorEnv and envs.shared_memory)
+    return stock and mode == AutoresetMode.NEXT_STEP
+
+
+def _warn_of_fresh_statistics(envs: simulators.Vector) -> None:
+    for name in simulators.running_statistics(envs):
+        warnings.warn(
+            f"{name} gathers its statistics afresh in the evaluation environments, so evaluation is not scaled as "
+            "training is. Scale observations in the agent (ObservationNormalizer, agent.normalize_obs=true) and "
+            "rewards in the estimator (transforms=scale_by_return), or give an eval_env.",
+            stacklevel=1,
+        )
+
+
+def _like(leaf: np.ndarray | Tensor, value: np.ndarray | Tensor) -> np.ndarray | Tensor:
+    return nest.to_device(value, leaf.device) if isinstance(leaf, Tensor) else nest.to_numpy(value)

@@ -1,0 +1,280 @@
+"""From the environments' `info` to the entries that were asked for, as arrays of one layout."""
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from rl_data.collect.envs.intake import BOOL, EnvError, as_numbers
+from rl_data.nest import Nest
+from rl_data.protocols import State
+from rl_data.settings import suggestion
+
+Info = Mapping[str, Any]
+Path = tuple[Any, ...]  # The keys that lead to one array of a nest.
+Leaf = tuple[Path, np.ndarray, np.ndarray]  # With its values `[num_envs, ...]`, and which rows were given.
+
+FINAL_OBS = ("final_obs", "final_observation")
+FINAL_INFO = "final_info"
+
+# A key may come at only some ends, so its absence takes this long to mean that it does not exist.
+PATIENCE_EPISODES = 100
+PATIENCE_STEPS = 10_000
+SHORT_RUN_EPISODES = 5
+
+
+class Merger:
+    """Joins single environments' `info` in Gymnasium's layout: an array for each key, and a mask under `_key`.
+
+    Gymnasium's own gives each array the first environment's type, which cuts 0.5 to 0 and can raise. This widens it.
+
+    Args:
+        keys: the entries to keep; None keeps all.
+    """
+
+    def __init__(self, num_envs: int, keys: Collection[str] | None) -> None:
+        self.num_envs = num_envs
+        self.keys = keys
+        self.names: set[str] = set()  # All that any environment gave, kept or not.
+
+    def add(self, merged: dict[str, Any], info: Info, lane: int) -> dict[str, Any]:
+        """Put one environment's `info` into `merged`."""
+        self.names.update(info)
+        for key, value in info.items():
+            if key == FINAL_INFO and isinstance(value, Mapping) and isinstance(merged.get(key, {}), dict):
+                self._mark(merged, key, lane)
+                merged[key] = self.add(merged.get(key, {}), value, lane)
+            elif self.keys is None or key in self.keys or key == "final_obs":
+                self._put(merged, key, value, lane)
+        return merged
+
+    def joined(self, info: object) -> Info:
+        """A vector's `info` in that layout, also if it came as one dict for each environment."""
+        if type(info) is dict or isinstance(info, Mapping):
+            return info
+        merged: dict[str, Any] = {}
+        for lane, own in enumerate(info if isinstance(info, (list, tuple, np.ndarray)) else ()):
+            if isinstance(own, Mapping):
+                self.add(merged, own, lane)
+        return merged
+
+    def _mark(self, merged: dict[str, Any], key: str, lane: int) -> None:
+        if key not in merged or f"_{key}" not in merged:
+            merged[f"_{key}"] = np.zeros(self.num_envs, bool)
+        merged[f"_{key}"][lane] = True
+
+    def _put(self, merged: dict[str, Any], key: str, value: object, lane: int) -> None:
+        if str(key).startswith("_") and key[1:] in merged:
+            return  # That name is the other entry's mask.
+        self._mark(merged, key, lane)
+        column = merged.get(key)
+        if key != "final_obs":
+            if isinstance(value, dict) and (column is None or isinstance(column, dict)):
+                merged[key] = column or {}
+                for part_key, part in value.items():
+                    self._put(merged[key], part_key, part, lane)
+                return
+            if isinstance(value, (int, float, np.generic, np.ndarray)):
+                array = np.asarray(value)
+                if column is None:
+                    column = np.zeros((self.num_envs, *array.shape), array.dtype)
+                if _is_numeric(array) and _is_numeric(column) and column.shape[1:] == array.shape:
+                    merged[key] = column.astype(np.promote_types(column.dtype, array.dtype), copy=False)
+                    merged[key][lane] = array
+                    return
+        merged[key] = self._as_objects(merged.get(key))
+        merged[key][lane] = value
+
+    def _as_objects(self, column: object) -> np.ndarray:
+        if isinstance(column, np.ndarray) and column.dtype == object:
+            return column
+        objects = np.full(self.num_envs, None, object)
+        for lane in range(self.num_envs):
+            objects[lane] = column[lane] if isinstance(column, np.ndarray) else column
+        return objects
+
+
+class Columns:
+    """The asked entries of every step. Their shapes stay, their dtypes only widen, and an absent one is zero."""
+
+    def __init__(self, keys: Sequence[str], merger: Merger) -> None:
+        self.keys = keys
+        self.merger = merger
+        self.missing = set(keys)  # No step has given these yet.
+        self._layout: dict[Path, np.ndarray] = {}  # Zero rows of each array.
+        self._at_reset: dict[str, dict[Path, np.ndarray]] = {}
+        self._names: set[str] = set()
+        self._episodes = 0
+        self._steps = 0
+
+    def start(self, info: Info) -> None:
+        """Take note of a reset's `info`. It gives the shapes of entries that come late, and no values."""
+        self._at_reset = {key: self._shapes(info, key) for key in info}
+
+    def take(self, info: Info, active: np.ndarray | None, ended: np.ndarray | None, last: Info) -> dict[str, Nest]:
+        """The asked entries of one step, each `[num_envs, ...]`.
+
+        Args:
+            active: False where this was a reset step; None if there was none.
+            ended: where `info` is that of a same-step reset; None if it is nowhere.
+            last: the last steps' own `info`, for those rows.
+        """
+        rows = np.ones(self.merger.num_envs, bool) if active is None else active
+        if self.missing:
+            self._names.update(info, last)
+        asked: dict[str, Nest] = {}
+        for key in self.keys:
+            # A vector wrapper adds its entries after the reset, and they are the last step's all the same.
+            from_reset = key in last or key in self._at_reset or key in self.merger.names
+            leaves = list(_entry(info, key, rows & ~ended if ended is not None and from_reset else rows))
+            if ended is not None:
+                leaves += _entry(last, key, ended)
+            asked[key] = self._assemble(key, leaves)
+        return asked
+
+    def look_for_missing(self, episodes: int) -> None:
+        """Count one more step, at which `episodes` ended, and refuse a key that has had its chance."""
+        self._steps += 1
+        self._episodes += episodes
+        if episodes and self._episodes >= self.merger.num_envs:
+            patient = self._episodes < max(PATIENCE_EPISODES, 2 * self.merger.num_envs)
+            for key in sorted(self.missing - self._at_reset.keys()):
+                if not patient or _is_misspelt(key, self._known()):
+                    raise EnvError(self._absence(key))
+        if self._steps == PATIENCE_STEPS:
+            self._warn_of_missing()
+
+    def finish(self) -> None:
+        """At the end of a run that was too short for `look_for_missing` to decide."""
+        if not self._steps:
+            return
+        unknown = self.missing - self._at_reset.keys()
+        if unknown and self._episodes >= SHORT_RUN_EPISODES:
+            raise EnvError(self._absence(min(unknown)))
+        self._warn_of_missing()
+
+    def state_dict(self) -> State:
+        """The layout so far, so that a resumed run does not narrow it."""
+        return {"layout": list(self._layout.items()), "missing": sorted(self.missing), "episodes": self._episodes}
+
+    def load_state_dict(self, state: State) -> None:
+        """The inverse of `state_dict`."""
+        self._layout = {tuple(path): empty for path, empty in state["layout"]}
+        self.missing -= {path[0] for path in self._layout} - set(state["missing"])
+        self._episodes = state["episodes"]
+
+    def _shapes(self, info: Info, key: str) -> dict[Path, np.ndarray]:
+        if key not in self.keys:
+            return {}
+        try:
+            leaves = list(_entry(info, key, np.ones(self.merger.num_envs, bool)))
+        except EnvError:
+            return {}  # A reset's values are never stored, so they may be anything.
+        return {path: np.zeros((0, *values.shape[1:]), bool) for path, values, _ in leaves}
+
+    def _assemble(self, key: str, leaves: list[Leaf]) -> Nest:
+        if leaves:
+            self.missing.discard(key)
+        if not any(path[0] == key for path in self._layout):
+            given = {path: values[:0].copy() for path, values, _ in leaves}
+            self._layout |= given or self._at_reset.get(key) or {(key,): np.zeros(0, bool)}
+        for path, values, _ in leaves:
+            self._widen(path, values)
+        arrays = {
+            path: np.zeros((self.merger.num_envs, *empty.shape[1:]), empty.dtype)
+            for path, empty in self._layout.items()
+            if path[0] == key
+        }
+        for path, values, rows in leaves:
+            arrays[path][rows] = values[rows]
+        return _as_nest(arrays)[key]
+
+    def _widen(self, path: Path, values: np.ndarray) -> None:
+        empty = self._layout.get(path)
+        if empty is None or empty.shape[1:] != values.shape[1:]:
+            held = {_name(other): list(rows.shape[1:]) for other, rows in self._layout.items() if other[0] == path[0]}
+            raise EnvError(
+                f"{_name(path)} has shape {list(values.shape[1:])}, but the first step fixed the shapes {held}. An "
+                "entry that comes late and is more than one number must show its shape in the info of reset()"
+            )
+        if empty.dtype != values.dtype:
+            self._layout[path] = empty.astype(np.promote_types(empty.dtype, values.dtype))
+
+    def _known(self) -> list[str]:
+        names = {str(name) for name in (*self._names, *self.merger.names, *self._at_reset)}
+        return sorted(name for name in names - {*FINAL_OBS, FINAL_INFO} if not name.startswith("_"))
+
+    def _absence(self, key: str) -> str:
+        known = self._known()
+        return (
+            f"the environments' info has no {key!r} at any step of {self._episodes:,} episodes; it has {known}."
+            f"{suggestion(key, set(known) - {key})} An entry that rarely comes is announced by giving it in the info "
+            "of reset()"
+        )
+
+    def _warn_of_missing(self) -> None:
+        for key in sorted(self.missing):
+            message = f"No step's info has given {key!r} yet, so it is stored as False. The keys are {self._known()}."
+            warnings.warn(message, stacklevel=1)
+
+
+def _entry(info: Info, key: str, rows: np.ndarray) -> Iterator[Leaf]:
+    mask = info.get(f"_{key}")
+    if mask is not None and tuple(np.shape(mask)) == rows.shape:
+        rows = rows & as_numbers(f"info[_{key}]", mask).astype(bool)
+    return _leaves((key,), info.get(key), rows)
+
+
+def _leaves(path: Path, value: object, rows: np.ndarray) -> Iterator[Leaf]:
+    """The arrays of one entry, if any of `rows` gave them."""
+    if value is None or not np.count_nonzero(rows):
+        return
+    if isinstance(value, (Mapping, tuple)):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves((*path, key), part, rows)
+    elif isinstance(value, np.ndarray) and value.dtype == object and value.shape == rows.shape:
+        yield from _stacked(path, value, rows)
+    else:
+        values = as_numbers(_name(path), value)
+        if values.ndim == 0:
+            values = np.full(len(rows), values)
+        if len(values) != len(rows):
+            raise EnvError(
+                f"{_name(path)} has shape {list(values.shape)}; expected a row for each of {len(rows)} environments"
+            )
+        yield path, values, rows
+
+
+def _stacked(path: Path, objects: np.ndarray, rows: np.ndarray) -> Iterator[Leaf]:
+    """An entry that came as one object for each environment, such as a list or a tensor. None is absent."""
+    rows = rows & np.array([value is not None for value in objects], BOOL)
+    given = [as_numbers(_name(path), objects[lane], lane) for lane in np.flatnonzero(rows).tolist()]
+    if given:
+        stack = as_numbers(_name(path), given)
+        values = np.zeros((len(rows), *stack.shape[1:]), stack.dtype)
+        values[rows] = stack
+        yield path, values, rows
+
+
+def _as_nest(arrays: dict[Path, np.ndarray]) -> dict[str, Nest]:
+    root: dict[str, Nest] = {}
+    for path, array in arrays.items():
+        branch = root
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[path[-1]] = array
+    return root
+
+
+def _name(path: Path) -> str:
+    return "info" + "".join(f"[{key!r}]" for key in path)
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def _is_misspelt(key: str, known: list[str]) -> bool:
+    return bool(get_close_matches(key.lower(), [name.lower() for name in known], cutoff=0.8))

@@ -1,0 +1,248 @@
+"""What passes between an environment and us: values are taken as they are meant, or refused by name."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.collect import spaces
+from rl_data.nest import Nest
+from rl_data.settings import RunError, SettingError
+
+BOOL = np.dtype(bool)
+FLOAT = np.dtype(np.float64)
+MAX_REWARD = float(np.finfo(np.float32).max)  # Buffers hold rewards as float32.
+OLD_API = "An environment in the old Gym interface needs a wrapper, such as Shimmy's GymV21CompatibilityV0"
+
+
+class EnvError(SettingError, RunError):
+    """An environment gave, or was about to get, something that cannot be stored as it is meant."""
+
+
+def fit(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype, lane: int | None = None) -> np.ndarray:
+    """`value` in `shape` and `dtype`, which may round floats and add or drop axes of size 1, and nothing more.
+
+    Args:
+        lane: the environment that gave `value`. None if the first axis of `shape` counts environments.
+    """
+    if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+        return value
+    array = as_numbers(name, value, lane)
+    if array.shape != shape:
+        if array.squeeze().shape != tuple(size for size in shape if size != 1):
+            expected = f"shape {list(shape)}" if shape else "one number"
+            raise EnvError(f"{_whose(name, lane)} has shape {list(array.shape)}; expected {expected}")
+        array = array.reshape(shape)
+    if np.can_cast(array.dtype, dtype):
+        return array.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(dtype)
+    lost = np.isinf(cast) > np.isinf(array) if dtype.kind == "f" else cast != array
+    refuse(name, array, lost, "True or False" if dtype == BOOL else f"a value that {dtype} can hold", lane)
+    return cast
+
+
+def as_numbers(name: str, value: object, lane: int | None = None) -> np.ndarray:
+    """`value` as an array of bools, integers or floats."""
+    try:
+        array = nest.to_numpy(value)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+    except ValueError:
+        raise EnvError(f"{_whose(name, lane)} has parts of different shapes; expected one array") from None
+    if array.dtype.kind not in "biuf":
+        raise EnvError(f"{_whose(name, lane)} is {_describe(value)}; expected numbers")
+    return array
+
+
+def refuse(name: str, array: np.ndarray, wrong: np.ndarray, expected: str, lane: int | None = None) -> None:
+    """Raise for the first entry of `array` at which `wrong`, of the same shape, is set."""
+    if np.count_nonzero(wrong):
+        raise EnvError(f"{first_entry(name, array, wrong, lane)}; expected {expected}")
+
+
+def first_entry(name: str, array: np.ndarray, marked: np.ndarray, lane: int | None = None) -> str:
+    """The first marked entry, in words: "the observation of environment 2 is NaN at [0]"."""
+    index = np.argwhere(marked)[0].tolist()
+    value = array[tuple(index)]
+    if lane is None:
+        lane = index.pop(0)
+    place = f" at {index}" if index else ""
+    return f"{_whose(name, lane)} is {'NaN' if np.isnan(value) else value}{place}"
+
+
+def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """The five parts of what `step` returned."""
+    if not isinstance(result, (tuple, list)) or len(result) != 5:
+        raise EnvError(
+            f"step() gave {_describe(result)}; expected (obs, reward, terminated, truncated, info). {OLD_API}"
+        )
+    return tuple(result)
+
+
+def unpack_reset(result: Any) -> tuple[Any, Any]:
+    """The two parts of what `reset` returned."""
+    if not isinstance(result, (tuple, list)) or len(result) != 2 or not isinstance(result[1], Mapping | list | None):
+        raise EnvError(f"reset() gave {_describe(result)}; expected (obs, info). {OLD_API}")
+    return tuple(result)
+
+
+def explain_old_api(error: Exception) -> None:
+    """Name the cause, where a wrapper or a call met the old interface before we could look at its result."""
+    if "(expected 5, got 4)" in str(error):
+        raise EnvError(
+            f"step() gave 4 values; expected (obs, reward, terminated, truncated, info). {OLD_API}"
+        ) from error
+    if "reset() got an unexpected keyword argument" in str(error):
+        raise EnvError(f"{error}; it must take seed and options. {OLD_API}") from error
+
+
+def fit_observation(
+    parts: Nest, value: Nest, rows: tuple[int, ...], lane: int | None = None, name: str = "the observation"
+) -> Nest:
+    """`value` with the structure, shapes and dtypes of its space. Tensors of a whole vector stay tensors.
+
+    Args:
+        parts: the space, from `spaces.leaf_spaces`.
+        rows: `(num_envs,)` for a vector, or `()` for the one environment `lane`.
+    """
+    if type(parts) is dict:
+        # Gymnasium leaves a single environment's further keys out. In a vector, nothing says what they are.
+        if not isinstance(value, Mapping) or parts.keys() - value.keys() or (rows and value.keys() - parts.keys()):
+            raise EnvError(f"{_whose(name, lane)} is {_describe(value)}; expected the keys {list(parts)}")
+        return {
+            key: fit_observation(parts[key], value[key], rows, lane, f"{name}.{key}") for key in value if key in parts
+        }
+    if type(parts) is tuple:
+        if not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(parts):
+            raise EnvError(f"{_whose(name, lane)} is {_describe(value)}; expected a tuple of {len(parts)}")
+        return tuple(fit_observation(part, value[i], rows, lane, f"{name}.{i}") for i, part in enumerate(parts))
+    array = fit(name, value, rows + parts.shape, parts.dtype, lane)
+    if rows and isinstance(value, Tensor):
+        same = value.shape == array.shape and str(value.dtype) == f"torch.{array.dtype}"
+        return value.detach() if same else nest.to_device(array, value.device)
+    return array
+
+
+class Intake:
+    """Checks the observations and rewards of a whole vector, each `[num_envs, ...]`."""
+
+    def __init__(self, observation_space: gym.Space[Any], num_envs: int) -> None:
+        self.parts = spaces.leaf_spaces(observation_space)
+        self.rows = (num_envs,)
+        self._warned: set[str] = set()
+
+    def observation(self, value: Nest) -> Nest:
+        """`value` as its space declares it. It may still be the environment's own memory."""
+        return fit_observation(self.parts, value, self.rows)
+
+    def reward(self, value: object) -> np.ndarray:
+        """A float64 copy."""
+        return fit("the reward", value, self.rows, FLOAT).copy()
+
+    def flag(self, name: str, value: object) -> np.ndarray:
+        """A bool copy."""
+        return fit(name, value, self.rows, BOOL).copy()
+
+    def screen_reward(self, reward: np.ndarray) -> None:
+        """Refuse NaN, infinity, and what would become infinite in a buffer."""
+        finite = np.abs(reward) <= MAX_REWARD
+        if np.count_nonzero(finite) != len(reward):
+            refuse("the reward", reward, ~finite, "a finite number that float32 can hold")
+
+    def screen_observation(self, obs: Nest, terminated: np.ndarray | None = None) -> None:
+        """Refuse NaN and warn of infinity. In the `terminated` rows, which nothing is learned from, both become 0."""
+        for leaf in nest.leaves(obs):
+            if not _is_finite(leaf):
+                for name, part in nest.named_leaves(obs, "the observation"):
+                    self._screen(name, part, terminated)
+                return
+
+    def _screen(self, name: str, leaf: np.ndarray | Tensor, terminated: np.ndarray | None) -> None:
+        array = nest.to_numpy(leaf)
+        odd = ~np.isfinite(array)
+        if terminated is not None:
+            unused = odd & terminated.reshape(-1, *[1] * (array.ndim - 1))
+            if unused.any():
+                # The discount there is 0, but 0 times NaN would still spoil a loss.
+                self._warn("terminal", f"At a terminal step, {first_entry(name, array, unused)}. It is stored as 0.")
+                leaf[unused] = 0
+                odd &= ~unused
+        refuse(name, array, odd & np.isnan(array), "a number")
+        if odd.any():
+            self._warn("infinite", f"Most networks turn infinity into NaN, and {first_entry(name, array, odd)}.")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=1)
+
+
+class Actions:
+    """Turns the agent's actions, `[num_envs, ...]`, into those that the environments get."""
+
+    def __init__(self, space: spaces.ArraySpace, num_envs: int) -> None:
+        self.space = space
+        self.shape = (num_envs, *space.shape)
+        self.dtype = np.dtype(space.dtype)
+        self.clips = isinstance(space, gym.spaces.Box)
+        self.low, self.high = (np.broadcast_to(bound, self.shape).copy() for bound in spaces.bounds(space))
+
+    def take(self, action: np.ndarray) -> np.ndarray:
+        """A copy in the space's dtype. A Box's actions are clipped to it; all others must lie in their space."""
+        if action.shape != self.shape:
+            raise EnvError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.shape)}")
+        if not _is_finite(action):
+            refuse("act()'s action", action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
+        if action.dtype.kind == "f" and self.dtype.kind != "f":
+            refuse("act()'s action", action, action != action.round(), f"no fractions in {self.space}")
+        if self.clips:
+            action = np.minimum(np.maximum(action, self.low), self.high)
+        elif np.count_nonzero(action < self.low) or np.count_nonzero(action > self.high):
+            refuse("act()'s action", action, (action < self.low) | (action > self.high), f"one in {self.space}")
+        return fit("act()'s action", action, self.shape, self.dtype).copy()
+
+
+def check_action_mask(obs: Nest, resetting: np.ndarray | None) -> None:
+    """Refuse a mask that allows nothing, except in the `resetting` rows, whose action is ignored."""
+    if type(obs) is not dict or "action_mask" not in obs:
+        return
+    mask = nest.to_numpy(obs["action_mask"])
+    stuck = ~mask.reshape(len(mask), -1).any(1)
+    if resetting is not None:
+        stuck &= ~resetting
+    if stuck.any():
+        raise EnvError(f"action_mask of environment {stuck.argmax()} allows no action")
+
+
+def same(first: Nest, second: Nest) -> bool:
+    """Whether two nests of arrays or tensors hold equal values."""
+
+    def equal(one: object, other: object) -> np.ndarray:
+        return np.array(np.array_equal(nest.to_numpy(one), nest.to_numpy(other)))
+
+    return all(nest.leaves(nest.apply(equal, first, second)))
+
+
+def _is_finite(leaf: np.ndarray | Tensor) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind != "f" or np.count_nonzero(np.isfinite(leaf)) == leaf.size
+    return bool(leaf.isfinite().all())
+
+
+def _whose(name: str, lane: int | None) -> str:
+    return name if lane is None else f"{name} of environment {lane}"
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, (tuple, list)):
+        return f"a {type(value).__name__} of {len(value)} values"
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} {list(value.shape)}"
+    return f"{value!r:.60}"

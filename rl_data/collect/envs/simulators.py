@@ -1,0 +1,134 @@
+"""What is known about an environment's class: how it resets, how it is seeded, and what its wrappers keep."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from rl_data.settings import SettingError
+
+Vector = VectorEnv[Any, Any, Any]
+Info = Mapping[str, Any]
+
+AUTORESET = {mode.name.lower(): mode for mode in AutoresetMode}
+_STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+
+
+def _first(seeds: Sequence[int]) -> int:
+    return seeds[0]
+
+
+def _atari_last_info(before: Info, after: Info, terminated: np.ndarray) -> Info:
+    """ALE resets before it reads its counters. The last step's values follow from those on both sides of it."""
+    if not {"lives", "frame_number", "episode_frame_number"} <= before.keys() & after.keys():
+        return after  # A wrapper has replaced them.
+    frame = after["frame_number"] - after["episode_frame_number"]
+    return {
+        **after,
+        "lives": np.maximum(before["lives"] - terminated, 0),
+        "frame_number": frame,
+        "episode_frame_number": before["episode_frame_number"] + frame - before["frame_number"],
+    }
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """How a vector class departs from Gymnasium's interface.
+
+    Attributes:
+        seed: from one seed for each environment to the `seed` that its `reset` takes.
+        mode: its autoreset mode, if it declares none.
+        last_info: a last step's `info` from the one before it, the one after the same-step reset, and `terminated`.
+    """
+
+    seed: Callable[[Sequence[int]], Any] = _first
+    mode: AutoresetMode | None = None
+    last_info: Callable[[Info, Info, np.ndarray], Info] | None = None
+
+
+# By name, so that none of these packages is imported.
+KNOWN = {
+    "gymnasium.vector.sync_vector_env.SyncVectorEnv": Simulator(seed=list),
+    "gymnasium.vector.async_vector_env.AsyncVectorEnv": Simulator(seed=list),
+    "ale_py.vector_env.AtariVectorEnv": Simulator(seed=np.array, last_info=_atari_last_info),
+    "gymnax.wrappers.gym.GymnaxToVectorGymWrapper": Simulator(mode=AutoresetMode.SAME_STEP),
+}
+
+
+def recognise(envs: Vector) -> Simulator:
+    """The entry of the innermost environment's class, or of a base class."""
+    names = map(_qualified, type(envs.unwrapped).__mro__)
+    return next((KNOWN[name] for name in names if name in KNOWN), Simulator())
+
+
+def layers(env: gym.Env[Any, Any] | Vector) -> Iterator[object]:
+    """`env` and all that it wraps, from the outside in."""
+    yield env
+    if isinstance(env, (gym.Wrapper, VectorWrapper)):
+        yield from layers(env.env)
+
+
+def declared_mode(envs: Vector) -> AutoresetMode | None:
+    """The autoreset mode that `envs` states, or that its class is known for."""
+    inner = envs.unwrapped
+    # ALE writes its mode into the metadata that all vector classes inherit, so that dict says nothing.
+    in_metadata = None if envs.metadata is VectorEnv.metadata else envs.metadata.get("autoreset_mode")
+    by_wrapper = None if envs.metadata is inner.metadata else in_metadata
+    mode = by_wrapper or getattr(inner, "autoreset_mode", None) or in_metadata or recognise(envs).mode
+    if mode is None or isinstance(mode, AutoresetMode):
+        return mode
+    for known in AutoresetMode:
+        if str(mode).lower() in (known.name.lower(), known.value.lower()):
+            return known
+    raise SettingError(f"env declares the autoreset mode {mode!r}; expected a gymnasium.vector.AutoresetMode")
+
+
+def autoreset_mode(envs: Vector, setting: str | None) -> AutoresetMode:
+    """The mode to step `envs` in, given `env.autoreset`."""
+    declared = declared_mode(envs)
+    name = type(envs.unwrapped).__name__
+    if declared is None and setting is None:
+        warnings.warn(
+            f"{name} declares no autoreset mode, and is taken to reset at the next step. If it does not, its "
+            "episodes are stored wrongly. Set env.autoreset to next_step, same_step or disabled; `rl-data check` "
+            "shows which it is.",
+            stacklevel=1,
+        )
+    # Saved configs hold next_step whatever their environment does, so it never overrules a declaration.
+    if setting is None or AUTORESET[setting] in (declared, AutoresetMode.NEXT_STEP):
+        return declared or AutoresetMode.NEXT_STEP
+    if declared is not None and all(_is_known(type(layer)) for layer in layers(envs)):
+        message = f"env.autoreset={setting} has no effect: this {name} is known to use {declared.name.lower()}."
+        warnings.warn(message, stacklevel=1)
+        return declared
+    return AUTORESET[setting]
+
+
+def running_statistics(envs: Vector) -> list[str]:
+    """The names of the wrappers that scale by statistics which they are still gathering."""
+    inner = envs.unwrapped
+    wrappers = list(layers(envs))
+    if isinstance(inner, SyncVectorEnv):
+        wrappers += layers(inner.envs[0])
+    names = [type(wrapper).__name__ for wrapper in wrappers if getattr(wrapper, "update_running_mean", False)]
+    if isinstance(inner, AsyncVectorEnv):
+        held = [name for attribute, name in _STATISTICS.items() if all(inner.call("has_wrapper_attr", attribute))]
+        if (
+            held
+            and all(inner.call("has_wrapper_attr", "update_running_mean"))
+            and any(inner.call("update_running_mean"))
+        ):
+            names += held
+    return names
+
+
+def _qualified(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith("gymnasium.") or _qualified(kind) in KNOWN

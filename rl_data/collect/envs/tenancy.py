@@ -1,0 +1,101 @@
+"""Holds a vector environment for one stepper: alone, and with our checks in front of Gymnasium's casts."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakValueDictionary
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from rl_data.collect.envs import intake
+from rl_data.collect.envs.info import Merger
+from rl_data.collect.envs.lane import Checks, Lane
+from rl_data.collect.envs.simulators import Vector
+from rl_data.protocols import State
+from rl_data.settings import SettingError
+
+# By the id of each environment in use, which its holder keeps alive.
+_HOLDERS: WeakValueDictionary[int, "Tenancy"] = WeakValueDictionary()
+
+
+def is_held(envs: Vector) -> bool:
+    """Whether an open stepper steps `envs`, or one of its environments."""
+    return any(id(member) in _HOLDERS for member in _members(envs))
+
+
+class Tenancy(ExitStack):
+    """Refuses an environment that is already in use. On exit, `envs` is as its owner made it.
+
+    Attributes:
+        journaled: whether each environment is a `Lane`, which can replay its open episode.
+    """
+
+    def __init__(self, envs: Vector, merger: Merger) -> None:
+        super().__init__()
+        self._envs = envs
+        self._inner = inner = envs.unwrapped
+        self._stock = inner if isinstance(inner, (SyncVectorEnv, AsyncVectorEnv)) else None
+        self._unwrapped_reward: object = None
+        self._refuse_sharing()
+        self.journaled = self._stock is envs and all(inner.call("has_wrapper_attr", "saved_episode"))
+        if self._stock is not None:
+            # Gymnasium has no public way to change how the environments' infos are joined.
+            self.enter_context(patch.object(inner, "_add_info", merger.add))
+        if isinstance(inner, SyncVectorEnv):
+            self._check_lanes(inner)
+        elif isinstance(inner, AsyncVectorEnv) and self.journaled:
+            inner.call("send_only", merger.keys)
+        if inner is not envs:
+            self._unwrapped_step = inner.step
+            self.enter_context(patch.object(inner, "step", self._watched_step))
+        for member in _members(envs):
+            _HOLDERS[id(member)] = self
+            self.callback(_HOLDERS.pop, id(member), None)
+
+    def unwrapped_pays(self, reward: np.ndarray) -> np.ndarray:
+        """Where the newest step, which gave `reward` `[num_envs]`, paid anything before the vector's wrappers."""
+        own = reward if self._unwrapped_reward is None else self._unwrapped_reward
+        return np.asarray(intake.as_numbers("the reward", own).reshape(len(reward), -1).any(1))
+
+    def saved_episodes(self) -> list[State] | None:
+        """Each environment's `Lane.saved_episode`, if `journaled`."""
+        return list(self._stock.call("saved_episode")) if self._stock and self.journaled else None
+
+    def replay_at_reset(self, episodes: list[State]) -> None:
+        """Make the next reset replay `episodes`."""
+        assert self._stock is not None
+        self._stock.set_attr("episode_to_replay", episodes)
+
+    def _refuse_sharing(self) -> None:
+        ids = {id(member) for member in _members(self._envs)}
+        if len(ids) < len(_members(self._envs)):
+            raise intake.EnvError(
+                f"env gave the same object for several of the {self._envs.num_envs} environments, which would step "
+                "each other's episodes. Make the function build a new environment at each call"
+            )
+        if is_held(self._envs):
+            raise intake.EnvError(
+                "env gave the same object twice, as for training and for evaluation, which would reset each other's "
+                "episodes. Make the function build a new environment at each call, or give an eval_env"
+            )
+
+    def _check_lanes(self, envs: "SyncVectorEnv[Any, Any]") -> None:
+        # In place, not by wrapping: the owner may go on reading `envs.envs[0].attribute`.
+        for lane, env in enumerate(envs.envs):
+            if isinstance(env, Lane):
+                continue
+            with suppress(SettingError):  # Its space is one that only the vector's wrappers make storable.
+                checks = Checks(env, lane)
+                self.enter_context(patch.object(env, "step", checks.step))
+                self.enter_context(patch.object(env, "reset", checks.reset))
+
+    def _watched_step(self, actions: object) -> object:
+        result = self._unwrapped_step(actions)
+        self._unwrapped_reward = result[1]
+        return result
+
+
+def _members(envs: Vector) -> list[object]:
+    inner = envs.unwrapped
+    return [env.unwrapped for env in inner.envs] if isinstance(inner, SyncVectorEnv) else [inner]
