@@ -26,10 +26,10 @@ class KeepIndices(gym.ObservationWrapper[np.ndarray, Any, np.ndarray]):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         """The kept entries."""
-        return observation[self.indices]
+        return observation.take(self.indices, axis=0)
 
 
-class BitFlip(gym.Env[Goals, Any]):
+class BitFlip(gym.Env[Any, Any]):
     """Flip one bit a step until all match the goal (Andrychowicz et al. 2017). Pays -1, and 0 on the match."""
 
     def __init__(self, bits: int = 15) -> None:
@@ -59,7 +59,7 @@ class BitFlip(gym.Env[Goals, Any]):
 
     def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: object) -> np.ndarray:
         """0 where goals `[..., bits]` match and -1 elsewhere, `[...]`."""
-        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+        return np.where(self.compute_terminated(achieved_goal, desired_goal, info), 0.0, -1.0)
 
     def _obs(self) -> Goals:
         return {"achieved_goal": self.state.copy(), "desired_goal": self.goal.copy()}

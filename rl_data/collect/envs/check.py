@@ -265,6 +265,8 @@ def _for(stepper: Stepper, action: np.ndarray) -> np.ndarray | Tensor:
 
 def _ended(stepper: Stepper, terminated: object, truncated: object) -> np.ndarray:
     rows = (stepper.num_envs,)
-    return intake.fit("terminated", terminated, rows, intake.BOOL) | intake.fit(
-        "truncated", truncated, rows, intake.BOOL
+    flags = (
+        intake.fit("terminated", terminated, rows, intake.BOOL),
+        intake.fit("truncated", truncated, rows, intake.BOOL),
     )
+    return np.asarray(ends(*flags))

@@ -187,7 +187,7 @@ class Actions:
 
     def __init__(self, space: spaces.ArraySpace, num_envs: int) -> None:
         self.space = space
-        self.shape = (num_envs, *space.shape)
+        self.shape = (num_envs, *(space.shape or ()))
         self.dtype = np.dtype(space.dtype)
         self.clips = isinstance(space, gym.spaces.Box)
         self.low, self.high = (np.broadcast_to(bound, self.shape).copy() for bound in spaces.bounds(space))

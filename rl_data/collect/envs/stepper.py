@@ -4,7 +4,7 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from rl_data.collect.envs.intake import Actions, EnvError, Intake
 from rl_data.collect.envs.journal import ActionLog
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.tenancy import Tenancy
+from rl_data.collect.spaces import ArraySpace
 from rl_data.nest import Nest
 from rl_data.protocols import Outcome, State
 
@@ -47,7 +48,7 @@ class Stepper:
     def _open(self, num_envs: int) -> None:
         self.envs = envs = self.recipe.build(num_envs, self.exact)
         self.num_envs: int = envs.num_envs
-        self.space: Any = envs.single_action_space
+        self.space = cast(ArraySpace, envs.single_action_space)  # The recipe has checked it.
         bare = type(envs) in (SyncVectorEnv, AsyncVectorEnv)
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
@@ -210,7 +211,7 @@ class Stepper:
 
     def pays(self, reward: np.ndarray) -> np.ndarray:
         """Where the newest step's `reward` `[num_envs]` is not 0, apart from what the vector's wrappers added."""
-        paid = reward.reshape(-1) != 0
+        paid = reward.reshape(-1).astype(bool)
         return paid & self._tenancy.unwrapped_pays(reward) if np.count_nonzero(paid) else paid
 
     def _check_reset_steps(self, resetting: np.ndarray, reward: np.ndarray, ended: np.ndarray) -> None:

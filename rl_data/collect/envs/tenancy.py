@@ -38,7 +38,9 @@ class Tenancy(ExitStack):
         self._stock = inner if isinstance(inner, (SyncVectorEnv, AsyncVectorEnv)) else None
         self._unwrapped_reward: object = None
         self._refuse_sharing()
-        self.journaled = self._stock is envs and all(inner.call("has_wrapper_attr", "saved_episode"))
+        self.journaled = (
+            self._stock is not None and inner is envs and all(self._stock.call("has_wrapper_attr", "saved_episode"))
+        )
         if self._stock is not None:
             # Gymnasium has no public way to change how the environments' infos are joined.
             self.enter_context(patch.object(inner, "_add_info", merger.add))
