@@ -57,9 +57,8 @@ def test_a_fault_is_reported(env, fault):
 
 
 def test_an_absent_info_key_is_a_fault():
-    assert check_env(partial(Counter, info={"a": 1}), steps=5, info_keys=["a", "b"]).faults == [
-        "no step's info has 'b'"
-    ]
+    (fault,) = check_env(partial(Counter, info={"a": 1}), steps=5, info_keys=["a", "b"]).faults
+    assert "has no 'b'" in fault
 
 
 def test_what_is_no_fault_is_noted():

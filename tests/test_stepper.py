@@ -31,7 +31,7 @@ def opened(env, num_envs=2, **options):
 
 
 def play(stepper, steps):
-    return [stepper.step(np.zeros((stepper.num_envs, *stepper.space.shape), int)) for _ in range(steps)]
+    return [stepper.step(np.zeros((stepper.num_envs, *stepper.action_space.shape), int)) for _ in range(steps)]
 
 
 def run(env, steps=3, num_envs=2, **options):
@@ -287,7 +287,16 @@ def test_a_short_run_says_at_its_end_that_a_key_never_came():
         run(Counter, 10, info_keys=["won"])
     with pytest.warns(UserWarning, match="No step's info has given 'won'"):
         run(Counter, 2, info_keys=["won"])
-    assert not run(Counter, 200, info_keys=["won"], exact=False)[-1].info["won"].any()
+
+
+def test_evaluation_gets_only_those_keys_that_come_as_a_number():
+    env = partial(Counter, info=lambda env: {"text": "yes", "pair": [1, 2]} | ({"won": True} if env.t == 2 else {}))
+    outcomes = run(env, 200, info_keys=["won", "text", "pair", "never"], exact=False)
+    assert [nest.apply(np.ndarray.tolist, step.info) for step in outcomes[:3]] == [
+        {},
+        {"won": [True] * 2},
+        {"won": [False] * 2},
+    ]
 
 
 class Shared(Counters):
@@ -338,7 +347,7 @@ def test_an_environment_is_free_again_once_closed():
     assert run(lambda: env, 1, num_envs=1)[0].next_obs == 1
 
 
-@pytest.mark.parametrize("vector, limit", [("sync", "1,000,000"), ("async", "1,024")])
+@pytest.mark.parametrize("vector, limit", [("sync", "1,048,576"), ("async", "1,024")])
 def test_num_envs_has_a_limit(vector, limit):
     with pytest.raises(ValueError, match=f"num_envs=.* above the limit of {limit}$"):
         Stepper(EnvRecipe(Counter, vector=vector), 1e12)

@@ -105,7 +105,8 @@ class LocalSource:
         """Play greedy episodes on environments of their own, which stay open for the next time."""
         task = self.task
         if self.eval_envs is None:
-            self.eval_envs = Stepper(task.eval_recipe, min(task.num_envs, task.eval_episodes), exact=False)
+            num_envs = min(task.num_envs, task.eval_episodes)
+            self.eval_envs = Stepper(task.eval_recipe, num_envs, exact=False, info_keys=evaluation.SUCCESS_KEYS)
         return evaluation.play(actor, self.eval_envs, episodes, seeds(self.eval_envs.num_envs), task.eval_max_steps)
 
     def open(self, actor: Actor, seeds: Seeds) -> bool:

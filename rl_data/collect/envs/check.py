@@ -117,6 +117,8 @@ class _Checker:
     def run_and_resume(self) -> None:
         """Step as training does, save, go on, and see whether a restored environment goes on in the same way."""
         with self._open(self.recipe) as stepper:
+            num_envs = stepper.num_envs
+        with closing(Stepper(self.recipe, num_envs, info_keys=self.info_keys)) as stepper:
             policy = self._policy(stepper)
             self._check_bounds(stepper, stepper.reset(self._seeds(stepper)))
             self._run(stepper, policy)
@@ -153,7 +155,6 @@ class _Checker:
                 "each last observation equals the next episode's first: the reset overwrites its array before the "
                 "vector environment copies it. Return a new array from step()"
             )
-        self.report.faults += [f"no step's info has {key!r}" for key in stepper.absent_info_keys]
 
     def _resumes(self, state: State, actions: list[np.ndarray], outcomes: list[Outcome]) -> bool:
         with self._open(self.recipe) as stepper:
@@ -234,7 +235,7 @@ class _Checker:
             self.report.faults.append("a reset with options['reset_mask'] also changed environments outside the mask")
 
     def _open(self, recipe: EnvRecipe) -> closing[Stepper]:
-        return closing(Stepper(recipe, self.num_envs, exact=False, info_keys=self.info_keys))
+        return closing(Stepper(recipe, self.num_envs, exact=False))
 
     def _seeds(self, stepper: Stepper) -> list[int]:
         return seeds.for_envs(stepper.num_envs, self.seed, 0, seeds.TRAIN, 0)
@@ -243,7 +244,7 @@ class _Checker:
         return stepper.envs.reset(seed=simulators.recognise(stepper.envs).seed(self._seeds(stepper)))[0]
 
     def _policy(self, stepper: Stepper) -> Callable[[Nest], np.ndarray]:
-        space = copy.deepcopy(stepper.space)
+        space = copy.deepcopy(stepper.action_space)
         space.seed(self.seed)
         return lambda obs: np.stack([_sample(space, obs, lane) for lane in range(stepper.num_envs)])
 

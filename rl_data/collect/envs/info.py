@@ -97,12 +97,17 @@ class Merger:
 
 
 class Columns:
-    """The asked entries of every step. Their shapes stay, their dtypes only widen, and an absent one is zero."""
+    """The asked entries of every step. Their shapes stay, their dtypes only widen, and an absent one is zero.
 
-    def __init__(self, keys: Sequence[str], merger: Merger) -> None:
+    Args:
+        optional: leave a key out, and never refuse it, until it comes as a single number.
+    """
+
+    def __init__(self, keys: Sequence[str], merger: Merger, optional: bool) -> None:
         self.keys = keys
         self.merger = merger
-        self.missing = set(keys)  # No step has given these yet.
+        self.optional = optional
+        self.missing = set() if optional else set(keys)  # No step has given these yet.
         self._layout: dict[Path, np.ndarray] = {}  # Zero rows of each array.
         self._at_reset: dict[str, dict[Path, np.ndarray]] = {}
         self._names: set[str] = set()
@@ -128,10 +133,11 @@ class Columns:
         for key in self.keys:
             # A vector wrapper adds its entries after the reset, and they are the last step's all the same.
             from_reset = key in last or key in self._at_reset or key in self.merger.names
-            leaves = list(_entry(info, key, rows & ~ended if ended is not None and from_reset else rows))
+            leaves = self._read(info, key, rows & ~ended if ended is not None and from_reset else rows)
             if ended is not None:
-                leaves += _entry(last, key, ended)
-            asked[key] = self._assemble(key, leaves)
+                leaves += self._read(last, key, ended)
+            if leaves or not self.optional or (key,) in self._layout:
+                asked[key] = self._assemble(key, leaves)
         return asked
 
     def look_for_missing(self, episodes: int) -> None:
@@ -164,6 +170,14 @@ class Columns:
         self._layout = {tuple(path): empty for path, empty in state["layout"]}
         self.missing -= {path[0] for path in self._layout} - set(state["missing"])
         self._episodes = state["episodes"]
+
+    def _read(self, info: Info, key: str, rows: np.ndarray) -> list[Leaf]:
+        if not self.optional:
+            return list(_entry(info, key, rows))
+        try:
+            return [leaf for leaf in _entry(info, key, rows) if leaf[0] == (key,) and leaf[1].ndim == 1]
+        except EnvError:
+            return []
 
     def _shapes(self, info: Info, key: str) -> dict[Path, np.ndarray]:
         if key not in self.keys:
@@ -221,10 +235,12 @@ class Columns:
 
 
 def _entry(info: Info, key: str, rows: np.ndarray) -> Iterator[Leaf]:
+    if key not in info:
+        return iter(())
     mask = info.get(f"_{key}")
     if mask is not None and tuple(np.shape(mask)) == rows.shape:
         rows = rows & as_numbers(f"info[_{key}]", mask).astype(bool)
-    return _leaves((key,), info.get(key), rows)
+    return _leaves((key,), info[key], rows)
 
 
 def _leaves(path: Path, value: object, rows: np.ndarray) -> Iterator[Leaf]:

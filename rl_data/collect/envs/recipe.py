@@ -21,7 +21,7 @@ from rl_data.collect.envs.simulators import AUTORESET, Vector
 from rl_data.collect.envs.tenancy import is_held
 from rl_data.settings import SettingError, choice, count, require, suggestion
 
-MAX_ENVS = 1_000_000
+MAX_ENVS = 2**20
 MAX_WORKERS = 1_024
 
 Wrap = Callable[[Any], Any]

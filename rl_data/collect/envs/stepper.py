@@ -30,12 +30,14 @@ class Stepper:
     """Gymnasium's environments as `rl_data.protocols.Envs`.
 
     Args:
-        exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and an
-            entry of `info_keys` that never comes is no fault.
+        exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and
+            `info_keys` are only wishes: one is left out of `Outcome.info` until it comes as a single number.
         info_keys: the entries of each step's `info` to give in `Outcome.info`.
 
     Attributes:
         envs: the vector environment.
+        action_space: of one environment.
+        mode: the autoreset mode that `envs` is stepped in.
         obs: what to act on next, `[num_envs, ...]`. It is never changed in place.
     """
 
@@ -48,7 +50,7 @@ class Stepper:
     def _open(self, num_envs: int) -> None:
         self.envs = envs = self.recipe.build(num_envs, self.exact)
         self.num_envs: int = envs.num_envs
-        self.space = cast(ArraySpace, envs.single_action_space)  # The recipe has checked it.
+        self.action_space = cast(ArraySpace, envs.single_action_space)  # The recipe has checked it.
         bare = type(envs) in (SyncVectorEnv, AsyncVectorEnv)
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
@@ -63,8 +65,8 @@ class Stepper:
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
         self._gives_copies = bare and isinstance(envs, (SyncVectorEnv, AsyncVectorEnv)) and envs.copy
         self._intake = Intake(envs.single_observation_space, self.num_envs)
-        self._actions = Actions(self.space, self.num_envs)
-        self._columns = Columns(self.info_keys, self._merger)
+        self._actions = Actions(self.action_space, self.num_envs)
+        self._columns = Columns(self.info_keys, self._merger, optional=not self.exact)
         self._log = ActionLog(self._actions.shape, self._actions.dtype)
         self._seeds: list[int] = []
         self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
@@ -73,19 +75,10 @@ class Stepper:
         self._info_before: Info = {}
         self.obs: Nest = None
 
-    @property
-    def absent_info_keys(self) -> list[str]:
-        """Those of `info_keys` that no step has given yet."""
-        return sorted(self._columns.missing)
-
-    @property
-    def action_space(self) -> Any:
-        return self.space
-
     def close(self) -> None:
         """Release the environments and their workers. Raises if no step of the run gave one of `info_keys`."""
         self._closing.close()
-        if self.exact and sys.exception() is None:
+        if sys.exception() is None:
             self._columns.finish()
 
     def reset(self, seeds: Sequence[int]) -> Nest:
@@ -107,7 +100,7 @@ class Stepper:
     def step(self, action: np.ndarray) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
         outcome = self._advance(self._actions.take(action))
-        if self.exact and self._columns.missing:
+        if self._columns.missing:
             self._columns.look_for_missing(int(np.count_nonzero(ends(outcome.terminated, outcome.truncated))))
         return outcome
 
