@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-all lint learn bench
+.PHONY: train test test-all lint docs learn bench
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
@@ -18,6 +18,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 learn: .venv/.dev
 	$(BIN)/python -m benchmarks.learning $(ARGS)

@@ -1,11 +1,15 @@
 """A Lightning DataModule for on- and off-policy reinforcement learning."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rl_data import returns as returns
+    from rl_data.batch import Samples as Samples
+    from rl_data.batch import Sequences as Sequences
     from rl_data.batch import Steps as Steps
+    from rl_data.batch import Transitions as Transitions
+    from rl_data.buffers.base import Buffer as Buffer
     from rl_data.buffers.hindsight import Hindsight as Hindsight
     from rl_data.buffers.nstep import NStepBuffer as NStepBuffer
     from rl_data.buffers.on_policy import EpisodeBuffer as EpisodeBuffer
@@ -20,6 +24,10 @@ if TYPE_CHECKING:
     from rl_data.datasets import export_minari as export_minari
     from rl_data.datasets import load_minari as load_minari
     from rl_data.moments import ObservationNormalizer as ObservationNormalizer
+    from rl_data.protocols import Acts as Acts
+    from rl_data.protocols import Evaluates as Evaluates
+    from rl_data.protocols import HasValue as HasValue
+    from rl_data.protocols import Recurrent as Recurrent
     from rl_data.returns import GAE as GAE
     from rl_data.returns import Estimator as Estimator
     from rl_data.returns import MonteCarlo as MonteCarlo
@@ -27,9 +35,13 @@ if TYPE_CHECKING:
     from rl_data.returns import Retrace as Retrace
     from rl_data.returns import TDLambda as TDLambda
     from rl_data.returns import VTrace as VTrace
+    from rl_data.returns.transforms import Transform as Transform
+    from rl_data.settings import RunError as RunError
+    from rl_data.settings import SettingError as SettingError
 
 _EXPORTS = {
-    "batch": ["Steps"],
+    "batch": ["Samples", "Sequences", "Steps", "Transitions"],
+    "buffers.base": ["Buffer"],
     "buffers.hindsight": ["Hindsight"],
     "buffers.nstep": ["NStepBuffer"],
     "buffers.on_policy": ["EpisodeBuffer", "RolloutBuffer"],
@@ -41,13 +53,16 @@ _EXPORTS = {
     "datamodule": ["RLDataModule"],
     "datasets": ["export_minari", "load_minari"],
     "moments": ["ObservationNormalizer"],
+    "protocols": ["Acts", "Evaluates", "HasValue", "Recurrent"],
     "returns": ["Estimator", "GAE", "MonteCarlo", "NStep", "Retrace", "TDLambda", "VTrace"],
+    "returns.transforms": ["Transform"],
+    "settings": ["RunError", "SettingError"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [*_MODULE_OF, "returns"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "returns":
         return import_module("rl_data.returns")
     if name not in _MODULE_OF:

@@ -6,7 +6,9 @@ from difflib import get_close_matches
 from importlib import import_module
 from numbers import Real
 from types import ModuleType
-from typing import Any
+from typing import TypeGuard, TypeVar
+
+Option = TypeVar("Option")
 
 
 class SettingError(ValueError):
@@ -17,40 +19,45 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full."""
 
 
-def count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
+def count(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
     """A whole number, also when written as `3e3`."""
-    if not _is_number(value) or not math.isfinite(value) or value != int(value) or value < minimum:
+    if not _is_number(value) or not -math.inf < value < math.inf or value != int(value) or value < minimum:
         raise SettingError(f"{name} must be a whole number, {minimum} or more; got {value!r}")
     if maximum is not None and value > maximum:
         raise SettingError(f"{name}={int(value):,} is above the limit of {maximum:,}")
     return int(value)
 
 
-def within(name: str, value: Any, low: float = 0.0, high: float = 1.0) -> float:
+def within(name: str, value: object, low: float = 0.0, high: float = 1.0) -> float:
+    """A number from `low` to `high`."""
     if not _is_number(value) or not low <= value <= high:
         raise SettingError(f"{name} must be a number in [{low:g}, {high:g}]; got {value!r}")
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
+    """A number above 0."""
     if not _is_number(value) or not value > 0:
         raise SettingError(f"{name} must be a number above 0; got {value!r}")
     return float(value)
 
 
-def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+def choice(name: str, value: Option, choices: Collection[object]) -> Option:
+    """One of `choices`."""
     if value not in list(choices):
         raise SettingError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
     return value
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
+    """A sentence that names the choice nearest to `word`, or nothing if none is near."""
     by_lower_case = {option.lower(): option for option in choices}
     close = get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Import an optional `module`, or say which `extra` installs it."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -60,9 +67,10 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def readable_size(nbytes: float) -> str:
+    """Such as `7.1 GB`."""
     power = min(int(math.log(max(nbytes, 1), 1000)), 5)
     return f"{nbytes / 1000**power:,.1f} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
