@@ -1,7 +1,7 @@
 """Raw steps, and the batches that an agent receives. Not frozen, because Lightning refuses frozen batches."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,15 +11,35 @@ from rl_data.nest import Nest
 
 
 class Batch:
+    """What all batches can do."""
+
     def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
         """The same data on `device`. Copies to a GPU are always asynchronous."""
         target = torch.device(device)
-        return nest.apply(lambda leaf: nest.to_device(leaf, target) if isinstance(leaf, Tensor) else leaf, self)
+        moved: Self = nest.apply(lambda leaf: nest.to_device(leaf, target) if isinstance(leaf, Tensor) else leaf, self)
+        return moved
 
 
 @dataclass
 class Steps(Batch):
-    """Raw experience, time-major `[T, B, ...]`. A column is one environment's consecutive steps."""
+    """Raw experience, time-major. A column is one environment's consecutive steps.
+
+    Attributes:
+        obs: `[T, B, ...]`, what was acted on.
+        action: `[T, B, ...]`.
+        reward: `[T, B]` float32.
+        next_obs: `[T, B, ...]`, the true successor, never a reset observation.
+        terminated: `[T, B]` bool. It wins if `truncated` is set too.
+        truncated: `[T, B]` bool.
+        first: `[T, B]` bool, starts an episode.
+        valid: `[T, B]` bool, not padding.
+        extras: each `[T, B, ...]`, the other things that were added.
+        log_prob: `[T, B]`, of the action under the policy that took it, if it was added.
+        value: `[T, B]`, likewise.
+        state: `[B, ...]`, the recurrent state from before the first valid row.
+        on_policy: the agent will not bootstrap, so the target must be whole.
+        replayed: the steps may have been estimated before, and `value` is from older weights.
+    """
 
     obs: Nest
     action: Tensor
@@ -27,19 +47,31 @@ class Steps(Batch):
     next_obs: Nest
     terminated: Tensor
     truncated: Tensor
-    first: Tensor  # starts an episode
-    valid: Tensor  # not padding
-    extras: dict[str, Any] = field(default_factory=dict)
+    first: Tensor
+    valid: Tensor
+    extras: dict[str, Nest] = field(default_factory=dict)
     log_prob: Tensor | None = None
     value: Tensor | None = None
-    state: Nest = None  # [B, ...], from before the first valid row
-    on_policy: bool = False  # the agent will not bootstrap, so the target must be whole
-    replayed: bool = False  # may have been estimated before, and `value` is from older weights
+    state: Nest = None
+    on_policy: bool = False
+    replayed: bool = False
 
 
 @dataclass
 class Transitions(Batch):
-    """From `NStepBuffer`, each `[B, ...]`. The target is `returns + discount * V(next_obs)`."""
+    """From `NStepBuffer`. The target is `returns + discount * V(next_obs)`.
+
+    Attributes:
+        obs: `[B, ...]`.
+        action: `[B, ...]`.
+        returns: `[B]` float32.
+        discount: `[B]` float32, 0 where nothing is left to bootstrap from.
+        next_obs: `[B, ...]`, where the window ended.
+        weight: `[B]` float32, for the loss.
+        index: `[B]` int64, for `update_priorities`.
+        extras: each `[B, ...]`: what else was added, and the estimator's other targets.
+        steps: `[horizon + 1, B]`, the windows, if the buffer has `steps=True`.
+    """
 
     obs: Nest
     action: Tensor
@@ -48,13 +80,26 @@ class Transitions(Batch):
     next_obs: Nest
     weight: Tensor
     index: Tensor
-    extras: dict[str, Any]
+    extras: dict[str, Nest]
     steps: Steps | None = None
 
 
 @dataclass
 class Samples(Batch):
-    """From `RolloutBuffer` and `EpisodeBuffer`, each `[B, ...]`. `returns` is the whole target."""
+    """From `RolloutBuffer` and `EpisodeBuffer`.
+
+    Attributes:
+        obs: `[B, ...]`.
+        action: `[B, ...]`.
+        returns: `[B]` float32, the whole target.
+        discount: `[B]` zeros, so that a loss written for `Transitions` works too.
+        next_obs: `[B, ...]`.
+        advantage: `[B]` float32.
+        log_prob: `[B]`, from when the action was taken, if it was added.
+        value: `[B]`, likewise.
+        extras: each `[B, ...]`: what else was added, and the estimator's other targets.
+        steps: `[T, num_envs]`, the whole round, if the buffer has `steps=True`.
+    """
 
     obs: Nest
     action: Tensor
@@ -64,28 +109,50 @@ class Samples(Batch):
     advantage: Tensor
     log_prob: Tensor | None
     value: Tensor | None
-    extras: dict[str, Any]
+    extras: dict[str, Nest]
     steps: Steps | None = None
 
 
 @dataclass
 class Sequences(Batch):
-    """Time-major `[T, B, ...]`. The target is `returns + discount * V(obs).gather(0, next_index)`."""
+    """Time-major. The target is `returns + discount * V(obs).gather(0, next_index)`.
+
+    Attributes:
+        obs: `[T, B, ...]`. The last valid row holds only an observation.
+        action: `[T, B, ...]`.
+        reward: `[T, B]` float32.
+        returns: `[T, B]` float32.
+        discount: `[T, B]` float32.
+        extras: each `[T, B, ...]`: what else was added, and the estimator's other targets.
+        valid: `[T, B]` bool, holds an observation, not padding.
+        mask: `[T, B]` bool, learn here.
+        first: `[T, B]` bool, starts an episode.
+        terminated: `[T, B]` bool.
+        next_index: `[T, B]` int64, the row to bootstrap from. None across episodes.
+        state: `[B, ...]`, the recurrent state from before the first valid row.
+        weight: `[B]` float32, for the loss.
+        index: `[B]` int64, for `update_priorities`.
+        log_prob: `[T, B]`, from when the action was taken, if it was added.
+        value: `[T, B]`, likewise.
+        advantage: `[T, B]`, if the estimator gives one.
+        next_obs: `[T, B, ...]`, across episodes only, in the place of `next_index`.
+        steps: the raw steps, if the buffer has `steps=True`.
+    """
 
     obs: Nest
     action: Tensor
     reward: Tensor
     returns: Tensor
     discount: Tensor
-    extras: dict[str, Any]
-    valid: Tensor  # holds an observation, not padding
-    mask: Tensor  # learn here
+    extras: dict[str, Nest]
+    valid: Tensor
+    mask: Tensor
     first: Tensor
     terminated: Tensor
-    next_index: Tensor | None  # None across episodes, where `next_obs` takes its place
-    state: Nest  # [B, ...]
-    weight: Tensor  # [B]
-    index: Tensor  # [B]
+    next_index: Tensor | None
+    state: Nest
+    weight: Tensor
+    index: Tensor
     log_prob: Tensor | None = None
     value: Tensor | None = None
     advantage: Tensor | None = None
@@ -93,8 +160,17 @@ class Sequences(Batch):
     steps: Steps | None = None
 
 
-def device_of(agent: Any, default: torch.device) -> torch.device:
-    if isinstance(getattr(agent, "device", None), torch.device):
+@runtime_checkable
+class _HasDevice(Protocol):
+    @property
+    def device(self) -> object: ...
+
+
+def device_of(agent: object, default: torch.device) -> torch.device:
+    """Where `agent` computes: its `device`, or that of its parameters, or else `default`."""
+    if agent is None:
+        return default
+    if isinstance(agent, _HasDevice) and isinstance(agent.device, torch.device):
         return agent.device
     return next(agent.parameters(), torch.empty(0)).device if isinstance(agent, torch.nn.Module) else default
 
@@ -106,6 +182,7 @@ def to_plain(batch: Batch) -> dict[str, Any]:
 
 
 def from_plain(plain: dict[str, Any]) -> Any:
+    """The inverse of `to_plain`: a batch of whichever class was saved."""
     kind = {kind.__name__: kind for kind in (Steps, Transitions, Samples, Sequences)}[plain["class"]]
     fields = nest.apply(_own_memory, {name: value for name, value in plain.items() if name != "class"})
     if fields.get("steps"):
@@ -113,5 +190,5 @@ def from_plain(plain: dict[str, Any]) -> Any:
     return kind(**fields)
 
 
-def _own_memory(leaf: Any) -> Any:
+def _own_memory(leaf: object) -> object:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf

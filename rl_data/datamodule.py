@@ -223,7 +223,7 @@ class RLDataModule(L.LightningDataModule):
         actor = ModuleActor(agent)
         pairing.refuse(pairing.agent_refusal(actor, self.buffer) or self._feed.refusal(actor, self.background))
         if isinstance(self.buffer, Replay) and self.buffer.demos:
-            spaces.check_demonstrations(self.buffer.demos.store, self.observation_space, self.action_space)
+            spaces.check_demonstrations(self.buffer, self.observation_space, self.action_space)
         elif self._schedule.offline_updates:
             raise SettingError("offline_updates needs a replay buffer with demonstrations: set demos.dataset")
 

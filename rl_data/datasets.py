@@ -4,13 +4,22 @@ import re
 import shutil
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rl_data.settings import SettingError, require
 
+if TYPE_CHECKING:
+    from gymnasium import Space
 
-def load_minari(dataset: str | Path) -> list[Any]:
-    """The episodes of a local dataset, given by id or by folder, ready for `buffer.add_demonstrations`."""
+    from rl_data.buffers.base import Buffer
+    from rl_data.buffers.demonstrations import EpisodeData
+
+
+def load_minari(dataset: str | Path) -> list["EpisodeData"]:
+    """The episodes of a local dataset, given by id or by folder, ready for `buffer.add_demonstrations`.
+
+    Opening a dataset can run code that it names, so open only those that you trust.
+    """
     minari = require("minari", "minari")
     folder = Path(dataset).expanduser()
     if not folder.is_dir():
@@ -24,12 +33,14 @@ def load_minari(dataset: str | Path) -> list[Any]:
         raise SettingError(f"the dataset {dataset} is damaged: {error}") from error
 
 
-def export_minari(buffer: Any, dataset_id: str, observation_space: Any, action_space: Any) -> Path:
+def export_minari(
+    buffer: "Buffer", dataset_id: str, observation_space: "Space[object]", action_space: "Space[object]"
+) -> Path:
     """Write the buffer's episodes losslessly, with its extras as `infos`. Gives the dataset's folder."""
     minari = require("minari", "minari")
     if not re.fullmatch(r"([\w-]{2,}/)*[\w-]+-v\d+", dataset_id):
         raise SettingError(f"a dataset id looks like name-v0 or group/name-v0; got {dataset_id!r}")
-    folder = minari.storage.get_dataset_path() / dataset_id
+    folder: Path = minari.storage.get_dataset_path() / dataset_id
     if folder.exists():
         raise SettingError(f"the dataset {dataset_id} exists already, in {folder}: choose another version")
     if not len(buffer):

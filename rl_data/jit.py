@@ -3,26 +3,39 @@
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba import extending
-from numba.core import cgutils
+from numba.core import cgutils as _cgutils
 
 # Numba notices changes to a kernel's own file only. Naming the cache after the shared callees covers the rest.
 _SHARED = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "boundary.py")))
 _BYTE_POINTER = ir.IntType(8).as_pointer()
-intrinsic: Any = extending.intrinsic  # Its declared type keeps the first argument, which callers do not pass.
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result", covariant=True)
+# Numba's tools for code generation have no types. Callers do not pass an intrinsic's first argument.
+intrinsic = cast("Callable[[Callable[..., object]], Callable[..., Any]]", extending.intrinsic)
+cgutils: Any = _cgutils
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+class Kernel(Protocol[_Arguments, _Result]):
+    """A compiled function. `py_func` is the Python that it came from."""
+
+    py_func: Callable[..., Any]
+
+    def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result: ...
+
+
+def kernel(function: Callable[_Arguments, _Result]) -> Kernel[_Arguments, _Result]:
     """Compile on first use, cached on disk where any cache folder is writable."""
     function.__qualname__ += f"_{_SHARED:x}"
     try:
-        return numba.njit(function, cache=True, nogil=True, error_model="numpy")
+        compiled = numba.njit(function, cache=True, nogil=True, error_model="numpy")
     except RuntimeError:
-        return numba.njit(function, nogil=True, error_model="numpy")
+        compiled = numba.njit(function, nogil=True, error_model="numpy")
+    return cast("Kernel[_Arguments, _Result]", compiled)
 
 
 @intrinsic
@@ -31,7 +44,8 @@ def copy_bytes(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         to, origin = (builder.inttoptr(address, _BYTE_POINTER) for address in args[:2])
-        length, done = args[2], builder.append_basic_block()
+        length = args[2]
+        done = builder.append_basic_block()
         for size in map(length.type, (64, 32, 16, 8, 4)):
             rest = builder.sub(length, size)
             with builder.if_then(builder.icmp_unsigned("<=", rest, size)):

@@ -7,8 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 STORAGES = [{"storage": "ram"}, {"storage": "memmap"}, {"storage": "device", "device": "cpu"}]
-if torch.cuda.is_available():
-    STORAGES.append({"storage": "device", "device": "cuda"})
+if torch.accelerator.is_available():
+    STORAGES.append({"storage": "device", "device": torch.accelerator.current_accelerator().type})
 
 
 @dataclass
@@ -34,6 +34,7 @@ class World:
         self.ragged, self.state = ragged, state
         self.lanes = [[] for _ in range(lanes)]
         self.where = {}
+        self.restarts = set()  # Lanes whose next step comes after a reset, whatever the dice say.
 
     def fresh(self):
         return self.rng.integers(0, 2**20, (self.frames, 2)).astype(np.float32)
@@ -50,7 +51,7 @@ class World:
             last = lane[-1] if lane else None
             cut = self.rng.random() < self.end_rate / 4
             # Most ends bring a reset; some, like a lost life, go on from the same observation.
-            resets = last is None or cut or (last.ends and self.rng.random() < 0.8)
+            resets = last is None or cut or number in self.restarts or (last.ends and self.rng.random() < 0.8)
             obs = self.fresh() if resets else last.next_obs
             flags = self.rng.random(2) < self.end_rate / 2
             age = 0 if resets or last.ends else last.age + 1
@@ -61,6 +62,7 @@ class World:
                 continue
             if last and resets and not last.ends:
                 last.truncated = True
+            self.restarts.discard(number)
             self.where[rows[-1].id] = number, len(lane)
             lane.append(rows[-1])
         names = "obs", "id", "reward", "next_obs", "terminated", "truncated"
@@ -70,6 +72,12 @@ class World:
             self.buffer.add_to(targets, *columns, extras)
         else:
             self.buffer.add(*columns, **extras)
+
+    def cut(self):
+        self.buffer.cut()
+        for lane in self.lanes:
+            if lane and not lane[-1].terminated:
+                lane[-1].truncated = True
 
     def held(self, keep):
         return [step for lane in self.lanes for step in lane[-keep:]]
@@ -88,6 +96,38 @@ class World:
 def nstep_of(window, gamma):
     returns = sum(gamma**k * step.reward for k, step in enumerate(window))
     return returns, 0.0 if window[-1].terminated else gamma ** len(window), window[-1].next_obs
+
+
+def drawable(world, keep, length, burn_in, stride):
+    """For each learning start's id: its burn-in and its learning part."""
+    found = {}
+    for lane in world.lanes:
+        for t, step in enumerate(lane):
+            learning, first_row = world.following(step.id, length), t - min(burn_in, step.age)
+            if (
+                step.age % stride == 0
+                and first_row >= len(lane) - keep
+                and (len(learning) == length or learning[-1].ends)
+            ):
+                found[step.id] = lane[first_row:t], learning
+    return found
+
+
+def value_of(obs):
+    return obs.reshape(len(obs), -1)[:, -1] / 2**20
+
+
+class Critic:
+    def value(self, obs, state):
+        return value_of(obs)
+
+
+def advantage_of(window, gamma, lam):
+    def delta(step):
+        ahead = 0 if step.terminated else gamma * value_of(step.next_obs[None])[0]
+        return step.reward + ahead - value_of(step.obs[None])[0]
+
+    return sum((gamma * lam) ** k * delta(step) for k, step in enumerate(window))
 
 
 def feed(buffer, rewards, terminated=(), truncated=(), start=0, **extras):

@@ -209,7 +209,7 @@ def test_nested_observations_keep_each_dtype(storage):
     for row, t in enumerate(batch.action.tolist()):
         expected = nest.apply(lambda leaf: torch.from_numpy(leaf)[0], obs(t + 1))
         torch.testing.assert_close(nest.apply(lambda leaf, row=row: leaf[row], batch.next_obs), expected)
-    assert buffer.store.obs.fields[0].nbytes == 4
+    assert buffer.store.schema.obs.fields[0].nbytes == 4
     with pytest.raises(ValueError, match=r"obs\.more is missing"):
         buffer.add({"image": obs(0)["image"]}, [0], [0], obs(1), [False], [False])
 

@@ -5,29 +5,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import STORAGES, World, end_rates, feed, seeds
+from reference import STORAGES, Critic, World, advantage_of, end_rates, feed, seeds, value_of
 
 from rl_data import GAE, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, RolloutBuffer, returns
 from rl_data.moments import Moments
 
 ON_POLICY_STORAGES = [storage for storage in STORAGES if storage["storage"] != "memmap"]
-
-
-def value_of(obs):
-    return obs.reshape(len(obs), -1)[:, -1] / 2**20
-
-
-class Critic:
-    def value(self, obs, state):
-        return value_of(obs)
-
-
-def advantage_of(window, gamma, lam):
-    def delta(step):
-        ahead = 0 if step.terminated else gamma * value_of(step.next_obs[None])[0]
-        return step.reward + ahead - value_of(step.obs[None])[0]
-
-    return sum((gamma * lam) ** k * delta(step) for k, step in enumerate(window))
 
 
 @pytest.mark.parametrize("storage", ON_POLICY_STORAGES, ids=str)

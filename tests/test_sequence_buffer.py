@@ -3,24 +3,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import STORAGES, World, end_rates, feed, gammas, nstep_of, seeds
+from reference import STORAGES, World, drawable, end_rates, feed, gammas, nstep_of, seeds
 
 from rl_data import NStep, Prioritized, Retrace, SequenceBuffer, TDLambda, VTrace
-
-
-def drawable(world, keep, length, burn_in, stride):
-    """For each learning start's id: its burn-in and its learning part."""
-    found = {}
-    for lane in world.lanes:
-        for t, step in enumerate(lane):
-            learning, first_row = world.following(step.id, length), t - min(burn_in, step.age)
-            if (
-                step.age % stride == 0
-                and first_row >= len(lane) - keep
-                and (len(learning) == length or learning[-1].ends)
-            ):
-                found[step.id] = lane[first_row:t], learning
-    return found
 
 
 shapes = {

@@ -1,28 +1,53 @@
 """What all four buffers share: adding steps, seeds and checkpoints."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import pairwise
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from rl_data import nest
+from rl_data.buffers.estimators import misfit
+from rl_data.buffers.extras import checked_extras
 from rl_data.formats import FORMAT_VERSION, check_same, check_version
 from rl_data.nest import Nest
+from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, choice, count
-from rl_data.storage.device import DeviceStore
-from rl_data.storage.kernels import OLDEST
-from rl_data.storage.layout import Field, as_array
-from rl_data.storage.memmap import MemmapStore
-from rl_data.storage.store import Store
+from rl_data.storage import saving
+from rl_data.storage.episodes import episodes_of
+from rl_data.storage.layout import DoesNotFit, as_array
+from rl_data.storage.payload import Place
+from rl_data.storage.payload.device import OnDevice
+from rl_data.storage.payload.memmap import Disk
+from rl_data.storage.payload.ram import Ram
+from rl_data.storage.store import Step, Store
 
-_SCALARS = {name: Field(name, (), np.float32) for name in ("log_prob", "value", "weight")}
+MAX_FRAME_STACK = 10_000
+MAX_LANES = 10_000_000
+MAX_LENGTH = 1_000_000
 
 
-class Buffer:
+class Buffer(ABC):
+    """Holds raw steps. Each subclass is a way of reading them.
+
+    Args:
+        frame_stack: observations are stacks of this many frames along their first axis; each is held once.
+        seed: of the draws. `RLDataModule` gives one if this is None.
+        steps: also serve the raw `Steps` behind each batch, as `batch.steps`.
+        storage: `ram`, `memmap` (a file in `directory`) or `device` (on `device`).
+        directory: default: the run folder's `buffer`, and outside a run a temporary file.
+        device: default: the agent's, and outside a run the current accelerator.
+
+    Attributes:
+        kind: the buffer's name in the config.
+        sequential: whether its batches are `Sequences`.
+        on_policy: whether it serves a round's steps and then drops them.
+        resumed_from: the checkpoint being loaded, beside which a memmap file may lie.
+    """
+
     kind: str
     sequential = False
     on_policy = False
@@ -37,175 +62,189 @@ class Buffer:
         directory: str | Path | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        """
-        Args:
-            frame_stack: observations are stacks of this many frames along their first axis; each is held once.
-            steps: also serve the raw `Steps` behind each batch, as `batch.steps`.
-            storage: `ram`, `memmap` (a file in `directory`) or `device` (on `device`; default: the agent's).
-        """
-        self.frame_stack = 1 if frame_stack is None else count("frame_stack", frame_stack)
+        self.frame_stack = 1 if frame_stack is None else count("frame_stack", frame_stack, maximum=MAX_FRAME_STACK)
         self.seed = None if seed is None else count("seed", seed, 0)
         self.rng = np.random.default_rng(self.seed)
         self.serve_steps = steps
-        self.storage = choice("storage", storage, ("ram", "memmap", "device"))
+        self.storage: str = choice("storage", storage, ("ram", "memmap", "device"))
         self.directory = None if directory is None else Path(directory).expanduser()
         self.device = None if device is None else torch.device(device)
-        self.resumed_from: Path | None = None  # The checkpoint being loaded, beside which a memmap file may lie.
-        self.store: Any = None
-        self.bare = False  # Whether a step concerns the store alone.
+        self.resumed_from: Path | None = None
+        self.store: Store | None = None
+        self._bare_store: Store | None = None  # `store`, while a step concerns nothing else.
+        self._run_directory: Path | None = None
+        self._file_owner = object()
 
     def __len__(self) -> int:
         return sum(map(len, self._stores()))
 
     def add(
-        self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminated: Any, truncated: Any, **extras: Any
+        self, obs: Nest, action: Nest, reward: Nest, next_obs: Nest, terminated: Nest, truncated: Nest, **extras: Nest
     ) -> None:
-        """Copy in one step of every environment: arrays with a leading `num_envs`.
+        """Copy in one step of every environment: arrays, tensors or lists, each `[num_envs, ...]`.
 
         `next_obs` is the true successor, never a reset observation. An `obs` that differs from the previous
-        `next_obs` marks a cut, which counts as a truncation. Bad input raises `ValueError` and changes nothing.
+        `next_obs` marks a cut, which counts as a truncation. The first step fixes the fields and their dtypes, but an
+        extra's dtype widens when a later value needs it. Bad input raises `ValueError` and changes nothing.
         """
-        if self.bare and not extras:
-            return self.store.write(obs, action, reward, next_obs, terminated, truncated, extras)
+        if self._bare_store is not None and not extras:
+            return self._bare_store.write((obs, action, reward, next_obs, terminated, truncated), extras)
         self.add_to(None, obs, action, reward, next_obs, terminated, truncated, extras)
 
     def add_to(
         self,
         targets: np.ndarray | None,
         obs: Nest,
-        action: Any,
-        reward: Any,
+        action: Nest,
+        reward: Nest,
         next_obs: Nest,
-        terminated: Any,
-        truncated: Any,
-        extras: dict[str, Any],
+        terminated: Nest,
+        truncated: Nest,
+        extras: dict[str, Nest],
     ) -> None:
-        """`add`, with a lane for each row; -1 skips the row."""
-        if self.store is not None and not extras:
-            return self._write(targets, (obs, action, reward, next_obs, terminated, truncated), extras)
-        lanes = _count_rows(reward) if self.store is None else self.store.lanes
-        extras = _checked_extras(extras, lanes, targets)
-        first = self.store is None
-        if first:
-            self._open(obs, {"action": action, **extras}, lanes)
+        """`add` for some environments. `targets`, `[num_envs]`, is each row's own number, or -1 to skip the row."""
+        step = obs, action, reward, next_obs, terminated, truncated
+        store = self.store
+        if store is None:
+            lanes = _count_rows(reward)
+            extras = checked_extras(extras, lanes, targets)
+            with self._all_or_nothing():
+                return self._write(self._open(obs, {"action": action, **extras}, lanes), targets, step, extras)
+        if extras:
+            extras = checked_extras(extras, store.lanes, targets)
         try:
-            self._write(targets, (obs, action, reward, next_obs, terminated, truncated), extras)
-        except ValueError:
-            if first:
-                self.store = None
-            raise
+            self._write(store, targets, step, extras)
+        except DoesNotFit:
+            with self._all_or_nothing():
+                self._write(self._widen(store, action, extras), targets, step, extras)
 
     def cut(self) -> None:
         """Truncate every open episode at its newest step."""
         if self.store is not None:
-            self.store.cut()
+            self.store.index.cut()
 
-    def episodes(self) -> Iterator[dict[str, Any]]:
-        """The held steps as arrays under Minari's names. An open episode comes truncated at its newest step."""
-        for store, lane in [(held, lane) for held in self._stores() for lane in range(held.lanes)]:
-            start = torch.tensor([store.cursor[OLDEST, lane] * store.lanes + lane], device=store.device)
-            held = int(store.held[lane])
-            firsts = store.window(start, 0, held, held + 1, across=True).first[1:held, 0].nonzero()[:, 0] + 1
-            edges = [0, *firsts.tolist(), held] if held else []
-            for low, high in pairwise(edges):
-                window = store.window(start + low * store.lanes, 0, high - low, high - low + 1)
-                steps = nest.apply(_first_column, store.steps(window, next_obs=False))
-                steps.truncated[-2] |= not steps.terminated[-2]
-                known = {"log_prob": steps.log_prob, "value": steps.value, **steps.extras}
-                yield {
-                    "observations": steps.obs,
-                    "actions": steps.action[:-1],
-                    "rewards": steps.reward[:-1],
-                    "terminations": steps.terminated[:-1],
-                    "truncations": steps.truncated[:-1],
-                    "extras": {k: nest.apply(lambda leaf: leaf[:-1], v) for k, v in known.items() if v is not None},
-                }
+    def episodes(self) -> Iterator[dict[str, Nest]]:
+        """The held steps as arrays under Minari's names. An open episode comes truncated at its newest step.
+
+        `observations` is `[T + 1, ...]`; `actions`, `rewards`, `terminations`, `truncations` and `extras` are
+        `[T, ...]`.
+        """
+        for store in self._stores():
+            yield from episodes_of(store)
 
     def attach(self, seed: int | None, directory: Path, device: torch.device) -> None:
-        """Take from a run what the constructor left open."""
+        """Take from a run what the constructor left open. `directory` is the run's own, for memmap files."""
         if seed is not None:
             self.rng = np.random.default_rng(seed)
-        self.directory = self.directory or directory
+        if self.directory in (None, self._run_directory):
+            self.directory = directory
+        self._run_directory = directory
         if self.storage == "device" and self.device is None:
             self.device = device
-            if len(self):
-                self.load_state_dict(self.state_dict())
+        with self._all_or_nothing():
+            self._settle()
 
     def refusal(self, estimator: Estimator) -> str | None:
         """Why this buffer cannot serve `estimator`, if it cannot."""
-        for part in (estimator, *getattr(estimator, "transforms", ())):
-            serves = getattr(part, "serves", None)
-            if serves and self.kind not in serves:
-                return f"{type(part).__name__} works only with buffer={' or buffer='.join(serves)}"
-        return None
+        return misfit(estimator, self.kind)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """What must match for saved steps to mean the same."""
         return {"buffer": self.kind, "buffer.frame_stack": self.frame_stack}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Tensors and plain values. Like a module's, it shares memory with the buffer: save it before adding."""
-        return nest.pack({"version": FORMAT_VERSION, "settings": self.settings(), **self._state()})
+        own = {"version": FORMAT_VERSION, "settings": self.settings(), "rng": self.rng.bit_generator.state}
+        state: State = nest.pack(own | self._state())
+        return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_version(state["version"])
-        check_same(state["settings"], self.settings())
-        self._load(nest.unpack(state))
+    def load_state_dict(self, state: State) -> None:
+        """Go on from a `state_dict` of any storage. A `SettingError` refuses a damaged one, and changes nothing."""
+        try:
+            check_version(state["version"])
+            check_same(state["settings"], self.settings())
+            with self._all_or_nothing():
+                self._bare_store = None
+                self.rng = np.random.default_rng()
+                self.rng.bit_generator.state = state["rng"]
+                self._load(nest.unpack(state))
+        except SettingError:
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
+            raise SettingError(f"the saved buffer is damaged, or cannot be held here: {error!r}") from error
+
+    @abstractmethod
+    def _open(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
+        """Make and keep the store for a first step like this."""
+
+    @abstractmethod
+    def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
+        """Add a step, or raise before anything has changed."""
+
+    @abstractmethod
+    def _state(self) -> State:
+        """What this way of reading saves."""
+
+    @abstractmethod
+    def _load(self, state: State) -> None:
+        """Replace parts by new ones. It must change none in place, so that a failure can be undone."""
 
     def _stores(self) -> list[Store]:
         return [] if self.store is None else [self.store]
 
-    def _state(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _load(self, state: dict[str, Any]) -> None:
-        raise NotImplementedError
-
-    def _load_store(self, saved: dict[str, Any]) -> Store:
-        store = self._make_store(saved["obs"], saved["columns"], len(saved["marks"]), saved["keep"], saved.get("file"))
-        store.load_state_dict(saved)
+    def _use(self, store: Store) -> Store:
+        """Go on with `store`, which holds the same steps in the same slots."""
+        self.store = store
+        self._bare_store = None
         return store
 
-    def _open(self, obs: Nest, columns: dict[str, Any], lanes: int) -> None:
-        raise NotImplementedError
+    def _widen(self, store: Store, action: Nest, extras: dict[str, Nest]) -> Store:
+        """Give the extras dtypes that also hold these values."""
+        wider = store.schema.columns.dtypes_for({"action": action, **extras})
+        for field in store.schema.action:
+            wider.pop(field.name, None)
+        return self._use(saving.rebuilt(store, store.schema.retyped({}, wider), store.place)) if wider else store
 
-    def _write(self, targets: np.ndarray | None, step: tuple[Any, ...], extras: dict[str, Any]) -> None:
-        raise NotImplementedError
+    def _settle(self) -> None:
+        """Move what was added before `attach` to where it belongs."""
+        if self.store is not None and self._misplaced(self.store):
+            self._use(saving.rebuilt(self.store, self.store.schema, self._place()))
 
-    def _make_store(self, obs: Nest, columns: dict[str, Any], lanes: int, keep: int, file: str | None = None) -> Store:
-        arguments = obs, columns, lanes, keep, self.frame_stack
+    def _misplaced(self, store: Store) -> bool:
+        if isinstance(store.place, Disk):  # The files of another run, or of a fork's parent, are not ours to write.
+            return store.inherited or store.place.run_directory not in (None, self._disk().run_directory)
+        place = self._place()
+        return (store.on_host, store.device) != (place.on_host, place.device)
+
+    def _place(self) -> Place:
         if self.storage == "memmap":
-            return MemmapStore(*arguments, directory=self.directory, saved_file=file)
-        if self.storage == "device":
-            default = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else Store.device
-            return DeviceStore(*arguments, device=self.device or default)
-        return Store(*arguments)
+            return self._disk()
+        return OnDevice(self.device) if self.storage == "device" else Ram()
+
+    def _disk(self) -> Disk:
+        directory, run = (None if path is None else path.resolve() for path in (self.directory, self._run_directory))
+        return Disk(directory, run, self._file_owner)
+
+    def _load_store(self, saved: State) -> Store:
+        return saving.load(saved, self.frame_stack, self._place(), self._disk(), self.resumed_from)
 
     def _require(self, estimator: Estimator) -> None:
         if reason := self.refusal(estimator):
             raise SettingError(reason)
 
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Put every attribute back if the block fails."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            raise
 
-def _first_column(leaf: Any) -> Any:
-    return nest.to_numpy(leaf[:, 0]) if isinstance(leaf, torch.Tensor) else leaf
 
-
-def _count_rows(reward: Any) -> int:
+def _count_rows(reward: Nest) -> int:
     shape = as_array("reward", reward).shape
     if len(shape) != 1 or not shape[0]:
         raise ValueError(f"reward has shape {list(shape)}; expected [num_envs], one number for each environment")
-    return shape[0]
-
-
-def _checked_extras(extras: dict[str, Any], lanes: int, targets: np.ndarray | None) -> dict[str, Any]:
-    extras = {name: value for name, value in extras.items() if value is not None}
-    rows, active = (lanes, True) if targets is None else (len(targets), targets >= 0)
-    for name in extras.keys() & _SCALARS.keys():
-        extras[name] = _SCALARS[name].conform(extras[name], rows)
-    if "weight" in extras and (bad := ~(np.isfinite(extras["weight"]) & (extras["weight"] >= 0)) & active).any():
-        raise ValueError(f"weight of environment {bad.argmax()} must be finite and not negative")
-    if "action_mask" in extras:
-        legal = as_array("action_mask", extras["action_mask"])
-        if legal.shape[:1] == (rows,) and (bad := ~legal.reshape(rows, -1).any(1) & active).any():
-            raise ValueError(f"action_mask of environment {bad.argmax()} allows no action")
-    return extras
+    return count("num_envs", shape[0], maximum=MAX_LANES)

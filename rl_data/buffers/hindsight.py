@@ -1,22 +1,30 @@
 """Hindsight relabelling at sample time (Andrychowicz et al. 2017, "Hindsight Experience Replay")."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rl_data import nest
 from rl_data.batch import Steps
 from rl_data.boundary import ends
+from rl_data.nest import Nest
 from rl_data.settings import SettingError, choice, within
 from rl_data.storage.kernels import episode_bounds
+from rl_data.storage.layout import Field
 from rl_data.storage.store import Store
 
 GOAL_KEYS = ("achieved_goal", "desired_goal")
-GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, np.ndarray]], Any]
+GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, np.ndarray]], ArrayLike]
+
+
+@runtime_checkable
+class _HasKeys(Protocol):
+    def keys(self) -> Iterable[str]: ...
 
 
 class Hindsight:
@@ -39,33 +47,38 @@ class Hindsight:
     ) -> None:
         self.strategy = choice("strategy", strategy, ("future", "final", "episode"))
         self.share = within("share", share)
-        self.compute_reward, self.compute_terminated = compute_reward, compute_terminated
+        self.compute_reward = compute_reward
+        self.compute_terminated = compute_terminated
 
-    def check(self, obs: Any) -> None:
+    def check(self, obs: object) -> GoalFunction:
+        """Refuse observations, or their space, without the goals, and a missing `compute_reward`. Gives the latter."""
+        keys = set(obs.keys()) if isinstance(obs, (dict, _HasKeys)) else set()
         for key in GOAL_KEYS:
-            if not hasattr(obs, "keys") or key not in obs.keys():  # noqa: SIM118 (`in` means more on a space)
+            if key not in keys:
                 raise SettingError(f"hindsight needs Dict observations with the key {key!r}")
         if self.compute_reward is None:
             raise SettingError("hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info)")
+        return self.compute_reward
 
     def relabel(self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator) -> Steps:
-        self.check(steps.obs)
-        before, after = episode_bounds(store.marks, store.cursor, nest.to_numpy(index))
-        lowest = {"future": 0, "final": after, "episode": -before}[self.strategy]
-        distance = nest.to_device(rng.integers(lowest, after + 1), store.device)
-        goal = store.gather(next_obs_at=2 * store.slots_of(index + distance * store.lanes) + 1)[2]["achieved_goal"]
-        rows = (steps.valid & nest.to_device(rng.random(len(index)) < self.share, store.device)).nonzero(as_tuple=True)
+        """Relabel some of the windows `steps`, `[T, B]`, which start at `index` `[B]` of `store`. Changes `steps`."""
+        compute_reward = self.check(steps.obs)
+        goals = self._choose_goals(store, index, rng)
+        relabelled = nest.to_device(rng.random(len(index)) < self.share, store.device)
+        rows = (steps.valid & relabelled).nonzero(as_tuple=True)
         if not len(rows[0]):
             return steps
-        old_goal, goal = steps.next_obs["desired_goal"][rows], goal[rows[1]].to(steps.obs["desired_goal"].dtype)
-        achieved, info = nest.apply(lambda leaf: leaf[rows], (steps.next_obs["achieved_goal"], steps.extras))
-        steps.obs["desired_goal"][rows] = steps.next_obs["desired_goal"][rows] = goal
-        steps.reward[rows] = _call(self.compute_reward, "compute_reward", achieved, goal, info).float()
+        old_goal = steps.next_obs["desired_goal"][rows]
+        goal = goals[rows[1]]
+        achieved = steps.next_obs["achieved_goal"][rows]
+        info = nest.apply(itemgetter(rows), steps.extras)
+        steps.obs["desired_goal"][rows] = goal
+        steps.next_obs["desired_goal"][rows] = goal
+        steps.reward[rows] = _call(compute_reward, "compute_reward", achieved, goal, info)
         if self.compute_terminated is None:
             return steps
-        succeeded, succeeds = (
-            _call(self.compute_terminated, "compute_terminated", achieved, aim, info).bool() for aim in (old_goal, goal)
-        )
+        succeeded = _call(self.compute_terminated, "compute_terminated", achieved, old_goal, info).bool()
+        succeeds = _call(self.compute_terminated, "compute_terminated", achieved, goal, info).bool()
         # Reaching the old goal no longer ends the episode; the data merely stops there. Any other end still counts.
         was_terminal = steps.terminated[rows]
         steps.terminated[rows] = succeeds | (was_terminal & ~succeeded)
@@ -73,12 +86,31 @@ class Hindsight:
         stops = ends(steps.terminated, steps.truncated).long()
         return replace(steps, valid=steps.valid & (stops.cumsum(0) == stops))
 
+    def _choose_goals(self, store: Store, index: Tensor, rng: np.random.Generator) -> Tensor:
+        """`[B, ...]`: for each step, a goal that its episode achieved, in the dtype of the desired goals."""
+        before, after = episode_bounds(store.index.marks, store.index.cursor, nest.to_numpy(index))
+        lowest = {"future": 0, "final": after, "episode": -before}[self.strategy]
+        distance = nest.to_device(rng.integers(lowest, after + 1), store.device)
+        slots = store.index.slots_of(index + distance * store.lanes)
+        goals: Tensor = store.gather(next_obs_at=2 * slots + 1)[2]["achieved_goal"]
+        desired: Field = store.schema.obs.template["desired_goal"]
+        if goals.dtype == desired.torch_dtype:
+            return goals
+        achieved = nest.to_numpy(goals)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = achieved.astype(desired.dtype)
+        # Whole numbers may be achieved as floats and desired as integers.
+        return nest.to_device(cast if np.array_equal(cast, achieved) else desired.cast(achieved, "goal"), store.device)
 
-def _call(function: Any, name: str, achieved: Tensor, goal: Tensor, info: dict[str, Any]) -> Tensor:
+
+def _call(function: GoalFunction, name: str, achieved: Tensor, goal: Tensor, info: dict[str, Nest]) -> Tensor:
+    """float32 `[N]`: `function` of N rows."""
     arguments = nest.apply(nest.to_numpy, (achieved, goal, info))
     result = np.array(function(*arguments))
     if not result.ndim:  # One answer for all rows, as from Gymnasium-Robotics' compute_terminated, proves nothing.
         result = np.array([function(*nest.apply(itemgetter(row), arguments)) for row in range(len(goal))])
+    with np.errstate(over="ignore"):
+        result = result.astype(np.float32)
     if result.shape != (len(goal),) or not np.isfinite(result).all():
-        raise ValueError(f"{name} must give one finite number for each of {len(goal)} rows; got {list(result.shape)}")
+        raise ValueError(f"{name} must give one finite float32 for each of {len(goal)} rows; got {list(result.shape)}")
     return nest.to_device(result, goal.device)

@@ -1,20 +1,25 @@
 """Replay of single steps with their n-step returns."""
 
 from dataclasses import replace as replace_fields
-from typing import Any
+from operator import itemgetter
+from pathlib import Path
 
 import torch
 from torch import Tensor, from_numpy
 
 from rl_data import nest
 from rl_data.batch import Steps, Transitions, device_of
+from rl_data.buffers.estimators import fusable, reads_obs
+from rl_data.buffers.extras import with_targets
 from rl_data.buffers.hindsight import Hindsight
+from rl_data.buffers.part import Part
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.replay import Draw, Part, Replay
+from rl_data.buffers.replay import Replay
 from rl_data.returns.protocol import Estimator, estimate
 from rl_data.settings import SettingError
 
 BYTES_PER_DRAW = 1 << 20
+_first_row = itemgetter(0)
 
 
 class NStepBuffer(Replay):
@@ -38,79 +43,104 @@ class NStepBuffer(Replay):
         seed: int | None = None,
         *,
         hindsight: Hindsight | None = None,
-        **options: Any,
+        steps: bool = False,
+        storage: str = "ram",
+        directory: str | Path | None = None,
+        device: str | torch.device | None = None,
     ) -> None:
-        super().__init__(capacity, sampler, frame_stack=frame_stack, seed=seed, **options)
+        super().__init__(
+            capacity,
+            sampler,
+            frame_stack=frame_stack,
+            seed=seed,
+            steps=steps,
+            storage=storage,
+            directory=directory,
+            device=device,
+        )
         if sampler is not None and not replace:
             raise SettingError("replace=False cannot follow priorities: use sampler=uniform")
-        self.replace, self.hindsight = replace, hindsight
+        self.replace = replace
+        self.hindsight = hindsight
 
     def refusal(self, estimator: Estimator) -> str | None:
+        """Why this buffer cannot serve `estimator`, if it cannot."""
         if estimator.horizon is None:
             return f"{type(estimator).__name__} reads whole rollouts or episodes, but buffer=nstep serves windows"
         return super().refusal(estimator)
 
-    def sample(self, batch_size: int, estimator: Any, agent: Any = None) -> Transitions:
+    def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions:
+        """Draw steps, each field `[batch_size, ...]`. `agent` is for an estimator that needs its values."""
         batch_size = self._ready_for(batch_size)
-        if self._fuses(estimator):
-            found, masses = self._choose(self.live, batch_size)
-            (extras, obs, next_obs), sums = self.store.nstep(found, estimator.n, estimator.gamma)
-            index, returns, discount, steps = from_numpy(found), from_numpy(sums[0]), from_numpy(sums[1]), None
+        live = self._plain_part()
+        if live is not None and live.store.on_host and fusable(estimator):
+            index, masses = self._choose(live, batch_size)
+            (extras, obs, next_obs), sums = live.store.nstep(index, estimator.n, estimator.gamma)
+            returns = from_numpy(sums[0])
+            discount = from_numpy(sums[1])
             weight = from_numpy(sums[2]) if self.sampler is None else self.sampler.weights(masses)
+            action = extras.pop("action")
+            batch = Transitions(obs, action, returns, discount, next_obs, weight, from_numpy(index), extras)
         else:
-            self._require(estimator)
-            draw = self._draw(batch_size)
-            steps, extras, obs, next_obs, returns, discount = self._estimate(draw, estimator, agent)
-            index, weight = draw.index, self._weights(draw)
-        if "weight" in extras:
-            weight *= extras.pop("weight")
-        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, weight, index, extras, steps)
+            batch = self._sample_windows(batch_size, estimator, agent)
+        if "weight" in batch.extras:
+            batch.weight *= batch.extras.pop("weight")
+        return batch
 
-    def sample_many(self, batches: int, batch_size: int, estimator: Any, agent: Any) -> list[Transitions]:
-        coupled = (
-            self.sampler or self.demos or self.live.states or self.hindsight or self.serve_steps or not self.replace
-        )
-        if batches == 1 or coupled or not getattr(estimator, "fusable", False):
-            return super().sample_many(batches, batch_size, estimator, agent)
-        row_bytes = self.store.columns.stop + 2 * self.frame_stack * self.store.obs.stop
-        batches = max(1, min(batches, BYTES_PER_DRAW // (row_bytes * batch_size)))
-        joined = self.sample(batches * batch_size, estimator).to(device_of(agent, self.store.device))
+    def sample_many(self, batches: int, batch_size: int, estimator: Estimator, agent: object) -> list[Transitions]:
+        """At least one of the next `batches` batches: more where drawing them at once changes nothing."""
+        live = self._plain_part()
+        if batches == 1 or live is None or self.sampler or not self.replace or not fusable(estimator):
+            return [self.sample(batch_size, estimator, agent)]
+        batch_size = self._ready_for(batch_size)
+        batches = max(1, min(batches, BYTES_PER_DRAW // (live.store.schema.read_width * batch_size)))
+        joined = self.sample(batches * batch_size, estimator).to(device_of(agent, live.store.device))
         parts = nest.apply(lambda leaf: iter(leaf.split(batch_size)), joined)
         return [nest.apply(next, parts) for _ in range(batches)]
 
-    def _fuses(self, estimator: Estimator) -> bool:
-        plain = not (self.demos or self.hindsight or self.serve_steps or self.live.states)
-        return plain and self.store.on_host and getattr(estimator, "fusable", False)
+    def _plain_part(self) -> Part | None:
+        """The live part, if a draw is nothing more than its rows."""
+        live = self.live
+        return None if live is None or self.demos or self.hindsight or self.serve_steps or live.states else live
 
-    def _estimate(self, draw: Draw, estimator: Any, agent: Any) -> tuple[Any, ...]:
-        horizon = min(estimator.horizon, self.capacity) if not self.serve_steps else estimator.horizon
-        rows = horizon + self.serve_steps
-        reads_obs = bool(self.serve_steps or self.hindsight or self.demos) or getattr(estimator, "reads_obs", True)
+    def _sample_windows(self, batch_size: int, estimator: Estimator, agent: object) -> Transitions:
+        """Read each step's window, `[horizon, B]`, let the estimator see it, and serve its first row."""
+        self._require(estimator)
+        horizon = estimator.horizon or 1
+        rows = horizon + 1 if self.serve_steps else min(horizon, self.capacity)
+        with_obs = bool(self.serve_steps or self.hindsight or self.demos) or reads_obs(estimator)
+        self._require_room(batch_size, rows, with_obs)
+        draw = self._draw(batch_size)
 
         def read(part: Part, index: Tensor) -> Steps:
-            steps = part.store.steps(part.store.window(index, 0, rows, rows), reads_obs, reads_obs)
+            steps = part.store.steps(part.store.index.window(index, 0, rows, rows), with_obs, with_obs)
             if part.states:
-                steps.state = part.states.get(part.store.slots_of(index))
+                steps.state = part.states.get(part.store.index.slots_of(index))
             return self.hindsight.relabel(steps, part.store, index, self.rng) if self.hindsight else steps
 
-        served = steps = self._read(draw, read, axis=1)
-        self._flag_demos(steps, draw)
+        steps = self._read(draw, read)
+        served = steps if self.serve_steps else None
         if self.serve_steps:
             window = nest.apply(lambda leaf: leaf[:horizon] if isinstance(leaf, Tensor) else leaf, steps)
             steps = replace_fields(window, state=steps.state)
-        targets = estimate(estimator, steps, agent)
-        span = targets.pop("span")[0] if "span" in targets else steps.valid.sum(0)
-        known = {"action": steps.action, "log_prob": steps.log_prob, "value": steps.value, **steps.extras, **targets}
-        extras = nest.apply(lambda leaf: leaf[0], {key: value for key, value in known.items() if value is not None})
-        returns = extras.pop("returns")
-        discount = extras.pop("discount") if "discount" in extras else torch.zeros_like(returns)
-        if reads_obs:
-            last = span - 1, torch.arange(len(span), device=span.device)
-            obs, next_obs = nest.apply(lambda x: x[0], steps.obs), nest.apply(lambda x: x[last], steps.next_obs)
+        targets = nest.apply(_first_row, estimate(estimator, steps, agent))
+        span = targets.pop("span") if "span" in targets else steps.valid.sum(0)
+        returns = targets.pop("returns")
+        discount = targets.pop("discount") if "discount" in targets else torch.zeros_like(returns)
+        acted = {
+            name: leaf[0] for name, leaf in (("log_prob", steps.log_prob), ("value", steps.value)) if leaf is not None
+        }
+        stored = nest.apply(_first_row, steps.extras)
+        if "weight" in stored and "weight" in targets:  # Both scale the batch's weight.
+            targets["weight"] = targets["weight"] * stored.pop("weight")
+        extras = acted | with_targets(stored, targets)
+        if with_obs:
+            obs = nest.apply(_first_row, steps.obs)
+            next_obs = nest.apply(itemgetter((span - 1, torch.arange(len(span), device=span.device))), steps.next_obs)
         else:
-            first, final = (
-                self.store.slots_of(draw.index),
-                self.store.slots_of(draw.index + (span - 1) * self.store.lanes),
-            )
-            _, obs, next_obs = self.store.gather(None, 2 * first, 2 * final + 1)
-        return served if self.serve_steps else None, extras, obs, next_obs, returns, discount
+            store = draw.rows[0][0].store
+            first = store.index.slots_of(draw.index)
+            last = store.index.slots_of(draw.index + (span - 1) * store.lanes)
+            _, obs, next_obs = store.gather(None, 2 * first, 2 * last + 1)
+        weight = self._weights(draw)
+        return Transitions(obs, steps.action[0], returns, discount, next_obs, weight, draw.index, extras, served)

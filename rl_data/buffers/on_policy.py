@@ -1,64 +1,90 @@
 """On-policy buffers: a round's steps are estimated once, served for some passes, and dropped."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rl_data import nest
-from rl_data.batch import Samples, Steps, device_of
-from rl_data.buffers.base import Buffer
-from rl_data.buffers.sequence import row_numbers, sequences
+from rl_data.batch import Samples, Sequences, Steps, device_of
+from rl_data.buffers.base import MAX_LENGTH, Buffer
+from rl_data.buffers.estimators import settings_of
+from rl_data.buffers.round import Round
+from rl_data.buffers.sequence import row_numbers
 from rl_data.nest import Nest
+from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator, Targets, estimate
 from rl_data.settings import SettingError, count
-from rl_data.storage.kernels import OLDEST
+from rl_data.storage import saving
+from rl_data.storage.damage import expect, expect_array, expect_places
+from rl_data.storage.index import Window
+from rl_data.storage.layout import Schema
+from rl_data.storage.room import require_draw_room
+from rl_data.storage.store import Step, Store
 
-_STATE_KEYS = ("state", "next_state")
-_SETTINGS = int, float, str
+_FIRST_KEEP = 16  # The store starts with this many steps a lane, and doubles.
 
 
 class OnPolicy(Buffer):
-    """See `Buffer` for the other options.
+    """A buffer that serves the steps of one round. See `Buffer` for the other options.
 
     Args:
         length: serve sequences of at most this many steps, split at episode starts; `batch_size` counts them.
         recompute: estimate again before each pass, under the weights of that moment.
+        storage: `ram` or `device`.
     """
 
     on_policy = True
-    taken: Any  # The steps of each lane that belong to the round being served.
-    steps: Any
+    # The round being served.
+    taken: np.ndarray | None  # `[lanes]`: the steps of each lane that belong to it
     targets: Targets
-    rows: Any
-    places: Tensor | None
-    order: list[np.ndarray]
+    order: list[np.ndarray]  # the items of each batch that is left of this pass
     passes: int
-    estimated_with: Any
+    _round: Round | None
+    _estimated_with: tuple[object, ...] | None
 
-    def __init__(self, length: int | None = None, *, recompute: bool = False, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        length: int | None = None,
+        *,
+        recompute: bool = False,
+        frame_stack: int | None = 1,
+        seed: int | None = None,
+        steps: bool = False,
+        storage: str = "ram",
+        directory: str | Path | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        super().__init__(
+            frame_stack=frame_stack, seed=seed, steps=steps, storage=storage, directory=directory, device=device
+        )
         if self.storage == "memmap":
             raise SettingError("storage=memmap is for replay; an on-policy buffer holds one round: use ram or device")
-        self.length = None if length is None else count("length", length)
-        self.sequential, self.recompute = length is not None, recompute
+        self.length = None if length is None else count("length", length, maximum=MAX_LENGTH)
+        self.sequential = length is not None
+        self.recompute = recompute
+        self._room = 0  # Adds that surely fit before the store must grow.
         self._clear_round()
 
-    def sample(self, batch_size: int, estimator: Estimator, agent: Any = None) -> Any:
-        """The next batch of a shuffled pass. The first call after `add` starts a new round."""
+    def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Samples | Sequences:
+        """The next batch of a shuffled pass. The first call after `add` starts a new round.
+
+        It is `Samples`, `[B, ...]`, or with `length`, `Sequences`, `[length + 1, B, ...]`. B is about `batch_size`.
+        """
         if self.taken is None:
             self.start_round(estimator, agent)
-        self._reread(agent)
-        if self.estimated_with not in (None, _settings_of(estimator)):
+        current = self._current(agent)
+        settings = settings_of(estimator)
+        if self._estimated_with not in (None, settings):
             self._require(estimator)
-            self._estimate_again(estimator, agent)
-        self.estimated_with = _settings_of(estimator)
-        return self.next_batch(batches_per_pass(self._count_items(), batch_size), estimator, agent)
+            self._estimate_again(current, estimator, agent)
+        self._estimated_with = settings
+        return self.next_batch(batches_per_pass(len(current), batch_size), estimator, agent)
 
-    def batches(self, batch_size: int, estimator: Estimator, agent: Any = None, passes: int = 1) -> Iterator[Any]:
+    def batches(
+        self, batch_size: int, estimator: Estimator, agent: object = None, passes: int = 1
+    ) -> Iterator[Samples | Sequences]:
         """Every step of the round once a pass, spread evenly over batches of about `batch_size`."""
         for _ in range(passes):
             self.order = []
@@ -66,7 +92,7 @@ class OnPolicy(Buffer):
             while self.order:
                 yield self.sample(batch_size, estimator, agent)
 
-    def items(self, steps: Any) -> Any:
+    def items(self, steps: int) -> int:
         """How many rows (steps or sequences) this many steps of one environment give at least."""
         return -(-steps // (self.length or 1))
 
@@ -74,180 +100,183 @@ class OnPolicy(Buffer):
         """Whether enough steps wait to fill `batches` batches, in a round planned to have `planned_steps`."""
         if self.store is None or self.taken is not None:
             return False
-        fewest = batches if self.sequential else min(2 * batches, planned_steps)
-        return self.items(self._servable()).sum() >= fewest
+        # A batch of steps should not be a lone row, where the plan allows it.
+        fewest = max(batches, 1 if self.sequential else min(2 * batches, planned_steps))
+        return bool(np.ceil(self._servable(self.store) / (self.length or 1)).sum() >= fewest)
 
-    def start_round(self, estimator: Estimator, agent: Any) -> None:
+    def start_round(self, estimator: Estimator, agent: object) -> None:
+        """Take the steps that wait, and compute their targets."""
         self._require(estimator)
-        if self.store is None or not self._servable().any():
+        if self.store is None or not self._servable(self.store).any():
             reason = "no episode has ended yet" if len(self) else "the buffer is empty"
             raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
-        taken = self._servable()
-        steps = self._read(taken, agent)
+        taken = self._servable(self.store)
+        steps = _read(self.store, taken, agent)
         self.targets = estimate(estimator, steps, agent)
-        self.taken, self.steps = taken, steps
+        self.taken = taken
+        self._round = Round(steps, self.length)
 
-    def next_batch(self, batches: int, estimator: Estimator, agent: Any) -> Any:
-        self._reread(agent)
+    def next_batch(self, batches: int, estimator: Estimator, agent: object) -> Samples | Sequences:
+        """The next batch of the round, whose passes each have `batches` of them."""
+        current = self._current(agent)
         if not self.order:
             if self.recompute and self.passes:
-                self._estimate_again(estimator, agent)
-            order = self.rng.permutation(self._count_items())
+                self._estimate_again(current, estimator, agent)
+            order = self.rng.permutation(len(current))
             self.order = [order[part::batches] for part in range(batches)]
             self.passes += 1
-        if self.rows is None:
-            self.rows = self._flatten()
-        chosen = nest.to_device(self.order.pop(), self.steps.reward.device)
-        batch = self._sequences(chosen) if self.sequential else self._samples(chosen)
-        batch.steps = self.steps if self.serve_steps else None
+        chosen = nest.to_device(self.order.pop(), current.steps.reward.device)
+        batch = current.batch(chosen, self.targets)
+        batch.steps = current.steps if self.serve_steps else None
         return batch
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
+        """What must match for saved steps to mean the same."""
         return {**super().settings(), "buffer.length": self.length}
 
-    def _servable(self) -> np.ndarray:
-        return self.store.held
+    def _servable(self, store: Store) -> np.ndarray:
+        """`[lanes]`: how many of each lane's oldest steps a round would take."""
+        return store.index.held
 
-    def _estimate_again(self, estimator: Estimator, agent: Any) -> None:
-        self.targets, self.rows = estimate(estimator, replace(self.steps, replayed=True), agent), None
+    def _current(self, agent: object) -> Round:
+        """A checkpoint holds the round's targets, and its steps only in the store."""
+        if self._round is None:
+            if self.store is None or self.taken is None:
+                raise ValueError("no round is under way: call start_round first")
+            steps = _read(self.store, self.taken, agent)
+            self.targets = nest.apply(lambda leaf: nest.to_device(leaf, steps.reward.device), self.targets)
+            self._round = Round(steps, self.length)
+        return self._round
+
+    def _estimate_again(self, current: Round, estimator: Estimator, agent: object) -> None:
+        self.targets = estimate(estimator, current.replayed(), agent)
 
     def _clear_round(self) -> None:
-        self.taken = self.steps = self.rows = self.places = self.estimated_with = None
-        self.targets, self.order, self.passes = {}, [], 0
+        self.taken = None
+        self.targets = {}
+        self.order = []
+        self.passes = 0
+        self._round = None
+        self._estimated_with = None
 
-    def _open(self, obs: Nest, columns: dict[str, Any], lanes: int) -> None:
-        self.store, self.room = self._make_store(obs, columns, lanes, 16), 0
+    def _open(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
+        self._room = 0
+        return self._use(Store(Schema(obs, columns, self.frame_stack), lanes, _FIRST_KEEP, self._place()))
 
-    def _write(self, targets: np.ndarray | None, step: tuple[Any, ...], extras: dict[str, Any]) -> None:
-        store = self.store
-        if self.room == 0:
-            if store.held.max() == store.keep:
-                store.grow(2 * store.keep)
-            self.room = store.keep - int(store.held.max())
-        store.write(*step, extras, targets)
-        self.room -= 1
+    def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
+        index = store.index
+        if self._room == 0:
+            if index.held.max() == index.keep:
+                store.grow(2 * index.keep)
+            self._room = index.keep - int(index.held.max())
+        store.write(step, extras, targets)
+        self._room -= 1
         if self.taken is not None:
-            store.release(self.taken)
+            index.release(self.taken)
             self._clear_round()
 
-    def _read(self, taken: np.ndarray, agent: Any) -> Steps:
-        store, rows = self.store, int(taken.max())
-        index, lengths = nest.to_device(
-            np.stack([store.cursor[OLDEST] * store.lanes + store.all_lanes, taken]), store.device
-        )
-        window = store.window(index, 0, rows, rows, across=True)
-        valid = row_numbers(window.valid) < lengths
-        places = (torch.where(valid, place, -1) for place in window[:2])
-        steps = store.steps(type(window)(*places, *(field * valid for field in window[2:])))
-        steps.on_policy, steps.state = True, nest.apply(lambda leaf: leaf[0], steps.extras.get("state"))
-        return steps.to(device_of(agent, store.device))
+    def _state(self) -> State:
+        store = None if self.store is None else saving.save(self.store)
+        return {
+            "store": store,
+            "taken": self.taken,
+            "targets": self.targets,
+            "order": self.order,
+            "passes": self.passes,
+        }
 
-    def _reread(self, agent: Any) -> None:
-        """A checkpoint holds the round's targets, and its steps only in the store."""
-        if self.steps is None:
-            self.steps = self._read(self.taken, agent)
-            self.targets = nest.apply(lambda leaf: leaf.to(self.steps.reward.device), self.targets)
-
-    def _count_items(self) -> int:
-        return len(self._places()) if self.sequential else int(self.taken.sum())
-
-    def _places(self) -> Tensor:
-        """Where each item lies in the flattened round: `[N]` for steps, and `[N, length + 1]` for sequences."""
-        if self.places is None:
-            valid, lanes = self.steps.valid, self.store.lanes
-            if self.length is None:
-                self.places = valid.flatten().nonzero()[:, 0]
-                return self.places
-            t = row_numbers(valid).expand_as(valid)
-            began = torch.where(self.steps.first, t, 0).cummax(0).values
-            start_t, lane = (valid & ((t - began) % self.length == 0)).nonzero(as_tuple=True)
-            offset = torch.arange(self.length + 1, device=valid.device)
-            t, lane = start_t[:, None] + offset, lane[:, None]
-            inside = (offset < self.length) & (t < len(valid))
-            t = t.clamp(max=len(valid) - 1)
-            inside &= valid[t, lane] & (began[t, lane] == began[start_t[:, None], lane])
-            self.places = torch.where(inside, t * lanes + lane, -1)
-        return self.places
-
-    def _flatten(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self.steps).items() if not isinstance(value, bool)}
-        extras = self.steps.extras
-        fields |= {"state": extras.get("state"), "extras": {k: v for k, v in extras.items() if k not in _STATE_KEYS}}
-        return nest.apply(lambda leaf: leaf.flatten(0, 1), {**fields, "targets": self.targets})
-
-    def _samples(self, chosen: Tensor) -> Samples:
-        places = self._places().index_select(0, chosen)
-        names = "obs", "action", "next_obs", "log_prob", "value", "extras", "targets"
-        rows = nest.apply(lambda leaf: leaf.index_select(0, places), {name: self.rows[name] for name in names})
-        targets = rows.pop("targets")
-        returns, advantage = targets.pop("returns"), targets.pop("advantage")
-        rows["extras"] |= targets
-        return Samples(**rows, returns=returns, discount=torch.zeros_like(returns), advantage=advantage)
-
-    def _sequences(self, chosen: Tensor) -> Any:
-        places = self._places()[chosen].T.contiguous()
-        inside = places >= 0
-
-        def fill(where: Tensor, leaf: Tensor, other: Any) -> Tensor:
-            return torch.where(where.view(*where.shape, *[1] * (leaf.ndim - 2)), leaf, other)
-
-        state = nest.apply(lambda leaf: leaf[places[0]], self.rows["state"])
-        rows = nest.apply(lambda leaf: fill(inside, leaf[places], leaf.new_zeros(())), {**self.rows, "state": None})
-        rows["obs"] = nest.apply(lambda obs, later: fill(inside, obs, later.roll(1, 0)), rows["obs"], rows["next_obs"])
-        targets = rows.pop("targets")
-        weight = torch.ones_like(chosen, dtype=torch.float32)
-        return sequences(Steps(**{**rows, "state": state}), targets, inside, weight, chosen)
-
-    def _state(self) -> dict[str, Any]:
-        store = None if self.store is None else self.store.state_dict()
-        own = {name: getattr(self, name) for name in ("taken", "targets", "order", "passes")}
-        return {"rng": self.rng.bit_generator.state, "store": store, **own}
-
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, state: State) -> None:
         self._clear_round()
-        self.store, self.room = state["store"] and self._load_store(state["store"]), 0
-        self.rng.bit_generator.state, self.passes = state["rng"], state["passes"]
-        self.taken, self.targets = nest.copy(state["taken"]), nest.copy(state["targets"])
-        self.order = [part.copy() for part in state["order"]]
+        self._room = 0
+        self.store = None if state["store"] is None else self._load_store(state["store"])
+        if self.store is None or state["taken"] is None:
+            return
+        lanes = self.store.lanes
+        taken = expect_array(state["taken"], (lanes,), np.int64, "round").copy()
+        expect(taken.any() and ((taken >= 0) & (taken <= self.store.index.held)).all(), "round")
+        self.taken = taken
+        self.passes = count("the saved passes", state["passes"], 0)
+        self.targets = nest.copy(state["targets"])
+        expect({"returns", "advantage"} <= self.targets.keys(), "targets")
+        expect(all(leaf.shape[:2] == (taken.max(), lanes) for leaf in nest.leaves(self.targets)), "targets")
+        items = len(Round(_read(self.store, taken, None), self.length)) if self.sequential else int(taken.sum())
+        self.order = [expect_places(part, 0, items, "order of batches") for part in state["order"]]
 
 
 class RolloutBuffer(OnPolicy):
-    """Serves all the steps added since the last round."""
+    """Serves all the steps added since the last round. See `OnPolicy` and `Buffer` for the options."""
 
     kind = "rollout"
 
 
 class EpisodeBuffer(OnPolicy):
-    """Serves whole episodes. An open episode's steps wait for a later round, up to `max_episode_steps` of them."""
+    """Serves whole episodes. See `OnPolicy` and `Buffer` for the other options.
+
+    Args:
+        max_episode_steps: an open episode's steps wait for a later round, up to this many of them.
+    """
 
     kind = "episode"
 
-    def __init__(self, length: int | None = None, *, max_episode_steps: int = 100_000, **options: Any) -> None:
-        super().__init__(length, **options)
+    def __init__(
+        self,
+        length: int | None = None,
+        *,
+        max_episode_steps: int = 100_000,
+        recompute: bool = False,
+        frame_stack: int | None = 1,
+        seed: int | None = None,
+        steps: bool = False,
+        storage: str = "ram",
+        directory: str | Path | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        super().__init__(
+            length,
+            recompute=recompute,
+            frame_stack=frame_stack,
+            seed=seed,
+            steps=steps,
+            storage=storage,
+            directory=directory,
+            device=device,
+        )
         self.max_episode_steps = count("max_episode_steps", max_episode_steps)
 
     def can_serve(self, batches: int, planned_steps: int) -> bool:
-        return super().can_serve(batches, planned_steps) and self._servable().sum() >= planned_steps
+        """Whether ended episodes have `planned_steps` steps, and enough to fill `batches` batches."""
+        if self.store is None or not super().can_serve(batches, planned_steps):
+            return False
+        return bool(self._servable(self.store).sum() >= planned_steps)
 
-    def _servable(self) -> np.ndarray:
-        return self.store.held - self.store.open_steps()
+    def _servable(self, store: Store) -> np.ndarray:
+        ended: np.ndarray = store.index.held - store.index.open_steps()
+        return ended
 
-    def _write(self, targets: np.ndarray | None, step: tuple[Any, ...], extras: dict[str, Any]) -> None:
+    def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
         limit = self.max_episode_steps
-        if self.store.keep >= limit and (open_steps := self.store.open_steps()).max() >= limit:
+        if store.index.keep >= limit and (open_steps := store.index.open_steps()).max() >= limit:
             raise SettingError(
                 f"the episode of environment {open_steps.argmax()} outgrew buffer.max_episode_steps={limit:,}. "
                 "Raise that, give the environment a time limit, or use buffer=rollout"
             )
-        super()._write(targets, step, extras)
-
-
-def _settings_of(part: Any) -> Any:
-    """Equal for two estimators that are set up alike, so that one made anew for each call keeps the round's targets."""
-    numbers = {key: value for key, value in getattr(part, "__dict__", {}).items() if isinstance(value, _SETTINGS)}
-    return type(part), numbers, dict(getattr(part, "clips", {})), [*map(_settings_of, getattr(part, "transforms", ()))]
+        super()._write(store, targets, step, extras)
 
 
 def batches_per_pass(items: int, batch_size: int) -> int:
     """As many as `batch_size` asks for, but never so many that one is a lone row."""
     return max(1, min(-(-items // count("batch_size", batch_size)), items // 2))
+
+
+def _read(store: Store, taken: np.ndarray, agent: object) -> Steps:
+    """The oldest `taken` steps of each lane, `[T, lanes]`, on the agent's device."""
+    rows = int(taken.max())
+    require_draw_room(store.lanes, rows, store.schema.read_width, store.device, "num_envs")
+    oldest, lengths = nest.to_device(np.stack([store.index.oldest, taken]), store.device)
+    window = store.index.window(oldest, 0, rows, rows, across=True)
+    valid = row_numbers(window.valid) < lengths
+    places = [torch.where(valid, place, -1) for place in window[:2]]
+    steps = store.steps(Window(*places, *(field * valid for field in window[2:])))
+    steps.on_policy = True
+    steps.state = nest.apply(lambda leaf: leaf[0], steps.extras.get("state"))
+    return steps.to(device_of(agent, store.device))

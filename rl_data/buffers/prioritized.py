@@ -22,15 +22,20 @@ class Prioritized:
     def __init__(
         self, alpha: float = 0.6, beta: float = 0.4, *, final_beta: float = 1.0, eps: float = 1e-6, eta: float = 0.9
     ) -> None:
-        self.alpha, self.eps, self.eta = within("alpha", alpha, 0, math.inf), positive("eps", eps), within("eta", eta)
-        self.first_beta, self.final_beta = within("beta", beta), within("final_beta", final_beta)
+        self.alpha = within("alpha", alpha, 0, math.inf)
+        self.eps = positive("eps", eps)
+        self.eta = within("eta", eta)
+        self.first_beta = within("beta", beta)
+        self.final_beta = within("final_beta", final_beta)
         self.progress = 0.0
 
     @property
     def beta(self) -> float:
+        """The exponent at the present `progress`."""
         return self.first_beta + self.progress * (self.final_beta - self.first_beta)
 
     def weights(self, masses: Rows) -> Tensor:
-        if type(masses) is not np.ndarray:
+        """float32 `[B]`: the importance weights of rows drawn with `masses` `[B]`."""
+        if isinstance(masses, Tensor):
             return (masses.min() / masses).pow_(self.beta).float()
         return torch.from_numpy(((masses[masses.argmin()] / masses) ** self.beta).astype(np.float32))

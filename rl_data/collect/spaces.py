@@ -10,7 +10,7 @@ from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
 if TYPE_CHECKING:
-    from rl_data.storage.store import Store
+    from rl_data.buffers.replay import Replay
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 ArraySpace: TypeAlias = "spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary"
@@ -50,16 +50,15 @@ def check(observation_space: Space[Any], action_space: Space[Any]) -> None:
         )
 
 
-def check_demonstrations(store: "Store", observation_space: Space[Any], action_space: Space[Any]) -> None:
-    """Refuse demonstrations that were recorded in other spaces."""
+def check_demonstrations(buffer: "Replay", observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Refuse demonstrations that were recorded in other spaces, and give the buffer the dtypes of these."""
 
     def example(space: Space[Any]) -> np.ndarray:
         return np.empty((0, *(space.shape or ())), space.dtype)
 
-    store.check_like(nest.apply(example, leaf_spaces(observation_space)), example(action_space), "the demonstrations")
+    actions = buffer.check_demonstrations(nest.apply(example, leaf_spaces(observation_space)), example(action_space))
     if isinstance(action_space, spaces.Discrete):
-        slots = store.slots_of(nest.to_device(np.arange(len(store)), store.device))
-        for action in store.gather(slots)[0]["action"].unique().tolist():
+        for action in np.unique(actions).tolist():
             if action not in action_space:
                 raise SettingError(f"the demonstrations take action {action}, outside the environment's {action_space}")
 

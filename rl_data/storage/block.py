@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +12,28 @@ from rl_data.storage.kernels import STEP
 from rl_data.storage.layout import Field
 
 BYTES_PER_THREAD = 1 << 20
+CACHE_LINE = 64
 
 
 class Block:
+    """Room for `fields`, each `[*shape, ...]` and each with its kind: STEP, OBS or NEXT_OBS.
+
+    Fields start on cache lines, unless they follow a `header`: then they lie as `bytes.join` leaves them.
+    """
+
     def __init__(self, fields: list[tuple[int, Field]], shape: tuple[int, ...], frames: int, header: int = 0) -> None:
-        """Fields start on cache lines, unless they follow a `header`: then they lie as `bytes.join` leaves them."""
-        rows, self.columns = math.prod(shape), shape[-1]
-        self.nbytes, self.parts, plan = header, [], []
+        self.columns = shape[-1]
+        self.nbytes = header
+        self.parts: list[tuple[tuple[int, ...], np.dtype, int]] = []
+        plan = []
         for kind, field in fields:
-            at = self.nbytes if header else -(-self.nbytes // 64) * 64
+            at = self.nbytes if header else math.ceil(self.nbytes / CACHE_LINE) * CACHE_LINE
             plan.append((kind, field.offset, field.nbytes, at))
             self.parts.append(((*shape, *field.shape), field.dtype, at))
-            self.nbytes = at + rows * field.nbytes * (1 if kind == STEP else frames)
+            self.nbytes = at + math.prod(shape) * field.nbytes * (1 if kind == STEP else frames)
         self.plan = np.array(plan, np.int64).reshape(-1, 4)
 
-    def fill(self, kernel: Callable[..., None], arguments: tuple[Any, ...]) -> list[Tensor]:
+    def fill(self, kernel: Callable[..., None], arguments: tuple[object, ...]) -> list[Tensor]:
         """Run `kernel(*arguments, memory, low, high)` over all columns. Large gathers use torch's thread count."""
         memory = np.empty(self.nbytes, np.uint8)
         if self.nbytes < 2 * BYTES_PER_THREAD or torch.get_num_threads() == 1:

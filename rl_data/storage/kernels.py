@@ -17,15 +17,20 @@ from rl_data.boundary import bootstraps, ends, same_episode
 from rl_data.jit import bytes_differ, copy_bytes, kernel, prefetch
 
 # Columns of `marks`, int32 `[slots, 3]`. REWARD holds a float32's bits; FLAGS holds two bits, then the link plus 1.
-REWARD, AGE, FLAGS = 0, 1, 2
-TERMINATED, TRUNCATED, LINK_SHIFT = 1, 2, 2
+REWARD, AGE, FLAGS = range(3)
+TERMINATED = 1
+TRUNCATED = 2
+LINK_SHIFT = 2
 # Rows of `cursor`, int64 `[3, lanes]`: steps ever added, the oldest step held, and the index last written.
-COUNT, OLDEST, WRITTEN = 0, 1, 2
+COUNT, OLDEST, WRITTEN = range(3)
 # Columns of a plan, int64 `[fields, 4]`: which address a field is read by, its place in a slot and in the block.
-KIND, OFFSET, NBYTES, BLOCK = 0, 1, 2, 3
-STEP, OBS, NEXT_OBS = 0, 1, 2
-BAD_REWARD, BAD_SHIFT, NO_ROOM = 1, 2, 3
-_CACHE_LINE, _TILE, _PREFETCHED_BYTES = 64, 16, 256
+KIND, OFFSET, NBYTES, BLOCK = range(4)
+STEP, OBS, NEXT_OBS = range(3)
+# What a write can find wrong.
+BAD_REWARD, BAD_SHIFT, NO_ROOM = range(1, 4)
+_CACHE_LINE = 64
+_TILE = 16
+_PREFETCHED_BYTES = 256
 
 
 @kernel
@@ -44,14 +49,21 @@ def write(
     """Add the staged rows to the lanes in `targets` (-1: skip). Gives 0, or `4 * row + fault` and changes nothing.
 
     `joined` has a byte per row each for terminated, truncated and "obs differs", then the fields, then the rewards.
-    In `plan`, a NEXT_OBS field directly follows its OBS field. `free[0]` counts the unused rows of `starts`.
+    In `plan`, a NEXT_OBS field directly follows its OBS field. `starts` and `newest` have a row for each frame.
+    `free[0]` counts the unused links.
     """
-    rows, lanes = len(targets), cursor.shape[1]
-    size, width, frame_width = len(marks) // lanes, payload.shape[1], newest.shape[1] // frames
-    block, reward_marks = np.frombuffer(joined, np.uint8), marks.view(np.float32)
-    staged, rest = np.int64(block.ctypes.data), block[plan[-1, BLOCK] + rows * plan[-1, NBYTES] :]
+    rows = len(targets)
+    lanes = cursor.shape[1]
+    size = len(marks) // lanes
+    width = payload.shape[1]
+    frame_width = newest.shape[1]
+    block = np.frombuffer(joined, np.uint8)
+    reward_marks = marks.view(np.float32)
+    staged = np.int64(block.ctypes.data)
+    rest = block[plan[-1, BLOCK] + rows * plan[-1, NBYTES] :]
     wide = len(rest) == 8 * rows
-    singles, doubles = rest.view(np.float32), rest[: 8 * rows * wide].view(np.float64)
+    singles = rest.view(np.float32)
+    doubles = rest[: 8 * rows * wide].view(np.float64)
     if free[0] < rows:
         return NO_ROOM
     for row in range(rows):
@@ -61,7 +73,8 @@ def write(
             return 4 * row + BAD_REWARD
         for f in range(len(plan) if frames > 1 else 0):
             if plan[f, KIND] == OBS:
-                nbytes, at = plan[f, NBYTES], staged + row * frames * plan[f, NBYTES]
+                nbytes = plan[f, NBYTES]
+                at = staged + row * frames * plan[f, NBYTES]
                 if bytes_differ(at + plan[f, BLOCK] + nbytes, at + plan[f + 1, BLOCK], (frames - 1) * nbytes):
                     return 4 * row + BAD_SHIFT
     for row in range(rows):
@@ -71,7 +84,7 @@ def write(
         t = cursor[COUNT, lane]
         slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
         previous = _before(slot, lane, size)
-        last = np.int64(newest.ctypes.data) + lane * newest.shape[1]
+        last = np.int64(newest.ctypes.data) + lane * frames * frame_width
         fresh = t == 0 or block[2 * rows + row] != 0
         for f in range(len(plan)):
             for frame in range(frames if plan[f, KIND] == OBS else 0):
@@ -93,13 +106,15 @@ def write(
         marks[slot, FLAGS] = ((link + 1) << LINK_SHIFT) | flags
         here = np.int64(payload.ctypes.data) + slot * width
         for f in range(len(plan)):
-            offset, nbytes = plan[f, OFFSET], plan[f, NBYTES]
+            offset = plan[f, OFFSET]
+            nbytes = plan[f, NBYTES]
             stack = nbytes if plan[f, KIND] == STEP else frames * nbytes
             source = staged + plan[f, BLOCK] + row * stack
             if plan[f, KIND] != OBS:
                 copy_bytes(here + offset, source + stack - nbytes, nbytes)
             if plan[f, KIND] == NEXT_OBS or (plan[f, KIND] == OBS and fresh):
-                whole = last if plan[f, KIND] == NEXT_OBS else np.int64(starts.ctypes.data) + link * starts.shape[1]
+                first = np.int64(starts.ctypes.data) + link * frames * frame_width
+                whole = last if plan[f, KIND] == NEXT_OBS else first
                 for frame in range(frames):
                     copy_bytes(whole + frame * frame_width + offset, source + frame * nbytes, nbytes)
         _prefetch_span(here + width, min(width, _PREFETCHED_BYTES))
@@ -113,7 +128,9 @@ def write(
 def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
     """The index of the step that lies at each fraction, in [0, 1), of all held."""
     lanes = cursor.shape[1]
-    through, total, even = np.empty(lanes, np.int64), 0, True
+    through = np.empty(lanes, np.int64)
+    total = 0
+    even = True
     for lane in range(lanes):
         total += cursor[COUNT, lane] - cursor[OLDEST, lane]
         through[lane] = total
@@ -129,8 +146,10 @@ def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
 @kernel
 def slots_of(index: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int) -> np.ndarray:
     """-1 for a step that is not held. Plain array arithmetic: `py_func` serves torch tensors."""
-    lane, t = index % len(count), index // len(count)
-    return (lane * size + t % size + 1) * ((t >= oldest[lane]) & (t < count[lane])) - 1
+    lane = index % len(count)
+    t = index // len(count)
+    slots: np.ndarray = (lane * size + t % size + 1) * ((t >= oldest[lane]) & (t < count[lane])) - 1
+    return slots
 
 
 @kernel
@@ -138,7 +157,8 @@ def index_of(slots: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int
     """The inverse of `slots_of`, likewise for tensors."""
     lane = slots // size
     newest = count[lane] - 1
-    return (newest - (newest - slots) % size) * len(count) + lane
+    index: np.ndarray = (newest - (newest - slots) % size) * len(count) + lane
+    return index
 
 
 @kernel
@@ -150,29 +170,41 @@ def window(
     Gives slots (-1: padding); observation addresses, with the last step's `next_obs` in the row after it; rewards;
     and terminated, truncated, first and valid. An address is `2 * slot`, plus 1 for that slot's `next_obs`.
     """
-    lanes, columns = cursor.shape[1], len(index)
+    lanes = cursor.shape[1]
+    columns = len(index)
     size = len(marks) // lanes
-    slots, addresses = np.empty((rows, columns), np.int64), np.empty((rows, columns), np.int64)
-    rewards, flags = np.empty((rows, columns), np.float32), np.empty((4, rows, columns), np.bool_)
+    slots = np.empty((rows, columns), np.int64)
+    addresses = np.empty((rows, columns), np.int64)
+    rewards = np.empty((rows, columns), np.float32)
+    flags = np.empty((4, rows, columns), np.bool_)
     reward_marks = marks.view(np.float32)
     at, lane_ends, anchor, low, high = np.empty((5, columns), np.int64)
     for b in range(columns):
         lane, t, slot = _locate(index[b], lanes, size)
         _prefetch_span(np.int64(marks.ctypes.data) + 12 * (slot - before), 12 * min(before + after, 128))
-        low[b], high[b] = max(-before, cursor[OLDEST, lane] - t), min(after, cursor[COUNT, lane] - t)
-        at[b], lane_ends[b], anchor[b] = lane * size + (t - before) % size, (lane + 1) * size, slot
+        low[b] = max(-before, cursor[OLDEST, lane] - t)
+        high[b] = min(after, cursor[COUNT, lane] - t)
+        at[b] = lane * size + (t - before) % size
+        lane_ends[b] = (lane + 1) * size
+        anchor[b] = slot
     for b in range(columns):
         anchor[b] = marks[anchor[b], AGE]
     for row in range(rows):
         distance = row - before
         for b in range(columns):
-            slot, held = at[b], np.uint64(at[b])
-            age, bits, reward = marks[held, AGE], marks[held, FLAGS], reward_marks[held, REWARD]
+            slot = at[b]
+            held = np.uint64(at[b])
+            age = marks[held, AGE]
+            bits = marks[held, FLAGS]
+            reward = reward_marks[held, REWARD]
             valid = (low[b] <= distance) & (distance < high[b]) & (across | same_episode(age, anchor[b], distance))
-            slots[row, b], rewards[row, b] = slot if valid else -1, reward if valid else 0
+            slots[row, b] = slot if valid else -1
+            rewards[row, b] = reward if valid else 0
             addresses[row, b] = 2 * slot if valid else 2 * slots[row - 1, b] + 1 if row else -1
-            flags[0, row, b], flags[1, row, b] = valid & _terminated(bits), valid & (bits & TRUNCATED != 0)
-            flags[2, row, b], flags[3, row, b] = valid & (age == 0), valid
+            flags[0, row, b] = valid & _terminated(bits)
+            flags[1, row, b] = valid & (bits & TRUNCATED != 0)
+            flags[2, row, b] = valid & (age == 0)
+            flags[3, row, b] = valid
             at[b] = slot + 1 if slot + 1 < lane_ends[b] else slot + 1 - size
     return slots, addresses, rewards, flags
 
@@ -196,29 +228,39 @@ def gather(
 
     It works through a few columns at a time, in the order of the ring, and prefetches the next few.
     """
-    ring, width, out = np.int64(payload.ctypes.data), payload.shape[1], np.int64(block.ctypes.data)
+    ring = np.int64(payload.ctypes.data)
+    width = payload.shape[1]
+    out = np.int64(block.ctypes.data)
     rows, columns = slots.shape
-    tile, lane_start = max(_TILE // rows, 1), 0
+    tile = max(_TILE // rows, 1)
+    lane_start = 0
     for left in range(low, high, tile):
         for f in range(len(plan)):
-            kind, offset, nbytes, at = plan[f, KIND], plan[f, OFFSET], plan[f, NBYTES], plan[f, BLOCK]
+            kind = plan[f, KIND]
+            offset = plan[f, OFFSET]
+            nbytes = plan[f, NBYTES]
+            at = plan[f, BLOCK]
             sources = slots if kind == STEP else obs_at if kind == OBS else next_obs_at
-            stack, span = nbytes if kind == STEP else frames * nbytes, min(nbytes, _PREFETCHED_BYTES)
+            stack = nbytes if kind == STEP else frames * nbytes
+            span = min(nbytes, _PREFETCHED_BYTES)
             for b in range(left, min(left + tile, high)):
-                column, upcoming = np.uint64(b), np.uint64(min(b + tile, high - 1))
+                column = np.uint64(b)
+                upcoming = np.uint64(min(b + tile, high - 1))
                 for t in range(rows):
                     ahead = sources[t, upcoming] if kind == STEP else (sources[t, upcoming] - 1) >> 1
                     ahead = ring + ahead * width + offset
                     prefetch(ahead)
                     prefetch(ahead + span - 1)
-                    source, target = sources[t, column], out + at + (t * columns + b) * stack
+                    source = sources[t, column]
+                    target = out + at + (t * columns + b) * stack
                     if source < 0:
                         for byte in range(target - out, target - out + stack):
                             block[np.uint64(byte)] = 0
                     elif kind == STEP:
                         copy_bytes(target, ring + source * width + offset, nbytes)
                     else:
-                        slot, missing = source >> 1, frames - (source & 1)
+                        slot = source >> 1
+                        missing = frames - (source & 1)
                         if source & 1:
                             copy_bytes(target + missing * nbytes, ring + slot * width + offset, nbytes)
                         while missing and not marks[np.uint64(slot), FLAGS] >> LINK_SHIFT:
@@ -229,7 +271,7 @@ def gather(
                             copy_bytes(target + missing * nbytes, ring + slot * width + offset, nbytes)
                         for frame in range(missing):
                             place = (marks[slot, FLAGS] >> LINK_SHIFT) * frames - missing + frame
-                            first = np.int64(starts.ctypes.data) + place * (starts.shape[1] // frames) + offset
+                            first = np.int64(starts.ctypes.data) + place * starts.shape[1] + offset
                             copy_bytes(target + frame * nbytes, first, nbytes)
 
 
@@ -257,19 +299,27 @@ def nstep(
     for i in range(low, high + 2 * _TILE):
         if i < high:  # Some way ahead of the sums, to start the loads. The other two places wait here meanwhile.
             lane, t, slot = _locate(index[i], lanes, size)
-            places[0, 0, i], places[1, 0, i], places[2, 0, i] = slot, lane, min(n, cursor[COUNT, lane] - t)
+            places[0, 0, i] = slot
+            places[1, 0, i] = lane
+            places[2, 0, i] = min(n, cursor[COUNT, lane] - t)
             _prefetch_span(np.int64(marks.ctypes.data) + 12 * slot, 12 * min(n, _TILE))
         b = i - 2 * _TILE
         if b >= low:
-            slot, lane, remaining = places[0, 0, b], places[1, 0, b], places[2, 0, b]
-            total, weight = np.float64(reward_marks[slot, REWARD]), gamma
+            slot = places[0, 0, b]
+            lane = places[1, 0, b]
+            remaining = places[2, 0, b]
+            total = np.float64(reward_marks[slot, REWARD])
+            weight = gamma
             while remaining > 1 and not _ended(marks[slot, FLAGS]):
                 slot = _after(slot, lane, size)
                 total += weight * reward_marks[slot, REWARD]
                 weight *= gamma
                 remaining -= 1
-            sums[0, b], sums[1, b] = total, weight if bootstraps(_terminated(marks[slot, FLAGS])) else 0.0
-            places[1, 0, b], places[2, 0, b], sums[2, b] = 2 * places[0, 0, b], 2 * slot + 1, 1
+            sums[0, b] = total
+            sums[1, b] = weight if bootstraps(_terminated(marks[slot, FLAGS])) else 0.0
+            places[1, 0, b] = 2 * places[0, 0, b]
+            places[2, 0, b] = 2 * slot + 1
+            sums[2, b] = 1
     gather(payload, marks, starts, size, frames, plan, places[0], places[1], places[2], block, low, high)
 
 
@@ -280,16 +330,19 @@ def episode_bounds(marks: np.ndarray, cursor: np.ndarray, index: np.ndarray) -> 
     size = len(marks) // lanes
     bounds = np.empty((2, len(index)), np.int64)
     for i in range(len(index)):
-        lane, t = index[i] % lanes, index[i] // lanes
+        lane = index[i] % lanes
+        t = index[i] // lanes
         age = marks[lane * size + t % size, AGE]
-        inside, outside = 0, cursor[COUNT, lane] - t
+        inside = 0
+        outside = cursor[COUNT, lane] - t
         while outside - inside > 1:
             middle = (inside + outside) // 2
             if same_episode(marks[lane * size + (t + middle) % size, AGE], age, middle):
                 inside = middle
             else:
                 outside = middle
-        bounds[0, i], bounds[1, i] = min(age, t - cursor[OLDEST, lane]), inside
+        bounds[0, i] = min(age, t - cursor[OLDEST, lane])
+        bounds[1, i] = inside
     return bounds
 
 
@@ -305,9 +358,12 @@ def sequence_events(
     burn_in, length, stride = shape
     lanes = cursor.shape[1]
     size = len(marks) // lanes
-    expired, complete, begins = [0][:0], [0][:0], np.empty(len(index), np.bool_)
+    expired = [0][:0]  # Empty, with a type that numba can tell.
+    complete = [0][:0]
+    begins = np.empty(len(index), np.bool_)
     for i in range(len(index)):
-        base, t = (index[i] % lanes) * size, index[i] // lanes
+        base = (index[i] % lanes) * size
+        t = index[i] // lanes
         # Across episodes, the lane is one episode whose first learning start has a whole burn-in before it.
         age = t - burn_in if across else marks[base + t % size, AGE]
         begins[i] = (age + burn_in) % stride == 0 or (age == 0 and not across)
@@ -336,7 +392,7 @@ def _terminated(flags: int) -> bool:
 
 @kernel
 def _ended(flags: int) -> bool:
-    return ends(_terminated(flags), flags & TRUNCATED != 0)
+    return bool(ends(_terminated(flags), flags & TRUNCATED != 0))
 
 
 @kernel
@@ -348,7 +404,7 @@ def _locate(index: int, lanes: int, size: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _prefetch_span(address: int, nbytes: int) -> None:
+def _prefetch_span(address: int | np.int64, nbytes: int) -> None:
     for line in range(address & -_CACHE_LINE, address + nbytes, _CACHE_LINE):
         prefetch(line)
 

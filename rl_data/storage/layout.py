@@ -1,89 +1,196 @@
 """Shapes and dtypes, fixed by the first step, and the checks that later steps match them."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from rl_data import nest
+from rl_data.devices import widest_float
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
+
+Dtypes = Mapping[str, np.dtype]  # By a field's name.
+
+
+class DoesNotFit(ValueError):
+    """A value would lose more than float precision in the dtype that is held."""
 
 
 class Field:
     """One array of a step. `shape` is per environment; in a row it takes `nbytes` at `offset`, for one frame."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], dtype: Any, offset: int = 0, frames: int = 1) -> None:
-        self.name, self.shape, self.dtype, self.offset = name, shape, np.dtype(dtype), offset
-        if self.dtype.kind not in "biuf":
-            raise ValueError(f"{name} must hold numbers; got dtype {self.dtype}")
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, offset: int = 0, frames: int = 1) -> None:
+        self.name = name
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.offset = offset
+        _require_numbers(name, self.dtype)
         if frames > 1 and shape[:1] != (frames,):
             raise SettingError(f"frame_stack={frames} needs {name} to have {frames} frames first; got {list(shape)}")
         self.torch_dtype = torch.from_numpy(np.empty(0, self.dtype)).dtype
         self.nbytes = math.prod(shape) * self.dtype.itemsize // frames
 
-    def conform(self, value: Any, rows: int) -> np.ndarray:
-        """`value` in this field's dtype, or an error if that would lose more than float precision."""
+    def conform(self, value: object, rows: int) -> np.ndarray:
+        """`value` as an array `[rows, *shape]` of this field's dtype, or a `ValueError` that says why it is none."""
         array = as_array(self.name, value)
         if array.shape != (rows, *self.shape):
             raise ValueError(
                 f"{self.name} has shape {list(array.shape)}; expected {[rows, *self.shape]}, "
                 f"one row for each environment from 0 to {rows - 1}"
             )
-        if array.dtype.kind not in "biuf":
-            raise ValueError(f"{self.name} must hold numbers; got dtype {array.dtype}")
-        if self.dtype.kind == "f" or np.can_cast(array.dtype, self.dtype):
+        return array if array.dtype == self.dtype else self.cast(array, "environment")
+
+    def cast(self, array: np.ndarray, row_name: str) -> np.ndarray:
+        """`array`, `[rows, ...]`, in this field's dtype. Floats may be rounded; any other loss raises `DoesNotFit`."""
+        _require_numbers(self.name, array.dtype)
+        from_float = array.dtype.kind == "f"
+        to_float = self.dtype.kind == "f"
+        if from_float == to_float and np.can_cast(array.dtype, self.dtype):
             return array.astype(self.dtype, copy=False)
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
             cast = array.astype(self.dtype)
-        lost = (cast != array).reshape(rows, -1).any(1)
-        if lost.any() or (array.dtype.kind == "f" and self.dtype.kind != "b"):
-            raise ValueError(
-                f"{self.name} of environment {lost.argmax()} is {array.dtype} and does not fit {self.dtype}, "
+            if not to_float:
+                lost = cast != array
+            elif from_float:
+                lost = np.isinf(cast) & np.isfinite(array)
+            else:  # Comparing an integer with a float would round it first.
+                lost = np.isinf(cast) | (cast.astype(array.dtype) != array)
+        if lost.any() or (from_float and self.dtype.kind in "iu"):
+            row = lost.reshape(len(array), -1).any(1).argmax()
+            raise DoesNotFit(
+                f"{self.name} of {row_name} {row} is {array.dtype} and does not fit {self.dtype}, "
                 "which the buffer holds"
             )
         return cast
 
 
 class Layout:
-    """The fields of one nest, packed side by side from `offset`."""
+    """The fields of one nest, packed side by side from `offset` to `stop`. `example` has any number of rows."""
 
     def __init__(self, name: str, example: Nest, offset: int = 0, frames: int = 1) -> None:
-        self.name, self.start = name, offset
+        self.name = name
         self.fields: list[Field] = []
         for path, leaf in nest.named_leaves(example, name):
             array = as_array(path, leaf)
             self.fields.append(Field(path, array.shape[1:], array.dtype, offset, frames))
             offset += self.fields[-1].nbytes
         self.stop = offset
-        self.template = example
-        self.template = self.build(self.fields)
+        self.template = _with_leaves(example, self.fields)
 
-    def example(self) -> Nest:
-        """Zero rows, from which an equal layout can be made."""
-        return nest.apply(lambda field: np.empty((0, *field.shape), field.dtype), self.template)
+    @property
+    def dtypes(self) -> dict[str, np.dtype]:
+        """Each field's dtype, by name."""
+        return {field.name: field.dtype for field in self.fields}
 
-    def flatten(self, value: Nest) -> list[Any]:
+    def example(self, dtypes: Dtypes | None = None) -> Nest:
+        """Zero rows, from which an equal layout can be made; or one that has other `dtypes` for some fields."""
+        chosen = {**self.dtypes, **(dtypes or {})}
+        return self.build([np.empty((0, *field.shape), chosen[field.name]) for field in self.fields])
+
+    def flatten(self, value: Nest) -> list[Nest]:
+        """The leaves of `value` in the fields' order. It must have the same parts."""
         return _flatten(self.template, value, self.name)
 
-    def build(self, leaves: list[Any]) -> Nest:
-        if type(self.template) is Field:
-            return leaves[0]
-        ordered = iter(leaves)
-        return nest.apply(lambda _: next(ordered), self.template)
+    def build(self, leaves: Sequence[object]) -> Nest:
+        """The inverse of `flatten`."""
+        return leaves[0] if type(self.template) is Field else _with_leaves(self.template, leaves)
+
+    def dtypes_for(self, value: Nest) -> dict[str, np.dtype]:
+        """For each field that `value` does not fit, a dtype that holds both."""
+        wider = {}
+        for field, leaf in zip(self.fields, self.flatten(value), strict=True):
+            array = as_array(field.name, leaf)
+            try:
+                field.cast(array, "environment")
+            except DoesNotFit:
+                wider[field.name] = np.result_type(field.dtype, array.dtype)
+        return wider
+
+    def dtypes_on(self, device: torch.device) -> dict[str, np.dtype]:
+        """float32 for each float64 field, if `device` has no float64."""
+        if widest_float(device) == torch.float64:
+            return {}
+        return {field.name: np.dtype(np.float32) for field in self.fields if field.dtype == np.float64}
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+class Schema:
+    """What a store's row holds: the newest frame of an observation, then the columns (the action and the extras)."""
+
+    def __init__(self, obs: Nest, columns: Mapping[str, Nest], frames: int) -> None:
+        self.obs = Layout("obs", obs, frames=frames)
+        self.columns = Layout("", columns, offset=self.obs.stop)
+        self.action: list[Field] = nest.leaves(self.columns.template["action"])
+        self.frames = frames
+        self.fields = self.obs.fields + self.columns.fields
+        self.width = self.columns.stop
+        self.read_width = self.width + (2 * frames - 1) * self.obs.stop  # With whole `obs` and `next_obs`.
+
+    def retyped(self, obs: Dtypes, columns: Dtypes) -> "Schema":
+        """The same fields, some with other dtypes."""
+        return Schema(self.obs.example(obs), self.columns.example(columns), self.frames)
+
+    def typed_like(self, other: "Schema") -> "Schema":
+        """The same fields, with the dtypes that `other` has for the observation and the action."""
+        return self.retyped(other.obs.dtypes, {field.name: field.dtype for field in other.action})
+
+    def on(self, device: torch.device) -> "Schema":
+        """The same fields, in dtypes that `device` has."""
+        return self.retyped(self.obs.dtypes_on(device), self.columns.dtypes_on(device))
+
+    def has_dtypes_of(self, other: "Schema") -> bool:
+        """Whether rows of `other`, which has the same fields, need no conversion."""
+        return [field.dtype for field in self.fields] == [field.dtype for field in other.fields]
+
+    def check_like(self, environment: "Schema", name: str) -> None:
+        """Refuse observations or actions that differ from the environment's by more than a number's width."""
+        mine = self._descriptions()
+        theirs = environment._descriptions()
+        for path in mine | theirs:
+            if mine.get(path) != theirs.get(path):
+                raise SettingError(
+                    f"{path} is {mine.get(path, 'missing')} in {name}, but {theirs.get(path, 'missing')} in the "
+                    "environment: their spaces must match"
+                )
+
+    def _descriptions(self) -> dict[str, str]:
+        fields = self.obs.fields + self.action
+        return {each.name: f"{'float' if each.dtype.kind == 'f' else 'integer'} {list(each.shape)}" for each in fields}
+
+
+def converted(rows: np.ndarray, old: list[Field], new: list[Field]) -> np.ndarray:
+    """Bytes `[N, width]` that hold the fields `old`, as bytes that hold the same values in the dtypes of `new`."""
+    if [field.dtype for field in old] == [field.dtype for field in new]:
+        return rows
+    parts = []
+    for before, after in zip(old, new, strict=True):
+        values = rows[:, before.offset : before.offset + before.nbytes].copy().view(before.dtype)
+        parts.append(after.cast(values, "stored row").view(np.uint8))
+    return np.concatenate(parts, 1)
+
+
+def as_array(name: str, value: object) -> np.ndarray:
+    """`value` as an array on the host. An error calls it `name`."""
     try:
         return nest.to_numpy(value)
     except ValueError as error:
         raise ValueError(f"{name} must have one shape in every environment: {error}") from None
 
 
-def _flatten(template: Nest, value: Nest, path: str) -> list[Any]:
+def _require_numbers(name: str, dtype: np.dtype) -> None:
+    if dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold numbers; got dtype {dtype}")
+
+
+def _with_leaves(like: Nest, leaves: Sequence[object]) -> Nest:
+    ordered = iter(leaves)
+    return nest.apply(lambda _: next(ordered), like)
+
+
+def _flatten(template: Nest, value: Nest, path: str) -> list[Nest]:
     if type(template) is Field:
         if isinstance(value, Mapping) or value is None:
             raise ValueError(f"{path} must be an array, as in the first step; got {type(value).__name__}")

@@ -1,0 +1,52 @@
+"""What buffers ask of an estimator beyond its protocol. Each test names our classes first, which is much quicker."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeGuard, runtime_checkable
+
+from rl_data.returns.estimators import BuiltIn, NStep, VTrace
+from rl_data.returns.protocol import Estimator
+from rl_data.returns.transforms import Transform
+
+
+@runtime_checkable
+class _NamesBuffers(Protocol):
+    @property
+    def serves(self) -> Sequence[str]: ...
+
+
+@runtime_checkable
+class _HasTransforms(Protocol):
+    @property
+    def transforms(self) -> Sequence[object]: ...
+
+
+def fusable(estimator: Estimator) -> TypeGuard[NStep]:
+    """Whether it is a plain n-step sum, which the store can compute as it gathers."""
+    return isinstance(estimator, NStep) and estimator.fusable
+
+
+def reads_obs(estimator: Estimator) -> bool:
+    """Whether it may look at a window's observations."""
+    return not isinstance(estimator, BuiltIn) or estimator.reads_obs
+
+
+def misfit(estimator: Estimator, kind: str) -> str | None:
+    """Why it, or one of its transforms, does not work with buffers of this `kind`."""
+    for part in (estimator, *_transforms(estimator)):
+        if isinstance(part, (BuiltIn, Transform, _NamesBuffers)) and part.serves and kind not in part.serves:
+            return f"{type(part).__name__} works only with buffer={' or buffer='.join(part.serves)}"
+    return None
+
+
+def settings_of(part: object) -> tuple[object, ...]:
+    """Equal for two estimators that are set up alike, so that one made anew for each call keeps a round's targets."""
+    state = object.__getstate__(part)  # Unlike `vars`, it takes any object.
+    attributes = state if isinstance(state, dict) else {}
+    plain = {name: value for name, value in attributes.items() if isinstance(value, (int, float, str))}
+    clips = dict(part.clips) if isinstance(part, VTrace) else None
+    transforms = () if isinstance(part, Transform) else _transforms(part)
+    return type(part), plain, clips, [settings_of(transform) for transform in transforms]
+
+
+def _transforms(estimator: object) -> Sequence[object]:
+    return estimator.transforms if isinstance(estimator, (BuiltIn, _HasTransforms)) else ()
