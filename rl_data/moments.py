@@ -1,34 +1,49 @@
 """Running mean and variance, and the observation normaliser built on them."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_data import nest
+from rl_data.devices import widest_float
 from rl_data.nest import Nest
+
+if TYPE_CHECKING:
+    from gymnasium import Space
 
 EPSILON = 1e-8
 
 
 class Moments(nn.Module):
-    """Count, mean and population variance in float64 (Chan's update), so large offsets lose nothing."""
+    """Count, mean and population variance in float64 (Chan's update), so large offsets lose nothing.
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
+    The three are saved like buffers, but are none: `Module.to` cannot take a float64 buffer to a device without
+    float64. They follow the module when next used, and stay on the host if its device cannot hold them.
+
+    Args:
+        shape: of one row, and so of `mean` and `variance`.
+    """
+
+    place: Tensor
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.count = torch.zeros((), dtype=torch.float64)
+        self.mean = torch.zeros(shape, dtype=torch.float64)
+        self.variance = torch.ones(shape, dtype=torch.float64)
+        self.register_buffer("place", torch.zeros(()), persistent=False)  # Shows where the module was moved.
+        self.register_state_dict_post_hook(_save)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_load)  # type: ignore[no-untyped-call]
 
     def update(self, rows: Tensor, weight: Tensor | None = None) -> None:
-        """Add `[N, *shape]` rows; a 0 in `weight` leaves one out. Under torch.distributed, all ranks must call."""
-        rows = rows.to(self.mean).reshape(len(rows), *self.mean.shape)
-        weight = rows.new_ones(len(rows)) if weight is None else weight.to(rows)
+        """Add `rows`, `[N, *shape]`; a 0 in `weight`, `[N]`, leaves one out. All ranks must call."""
+        self._follow()
+        rows = nest.to_device(rows, self.mean.device).double().reshape(len(rows), *self.mean.shape)
+        weight = rows.new_ones(len(rows)) if weight is None else nest.to_device(weight, rows.device).double()
         weight = weight.reshape(-1, *[1] * self.mean.ndim)
         added = _sum_over_ranks(weight.sum())
         mean = _sum_over_ranks((weight * rows).sum(0)) / added.clamp(min=1)
@@ -36,12 +51,64 @@ class Moments(nn.Module):
         total = self.count + added
         shift = mean - self.mean
         merged = (self.variance * self.count + squares + shift**2 * self.count * added / total) / total
+        # In place, because a CUDA graph reads this memory.
         self.variance.copy_(torch.where(total > 0, merged, self.variance))
         self.mean += shift * added / total.clamp(min=1)
         self.count += added
 
     def scale(self) -> Tensor:
+        """One over the deviation, `[*shape]`."""
         return (self.variance + EPSILON).rsqrt()
+
+    def mean_and_scale(self) -> tuple[Tensor, Tensor]:
+        """Both `[*shape]`, on the module's device and in its widest float."""
+        self._follow()
+        device = self.place.device
+        if self.mean.device == device:
+            return self.mean, self.scale()
+        return nest.to_device(self.mean.float(), device), nest.to_device(self.scale().float(), device)
+
+    def statistics(self) -> dict[str, Tensor]:
+        """The three tensors, under the names that a `state_dict` gives them."""
+        self._follow()
+        return {"count": self.count, "mean": self.mean, "variance": self.variance}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **self.statistics()}  # type: ignore[no-untyped-call]
+
+    def _follow(self) -> None:
+        device = self.place.device
+        if self.mean.device == device or widest_float(device) != torch.float64:
+            return
+        with torch.inference_mode(False):  # Or a first use in `validate` would leave tensors that cannot be updated.
+            self.count = self.count.to(device)
+            self.mean = self.mean.to(device)
+            self.variance = self.variance.to(device)
+
+
+def _save(moments: Moments, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+    for name, tensor in moments.statistics().items():
+        state[prefix + name] = tensor
+
+
+def _load(
+    moments: Moments,
+    state: dict[str, Tensor],
+    prefix: str,
+    metadata: object,
+    strict: bool,
+    missing: list[str],
+    unexpected: list[str],
+    errors: list[str],
+) -> None:
+    for name, tensor in moments.statistics().items():
+        saved = state.pop(prefix + name, None)
+        if saved is None:
+            missing.append(prefix + name)
+        elif saved.shape != tensor.shape:
+            errors.append(f"size mismatch for {prefix}{name}: {list(saved.shape)} saved, {list(tensor.shape)} here")
+        else:
+            tensor.copy_(saved.to(tensor.device))
 
 
 class ObservationNormalizer(nn.Module):
@@ -49,37 +116,47 @@ class ObservationNormalizer(nn.Module):
 
     Make it a submodule of your agent and call it on observations. `RLDataModule` finds it and feeds it what
     training collects, over all ranks. Calling it never changes the statistics.
+
+    Args:
+        observation_space: of one environment.
+        clip: the results are clamped to `[-clip, clip]`.
     """
 
-    def __init__(self, observation_space: Any, clip: float = 10.0) -> None:
+    def __init__(self, observation_space: "Space[Any]", clip: float = 10.0) -> None:
         super().__init__()
         self.clip = clip
         shapes = dict(_float_shapes(observation_space, "obs"))
         self.paths = list(shapes)
-        self.moments: Any = nn.ModuleList(Moments(shape) for shape in shapes.values())
+        self.moments = nn.ModuleList(Moments(shape) for shape in shapes.values())
 
     def update(self, obs: Nest, weight: Tensor | None = None) -> None:
+        """Add `obs`, `[N, ...]`; a 0 in `weight`, `[N]`, leaves a row out. All ranks must call."""
         leaves = dict(nest.named_leaves(obs, "obs"))
         for path, moments in zip(self.paths, self.moments, strict=True):
-            moments.update(torch.as_tensor(leaves[path]), weight)
+            cast(Moments, moments).update(torch.as_tensor(leaves[path]), weight)
 
     def forward(self, obs: Nest) -> Nest:
+        """`obs`, with any leading axes, its float leaves standardised and in float32."""
         leaves = dict(nest.named_leaves(obs, "obs"))
         for path, moments in zip(self.paths, self.moments, strict=True):
-            leaves[path] = ((leaves[path] - moments.mean) * moments.scale()).clamp(-self.clip, self.clip).float()
+            mean, scale = cast(Moments, moments).mean_and_scale()
+            leaves[path] = ((leaves[path] - mean) * scale).clamp(-self.clip, self.clip).float()
         ordered = iter(leaves.values())
         return nest.apply(lambda _: next(ordered), obs)
 
 
-def _float_shapes(space: Any, path: str) -> list[tuple[str, tuple[int, ...]]]:
-    if not hasattr(space, "spaces"):
-        return [(path, space.shape)] if space.dtype.kind == "f" else []
-    return [found for name, part in nest.named_leaves(space.spaces, path) for found in _float_shapes(part, name)]
+def _float_shapes(space: "Space[Any]", path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    if hasattr(space, "spaces"):  # A Dict or a Tuple: this layer does not import Gymnasium.
+        for name, part in nest.named_leaves(space.spaces, path):
+            yield from _float_shapes(part, name)
+    elif np.dtype(space.dtype).kind == "f" and space.shape is not None:
+        yield path, space.shape
 
 
 def _sum_over_ranks(value: Tensor) -> Tensor:
     if not (dist.is_available() and dist.is_initialized()):
         return value
-    shared = value.cuda() if dist.get_backend() == "nccl" else value
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    shared = value if value.device.type in served else value.to(served[0])  # NCCL takes no tensor of the host's.
     dist.all_reduce(shared)
     return shared.to(value.device)

@@ -1,6 +1,7 @@
 """Nests: dicts, tuples, lists and dataclasses with arrays at their leaves. `None` is an empty nest."""
 
 import collections
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -12,18 +13,22 @@ from torch import Tensor
 
 from rl_data.devices import takes_pinned_memory, widest_float
 
-Nest = Any
+Nest = Any  # Arrays or tensors, in any of those containers.
 Rows = Any  # A NumPy array on the host and a tensor elsewhere, as from `cheapest`.
 CPU = torch.device("cpu")
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
     """Tuples are nests. So are lists, unless they spell out one array, like `[[1, 2], [3, 4]]`."""
     if not isinstance(value, list):
         return isinstance(value, tuple)
     while isinstance(value, list) and value:
         value = value[0]
     return not isinstance(value, (int, float, list, np.ndarray, np.generic))
+
+
+def _is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")  # They share no base class.
 
 
 def apply(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
@@ -38,14 +43,15 @@ def apply(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
         return {key: apply(function, value, *(other[key] for other in others)) for key, value in first.items()}
     if is_sequence(first):
         items = [apply(function, *group) for group in zip(first, *others, strict=True)]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    if hasattr(first, "__dataclass_fields__"):
+        return type(first)(*items) if _is_named_tuple(first) else type(first)(items)
+    if dataclasses.is_dataclass(type(first)):
         return type(first)(**apply(function, vars(first), *map(vars, others)))
     return function(first, *others)
 
 
 def named_leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
-    if hasattr(nest, "__dataclass_fields__"):
+    """Each leaf with its dotted name, such as `goal.0`, after `path`."""
+    if dataclasses.is_dataclass(nest):
         nest = vars(nest)
     if isinstance(nest, Mapping) or is_sequence(nest):
         for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
@@ -55,13 +61,16 @@ def named_leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def leaves(nest: Nest) -> list[Any]:
-    return [nest] if isinstance(nest, (Tensor, np.ndarray)) else [leaf for _, leaf in named_leaves(nest)]
+    """The leaves, in the order in which `apply` visits them."""
+    if isinstance(nest, (Tensor, np.ndarray)):
+        return [nest]
+    return [leaf for _, leaf in named_leaves(nest)]
 
 
 def where(mask: np.ndarray, chosen: Nest, other: Nest) -> Nest:
-    """Row by row, `chosen` where the host array `mask` is set."""
+    """Row by row, `chosen` where the host array `mask`, `[B]`, is set. The leaves are `[B, ...]`."""
 
-    def select(left: Any, right: Any) -> Any:
+    def select(left: Rows, right: Rows) -> Rows:
         rows = mask.reshape(-1, *[1] * (left.ndim - 1))
         if isinstance(left, Tensor):
             return torch.where(to_device(rows, left.device), left, right)
@@ -71,14 +80,16 @@ def where(mask: np.ndarray, chosen: Nest, other: Nest) -> Nest:
 
 
 def copy(nest: Nest) -> Nest:
+    """The same nest in memory of its own."""
     return apply(_copy, nest)
 
 
-def _copy(leaf: Any) -> Any:
+def _copy(leaf: object) -> Tensor | np.ndarray:
     return leaf.clone() if isinstance(leaf, Tensor) else np.array(leaf)
 
 
-def to_numpy(leaf: Any) -> np.ndarray:
+def to_numpy(leaf: object) -> np.ndarray:
+    """An array on the host, which may share memory with `leaf`. NumPy has no bfloat16, so that becomes float32."""
     if not isinstance(leaf, Tensor):
         return np.asarray(leaf)
     return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
@@ -94,7 +105,7 @@ def as_tensor(array: Rows) -> Tensor:
     return torch.from_numpy(array) if type(array) is np.ndarray else array
 
 
-def to_device(leaf: Any, device: torch.device) -> Tensor:
+def to_device(leaf: Tensor | np.ndarray, device: torch.device) -> Tensor:
     """A tensor or array as a tensor on `device`.
 
     The copy to an accelerator starts from pinned memory and does not wait. On a device without float64, float64
@@ -124,7 +135,7 @@ def pack(value: Any) -> Any:
         return value.item()
     if isinstance(value, Mapping):
         return {key: pack(item) for key, item in value.items()}
-    if hasattr(value, "_fields"):
+    if _is_named_tuple(value):
         return {"__named__": type(value).__name__, "items": pack(value._asdict())}
     if isinstance(value, (tuple, list)):
         return type(value)(map(pack, value))

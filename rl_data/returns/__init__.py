@@ -3,7 +3,16 @@
 from rl_data.returns.estimators import GAE, MonteCarlo, NStep, Retrace, TDLambda, VTrace
 from rl_data.returns.functions import discounted, gae, nstep, retrace, td_lambda, vtrace
 from rl_data.returns.protocol import Estimator
-from rl_data.returns.transforms import Baseline, Clip, EpisodeReturn, Exponentiate, Normalize, Scale, ScaleByReturn
+from rl_data.returns.transforms import (
+    Baseline,
+    Clip,
+    EpisodeReturn,
+    Exponentiate,
+    Normalize,
+    Scale,
+    ScaleByReturn,
+    Transform,
+)
 
 __all__ = [
     "GAE",
@@ -19,6 +28,7 @@ __all__ = [
     "Scale",
     "ScaleByReturn",
     "TDLambda",
+    "Transform",
     "VTrace",
     "discounted",
     "gae",

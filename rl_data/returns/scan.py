@@ -23,7 +23,7 @@ def td_scan(
     lam: float,
     trace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(y, y + value)`, where `y[t] = x[t] + decay[t] * y[t+1]`.
+    """`(y, y + value)`, each `[T, B]` like the inputs, where `y[t] = x[t] + decay[t] * y[t+1]`.
 
     `x` is the TD error `reward + gamma * next_value - value`; `decay` is `gamma * lam * trace`, and 0 at a cut.
     """
@@ -55,9 +55,13 @@ def _td_scan(
     all_errors = out[0].ravel()
     for high in range(rows, 0, -chunk):
         part = slice(max(high - chunk, 0), high)
-        r, v, ahead = reward[part].ravel(), value[part].ravel(), next_value[part].ravel()
-        ended, cut = terminated[part].ravel(), truncated[part].ravel()
-        errors, targets = all_errors[part.start * columns :], out[1][part].ravel()
+        r = reward[part].ravel()
+        v = value[part].ravel()
+        ahead = next_value[part].ravel()
+        ended = terminated[part].ravel()
+        cut = truncated[part].ravel()
+        errors = all_errors[part.start * columns :]
+        targets = out[1][part].ravel()
         for i in range(len(r)):
             bootstrap = discount * ahead[i]
             errors[i] = r[i] - v[i] + (bootstrap if bootstraps(ended[i]) else zero)
@@ -66,7 +70,9 @@ def _td_scan(
             for i, factor in enumerate(trace[part].ravel()):
                 decays[i] = decays[i] * factor if decays[i] != 0 else zero
         for t in range(min(high, rows - 1) - part.start - 1, -1, -1):
-            now, later, row_decays = errors[t * columns :], errors[(t + 1) * columns :], decays[t * columns :]
+            now = errors[t * columns :]
+            later = errors[(t + 1) * columns :]
+            row_decays = decays[t * columns :]
             for b in range(columns):
                 carried = row_decays[b] * later[b]
                 now[b] += carried if row_decays[b] != 0 else zero
@@ -100,7 +106,7 @@ def td_scan_torch(
 def window_sums(
     reward: Tensor, terminated: Tensor, truncated: Tensor, valid: Tensor, gamma: float, n: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`(returns, discount, span)` of the window of up to `n` steps that starts at each row; 0 on padding."""
+    """`(returns, discount, span)`, `[T, B]`, of the window of up to `n` steps that starts at each row; 0 on padding."""
     if not reward.is_cpu:
         return window_sums_torch(reward, terminated, truncated, valid, gamma, n)
     arrays = [tensor.contiguous().numpy() for tensor in (reward, terminated, truncated, valid)]
@@ -194,10 +200,11 @@ def _lengthened(
 
 
 def window_ends(span: Tensor) -> Tensor:
-    """The last row of the window that starts at each row."""
+    """The last row of the window that starts at each row, `[T, B]`."""
     return torch.arange(len(span), device=span.device)[:, None] + (span - 1).clamp(min=0)
 
 
 def bootstrapped(returns: Tensor, discount: Tensor, span: Tensor, next_value: Tensor) -> Tensor:
+    """`returns + discount * next_value` at each window's end, all `[T, B]`."""
     # Select, not multiply: a terminal observation's value may be NaN.
     return returns + torch.where(discount != 0, discount * next_value.gather(0, window_ends(span)), 0.0)

@@ -1,0 +1,150 @@
+"""What the built-in estimators share: checked settings, transforms, and their saved state."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from rl_data.batch import Steps
+from rl_data.boundary import close
+from rl_data.protocols import State
+from rl_data.returns.critic import Critic
+from rl_data.returns.scan import bootstrapped
+from rl_data.returns.transforms import BUFFER_KINDS, Transform
+from rl_data.settings import SettingError, within
+
+Targets = dict[str, Tensor]
+Transforms = Iterable[Transform] | Mapping[str, Transform]
+Checks = dict[str, Callable[[str, Any], object]]
+Value = TypeVar("Value")
+
+
+class derived(Generic[Value]):
+    """Like `property`, but an instance may still assign a value of its own."""
+
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        self.function = function
+        self.__doc__ = function.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
+        return self if instance is None else self.function(instance)  # type: ignore[return-value]
+
+
+def _checked_transforms(name: str, transforms: Transforms) -> list[Transform]:
+    if not isinstance(transforms, list):
+        transforms = _listed(transforms)
+    for transform in transforms:
+        if not isinstance(transform, Transform):
+            raise SettingError(f"{name} must each be an rl_data.returns.Transform; got {transform!r}")
+    return transforms
+
+
+def _listed(transforms: Transforms) -> list[Transform]:
+    return list(transforms.values() if isinstance(transforms, Mapping) else transforms)
+
+
+class BuiltIn:
+    """Runs the reward transforms, then `targets`, then the other transforms in their order.
+
+    A setting may be changed at any time, and so may the list `transforms`. It applies from the next call.
+
+    Args:
+        gamma: the discount, from 0 to 1.
+        transforms: a list of them, or a mapping whose values they are.
+
+    Attributes:
+        horizon: steps of look-ahead in replay. None: the whole rollout, episode or sequence.
+        serves: the kinds of buffer that it works with.
+    """
+
+    horizon: int | None = None
+    serves: tuple[str, ...] = BUFFER_KINDS
+    _checks: ClassVar[Checks] = {"gamma": within, "transforms": _checked_transforms}
+
+    def __init__(self, gamma: float, transforms: Transforms = ()) -> None:
+        self.gamma = gamma
+        self.transforms = _listed(transforms)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        check = self._checks.get(name)
+        super().__setattr__(name, value if check is None else check(name, value))
+
+    @derived
+    def needs(self) -> tuple[str, ...]:
+        """The agent's methods that it calls, itself or through its transforms."""
+        methods: list[str] = []
+        for transform in _checked_transforms("transforms", self.transforms):
+            methods += transform.needs
+        return tuple(dict.fromkeys([*self._own_needs(), *methods]))
+
+    @derived
+    def reads_obs(self) -> bool:
+        """False lets a buffer leave the observations out of `steps`."""
+        return True
+
+    @derived
+    def fusable(self) -> bool:
+        """Whether a replay buffer may compute the targets itself, as plain n-step sums."""
+        return False
+
+    def targets(self, steps: Steps, critic: Critic) -> Targets:
+        """The targets, `[T, B]` each, before any transform of them."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def __call__(self, steps: Steps, agent: object = None) -> Targets:
+        """The targets of `steps`, `[T, B]` each. `agent` has the methods that `needs` names."""
+        transforms = _checked_transforms("transforms", self.transforms)
+        steps = closed(steps)
+        critic = Critic(steps, agent)
+        for transform in transforms:
+            if transform.key == "reward":
+                steps = replace(steps, reward=transform(steps.reward, steps, critic))
+        targets = self.targets(steps, critic)
+        for transform in transforms:
+            if transform.key == "advantage":
+                _add_advantage(targets, critic)
+            if transform.key != "reward":
+                targets[transform.output] = transform(targets[transform.key], steps, critic)
+        return completed(targets, steps, critic)
+
+    def state_dict(self) -> State:
+        """The running statistics of its transforms."""
+        return {"transforms": [transform.state_dict() for transform in self.transforms]}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore what `state_dict` gave, into the same transforms."""
+        if len(state["transforms"]) != len(self.transforms):
+            raise SettingError("the checkpoint's estimator had other transforms")
+        for transform, saved in zip(self.transforms, state["transforms"], strict=True):
+            transform.load_state_dict(saved)
+
+    def _own_needs(self) -> tuple[str, ...]:
+        return ("value",)
+
+
+def closed(steps: Steps) -> Steps:
+    """`steps`, truncated wherever padding follows an open episode."""
+    return replace(steps, truncated=close(steps.terminated, steps.truncated, steps.valid))
+
+
+def bootstrap(targets: Targets, next_value: Tensor) -> None:
+    """Fold `discount` and `span` into `returns`, with `next_value` `[T, B]`."""
+    targets["returns"] = bootstrapped(targets["returns"], targets.pop("discount"), targets.pop("span"), next_value)
+
+
+def completed(targets: Targets, steps: Steps, critic: Critic) -> Targets:
+    """An on-policy agent does not bootstrap, so it gets whole `returns`, and an `advantage`."""
+    if steps.on_policy:
+        if "discount" in targets:
+            bootstrap(targets, critic.next_value)
+        _add_advantage(targets, critic)
+    return targets
+
+
+def _add_advantage(targets: Targets, critic: Critic) -> None:
+    if "advantage" not in targets:
+        has_value = critic.available or critic.stored is not None
+        targets["advantage"] = targets["returns"] - critic.value if has_value else targets["returns"]
