@@ -193,7 +193,8 @@ class _Checker:
     def _reuses_arrays(self, stepper: Stepper, policy: Callable[[Nest], np.ndarray]) -> bool:
         action = policy(stepper.reset(self._seeds(stepper)))
         inner = stepper.envs.unwrapped
-        if self._overwrites(self._restart(stepper), lambda: stepper.envs.step(_for(stepper, action))):
+        stock = type(stepper.envs) in (SyncVectorEnv, AsyncVectorEnv)  # They reuse arrays at our own request.
+        if not stock and self._overwrites(self._restart(stepper), lambda: stepper.envs.step(_for(stepper, action))):
             return True
         if not isinstance(inner, SyncVectorEnv):
             return False

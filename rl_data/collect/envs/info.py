@@ -41,6 +41,8 @@ class Merger:
 
     def add(self, merged: dict[str, Any], info: Info, lane: int) -> dict[str, Any]:
         """Put one environment's `info` into `merged`."""
+        if not info:
+            return merged
         self.names.update(info)
         for key, value in info.items():
             if key == FINAL_INFO and isinstance(value, Mapping) and isinstance(merged.get(key, {}), dict):

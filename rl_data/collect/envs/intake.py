@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from types import NoneType
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +16,10 @@ from rl_data.settings import RunError, SettingError
 
 BOOL = np.dtype(bool)
 FLOAT = np.dtype(np.float64)
-MAX_REWARD = float(np.finfo(np.float32).max)  # Buffers hold rewards as float32.
+FLOAT32 = np.dtype(np.float32)
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_ACTION = "act()'s action"
+_INFOS = (dict, list, NoneType, Mapping)
 OLD_API = "An environment in the old Gym interface needs a wrapper, such as Shimmy's GymV21CompatibilityV0"
 
 
@@ -37,7 +41,7 @@ def fit(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype, lane:
             expected = f"shape {list(shape)}" if shape else "one number"
             raise EnvError(f"{_whose(name, lane)} has shape {list(array.shape)}; expected {expected}")
         array = array.reshape(shape)
-    if np.can_cast(array.dtype, dtype):
+    if array.dtype == dtype or np.can_cast(array.dtype, dtype) or (dtype == FLOAT32 and _is_small(array)):
         return array.astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype)
@@ -86,7 +90,7 @@ def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
 
 def unpack_reset(result: Any) -> tuple[Any, Any]:
     """The two parts of what `reset` returned."""
-    if not isinstance(result, (tuple, list)) or len(result) != 2 or not isinstance(result[1], Mapping | list | None):
+    if not isinstance(result, (tuple, list)) or len(result) != 2 or not isinstance(result[1], _INFOS):
         raise EnvError(f"reset() gave {_describe(result)}; expected (obs, info). {OLD_API}")
     return tuple(result)
 
@@ -149,18 +153,15 @@ class Intake:
         return fit(name, value, self.rows, BOOL).copy()
 
     def screen_reward(self, reward: np.ndarray) -> None:
-        """Refuse NaN, infinity, and what would become infinite in a buffer."""
-        finite = np.abs(reward) <= MAX_REWARD
-        if np.count_nonzero(finite) != len(reward):
-            refuse("the reward", reward, ~finite, "a finite number that float32 can hold")
+        """Refuse NaN, infinity, and what would become infinite in a buffer's float32."""
+        if not _is_small(reward):
+            refuse("the reward", reward, ~(np.abs(reward) <= MAX_FLOAT32), "a finite number that float32 can hold")
 
     def screen_observation(self, obs: Nest, terminated: np.ndarray | None = None) -> None:
         """Refuse NaN and warn of infinity. In the `terminated` rows, which nothing is learned from, both become 0."""
-        for leaf in nest.leaves(obs):
-            if not _is_finite(leaf):
-                for name, part in nest.named_leaves(obs, "the observation"):
-                    self._screen(name, part, terminated)
-                return
+        if not (_is_small(obs) if type(obs) is np.ndarray else all(map(_is_small, nest.leaves(obs)))):
+            for name, leaf in nest.named_leaves(obs, "the observation"):
+                self._screen(name, leaf, terminated)
 
     def _screen(self, name: str, leaf: np.ndarray | Tensor, terminated: np.ndarray | None) -> None:
         array = nest.to_numpy(leaf)
@@ -196,15 +197,16 @@ class Actions:
         """A copy in the space's dtype. A Box's actions are clipped to it; all others must lie in their space."""
         if action.shape != self.shape:
             raise EnvError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.shape)}")
-        if not _is_finite(action):
-            refuse("act()'s action", action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
-        if action.dtype.kind == "f" and self.dtype.kind != "f":
-            refuse("act()'s action", action, action != action.round(), f"no fractions in {self.space}")
-        if self.clips:
-            action = np.minimum(np.maximum(action, self.low), self.high)
-        elif np.count_nonzero(action < self.low) or np.count_nonzero(action > self.high):
-            refuse("act()'s action", action, (action < self.low) | (action > self.high), f"one in {self.space}")
-        return fit("act()'s action", action, self.shape, self.dtype).copy()
+        if action.dtype.kind == "f":
+            if not _is_small(action):
+                refuse(_ACTION, action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
+            if self.dtype.kind != "f" and np.count_nonzero(action != action.round()):
+                refuse(_ACTION, action, action != action.round(), f"no fractions in {self.space}")
+        clipped = np.minimum(np.maximum(action, self.low), self.high)
+        # Equal bytes are the quickest sign that nothing was clipped.
+        if not self.clips and clipped.tobytes() != action.tobytes() and np.count_nonzero(clipped != action):
+            refuse(_ACTION, action, clipped != action, f"one in {self.space}")
+        return fit(_ACTION, clipped, self.shape, self.dtype)
 
 
 def check_action_mask(obs: Nest, resetting: np.ndarray | None) -> None:
@@ -228,10 +230,11 @@ def same(first: Nest, second: Nest) -> bool:
     return all(nest.leaves(nest.apply(equal, first, second)))
 
 
-def _is_finite(leaf: np.ndarray | Tensor) -> bool:
+def _is_small(leaf: np.ndarray | Tensor) -> bool:
+    """A test in one call, for every step: if it holds, no entry is NaN, infinite, or too large for float32."""
     if isinstance(leaf, np.ndarray):
-        return leaf.dtype.kind != "f" or np.count_nonzero(np.isfinite(leaf)) == leaf.size
-    return bool(leaf.isfinite().all())
+        return leaf.dtype.kind != "f" or float(np.vdot(leaf, leaf)) < MAX_FLOAT32
+    return bool((leaf.float().abs() < MAX_FLOAT32).all())
 
 
 def _whose(name: str, lane: int | None) -> str:

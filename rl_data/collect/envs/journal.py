@@ -43,10 +43,11 @@ class ActionLog:
         """Start again."""
         self.data = bytearray()
 
-    def append(self, action: object) -> None:
+    def append(self, action: Any) -> None:
         """Add one action."""
         if self.data is not None:
-            self.data += np.asarray(action, self.dtype).tobytes()
+            # A NumPy scalar, as a vector hands a discrete action to one environment, is its own bytes.
+            self.data.extend(action if type(action) is self.dtype.type else np.asarray(action, self.dtype).tobytes())
             if len(self.data) > self.limit:
                 self.data = None
 

@@ -33,6 +33,7 @@ class Checks:
         self._parts = spaces.leaf_spaces(env.observation_space)
         self._shape = env.observation_space.shape
         self._dtype = env.observation_space.dtype
+        self._whole_numbers = (int, np.int64) if self._shape == () and self._dtype == np.int64 else ()
 
     def step(self, action: object) -> Step:
         """As `gymnasium.Env.step`."""
@@ -45,7 +46,8 @@ class Checks:
         if type(result) is not tuple or len(result) != 5:
             result = intake.unpack_step(result)
         obs, reward, terminated, truncated, info = result
-        if type(obs) is not np.ndarray or obs.dtype is not self._dtype or obs.shape != self._shape:
+        fits = type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape
+        if not fits and type(obs) not in self._whole_numbers:
             obs = intake.fit_observation(self._parts, obs, (), self.lane)
         if type(reward) not in _NUMBERS:
             reward = self._reward(reward)
@@ -78,6 +80,8 @@ class Checks:
         return flag is not None and bool(intake.fit(name, flag, (), intake.BOOL, self.lane))
 
     def _info(self, info: object) -> Info:
+        if type(info) is dict:
+            return info
         if info is None:
             return {}
         if not isinstance(info, Mapping):

@@ -63,7 +63,7 @@ class Stepper:
         self._simulator = simulators.recognise(envs)
         self._undeclared = simulators.declared_mode(envs) is None
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
-        self._gives_copies = bare and isinstance(envs, (SyncVectorEnv, AsyncVectorEnv)) and envs.copy
+        self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what `lane.Checks` has let through.
         self._intake = Intake(envs.single_observation_space, self.num_envs)
         self._actions = Actions(self.action_space, self.num_envs)
         self._columns = Columns(self.info_keys, self._merger, optional=not self.exact)
@@ -111,18 +111,16 @@ class Stepper:
         except ValueError as error:
             intake.explain_old_api(error)
             raise
-        obs, reward, terminated, truncated, info = intake.unpack_step(result)
+        obs, reward, terminated, truncated, info = result if self._checked_by_lane else self._conformed(result)
         obs = self._own(obs)
-        reward = self._intake.reward(reward)
-        terminated = self._intake.flag("terminated", terminated)
-        truncated = self._intake.flag("truncated", truncated)
         ended = ends(terminated, truncated)
         any_ended = bool(np.count_nonzero(ended))
 
         active = None
         if self._resetting is not None:
-            self._check_reset_steps(self._resetting, reward, ended)
-            reward[self._resetting] = 0
+            if np.count_nonzero(reward[self._resetting]) or np.count_nonzero(ended[self._resetting]):
+                self._check_reset_steps(self._resetting, reward, ended)
+                reward[self._resetting] = 0
             active = ~self._resetting
             self._resetting = None
         self._intake.screen_reward(reward)
@@ -136,7 +134,8 @@ class Stepper:
         if has_reset:
             self._intake.screen_observation(obs)
         elif any_ended and self._resets_itself:
-            self._check_not_reset(obs, info, ended)
+            if self._undeclared:
+                self._check_not_reset(obs, info, ended)
             self._resetting = ended
         elif any_ended:
             obs = nest.where(ended, self._reset(options={"reset_mask": ended.copy()})[0], obs)
@@ -154,8 +153,15 @@ class Stepper:
         obs, info = intake.unpack_reset(result)
         return self._own(obs), self._merger.joined(info)
 
+    def _conformed(self, result: object) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Any]:
+        obs, reward, terminated, truncated, info = intake.unpack_step(result)
+        flags = self._intake.flag("terminated", terminated), self._intake.flag("truncated", truncated)
+        return obs, self._intake.reward(reward), *flags, info
+
     def _own(self, obs: Nest) -> Nest:
-        return obs if self._gives_copies else nest.copy(self._intake.observation(obs))
+        if not self._checked_by_lane:
+            obs = self._intake.observation(obs)
+        return obs.copy() if type(obs) is np.ndarray else nest.copy(obs)
 
     def _asked(
         self, given: object, active: np.ndarray | None, reset: np.ndarray | None, terminated: np.ndarray
@@ -195,7 +201,7 @@ class Stepper:
 
     def _check_not_reset(self, obs: Nest, given: object, ended: np.ndarray) -> None:
         info = self._merger.joined(given)
-        offers_last = self._undeclared and any(key in info for key in FINAL_OBS)
+        offers_last = any(key in info for key in FINAL_OBS)
         if offers_last and not intake.same(obs, self._last_observations(obs, info, ended)):
             raise EnvError(
                 "env gives an episode's last observation in its info, so it resets within the step, but it does not "

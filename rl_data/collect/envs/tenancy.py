@@ -44,6 +44,8 @@ class Tenancy(ExitStack):
         if self._stock is not None:
             # Gymnasium has no public way to change how the environments' infos are joined.
             self.enter_context(patch.object(inner, "_add_info", merger.add))
+        if type(envs) in (SyncVectorEnv, AsyncVectorEnv):
+            self.enter_context(patch.object(envs, "copy", False))  # The stepper makes a quicker copy of its own.
         if isinstance(inner, SyncVectorEnv):
             self._check_lanes(inner)
         elif isinstance(inner, AsyncVectorEnv) and self.journaled:
