@@ -69,6 +69,11 @@ def test_a_fraction_beside_an_integer_is_stored():
     assert sorted(rows(data).extras["cost"].tolist()) == [0, 0, 0.5, 0.5]
 
 
+def test_a_fraction_after_an_integer_is_stored():
+    batch = rows(trained(partial(Counter, info=lambda env: {"cost": [0, 0.5][env.t - 1]}), info_keys=["cost"]))
+    assert torch.equal(batch.extras["cost"].float(), batch.obs[:, 0] / 2)
+
+
 def test_an_entry_that_comes_only_at_the_end():
     env = partial(Counter, info=lambda env: {"is_success": True} if env.t == 2 else {})
     batch = rows(trained(env, info_keys=["is_success"]))
@@ -117,6 +122,12 @@ def rewards(data):
 def test_evaluation_names_a_wrapper_with_running_statistics():
     with pytest.warns(UserWarning, match="NormalizeObservation gathers its statistics afresh"):
         trained(lambda: gym.wrappers.NormalizeObservation(Counter()), eval_every=4, eval_episodes=1)
+
+
+def test_evaluation_logs_the_success_rate():
+    env = partial(Counter, info=lambda env: {"is_success": True} if (env.episode % 4, env.t) == (1, 2) else {})
+    trainer = fit(Probe(), module(env, eval_every=8, eval_episodes=4))
+    assert trainer.callback_metrics["eval/success_rate"] == 0.25
 
 
 def test_a_resume_restores_running_statistics():
