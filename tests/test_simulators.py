@@ -1,3 +1,4 @@
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -8,6 +9,7 @@ from commands import Command, assert_same_weights, metrics, train
 from toys import Probe, fit
 
 from rl_data import NStep, NStepBuffer, RLDataModule, SequenceBuffer
+from rl_data.collect.envs import EnvRecipe, Stepper
 
 
 class Recorder(gym.vector.VectorWrapper):
@@ -61,6 +63,7 @@ def test_served_stacks_are_those_that_atari_gave(game, mode, kind):
     assert len(list(buffer.episodes())) > 2 and buffer.store.payload.shape[1] < 7100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment, schedule", [("dqn", "warmup_steps=40"), ("ppo", "collect_steps=8")])
 def test_atari_experiments_train_and_resume(experiment, schedule):
     pytest.importorskip("ale_py")
@@ -75,6 +78,7 @@ def test_atari_experiments_train_and_resume(experiment, schedule):
         assert_same_weights("whole", "parts")
 
 
+@pytest.mark.slow
 def test_mujoco_resumes_exactly():
     pytest.importorskip("mujoco")
     arguments = "experiment=sac_mujoco", "warmup_steps=20", "eval.max_steps=1000", "eval.episodes=1"
@@ -82,3 +86,15 @@ def test_mujoco_resumes_exactly():
     train("parts", *arguments, "total_steps=30")
     Command("resume=parts", "total_steps=40").wait()
     assert_same_weights("whole", "parts")
+
+
+@pytest.mark.filterwarnings("error:This resume is not exact")
+def test_mujoco_needs_only_its_open_episodes():
+    pytest.importorskip("mujoco")
+    action = np.ones((1, 3))
+    with closing(Stepper(EnvRecipe("Hopper-v5"), 1)) as whole, closing(Stepper(EnvRecipe("Hopper-v5"), 1)) as resumed:
+        whole.reset([0])
+        assert sum(whole.step(action).terminated.item() for _ in range(80)) > 1
+        assert resumed.restore(whole.state_dict() | {"actions": None})
+        for _ in range(40):
+            assert np.array_equal(whole.step(action).next_obs, resumed.step(action).next_obs)
