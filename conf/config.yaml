@@ -31,8 +31,9 @@ background: false  # collect the next round during this one's updates
 compile: false  # auto: CUDA graphs for the reference agents on one GPU; true: also torch.compile
 threads: 1  # CPU threads of torch and NumPy; null: one for each core
 
-resume: null  # a checkpoint or run folder to go on from
+resume: null  # a checkpoint or run folder to go on from; auto: the one in hydra.run.dir, if there is one
 weights: null  # a checkpoint whose weights start a new run
+trust: false  # true lets those checkpoints run any code
 
 env:
   id: null
@@ -53,6 +54,7 @@ checkpoint:
   seconds: 10  # between saves of last.ckpt; longer if saving would take over 5% of the time
   every: 0  # also save after this many steps
   buffer: true  # false leaves the buffer out
+  grace: 20  # seconds from SIGTERM until a run that has not stopped is ended
 
 demos:
   dataset: null  # a local Minari id or folder

@@ -13,6 +13,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = ["trainer.accelerator=cpu", "eval.episodes=2", "agent.hidden=[8]"]
+TINY = ["total_steps=64", "warmup_steps=0", "num_envs=2", "updates=1", "batch_size=8", "buffer.capacity=500"]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
@@ -88,3 +89,21 @@ def checkpoint(folder, name="last"):
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(checkpoint(first)["state_dict"], checkpoint(second)["state_dict"], rtol=0, atol=0)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def damage(path):
+    """Overwrite 3 kB in the middle."""
+    data = bytearray(Path(path).read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 3000] = b"\x55" * 3000
+    Path(path).write_bytes(data)
+
+
+def refused(*arguments, **environment):
+    """The one line that a command fails with."""
+    output = Command(*arguments, **environment).wait(1)
+    assert "Traceback" not in output, output
+    return output

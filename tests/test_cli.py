@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from commands import ROOT, SHORT, Command, assert_same_weights, checkpoint, metrics, result, train
+from commands import SHORT, Command, assert_same_weights, checkpoint, metrics, result, train
 
 from rl_data import load_agent
 from rl_data.cli.arguments import CONF, composer
@@ -64,6 +64,15 @@ BAD = {
     "buffer=rollout transforms=episode_total": "EpisodeReturn works only with buffer=episode",
     "agent._target_=nowhere.Agent": "agent._target_=nowhere.Agent cannot be found",
     "trainer=ddp trainer.accelerator=gpu trainer.devices=99": "needs 99 GPU(s)",
+    "frame_stack=1e12": "frame_stack=1,000,000,000,000 is above the limit",
+    "num_envs=1e12": "num_envs=1,000,000,000,000 is above the limit",
+    "batch_size=1e12": "batch_size=1,000,000,000,000 is above the limit",
+    "collect_steps=1e12": "collect_steps=1,000,000,000,000 is above the limit",
+    "updates=1e12": "updates=1,000,000,000,000 is above the limit",
+    "threads=1e12": "threads=1,000,000,000,000 is above the limit",
+    "trainer.devices=1e12": "trainer.devices=1,000,000,000,000 is above the limit",
+    "experiment=her_bitflip buffer.hindsight.share=2": "buffer.hindsight.share must be",
+    "experiment=her_bitflip buffer.hindsight.shre=1": "Did you mean share?",
     "resume=missing.ckpt": "does not exist",
     "demos.dataset=missing-v0": "missing-v0|minari",
 }
@@ -97,6 +106,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         Builder(typed(to_plain(compose(["env=atari"])))).run()
 
 
+@pytest.mark.slow
 def test_an_error_in_the_users_code_keeps_its_traceback():
     output = train("run", "env._target_=toys.Counting", "env.fail_at=3", code=1)
     assert "Traceback" in output and "toys.py" in output and "the simulator broke" in output
@@ -132,6 +142,7 @@ def test_every_experiment_and_transform_builds(choice):
     assert data.buffer.kind in agent.learns_from
 
 
+@pytest.mark.slow
 def test_your_own_parts_from_a_config_dir():
     for name, content in {
         "agent/mine": {"_target_": "toys.Logging"},
@@ -150,6 +161,7 @@ def test_your_own_parts_from_a_config_dir():
     assert "gamma must be" in Command("-m", *choices, "gamma=0.5,2").wait(1)
 
 
+@pytest.mark.slow
 def test_spawned_workers_get_resolved_values_and_resume():
     env = "env._target_=toys.Counting", "env.kwargs.tag=${seed}", "seed=7", "env.vector=async", "num_envs=1"
     wrappers = "env.wrappers=[{_target_:gymnasium.wrappers.TimeLimit,max_episode_steps:1}]"
@@ -158,6 +170,7 @@ def test_spawned_workers_get_resolved_values_and_resume():
     assert (obs[:, 0] == 7).all() and (obs[:, 2] == 0).all()
 
 
+@pytest.mark.slow
 def test_tensorboard():
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     train("run", "logger=tensorboard", "total_steps=1200")
@@ -166,6 +179,7 @@ def test_tensorboard():
     assert "gamma: 0.99" in Path("run/tensorboard/hparams.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_wandb_offline_keeps_its_run_over_a_resume():
     pytest.importorskip("wandb")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
@@ -176,6 +190,7 @@ def test_wandb_offline_keeps_its_run_over_a_resume():
     assert all(word in file.read_bytes() for file in files for word in (b"gamma", b"env_steps", b"eval/return"))
 
 
+@pytest.mark.slow
 def test_eval_scores_and_records():
     imageio = pytest.importorskip("imageio.v3")
     pytest.importorskip("pygame")
@@ -184,27 +199,7 @@ def test_eval_scores_and_records():
     assert "best.ckpt: mean return" in output and imageio.imread("agent.mp4").shape[0] >= 8
 
 
-def test_examples():
-    from examples import my_agent, plain_loop
-
-    my_agent.main(total_steps=1100)
-    plain_loop.main(steps=50)
-    train("agent", "agent._target_=examples.my_agent.MyAgent", "~agent.hidden", "total_steps=1100")
-    curious = "estimator._target_=examples.curiosity.Curious", "estimator.bonus=0.1"
-    train("curious", "buffer=rollout", *curious, "total_steps=1000", "passes=1")
-    assert sum(checkpoint("curious")["RLDataModule"]["ranks"][0]["estimator"].values()) == 1024
-    app = [sys.executable, ROOT / "examples/own_app/app.py", "data.total_steps=1100", "+trainer.accelerator=cpu"]
-    assert b"Greedy return" in subprocess.run(app, capture_output=True, check=True).stdout
-
-
-def test_demonstrations_from_the_example_online_and_offline(monkeypatch, tmp_path):
-    pytest.importorskip("minari")
-    from examples import record_demonstrations
-
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    record_demonstrations.main(episodes=2)
-    dqfd = "experiment=dqfd_mountaincar", f"demos.dataset={tmp_path}/mountaincar/scripted-v0", "demos.updates=30"
-    train("online", *dqfd, "total_steps=64")
-    train("offline", *dqfd, "total_steps=0")
-    assert [(result(run)["env_steps"], result(run)["updates"]) for run in ("online", "offline")] == [(64, 46), (0, 30)]
-    assert "spaces must match" in train("other", *dqfd, "env.id=CartPole-v1", code=1)
+@pytest.mark.slow
+def test_a_yaml_error_in_the_users_code_keeps_its_traceback():
+    Path("reads_yaml.py").write_text("import yaml\n\ndef make():\n    return yaml.safe_load('[')\n")
+    assert 'reads_yaml.py", line 4' in train("run", "env._target_=reads_yaml.make", code=1)

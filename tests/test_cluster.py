@@ -1,5 +1,6 @@
 """Signals, ranks, sweeps and damaged checkpoints, through real processes."""
 
+import csv
 import os
 import shutil
 import signal
@@ -14,19 +15,24 @@ import torch
 from commands import (
     ROOT,
     SHORT,
+    TINY,
     Command,
     assert_same_weights,
     checkpoint,
     free_port,
     metrics,
     ranks,
+    refused,
     result,
     train,
     wait_for,
 )
+from run_toys import Opaque
 
 from rl_data import load_agent
 from rl_data.cli.report import interquartile_mean, summarise
+
+pytestmark = pytest.mark.slow
 
 FINGERPRINT = "callbacks.own._target_=toys.Fingerprint"
 RUNS = {
@@ -94,7 +100,7 @@ def test_bad_resumes_name_the_cause_and_harm_nothing():
     saved = checkpoint("run")
     Path("cut.ckpt").write_bytes(Path("run/checkpoints/last.ckpt").read_bytes()[:9000])
     torch.save({"state_dict": {}}, "foreign.ckpt")
-    torch.save({"state_dict": {}, "code": Path()}, "code.ckpt")
+    torch.save(saved | {"code": Opaque()}, "code.ckpt")
     torch.save(saved | {"rl_data_run": saved["rl_data_run"] | {"format": 99}}, "newer.ckpt")
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     for arguments, message in {
@@ -160,11 +166,12 @@ def test_two_ranks_stop_together_and_resume_exactly():
     arguments = "buffer=rollout", "total_steps=6000", "collect_steps=16", "passes=4", "transforms=scale_by_return"
     for rank in ranks("whole", *arguments):
         rank.wait()
-    stopped = ranks("parts", *arguments)
+    stopped = ranks("parts", *arguments, "callbacks.own._target_=run_toys.NotesLeaving")
     wait_for(lambda: is_halfway("parts"))
     os.kill(stopped[1].process.pid, signal.SIGTERM)
     for rank in stopped:
         rank.wait(143)
+    assert Path("left0").exists() and Path("left1").exists()  # Or under NCCL each would wait for the other.
     for rank in ranks("parts", "resume=parts"):
         rank.wait()
     assert_same_weights("whole", "parts")
@@ -193,6 +200,28 @@ def test_lightnings_launcher_exits_143():
     os.killpg(process.pid, signal.SIGTERM)
     assert process.wait(60) == 143 and children and not psutil.wait_procs(children, 5)[1]
     assert len(checkpoint("run")["RLDataModule"]["ranks"]) == 2
+
+
+def slurm(tasks, rank=0):
+    counts = {"SLURM_NTASKS": str(tasks), "SLURM_NTASKS_PER_NODE": str(tasks), "SLURM_NODEID": "0"}
+    return counts | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "MASTER_ADDR": "127.0.0.1"}
+
+
+def test_one_slurm_task_starts_all_its_ranks():
+    arguments = *SHORT, *TINY, "trainer=ddp", "trainer.devices=2", "hydra.run.dir=run"
+    subprocess.run([sys.executable, ROOT / "train.py", *arguments], env=os.environ | slurm(1), check=True)
+    assert len(checkpoint("run")["RLDataModule"]["ranks"]) == 2
+    assert "--ntasks-per-node=3" in refused(*arguments, **slurm(3))
+    assert "the launcher started 1" in refused(*arguments, "trainer.devices=1", "trainer.num_nodes=2", **slurm(1))
+
+
+def test_the_ranks_of_srun_share_one_folder():
+    arguments = *SHORT, *TINY, "trainer=ddp", "trainer.devices=2"
+    port = free_port()
+    for rank in [Command(*arguments, **slurm(2, rank), MASTER_PORT=port) for rank in (0, 1)]:
+        rank.wait()
+    (folder,) = Path("outputs").glob("*/*")
+    assert len(checkpoint(folder)["RLDataModule"]["ranks"]) == 2
 
 
 def test_two_torchrun_nodes():
@@ -242,6 +271,11 @@ def test_the_report_groups_by_what_differs():
     mean = (result("runs/0")["eval_return"] + result("runs/1")["eval_return"]) / 2
     assert [lines[1][:2], lines[2][:3]] == [["gamma=0.5", "1"], ["gamma=0.9", "2", f"{mean:.1f}"]]
     assert Path("runs/report.png").exists()
+    Command("report", "runs", "--metric", "train/length", "--x", "time", "--output", "length.png").wait()
+    lengths = [[float(row["train/length"]) for row in metrics(f"runs/{n}") if row["train/length"]][-1] for n in "01"]
+    row = list(csv.DictReader(Path("length.csv").read_text().splitlines()))[1]
+    assert (row["settings"], float(row["iqm"])) == ("gamma=0.9", pytest.approx(sum(lengths) / 2))
+    assert "Did you mean train/length?" in refused("report", "runs", "--metric", "train/lenght")
 
 
 def test_the_interquartile_mean_ignores_outliers():

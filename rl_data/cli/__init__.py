@@ -7,12 +7,7 @@ from rl_data.settings import RunError, SettingError
 
 
 def main() -> None:
-    from hydra.errors import HydraException
-    from omegaconf.errors import OmegaConfBaseException
-    from yaml import YAMLError
-
-    from rl_data.cli.arguments import explain
-
+    """Run the command in `sys.argv`."""
     sys.path.append(os.getcwd())  # For a user's own `_target_`, as under `python train.py`.
     try:
         if sys.argv[1:2] == ["eval"]:
@@ -33,7 +28,5 @@ def main() -> None:
             train_command(sys.argv[1:])
     except (SettingError, RunError) as error:
         sys.exit(f"Error: {error}")
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        sys.exit(f"Error: {explain(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,44 +1,128 @@
-"""The Hydra app."""
+"""The Hydra app. What a command means is settled before Hydra starts it, because Hydra writes files early."""
 
 import gc
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rl_data.cli import arguments, sweep
-from rl_data.cli.arguments import CONF, Command
+from rl_data.cli.arguments import CONF, Command, composer, is_for_hydra, key_of, quoted
+from rl_data.cli.config import ONE_START_KEYS, Job, explained, to_plain
+from rl_data.lightning.run.folder import folder_of
+
+if TYPE_CHECKING:
+    from rl_data.cli.resume import Resume
+
+_WRITE_NOTHING = "hydra.output_subdir=null"  # The run writes these files itself, once the folder is its own.
 
 
 def train_command(argv: list[str]) -> None:
+    """Train, sweep, or show help or a config."""
     command = arguments.read(argv)
     if command.config_dir:
         sys.path.append(command.config_dir)
-    pinned: dict[str, Any] = {}
-    if command.trains and command.multirun:
-        sweep.prepare(command)
-    elif command.value_of("resume"):
-        from rl_data.cli.resume import carry_on
+    if not command.trains:
+        _show(command)
+    elif command.multirun:
+        _sweep(command)
+    elif command.value_of("resume") in (None, "", "auto"):
+        _start(command)
+    else:
+        _go_on(command)
 
-        pinned = carry_on(command)
-    launched = os.environ.get("TORCHELASTIC_RUN_ID") and int(os.environ.get("RANK", 0))
-    if launched:  # Each process would otherwise make a folder named after its own start time.
-        command.overrides += ["hydra.run.dir=.", "hydra.output_subdir=null"]
+
+def _show(command: Command) -> None:
+    if command.flags.get("cfg") == "job" and command.value_of("resume") not in (None, "", "auto"):
+        print(yaml.safe_dump(_resume(command, Path(command.value_of("resume"))).settings(), sort_keys=False))
+        return
+    with explained():
+        _launch(command, command.overrides, lambda composed: None)
+
+
+def _sweep(command: Command) -> None:
+    with sweep.prepared(command) as overrides, explained():  # Each job's code runs in another process.
+        _launch(command, [*overrides, _WRITE_NOTHING], lambda composed: sweep.run_job(composed, command))
+
+
+def _start(command: Command) -> None:
+    """A new run, or with `resume=auto` the one that its folder holds."""
+    with composer(command.config_dir, command, with_hydra=True) as compose:
+        composed = compose(command.overrides)
+    if composed.hydra.mode == RunMode.MULTIRUN:
+        return _sweep(command)
+    folder = _run_dir(composed)
+    with explained():
+        automatic = composed.get("resume") == "auto"
+    resume = None
+    if automatic and (folder / "checkpoints/last.ckpt").is_file():
+        resume = _resume(command, folder, composed)
+    elif automatic and "${now:" in str(OmegaConf.to_container(composed.hydra.run)):
+        print("resume=auto finds a run only in a folder that stays the same: set hydra.run.dir.", file=sys.stderr)
+    _run(command, command.overrides, folder, composed.hydra.output_subdir, resume)
+
+
+def _go_on(command: Command) -> None:
+    """Hydra gets only its own typed settings, so nothing in a checkpoint can steer it."""
+    resume = _resume(command, Path(command.value_of("resume")))
+    own = [override for override in command.overrides if is_for_hydra(override)]
+    with composer(command.config_dir, command, with_hydra=True) as compose:
+        composed = compose(own)
+    typed_dir = command.value_of("hydra.run.dir")
+    if "${" in str(typed_dir):  # It may be named after a setting.
+        with explained(), open_dict(composed):
+            composed.merge_with(resume.changed or resume.saved)
+    in_place = None if typed_dir else folder_of(resume.source)
+    _run(command, own, in_place or _run_dir(composed), composed.hydra.output_subdir, resume)
+
+
+def _resume(command: Command, path: Path, typed_alone: DictConfig | None = None) -> "Resume":
+    from rl_data.cli.resume import Resume
+
+    return Resume(command, path, typed_alone)
+
+
+def _run_dir(composed: DictConfig) -> Path:
+    HydraConfig.instance().set_config(composed)  # For `${hydra:...}`.
+    with explained():
+        return Path(composed.hydra.run.dir).resolve()
+
+
+def _run(command: Command, overrides: list[str], folder: Path, subdir: str | None, resume: "Resume | None") -> None:
+    def task(composed: DictConfig) -> None:
+        sys.argv[1:] = command.argv(command.overrides)  # Lightning starts the other ranks with it.
+        own = HydraConfig.get()
+        if resume:
+            job = Job(resume.settings(), resume.overrides, resume.choices, resume.config_dir, folder)
+        else:
+            kept = [override for override in own.overrides.task if key_of(override) not in ONE_START_KEYS]
+            job = Job(to_plain(composed), kept, dict(own.runtime.choices), command.config_dir, folder)
+        if job.settings.get("resume") in ("auto", ""):
+            job.settings["resume"] = None
+        if subdir:
+            job.texts[f"{subdir}/config.yaml"] = OmegaConf.to_yaml(job.settings if resume else composed)
+            job.texts[f"{subdir}/hydra.yaml"] = OmegaConf.to_yaml({"hydra": own})
+            job.texts[f"{subdir}/overrides.yaml"] = yaml.safe_dump(job.overrides)
+        gc.disable()  # What the imports make never dies, so searching it for garbage only costs time.
+        from rl_data.cli.run import train
+
+        gc.freeze()
+        gc.enable()
+        train(job)
+
+    # Each rank of torchrun or srun would otherwise make a folder named after its own start time.
+    made = "." if sweep.is_later_rank() else folder
+    _launch(command, [*overrides, f"hydra.run.dir={quoted(made)}", _WRITE_NOTHING], task)
+
+
+def _launch(command: Command, overrides: list[str], task: Callable[[DictConfig], float | None]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors reach `main`, which knows which ones need a traceback.
-    sys.argv[1:] = command.argv()
-    hydra.main(str(CONF), "config", version_base="1.3")(lambda composed: _job(composed, command, pinned))()
-
-
-def _job(composed: Any, command: Command, pinned: dict[str, Any]) -> float | None:
-    """Gives the run's score, for sweepers."""
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
-        return sweep.run_job(composed, command)
-    gc.disable()  # What the imports make never dies, so searching it for garbage only costs time.
-    from rl_data.cli.run import train
-
-    gc.freeze()
-    gc.enable()
-    return train(composed, command, pinned)
+    sys.argv[1:] = command.argv(overrides)
+    hydra.main(str(CONF), "config", version_base="1.3")(task)()

@@ -2,19 +2,20 @@
 
 import argparse
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import MissingConfigException, OverrideParseException
+from hydra.core.override_parser.types import Override
+from hydra.errors import OverrideParseException
+from omegaconf import DictConfig
 
-from rl_data.cli.config import NO_HEADER, unknown_key
-from rl_data.settings import SettingError, suggestion
+from rl_data.cli.config import explained
+from rl_data.settings import SettingError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # An editable install also has a copy inside the package, which goes stale.
@@ -22,69 +23,105 @@ CONF = _PACKAGE.parent / "conf" if (_PACKAGE.parent / "conf/schedule").is_dir() 
 # Their keys are a constructor's arguments, checked against it later, so none needs Hydra's leading `+`.
 OPEN_SECTIONS = ("agent", "buffer", "callbacks", "env", "estimator", "logger", "sampler", "trainer", "transforms")
 _PATH_KEYS = ("resume", "weights", "demos.dataset", "buffer.directory", "hydra.run.dir", "hydra.sweep.dir")
+# Hydra's own flags. They are read here to tell them from overrides, and passed on.
+_SWITCHES = ("--help -h", "--hydra-help", "--version", "--resolve", "--run -r", "--multirun -m")
+_OPTIONS = ("--cfg -c", "--package -p", "--config-path -cp", "--config-name -cn", "--config-dir -cd")
+_ONLY_SHOW = ("help", "hydra_help", "version", "cfg", "info", "shell_completion")
+
+Compose = Callable[[Sequence[str]], DictConfig]
 
 
 @dataclass
 class Command:
+    """A command line. `flags` are Hydra's, by their names in `argparse`."""
+
     overrides: list[str]
     config_dir: str | None
-    flags: list[str]
+    flags: dict[str, str | bool]
     multirun: bool
-    trains: bool  # and does not just show help or a config
 
-    def argv(self) -> list[str]:
-        return [*self.flags, *(["--config-dir", self.config_dir] if self.config_dir else []), *self.overrides]
+    @property
+    def trains(self) -> bool:
+        """False if it just shows help or a config."""
+        return not any(name in self.flags for name in _ONLY_SHOW)
+
+    def argv(self, overrides: Sequence[str]) -> list[str]:
+        """The flags, followed by these overrides."""
+        words = ["--config-dir", self.config_dir] if self.config_dir else []
+        for name, value in self.flags.items():
+            words.append(f"--{name.replace('_', '-')}")
+            if isinstance(value, str):
+                words.append(value)
+        return [*words, *overrides]
 
     def value_of(self, key: str) -> Any:
+        """What was typed last for `key`, if anything."""
         given = [override for override in self.overrides if key_of(override) == key]
         return parse(given[-1]).value() if given else None
 
 
 def read(argv: list[str]) -> Command:
-    parser: argparse.ArgumentParser = get_args_parser()
-    args = parser.parse_intermixed_args(argv)
-    config_dir = args.config_dir and str(Path(args.config_dir).expanduser().resolve())
-    if config_dir and not Path(config_dir).is_dir():
-        raise SettingError(f"--config-dir {args.config_dir} is not a folder")
-    flags = []
-    for name, value in vars(args).items():
-        if value and name not in ("overrides", "config_dir"):
-            flags += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
-    multirun = args.multirun or "hydra.mode=MULTIRUN" in args.overrides
-    trains = not (args.help or args.hydra_help or args.cfg or args.info or args.shell_completion)
-    return Command([_tidy(override, multirun) for override in args.overrides], config_dir, flags, multirun, trains)
+    """The command in `argv`, with each override as Hydra wants it spelt."""
+    parser = argparse.ArgumentParser("rl-data", add_help=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--info", "-i", nargs="?", const="all")
+    parser.add_argument("--shell-completion", "-sc", action="store_true")
+    parser.add_argument("--experimental-rerun")
+    for names in _SWITCHES:
+        parser.add_argument(*names.split(), action="store_true")
+    for names in _OPTIONS:
+        parser.add_argument(*names.split())
+    flags = {name: value for name, value in vars(parser.parse_intermixed_args(argv)).items() if value}
+    overrides = flags.pop("overrides", [])
+    typed_dir = flags.pop("config_dir", None)
+    if typed_dir and not Path(typed_dir).expanduser().is_dir():
+        raise SettingError(f"--config-dir {typed_dir} is not a folder")
+    config_dir = str(Path(typed_dir).expanduser().resolve()) if typed_dir else None
+    multirun = "multirun" in flags or "hydra.mode=MULTIRUN" in overrides
+    return Command([_tidy(override, multirun) for override in overrides], config_dir, flags, multirun)
 
 
 def key_of(override: str) -> str:
+    """`agent.lr` of `++agent.lr=1`."""
     return override.partition("=")[0].lstrip("+~")
 
 
-def parse(override: str) -> Any:
+def is_for_hydra(override: str) -> bool:
+    """Whether it sets one of Hydra's own keys or groups."""
+    return re.match(r"hydra\b", key_of(override)) is not None
+
+
+def parse(override: str) -> Override:
+    """By Hydra's grammar."""
     return OverridesParser.create().parse_override(override)
 
 
-def quoted(path: Any) -> str:
+def quoted(path: str | Path) -> str:
+    """As the value of an override."""
     return "'" + str(path).replace("'", "\\'") + "'"
 
 
 @contextmanager
-def composer(config_dir: str | None) -> Iterator[Any]:
-    """Gives a function from overrides to a config, for use before the app starts."""
-    own = [f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"] if config_dir else []
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        yield lambda overrides: compose("config", [*overrides, *own])
+def composer(config_dir: str | None, command: Command | None = None, with_hydra: bool = False) -> Iterator[Compose]:
+    """Gives a function from overrides to a config, for use before the app starts.
 
+    Args:
+        config_dir: more config files.
+        command: its `--config-path`, `--config-name` and `hydra.searchpath` are obeyed.
+        with_hydra: keep Hydra's own settings in the config.
+    """
+    flags = command.flags if command else {}
+    places = [*((command and command.value_of("hydra.searchpath")) or [])]
+    if config_dir:
+        places.append(f"file://{config_dir}")
+    search = [f"hydra.searchpath=[{','.join(map(quoted, places))}]"] if places else []
 
-def explain(error: Exception) -> str:
-    """Hydra's message, without its search path and with a way out."""
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={name} does not exist.{suggestion(name, error.options)} Choices: {', '.join(error.options)}"
-    if re.match(r"In 'experiment/.*Could not override '\w+@experiment\.", str(error)):
-        return NO_HEADER
-    if found := re.match(r"Could not override '([^']*)'", str(error)):
-        return unknown_key(found[1])
-    return str(error).partition("\nConfig search path")[0].strip()
+    def composed(overrides: Sequence[str]) -> DictConfig:
+        with explained():
+            return compose(str(flags.get("config_name", "config")), [*overrides, *search], with_hydra)
+
+    with initialize_config_dir(str(Path(str(flags.get("config_path", CONF))).resolve()), version_base="1.3"):
+        yield composed
 
 
 def _tidy(override: str, multirun: bool) -> str:
@@ -93,7 +130,8 @@ def _tidy(override: str, multirun: bool) -> str:
         raise SettingError(f"cannot read {override!r}: write settings as key=value, with no spaces around the =")
     if key in _PATH_KEYS and value not in ("", "null") and not re.match("['\"]", value) and "${" not in value:
         parts = value.split(",") if multirun and not key.startswith("hydra.") else [value]
-        value = ",".join(quoted(Path(part).expanduser()) for part in parts)
+        # A folder named `auto` is written `./auto`.
+        value = ",".join(quoted(part if part.startswith("./") else Path(part).expanduser()) for part in parts)
     if "." in key and key.partition(".")[0] in OPEN_SECTIONS:
         key = f"++{key}"
     tidy = f"{key}{equals}{value}"

@@ -1,13 +1,16 @@
-"""From a config to the DataModule and the agent."""
+"""From a config to the DataModule and the agent. Each section is checked here, and built by Hydra."""
 
 import inspect
-from collections.abc import Collection
+import logging
+import re
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import lightning as L
-from hydra._internal.utils import _locate
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
 
 from rl_data.cli.config import Config, Section, coerce, parameters_of, unknown_key
 from rl_data.collect import seeds
@@ -18,14 +21,17 @@ from rl_data.datasets import load_minari
 from rl_data.loop import pairing
 from rl_data.settings import SettingError
 
+logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # `get_object` would log each error before raising it.
+
 
 class Builder:
-    """`typed_keys` are those given on the command line."""
+    """Builds the parts of a run. `typed_keys` are those given on the command line."""
 
     def __init__(self, config: Config, typed_keys: Collection[str] = ()) -> None:
-        self.config, self.typed_keys = config, typed_keys
+        self.config = config
+        self.typed_keys = set(typed_keys)
 
-    def make(self, name: str, section: Any, **offered: Any) -> Any:
+    def make(self, name: str, section: Section | None, **offered: Any) -> Any:
         """Call the section's `_target_` with its keys, and with those `offered` that it takes."""
         if not isinstance(section, dict):
             return None
@@ -34,69 +40,43 @@ class Builder:
                 if f"{name}.{key}" in self.typed_keys:
                     raise SettingError(f"{name}.{key} has no effect here: choose a {name} with {name}=<name> first")
             return None
-        function = self.prepare(name, section, **offered)
-        _check_arguments(name, section, function)
+        function = self._partial(name, section, offered)
         try:
             return function()
         except SettingError as error:
-            names_key = str(error).partition(" ")[0].partition("=")[0] in function.keywords
-            raise SettingError(f"{name}.{error}" if names_key else str(error)) from None
-
-    def prepare(self, name: str, section: Section, **offered: Any) -> "partial[Any]":
-        target = locate(f"{name}._target_", section["_target_"])
-        hints, takes_more = parameters_of(target)
-        arguments = {key: value for key, value in offered.items() if key in hints}
-        for key, value in section.items():
-            if key in ("_target_", "_convert_", "_recursive_", "_partial_"):
-                continue
-            if key not in hints and f"{name}._target_" in self.typed_keys and f"{name}.{key}" not in self.typed_keys:
-                continue  # A default meant for the class that the command line replaced.
-            if key not in hints and not takes_more:
-                raise SettingError(unknown_key(f"{name}.{key}", [hint for hint in hints if hint not in offered]))
-            arguments[key] = coerce(f"{name}.{key}", self._nested(f"{name}.{key}", value), hints.get(key))
-        if takes_more and name == "agent":
-            arguments |= {key: value for key, value in offered.items() if key.endswith("_space")}
-        return partial(target, **arguments)
+            raise _named(error, name, function.keywords) from None
 
     def several(self, name: str, sections: Section | None) -> list[Any]:
-        if sections and "_target_" in sections:
-            return [self.make(name, sections)]
-        for key, section in (sections or {}).items():
-            if section is not None and not (isinstance(section, dict) and "_target_" in section):
-                raise SettingError(f"{name}.{key} needs a _target_: choose it with {name}=<name>, or give one")
-        return [self.make(f"{name}.{key}", section) for key, section in (sections or {}).items() if section]
+        """The objects of a group that takes a list, such as `callbacks`."""
+        return [self.make(key, section) for key, section in members(name, sections).items()]
+
+    def listed(self, name: str, value: Section | list[Section] | None) -> list[Any]:
+        """The objects of an argument that takes one or a list, such as `trainer.plugins`."""
+        sections = [value] if isinstance(value, dict) else value or []
+        return [self.make(f"{name}.{number}", section) for number, section in enumerate(sections)]
 
     def env(self, **more_kwargs: Any) -> EnvRecipe:
-        env, frames = self.config.env, self.config.frame_stack
-        kwargs, target = env.kwargs, env._target_
+        """How to build the environments, with their wrappers."""
+        env = self.config.env
+        kwargs = env.kwargs
+        target = env._target_
         if target and "env.id" in self.typed_keys:
             if "env._target_" in self.typed_keys:
                 raise SettingError("env.id and env._target_ exclude each other: give one")
             # The id replaces the file's class, and the arguments that were meant for it.
-            kwargs = {key: kwargs[key] for key in kwargs if {"env.kwargs", f"env.kwargs.{key}"} & {*self.typed_keys}}
+            kwargs = {key: kwargs[key] for key in kwargs if {"env.kwargs", f"env.kwargs.{key}"} & self.typed_keys}
             target = None
         source = locate("env._target_", target) if target else env.id
         if source is None:
             raise SettingError("env.id is missing: give a Gymnasium id, or env._target_")
-        wrappers: list[Any] = []
-        for number, wrapper in enumerate(env.wrappers):
-            section = {"_target_": wrapper} if isinstance(wrapper, str) else wrapper
-            if not isinstance(section, dict) or "_target_" not in section:
-                raise SettingError(f"env.wrappers.{number} needs a _target_; got {wrapper!r}")
-            wrappers.append(self.prepare(f"env.wrappers.{number}", section))
-            _check_arguments(f"env.wrappers.{number}", section, wrappers[-1], "the environment")
-        if frames > 1 and env.vector != "native":
-            wrappers.append(partial(gym.wrappers.FrameStackObservation, stack_size=frames))
-        if env.action_mask:
-            if frames > 1:
-                raise SettingError("env.action_mask cannot be combined with frame_stack, which stacks every key")
-            wrappers.append(ActionMask)
-        kwargs = {**self._nested("env.kwargs", kwargs), **more_kwargs}
-        return EnvRecipe(source, kwargs, wrappers, env.vector, env.autoreset)
+        kwargs = _instantiate("env.kwargs", self._checked("env.kwargs", kwargs)) | more_kwargs
+        return EnvRecipe(source, kwargs, self._wrappers(), env.vector, env.autoreset)
 
     def datamodule(self) -> RLDataModule:
+        """The DataModule, with its buffer, estimator and demonstrations."""
         config = self.config
-        sampler, transforms = self.make("sampler", config.sampler), self.several("transforms", config.transforms)
+        sampler = self.make("sampler", config.sampler)
+        transforms = self.several("transforms", config.transforms)
         buffer = self.make("buffer", config.buffer, sampler=sampler, frame_stack=config.frame_stack)
         estimator = self.make("estimator", config.estimator, gamma=config.gamma, transforms=transforms)
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
@@ -123,18 +103,20 @@ class Builder:
                 raise SettingError("demos.dataset needs a replay buffer: buffer=nstep or buffer=sequence")
             episodes = load_minari(config.demos.dataset)
             buffer.add_demonstrations(episodes, share=config.demos.share, bonus=config.demos.bonus)
-        elif unused := {"demos.share", "demos.bonus"} & {*self.typed_keys}:
+        elif unused := {"demos.share", "demos.bonus"} & self.typed_keys:
             raise SettingError(f"{min(unused)} has no effect without demos.dataset")
         return data
 
-    def agent(self, observation_space: Any, action_space: Any) -> Any:
+    def agent(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> L.LightningModule:
+        """The agent, with the first weights that the global generators give."""
         spaces = {"observation_space": observation_space, "action_space": action_space}
         agent = self.make("agent", self.config.agent, **spaces, compile=self.config.compile)
         if not isinstance(agent, L.LightningModule):
             raise SettingError(f"agent._target_ must give a LightningModule; got {type(agent).__name__}")
         return agent
 
-    def run(self) -> tuple[RLDataModule, Any]:
+    def run(self) -> tuple[RLDataModule, L.LightningModule]:
+        """A DataModule and an agent that can work together."""
         data = self.datamodule()
         spaces = data.observation_space, data.action_space
         seeds.seed_globals(self.config.seed % 2**32)
@@ -144,32 +126,107 @@ class Builder:
         data.check(agent)
         return data, agent
 
-    def _nested(self, name: str, value: Any) -> Any:
+    def _wrappers(self) -> list[Callable[[Any], Any]]:
+        env = self.config.env
+        frames = self.config.frame_stack
+        wrappers: list[Callable[[Any], Any]] = []
+        for number, wrapper in enumerate(env.wrappers):
+            section = {"_target_": wrapper} if isinstance(wrapper, str) else wrapper
+            if not isinstance(section, dict) or "_target_" not in section:
+                raise SettingError(f"env.wrappers.{number} needs a _target_; got {wrapper!r}")
+            wrappers.append(self._partial(f"env.wrappers.{number}", section, {}, "the environment"))
+        if frames > 1 and env.vector != "native":
+            wrappers.append(partial(gym.wrappers.FrameStackObservation, stack_size=frames))
+        if env.action_mask:
+            if frames > 1:
+                raise SettingError("env.action_mask cannot be combined with frame_stack, which stacks every key")
+            wrappers.append(ActionMask)
+        return wrappers
+
+    def _partial(self, name: str, section: Section, offered: Section, *later: object) -> "partial[Any]":
+        """The `_target_` with its arguments, except the `later` ones that it takes by position."""
+        target = locate(f"{name}._target_", section["_target_"])
+        hints, takes_more = parameters_of(target)
+        gets_spaces = takes_more and name == "agent"
+        taken = {key: offered[key] for key in offered if key in hints or (gets_spaces and key.endswith("_space"))}
+        built = _instantiate(name, self._checked(name, {**section, "_partial_": True}, offered))
+        function = partial(target, *built.args, **(taken | built.keywords))
+        try:
+            inspect.signature(target).bind(*function.args, *later, **function.keywords)
+        except TypeError as error:
+            raise SettingError(f"{name}: {section['_target_']} is {error}; give it beside the _target_") from None
+        return function
+
+    def _checked(self, name: str, value: Any, offered: Collection[str] = ()) -> Any:
+        """`value`, in which every `_target_` has only keys that it takes, of the types that it asks for."""
         if isinstance(value, list):
-            return [self._nested(f"{name}.{number}", item) for number, item in enumerate(value)]
+            return [self._checked(f"{name}.{number}", item) for number, item in enumerate(value)]
+        if isinstance(value, str) and "${" in value:
+            raise SettingError(f"{name}={value} would be interpolated a second time: leave out the ${{")
         if not isinstance(value, dict):
             return value
-        if "_target_" in value:
-            return self.prepare(name, value) if value.get("_partial_") else self.make(name, value)
-        return {key: self._nested(f"{name}.{key}", item) for key, item in value.items()}
+        if "_target_" not in value:
+            return {key: self._checked(f"{name}.{key}", item) for key, item in value.items()}
+        if not value["_target_"]:
+            return None
+        hints, takes_more = parameters_of(locate(f"{name}._target_", value["_target_"]))
+        checked = {"_target_": value["_target_"], "_partial_": bool(value.get("_partial_"))}
+        for key, item in value.items():
+            place = f"{name}.{key}"
+            known = key in hints or key == "_args_"
+            if key in ("_target_", "_partial_", "_convert_", "_recursive_"):
+                continue
+            if not known and f"{name}._target_" in self.typed_keys and place not in self.typed_keys:
+                continue  # A default meant for the class that the command line replaced.
+            if not known and not takes_more:
+                raise SettingError(unknown_key(place, [hint for hint in hints if hint not in offered]))
+            checked[key] = self._checked(place, item)
+            if not (isinstance(item, dict) and "_target_" in item):
+                checked[key] = coerce(place, checked[key], hints.get(key))
+        return checked
 
 
-def _check_arguments(name: str, section: Section, function: "partial[Any]", *leading: Any) -> None:
-    try:
-        inspect.signature(function.func).bind(*leading, **function.keywords)
-    except TypeError as error:
-        raise SettingError(f"{name}: {section['_target_']} is {error}; give it beside the _target_") from None
+def members(name: str, sections: Section | None) -> dict[str, Section]:
+    """The sections of a group that takes a list, by their dotted keys."""
+    if sections and "_target_" in sections:
+        return {name: sections}
+    found = {f"{name}.{key}": section for key, section in (sections or {}).items() if section is not None}
+    for key, section in found.items():
+        if not (isinstance(section, dict) and "_target_" in section):
+            raise SettingError(f"{key} needs a _target_: choose it with {name}=<name>, or give one")
+    return found
 
 
-def locate(key: str, path: Any) -> Any:
+def locate(key: str, path: object) -> Any:
     """A name that does not exist is a wrong setting. An error inside the user's module keeps its traceback."""
     try:
-        return _locate(str(path))
+        return get_object(str(path))
     except (ImportError, ValueError) as error:
-        cause: Any = error.__cause__
-        missing = isinstance(cause, ModuleNotFoundError) and f"{path}.".startswith(f"{cause.name}.")
-        if cause is None or missing or (isinstance(cause, AttributeError) and str(cause.name) in str(path).split(".")):
+        cause = error.__cause__
+        no_module = isinstance(cause, ModuleNotFoundError) and f"{path}.".startswith(f"{cause.name}.")
+        no_name = isinstance(cause, AttributeError) and str(cause.name) in str(path).split(".")
+        if cause is None or no_module or no_name:
             raise SettingError(
                 f"{key}={path} cannot be found. Write module.Name, with the module in this folder or on PYTHONPATH"
             ) from None
         raise cause from None
+
+
+def _instantiate(name: str, checked: Section) -> Any:
+    """Hydra wraps what an argument's constructor raises. A wrong setting gets its key; the rest, its traceback."""
+    try:
+        return instantiate(checked, _convert_="all")
+    except InstantiationException as error:
+        inner = re.search(r"full_key: (\S+)", str(error))
+        place = f"{name}.{inner[1]}" if inner else name
+        if isinstance(error.__cause__, SettingError):
+            raise _named(error.__cause__, place, re.findall(r"\w+", str(checked))) from None
+        if error.__cause__ is None or re.search(r"missing \d+ required", str(error.__cause__)):
+            raise SettingError(f"{place}: {error.__cause__ or error}") from None
+        raise error.__cause__ from None
+
+
+def _named(error: SettingError, name: str, keys: Collection[str]) -> SettingError:
+    """A constructor's message that begins with one of its arguments gets that argument's whole key."""
+    first_word = re.split("[ =]", str(error))[0]
+    return SettingError(f"{name}.{error}") if first_word in keys else error

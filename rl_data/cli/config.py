@@ -3,21 +3,58 @@
 import collections.abc
 import dataclasses
 import inspect
+import math
+import re
 import types
 import typing
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from rl_data.settings import SettingError, count, suggestion, within
 
 Section = dict[str, Any]
 NO_HEADER = "the very first line of an experiment file must be: # @package _global_"
+EITHER_OR = "resume and weights exclude each other: resume goes on with a run, weights starts a new one"
+ONE_START_KEYS = ("resume", "weights", "trust")  # They concern one command, so a checkpoint does not keep them.
+MAX_FRAME_STACK = 1_024
+MAX_THREADS = 4_096
+MAX_DEVICES = 4_096  # of one node
+MAX_NODES = 100_000
+MAX_EPISODES = 1_000_000
+_TAKE_NO_SETTINGS = ("lightning.pytorch.core", "torch.nn.modules.module")
+
+
+@dataclass
+class Job:
+    """One run, as the command line describes it.
+
+    Attributes:
+        settings: the resolved config.
+        overrides, choices, config_dir: what it was composed from, for a later resume.
+        folder: where it writes.
+        texts: Hydra's records of the command, by their path in the folder.
+    """
+
+    settings: Section
+    overrides: list[str]
+    choices: dict[str, str | None]
+    config_dir: str | None
+    folder: Path
+    texts: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class EnvConfig:
+    """The keys under `env`."""
+
     id: str | None = None
     _target_: str | None = None
     kwargs: Section = field(default_factory=dict)
@@ -31,6 +68,8 @@ class EnvConfig:
 
 @dataclass
 class EvalConfig:
+    """The keys under `eval`."""
+
     every: int
     episodes: int
     max_steps: int
@@ -38,13 +77,18 @@ class EvalConfig:
 
 @dataclass
 class CheckpointConfig:
+    """The keys under `checkpoint`."""
+
     seconds: float
     every: int
     buffer: bool
+    grace: float = 20
 
 
 @dataclass
 class DemosConfig:
+    """The keys under `demos`."""
+
     dataset: str | None
     share: float | None
     bonus: float
@@ -82,13 +126,26 @@ class Config:
     logger: Section | None = None
     transforms: Section | None = None
     callbacks: Section | None = None
+    trust: bool = False
 
 
-def to_plain(composed: Any) -> Any:
-    return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+@contextmanager
+def explained() -> Iterator[None]:
+    """Around composition: Hydra's error becomes a `SettingError`, without its search path and with a way out."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise SettingError(_explain(error)) from None
+
+
+def to_plain(composed: DictConfig) -> Section:
+    """Dicts and lists, with every interpolation resolved."""
+    with explained():
+        return typing.cast(Section, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
 
 
 def typed(plain: Section) -> Config:
+    """The config, once its keys, types and ranges have been checked."""
     if "experiment" in plain:  # Without the header, Hydra files it under its group.
         raise SettingError(NO_HEADER)
     env = dict(plain["env"])
@@ -98,31 +155,39 @@ def typed(plain: Section) -> Config:
     config: Config = _build(Config, {**plain, "env": env}, "")
     within("gamma", config.gamma)
     count("seed", config.seed, 0)
-    count("frame_stack", config.frame_stack)
+    count("frame_stack", config.frame_stack, 1, MAX_FRAME_STACK)
     count("eval.every", config.eval.every, 0)
-    count("eval.episodes", config.eval.episodes)
+    count("eval.episodes", config.eval.episodes, 1, MAX_EPISODES)
     count("eval.max_steps", config.eval.max_steps)
     count("demos.updates", config.demos.updates, 0)
     count("checkpoint.every", config.checkpoint.every, 0)
-    count("threads", 1 if config.threads is None else config.threads)
+    within("checkpoint.seconds", config.checkpoint.seconds, 0, math.inf)
+    within("checkpoint.grace", config.checkpoint.grace, 0, math.inf)
+    count("threads", 1 if config.threads is None else config.threads, 1, MAX_THREADS)
+    for key, limit in (("devices", MAX_DEVICES), ("num_nodes", MAX_NODES)):
+        if type(config.trainer.get(key)) in (int, float):
+            count(f"trainer.{key}", config.trainer[key], -1, limit)
     if config.estimator.get("gamma", config.gamma) != config.gamma:
         raise SettingError(f"set gamma={config.estimator['gamma']}, not estimator.gamma: it is set in one place")
     if (frames := config.buffer.get("frame_stack", config.frame_stack)) != config.frame_stack:
         raise SettingError(f"set frame_stack={frames}, not buffer.frame_stack: it also stacks the observations")
-    if config.resume and config.weights:
-        raise SettingError("resume and weights exclude each other: resume goes on with a run, weights starts a new one")
+    if config.resume and config.resume != "auto" and config.weights:
+        raise SettingError(EITHER_OR)
     return config
 
 
-def parameters_of(target: Any) -> tuple[dict[str, Any], bool]:
+def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """Each argument's type hint, following `**options` up the base classes; and whether any other is taken."""
     found: dict[str, Any] = {}
     takes_more = False
     bases = target.__mro__ if inspect.isclass(target) else ()
     for function in [vars(base)["__init__"] for base in bases if "__init__" in vars(base)] or [target]:
-        if function is object.__init__ or function.__module__.startswith(("lightning.pytorch.core", "torch.nn")):
+        if function is object.__init__ or str(getattr(function, "__module__", "")).startswith(_TAKE_NO_SETTINGS):
             break
-        parameters = inspect.signature(function).parameters.values()
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:  # Native code need not say what it takes.
+            return found, True
         for parameter in parameters:
             if parameter.name != "self" and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 found.setdefault(parameter.name, parameter.annotation)
@@ -157,7 +222,8 @@ def coerce(key: str, value: Any, hint: Any) -> Any:
     return value
 
 
-def unknown_key(key: str, known: Any = None) -> str:
+def unknown_key(key: str, known: Collection[str] | None = None) -> str:
+    """The message for a key that is not among the `known`; by default, those of its section."""
     if known is None:
         section, _, _ = key.rpartition(".")
         hint = typing.get_type_hints(Config).get(section, Config)
@@ -165,6 +231,17 @@ def unknown_key(key: str, known: Any = None) -> str:
     prefix, dot, name = key.rpartition(".")
     listing = f"The keys{f' of {prefix}' * bool(dot)} are: {', '.join(known)}"
     return f"{key} is not a setting.{suggestion(name, known)} {listing}"
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={name} does not exist.{suggestion(name, error.options)} Choices: {', '.join(error.options)}"
+    if re.match(r"In 'experiment/.*Could not override '\w+@experiment\.", str(error)):
+        return NO_HEADER
+    if found := re.match(r"Could not override '([^']*)'", str(error)):
+        return unknown_key(found[1])
+    return str(error).partition("\nConfig search path")[0].strip()
 
 
 def _build(kind: Any, values: Any, prefix: str) -> Any:
@@ -176,17 +253,17 @@ def _build(kind: Any, values: Any, prefix: str) -> Any:
     for wanted in dataclasses.fields(kind):
         if wanted.name not in values and wanted.default is wanted.default_factory is dataclasses.MISSING:
             raise SettingError(f"{prefix}{wanted.name} is missing")
-    return kind(
-        **{
-            key: _build(hints[key], value, f"{key}.")
-            if dataclasses.is_dataclass(hints[key])
-            else coerce(f"{prefix}{key}", value, hints[key])
-            for key, value in values.items()
-        }
-    )
+    checked = {}
+    for key, value in values.items():
+        if dataclasses.is_dataclass(hints[key]):
+            checked[key] = _build(hints[key], value, f"{key}.")
+        else:
+            checked[key] = coerce(f"{prefix}{key}", value, hints[key])
+    return kind(**checked)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value under its dotted key. A list is one value."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}

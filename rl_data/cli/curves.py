@@ -1,49 +1,82 @@
-"""Reads and plots learning curves."""
+"""Plots learning curves."""
 
-import csv
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from numpy.typing import NDArray
+
+from rl_data.lightning.run.table import Row, read_metrics
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Floats = NDArray[np.float64]
+# For each choice of `--x`, its column and its label.
+AXES = {
+    "steps": ("env_steps", "environment steps"),
+    "updates": ("updates", "updates"),
+    "time": ("time/seconds", "seconds"),
+}
+_RUN_CURVES = {
+    "train/return": ("training (recent episodes)", "-"),
+    "eval/return": ("greedy evaluation", "o-"),
+    "eval/final_return": ("final evaluation", "k*"),
+}
 
 
-def read_metrics(folder: Path) -> list[dict[str, float]]:
-    with (folder / "metrics.csv").open(newline="", encoding="utf-8-sig") as file:
-        # A kill can leave the last row short, and then it has None in it.
-        rows = [row for row in csv.DictReader(file) if None not in row.values()]
-    return [{key: (int if text.isdigit() else float)(text) for key, text in row.items() if text} for row in rows]
+def default_axis(rows: list[Row]) -> str:
+    """A run that never collects is measured in updates."""
+    return "steps" if any(row.get("env_steps") for row in rows) else "updates"
 
 
-def curve(rows: list[dict[str, float]], key: str) -> tuple[str, np.ndarray, np.ndarray]:
-    """The axis's name, and the points. A run that never collects is measured in updates."""
-    axis = "env_steps" if any(row["env_steps"] for row in rows) else "updates"
-    points = np.array([(row[axis], row[key]) for row in rows if key in row]).reshape(-1, 2)
-    return {"env_steps": "environment steps"}.get(axis, axis), points[:, 0], points[:, 1]
+def curve(rows: list[Row], metric: str, axis: str) -> tuple[Floats, Floats]:
+    """The x and y of each point. A row without a time has that of the row before."""
+    column = AXES[axis][0]
+    points = []
+    x = None
+    for row in rows:
+        x = row.get(column, x)
+        if metric in row and x is not None:
+            points.append((x, row[metric]))
+    table = np.array(points, np.float64).reshape(-1, 2)
+    return table[:, 0], table[:, 1]
 
 
-def new_axes(xlabel: str, ylabel: str) -> Any:
+def new_axes(axis: str, ylabel: str) -> "Axes":
+    """An empty plot."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    axes = Figure(figsize=(7, 4), dpi=120, layout="constrained").subplots()
-    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes = Figure(figsize=(7, 4), dpi=120, layout="constrained").add_subplot()
+    axes.set(xlabel=AXES[axis][1], ylabel=plain_text(ylabel))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes
 
 
+def plain_text(label: str) -> str:
+    """Matplotlib would read what lies between two dollar signs as a formula."""
+    return label.replace("$", r"\$")
+
+
+def save(axes: "Axes", path: Path) -> None:
+    """Write the plot, with a legend if it has lines."""
+    if axes.lines:
+        axes.legend(frameon=False, fontsize="small")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    cast("Figure", axes.figure).savefig(path)
+
+
 def plot_run(folder: Path) -> None:
+    """Write a run's `curve.png`."""
     rows = read_metrics(folder)
-    axes = new_axes(curve(rows, "")[0], "episode return")
-    styles = {
-        "train/return": ("training (recent episodes)", "-"),
-        "eval/return": ("greedy evaluation", "o-"),
-        "eval/final_return": ("final evaluation", "k*"),
-    }
-    for key, (label, style) in styles.items():
-        _, steps, values = curve(rows, key)
-        if len(steps):
-            axes.plot(steps, values, style, label=label, markersize=10 if "*" in style else 4)
-    axes.legend(frameon=False)
-    axes.figure.savefig(folder / "curve.png")
+    axis = default_axis(rows)
+    axes = new_axes(axis, "episode return")
+    for metric, (label, style) in _RUN_CURVES.items():
+        x, y = curve(rows, metric, axis)
+        if len(x):
+            axes.plot(x, y, style, label=label, markersize=10 if "*" in style else 4)
+    save(axes, folder / "curve.png")

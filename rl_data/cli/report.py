@@ -4,61 +4,90 @@ import argparse
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import yaml
 
-from rl_data.cli.config import flatten
-from rl_data.cli.curves import curve, new_axes, read_metrics
-from rl_data.settings import SettingError
+from rl_data.cli import curves
+from rl_data.cli.config import ONE_START_KEYS, flatten
+from rl_data.cli.curves import Floats
+from rl_data.lightning.run.folder import EARLIER
+from rl_data.lightning.run.table import Row, read_metrics, to_csv
+from rl_data.settings import SettingError, suggestion
 
 RESAMPLES = 2000
-_IGNORED = ("seed", "resume", "weights", "checkpoint", "logger")
+_IGNORED = ("seed", "checkpoint", "logger", *ONE_START_KEYS)
 
 
 @dataclass
 class Run:
+    """What a finished run's folder says."""
+
+    folder: Path
     settings: dict[str, str]  # resolved
     typed: dict[str, str]  # as given on the command line
-    score: float
-    rows: list[dict[str, float]]
+    final_return: float
+    rows: list[Row]
+
+    def score(self, metric: str | None) -> float | None:
+        """The last value of `metric`; by default, the final return."""
+        if metric is None:
+            return self.final_return
+        return next((row[metric] for row in reversed(self.rows) if metric in row), None)
+
+
+class Line(NamedTuple):
+    """A group's line in the table. One run gives no interval."""
+
+    settings: str
+    runs: int
+    iqm: float
+    low: float | None
+    high: float | None
 
 
 def report_command(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("rl-data report", description=__doc__.partition(": ")[2] if __doc__ else None)
+    """`rl-data report`."""
+    parser = argparse.ArgumentParser("rl-data report", description="A table and curves of many runs.")
     parser.add_argument("folder", type=Path, help="holds run folders, at any depth")
+    parser.add_argument("--metric", help="a column of metrics.csv (default: the return)")
+    parser.add_argument("--x", choices=curves.AXES, help="the curves' axis (default: steps)")
     parser.add_argument("--output", type=Path, metavar="FILE", help="the plot (default: report.png in the folder)")
+    parser.add_argument("--table", type=Path, metavar="FILE", help="the table (default: the plot's name, with .csv)")
     args = parser.parse_args(argv)
-    groups = group(find_runs(args.folder.expanduser()))
-    width = max(map(len, [*groups, "settings"]))
-    print(f"{'settings':<{width}}  runs  final return (IQM)  95% interval")
-    for label, runs in groups.items():
-        middle, low, high = summarise(np.array([[run.score] for run in runs]))[:, 0]
-        interval = f"{low:.1f} to {high:.1f}" if len(runs) > 1 else "needs 2 seeds"
-        print(f"{label:<{width}}  {len(runs):>4}  {middle:>18.1f}  {interval}")
-    output = args.output or args.folder.expanduser() / "report.png"
-    plot(groups, output)
-    print(f"Curves: {output}")
+    runs = find_runs(args.folder.expanduser())
+    if args.metric:
+        runs = _having(runs, args.metric)
+    if args.x == "time":
+        runs = _having(runs, curves.AXES["time"][0])
+    groups = group(runs)
+    lines = [_line(label, members, args.metric) for label, members in groups.items()]
+    _print_table(lines, args.metric)
+    output = (args.output or args.folder / "report.png").expanduser()
+    plot(groups, args.metric, args.x or curves.default_axis(runs[0].rows), output)
+    table = (args.table or output.with_suffix(".csv")).expanduser()
+    table.parent.mkdir(parents=True, exist_ok=True)
+    metric = args.metric or "eval/final_return"
+    table.write_bytes(to_csv([[*Line._fields, "metric"], *([*line, metric] for line in lines)]))
+    print(f"Curves: {output}\nTable: {table}")
 
 
 def find_runs(folder: Path) -> list[Run]:
+    """The finished runs under `folder`, without those that a later run has set aside."""
     runs = []
     for path in sorted(path.parent for path in folder.rglob("metrics.csv") if (path.parent / "config.yaml").is_file()):
+        if EARLIER in path.relative_to(folder).parts:
+            continue
         try:
-            score = json.loads((path / "result.json").read_bytes())["eval_return"]
-            settings = flatten(yaml.safe_load((path / "config.yaml").read_bytes()))
-            overrides = path / ".hydra/overrides.yaml"
-            typed = yaml.safe_load(overrides.read_bytes()) if overrides.is_file() else []
-            pairs = [text.lstrip("+").partition("=")[::2] for text in typed]
-            runs.append(Run(_relevant(settings.items()), _relevant(pairs), score, read_metrics(path)))
-        except (FileNotFoundError, ValueError, KeyError, yaml.YAMLError) as error:
-            reason = (
-                "it has not finished" if isinstance(error, FileNotFoundError) else f"its files are damaged: {error}"
-            )
-            print(f"Left out {path}: {reason}", file=sys.stderr)
+            runs.append(_read_run(path))
+        except FileNotFoundError:
+            print(f"Left out {path}: it has not finished", file=sys.stderr)
+        except (ValueError, KeyError, yaml.YAMLError) as error:
+            print(f"Left out {path}: its files are damaged: {error}", file=sys.stderr)
     if not runs:
         raise SettingError(f"{folder} holds no finished run")
     return runs
@@ -76,37 +105,74 @@ def group(runs: list[Run]) -> dict[str, list[Run]]:
     return dict(sorted(zip(labels, groups, strict=True), key=lambda pair: pair[0]))
 
 
-def interquartile_mean(values: np.ndarray) -> np.ndarray:
+def interquartile_mean(values: Floats) -> Floats:
     """Over axis -2, without the lowest and highest quarter (rounded down) of the runs."""
     trimmed = values.shape[-2] // 4
-    return np.sort(values, -2)[..., trimmed : values.shape[-2] - trimmed, :].mean(-2)
+    middle: Floats = np.sort(values, -2)[..., trimmed : values.shape[-2] - trimmed, :].mean(-2)
+    return middle
 
 
-def summarise(values: np.ndarray) -> np.ndarray:
+def summarise(values: Floats) -> Floats:
     """From `[runs, points]` to `[3, points]`: the interquartile mean, and its 95% percentile bootstrap interval."""
     resampled = values[np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))]
     return np.vstack([interquartile_mean(values), np.percentile(interquartile_mean(resampled), [2.5, 97.5], axis=0)])
 
 
-def plot(groups: dict[str, list[Run]], output: Path) -> None:
-    runs = [run for members in groups.values() for run in members]
-    key = "eval/return" if all(len(curve(run.rows, "eval/return")[1]) > 1 for run in runs) else "train/return"
-    axes = new_axes(curve(runs[0].rows, key)[0], f"{key} (IQM, 95% interval)")
+def plot(groups: dict[str, list[Run]], metric: str | None, axis: str, output: Path) -> None:
+    """Each group's curve, over the range that all its runs cover."""
+    if metric is None:
+        runs = [run for members in groups.values() for run in members]
+        evaluated = all(sum("eval/return" in row for row in run.rows) > 1 for run in runs)
+        metric = "eval/return" if evaluated else "train/return"
+    axes = curves.new_axes(axis, f"{metric} (IQM, 95% interval)")
     for label, members in groups.items():
-        curves = [found for run in members if len((found := curve(run.rows, key)[1:])[0])]
-        if curves:
-            steps = np.linspace(max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves), 100)
-            middle, low, high = summarise(np.array([np.interp(steps, *found) for found in curves]))
-            (line,) = axes.plot(steps, middle, label=label.replace("$", r"\$"))
-            axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    if axes.lines:
-        axes.legend(frameon=False, fontsize="small")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    axes.figure.savefig(output)
+        found = [(x, y) for x, y in (curves.curve(run.rows, metric, axis) for run in members) if len(x)]
+        if found:
+            shared = np.linspace(max(x[0] for x, _ in found), min(x[-1] for x, _ in found), 100)
+            middle, low, high = summarise(np.array([np.interp(shared, x, y) for x, y in found]))
+            (line,) = axes.plot(shared, middle, label=curves.plain_text(label))
+            axes.fill_between(shared, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    curves.save(axes, output)
 
 
-def _relevant(pairs: Any) -> dict[str, str]:
-    def text(value: Any) -> str:
+def _read_run(folder: Path) -> Run:
+    final_return = json.loads((folder / "result.json").read_bytes())["eval_return"]
+    settings = flatten(yaml.safe_load((folder / "config.yaml").read_bytes()))
+    overrides = folder / ".hydra/overrides.yaml"
+    typed = yaml.safe_load(overrides.read_bytes()) if overrides.is_file() else []
+    pairs = [text.lstrip("+").partition("=")[::2] for text in typed]
+    return Run(folder, _relevant(settings.items()), _relevant(pairs), final_return, read_metrics(folder))
+
+
+def _having(runs: list[Run], column: str) -> list[Run]:
+    known = sorted({name for run in runs for row in run.rows for name in row})
+    if column not in known:
+        raise SettingError(f"no run has logged {column}.{suggestion(column, known)} They have: {', '.join(known)}")
+    for run in runs:
+        if run.score(column) is None:
+            print(f"Left out {run.folder}: it has not logged {column}", file=sys.stderr)
+    return [run for run in runs if run.score(column) is not None]
+
+
+def _line(label: str, runs: list[Run], metric: str | None) -> Line:
+    middle, low, high = summarise(np.array([[run.score(metric)] for run in runs], np.float64))[:, 0].tolist()
+    if len(runs) == 1:
+        return Line(label, 1, middle, None, None)
+    return Line(label, len(runs), middle, low, high)
+
+
+def _print_table(lines: list[Line], metric: str | None) -> None:
+    width = max(len("settings"), *(len(line.settings) for line in lines))
+    heading = f"final {metric or 'return'} (IQM)"
+    digits = ".4g" if metric else ".1f"
+    print(f"{'settings':<{width}}  runs  {heading}  95% interval")
+    for line in lines:
+        interval = "needs 2 seeds" if line.low is None else f"{line.low:{digits}} to {line.high:{digits}}"
+        print(f"{line.settings:<{width}}  {line.runs:>4}  {line.iqm:>{len(heading)}{digits}}  {interval}")
+
+
+def _relevant(pairs: Iterable[tuple[str, object]]) -> dict[str, str]:
+    def text(value: object) -> str:
         return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
     return {key: text(value) for key, value in pairs if key.partition(".")[0] not in _IGNORED}

@@ -1,4 +1,4 @@
-"""One training run, and its folder."""
+"""One training run."""
 
 import json
 import logging
@@ -6,78 +6,90 @@ import os
 import signal
 import sys
 import warnings
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NoReturn, cast
 
 import lightning as L
+import psutil
 import torch
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from omegaconf import OmegaConf
+from lightning.pytorch.loggers import Logger
 from threadpoolctl import threadpool_limits
 
-from rl_data.cli import saved
-from rl_data.cli.arguments import Command, key_of
+from rl_data.cli import saved, trust
+from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
-from rl_data.cli.callbacks import Progress, Saver, Stopped
-from rl_data.cli.config import Config, parameters_of, to_plain, typed
-from rl_data.cli.logger import RunLogger, make_backend
-from rl_data.formats import check_same
-from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state, write_atomically
-from rl_data.settings import SettingError
+from rl_data.cli.changes import Changes
+from rl_data.cli.config import Config, Job, parameters_of, typed
+from rl_data.cli.curves import plot_run
+from rl_data.cli.trainer import make_trainer
+from rl_data.lightning import checkpoint
+from rl_data.lightning.run.folder import RunFolder
+from rl_data.lightning.run.logger import RunLogger
+from rl_data.lightning.run.progress import ProgressBar
+from rl_data.lightning.run.saver import RUN_KEY, Saver, Saving
+from rl_data.lightning.run.signals import Stopped
+from rl_data.protocols import State
+from rl_data.settings import RunError, SettingError, require
+
+_LOGGER_EXTRAS = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb"}
+_CHILD_RANK = "train_ddp_process"  # In the job name that Lightning gives the ranks which it starts.
 
 
-def train(composed: Any, command: Command, pinned: dict[str, Any]) -> float:
-    hydra = HydraConfig.get()
-    for key, value in pinned.items():
-        OmegaConf.update(composed, key, value, merge=False, force_add=True)
-    plain = to_plain(composed)
-    config, folder = typed(plain), Path(hydra.runtime.output_dir)
+def train(job: Job) -> None:
+    """Build and check everything, then train in the job's folder."""
+    config = typed(job.settings)
     quieten()
     if config.threads:
         torch.set_num_threads(config.threads)
         threadpool_limits(config.threads, "blas")
-    overrides = [override for override in hydra.overrides.task if key_of(override) not in ("resume", "weights")]
-    builder = Builder(config, {key_of(override) for override in overrides})
+    builder = Builder(config, {key_of(override) for override in job.overrides})
     data, agent = builder.run()
-    record: dict[str, Any] = {
-        "config": {**plain, "resume": None, "weights": None},
-        "overrides": overrides,
-        "choices": dict(hydra.runtime.choices),
-        "config_dir": command.config_dir,
-        "id": os.urandom(4).hex(),
-        "seconds": 0.0,
-    }
-    earlier = saved.read_run(Path(config.resume), "last.ckpt")[1] if config.resume else None
-    if earlier:
-        record |= {key: earlier[saved.RUN_KEY][key] for key in ("id", "seconds")}
-    logger = RunLogger(folder, plain, make_backend(builder, folder, record["id"]))
-    saver = Saver(folder, config, record, logger)
-    trainer = make_trainer(builder, folder, logger, saver)
+    source = saved.checkpoint_in(Path(config.resume), "last.ckpt") if config.resume else None
+    earlier = saved.read_run(source, "last.ckpt", config.trust)[1][RUN_KEY] if source else None
+    folder = RunFolder(job.folder, source)
+    record = _record(job, earlier)
+    make_backend = partial(_make_backend, builder, folder.path, record["id"])
+    make_backend(None)  # A wrong setting shows now.
+    logger = RunLogger(folder.path, job.settings, make_backend)
+    texts = {**job.texts, "config.yaml": yaml.safe_dump(job.settings, sort_keys=False)}
+    saver = Saver(data, folder, Saving(**vars(config.checkpoint)), record, logger, texts)
+    callbacks = builder.several("callbacks", config.callbacks)
+    last_callbacks = [saver, ProgressBar(data)] if config.trainer.get("enable_progress_bar", True) else [saver]
+    trainer = make_trainer(builder, folder.path, logger, [*callbacks, *last_callbacks], _writer(saver, config))
     _check_trainer(trainer, config, agent)
-    if earlier:
-        data.check_state(find_state(earlier), trainer.world_size)
-        check_same(_task(typed(earlier[saved.RUN_KEY]["config"])), _task(config))
-        del earlier
-    if source := config.resume or config.weights:
-        saved.load_weights(agent, Path(source))
+    if source and earlier:
+        data.check_state(checkpoint.find_state(checkpoint.read(source, trust=config.trust)), trainer.world_size)
+        trainer.callbacks.insert(0, Changes(typed(earlier["config"]), builder, data, callbacks))  # type: ignore[attr-defined]
+    elif trainer.is_global_zero and not config.trust:
+        _note_need_for_trust(job)
+    if weights := source or config.weights:
+        saved.load_weights(agent, Path(weights), config.trust, check_config=not source)
     if config.compile is True and "compile" not in parameters_of(type(agent))[0]:
-        agent = torch.compile(agent)
-    try:
-        trainer.fit(agent, datamodule=data, ckpt_path=config.resume)
-    except Stopped as stop:
-        _exit_after_signal(trainer, stop.signal, saver)
-    except BaseException:
-        if trainer.is_global_zero and hasattr(trainer.strategy.launcher, "procs"):
-            trainer.strategy.launcher.kill(signal.SIGKILL)  # They may be waiting for this rank.
-        raise
-    if trainer.is_global_zero:
-        _finish(folder, saver.result)
-    return saver.result["eval_return"]
+        agent = cast(L.LightningModule, torch.compile(agent))
+    with folder.owned() if trainer.is_global_zero else nullcontext():
+        try:
+            trainer.fit(agent, datamodule=data, ckpt_path=source, weights_only=not config.trust)
+        except Stopped as stop:
+            _exit_after_signal(trainer, stop.signal, folder)
+        except BaseException as error:
+            for rank in _ranks_started_here():  # They may be waiting for this one.
+                with suppress(psutil.Error):
+                    rank.send_signal(signal.SIGKILL)
+            if isinstance(error, MisconfigurationException) and "You restored a checkpoint" in str(error):
+                raise SettingError(f"cannot resume: {error}") from None
+            raise
+        if trainer.is_global_zero:
+            _finish(folder, saver.result)
 
 
 def quieten() -> None:
+    """Hide Lightning's advice, which is about other kinds of training."""
     for name in ("lightning.pytorch", "lightning.fabric", "matplotlib"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
@@ -85,71 +97,83 @@ def quieten() -> None:
     warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
 
 
-def make_trainer(builder: Builder, folder: Path, logger: RunLogger | None, saver: Saver | None) -> Any:
-    config: Config = builder.config
-    check_devices(config.trainer)
-    io = AtomicCheckpointIO()
-    io.before_save = saver.annotate if saver else None
-    callbacks = [*builder.several("callbacks", config.callbacks), *([saver] if saver else [])]
-    section = {"_target_": "lightning.Trainer", **config.trainer}
-    if section.get("enable_progress_bar", True):
-        callbacks.append(Progress())
-    section["enable_progress_bar"] = False
-    if section.get("accelerator") == "auto" and torch.backends.mps.is_available():
-        section["accelerator"] = "cpu"  # Apple's GPUs have no float64, which running statistics need.
-    stock_saver = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in callbacks)
-    own = {"default_root_dir": str(folder), "logger": logger, "callbacks": callbacks, "plugins": [io]}
+def _record(job: Job, earlier: State | None) -> State:
+    """What each checkpoint says about its run."""
+    so_far = earlier or {"id": os.urandom(4).hex(), "seconds": 0.0, "best_return": None}
+    return {
+        "config": {**job.settings, "resume": None, "weights": None, "trust": False},
+        "overrides": job.overrides,
+        "choices": job.choices,
+        "config_dir": job.config_dir,
+        **{key: so_far[key] for key in ("id", "seconds", "best_return")},
+    }
+
+
+def _make_backend(builder: Builder, folder: Path, run_id: str, first_new_step: int | None) -> Logger | None:
+    section = builder.config.logger or {}
+    extra = _LOGGER_EXTRAS.get(str(section.get("_target_")).rpartition(".")[2])
+    if extra:
+        require(extra, extra)
+    if extra == "tensorboard" and first_new_step:  # It then hides what a kill left from there on.
+        section = {**section, "purge_step": first_new_step}
+        builder = Builder(builder.config, {*builder.typed_keys, "logger.purge_step"})
+    return cast(Logger | None, builder.make("logger", section, save_dir=str(folder), id=run_id))
+
+
+def _writer(saver: Saver, config: Config) -> checkpoint.AtomicCheckpointIO:
+    def on_unsafe(what: str) -> None:
+        if not config.trust:
+            raise RunError(
+                f"the checkpoint holds {what}, so opening it could run code. Save tensors, arrays and plain values "
+                f"instead, or allow it: resume={saver.folder.path} trust=true"
+            )
+
+    writer = checkpoint.AtomicCheckpointIO()
+    writer.before_save = saver.annotate
+    writer.on_unsafe = on_unsafe
+    return writer
+
+
+def _note_need_for_trust(job: Job) -> None:
     try:
-        return builder.make("trainer", section, **own, enable_checkpointing=stock_saver, enable_model_summary=False)
-    except (MisconfigurationException, ValueError) as error:
-        raise SettingError(f"trainer: {error}") from None
+        trust.check_config(job.settings)
+    except SettingError as error:
+        print(f"Note for when this run is opened again: {error}.", file=sys.stderr)
 
 
-def check_devices(trainer: dict[str, Any]) -> None:
-    accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
-    if accelerator not in ("gpu", "cuda") and not (accelerator == "auto" and torch.cuda.is_available()):
-        return
-    wanted = max(devices, default=0) + 1 if isinstance(devices, list) else devices if isinstance(devices, int) else 1
-    found = torch.cuda.device_count() or int(torch.backends.mps.is_available())
-    if max(wanted, 1) > found:
-        raise SettingError(
-            f"trainer.devices={devices} with trainer.accelerator={accelerator} needs {max(wanted, 1)} GPU(s), and this "
-            f"machine has {found}. Lower trainer.devices, or set trainer.accelerator=cpu"
-        )
-
-
-def _task(config: Config) -> dict[str, Any]:
-    """The settings that decide which steps the environments give."""
-    return {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
-
-
-def _check_trainer(trainer: Any, config: Config, agent: Any) -> None:
+def _check_trainer(trainer: L.Trainer, config: Config, agent: L.LightningModule) -> None:
     if trainer.gradient_clip_val and not agent.automatic_optimization:
         raise SettingError("trainer.gradient_clip_val does not apply to manual optimisation: set agent.max_grad_norm")
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if getattr(callback, "monitor", None) == "eval/return" and not config.eval.every:
             raise SettingError(f"{type(callback).__name__} monitors eval/return, which needs eval.every above 0")
 
 
-def _exit_after_signal(trainer: Any, number: int, saver: Saver) -> None:
-    launcher = trainer.strategy.launcher
-    own_children = launcher is not None and not trainer.strategy.cluster_environment.creates_processes_externally
+def _ranks_started_here() -> list[psutil.Process]:
+    ranks = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(_CHILD_RANK in word for word in child.cmdline()):
+                ranks.append(child)
+    return ranks
+
+
+def _exit_after_signal(trainer: L.Trainer, number: int, folder: RunFolder) -> NoReturn:
     if trainer.is_global_zero:
-        print(f"Stopped and saved. Go on with resume={saver.last}", file=sys.stderr)
-    for child in getattr(launcher, "procs", ()) if own_children else ():
-        child.wait()
-    # Lightning's launcher kills rank 0 if a child exits with anything but 0.
-    is_child = "train_ddp_process" in HydraConfig.get().job.name
-    sys.exit(0 if is_child else 128 + number)
+        print(f"Stopped and saved. Go on with resume={folder.last}", file=sys.stderr)
+    # NCCL's ranks leave their group together. At exit would be too late: the first rank waits for the others'.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    psutil.wait_procs(_ranks_started_here())
+    # Lightning's launcher kills the first rank if another exits with anything but 0.
+    sys.exit(0 if _CHILD_RANK in HydraConfig.get().job.name else 128 + number)
 
 
-def _finish(folder: Path, result: dict[str, Any]) -> None:
-    from rl_data.cli.curves import plot_run
-
-    write_atomically(folder / "result.json", lambda file: file.write(json.dumps(result, indent=2).encode()))
-    plot_run(folder)
+def _finish(folder: RunFolder, result: dict[str, float]) -> None:
+    checkpoint.write_atomically(folder.result, lambda file: file.write(json.dumps(result, indent=2).encode()))
+    plot_run(folder.path)
     print(
         f"Greedy return {result['eval_return']:.1f} (best {result['best_eval_return']:.1f}) after "
         f"{result['env_steps']:,} steps and {result['updates']:,} updates, in {result['seconds']:.1f} s.\n"
-        f"Files: {folder}"
+        f"Files: {folder.path}"
     )

@@ -3,37 +3,56 @@
 import argparse
 import contextlib
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import lightning as L
 import numpy as np
 
 from rl_data import nest
+from rl_data.cli import trust as checks
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
-from rl_data.cli.config import typed
+from rl_data.cli.config import MAX_EPISODES, typed
 from rl_data.collect import evaluation, seeds, spaces
 from rl_data.collect.envs import Stepper
 from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
 from rl_data.lightning.actor import ModuleActor
+from rl_data.lightning.run.saver import RUN_KEY
+from rl_data.protocols import State
 from rl_data.settings import SettingError, count, require
 
-RUN_KEY = "rl_data_run"
+_WEIGHTS_AND_RUN = ("state_dict", RUN_KEY)
 
 
-def load_agent(path: str | Path) -> Any:
-    """The agent of a checkpoint from the command line, or of a run folder's `best.ckpt`: on the CPU, in eval mode.
+def load_agent(path: str | Path, *, trust: bool = False) -> Any:
+    """The agent of a run from the command line: on the CPU, in eval mode.
 
-    It builds the class that the checkpoint's config names, so load only runs that you trust.
+    It imports and builds the class that the checkpoint's config names, so load only runs that you trust.
+
+    Args:
+        path: a checkpoint, or a run folder for its `best.ckpt`.
+        trust: build whatever the checkpoint names, and not just a LightningModule and its parts.
     """
-    return _agent(read_run(Path(path), "best.ckpt")[1])[1]
+    return _rebuild(Path(path), ("agent",), trust)[2]
 
 
-def read_run(path: Path, default: str) -> tuple[Path, dict[str, Any]]:
-    path = _file(path, default)
-    saved = checkpoint.read(path)
+def checkpoint_in(path: Path, default: str) -> Path:
+    """`path` if it is a file. Of a folder, its `default` checkpoint, or else its last."""
+    path = path.expanduser().resolve()
+    if not path.is_dir():
+        return path
+    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    return folder / default if (folder / default).exists() else folder / "last.ckpt"
+
+
+def read_run(path: Path, default: str, trust: bool) -> tuple[Path, State]:
+    """The file that `checkpoint_in` finds, and its weights and record of the run."""
+    path = checkpoint_in(path, default)
+    saved = checkpoint.read(path, _WEIGHTS_AND_RUN, trust)
     if RUN_KEY not in saved:
         raise SettingError(
             f"{path} is not a checkpoint of an rl-data run: try loading its weights alone, weights={path}"
@@ -42,29 +61,44 @@ def read_run(path: Path, default: str) -> tuple[Path, dict[str, Any]]:
     return path, saved
 
 
-def load_weights(agent: Any, path: Path) -> None:
+def import_from_config_dir(run: State, path: Path, trust: bool) -> str | None:
+    """Let modules be found in the `--config-dir` of the `run` that was saved in `path`, and give that folder."""
+    config_dir: str | None = run["config_dir"]
+    if config_dir and config_dir not in sys.path:
+        if not trust:
+            checks.check_config_dir(config_dir, path)
+        sys.path.append(config_dir)
+    return config_dir
+
+
+def load_weights(agent: L.LightningModule, path: Path, trust: bool, check_config: bool) -> None:
+    """Nothing is built from the checkpoint's config. `check_config` still refuses one that no honest run has."""
+    saved = checkpoint.read(checkpoint_in(path, "best.ckpt"), _WEIGHTS_AND_RUN, trust)
+    if check_config and not trust and RUN_KEY in saved:
+        checks.check_config(saved[RUN_KEY]["config"], built=())
     try:
-        agent.load_state_dict(checkpoint.read(_file(path, "best.ckpt"))["state_dict"])
+        agent.load_state_dict(saved["state_dict"])
     except RuntimeError as error:
         raise SettingError(f"{path} does not fit this agent and environment. {error}") from None
 
 
 def eval_command(argv: list[str]) -> None:
+    """`rl-data eval`."""
     parser = argparse.ArgumentParser("rl-data eval", description="Score a checkpoint with greedy episodes.")
     parser.add_argument("run", type=Path, help="a checkpoint, or a run folder (its best.ckpt)")
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--video", type=Path, metavar="FILE", help="also record one episode, as .mp4 or .gif")
+    parser.add_argument("--trust", action="store_true", help="let the checkpoint run any code")
     args = parser.parse_args(argv)
-    episodes, seed = count("--episodes", args.episodes), count("--seed", args.seed, 0)
+    episodes = count("--episodes", args.episodes, 1, MAX_EPISODES)
+    seed = count("--seed", args.seed, 0)
     if args.video and args.video.suffix.lower() not in (".mp4", ".gif"):
         raise SettingError(f"--video must end in .mp4 or .gif; got {args.video}")
-    path, saved = read_run(args.run, "best.ckpt")
-    builder, agent = _agent(saved)
+    path, builder, agent = _rebuild(args.run, ("agent", "env"), args.trust)
     limit = builder.config.eval.max_steps
-    with contextlib.closing(
-        Stepper(builder.env(), min(episodes, builder.config.num_envs or 1), exact=False)
-    ) as stepper:
+    num_envs = min(episodes, builder.config.num_envs or 1)
+    with contextlib.closing(Stepper(builder.env(), num_envs, exact=False)) as stepper:
         env_seeds = seeds.for_envs(stepper.num_envs, seed, 0, seeds.FINAL_EVALUATION, 0)
         returns = np.array(evaluation.play(ModuleActor(agent), stepper, episodes, env_seeds, limit).returns)
     print(
@@ -76,25 +110,20 @@ def eval_command(argv: list[str]) -> None:
         print(f"Video: {args.video}")
 
 
-def _file(path: Path, default: str) -> Path:
-    path = path.expanduser().resolve()
-    if not path.is_dir():
-        return path
-    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-    return folder / default if (folder / default).exists() else folder / "last.ckpt"
-
-
-def _agent(saved: dict[str, Any]) -> tuple[Builder, Any]:
+def _rebuild(path: Path, built: Collection[str], trust: bool) -> tuple[Path, Builder, L.LightningModule]:
+    """The checkpoint's file, a builder that may be asked for the sections in `built`, and the agent."""
+    path, saved = read_run(path, "best.ckpt", trust)
     run = saved[RUN_KEY]
-    if run["config_dir"] and run["config_dir"] not in sys.path:
-        sys.path.append(run["config_dir"])
+    import_from_config_dir(run, path, trust)
+    if not trust:
+        checks.check_config(run["config"], built)
     builder = Builder(typed(run["config"]), set(map(key_of, run["overrides"])))
     agent = builder.agent(*map(spaces.from_plain, nest.unpack(run["spaces"])))
     agent.load_state_dict(saved["state_dict"])
-    return builder, agent.eval()
+    return path, builder, agent.eval()
 
 
-def _record(builder: Builder, agent: Any, env_seeds: list[int], path: Path) -> None:
+def _record(builder: Builder, agent: L.LightningModule, env_seeds: list[int], path: Path) -> None:
     imageio = require("imageio.v2", "video")
     native = builder.config.env.vector == "native" and str(builder.config.env.id).startswith("ALE/")
     recipe = builder.env() if native else builder.env(render_mode="rgb_array")

@@ -1,90 +1,132 @@
 """Sweeps. Each job is a fresh single run in a process of its own, so it gives what it would give alone."""
 
 import contextlib
+import itertools
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import psutil
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from filelock import FileLock, Timeout
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
 
-from rl_data.cli.arguments import Command, composer, key_of, quoted
-from rl_data.cli.config import to_plain, typed
+from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, quoted
+from rl_data.cli.config import explained, to_plain, typed
+from rl_data.lightning.locks import sole_writer
 from rl_data.settings import RunError, SettingError
 
 _PLUGINS = {"joblib": "hydra_joblib_launcher", "optuna": "hydra_optuna_sweeper"}
 _JOB_MARK = "hydra.job.name=sweep_job"
+_held = contextlib.ExitStack()  # Not in the callback, which launchers pickle.
 
 
-def prepare(command: Command) -> None:
-    """Check every job before any starts, and pass signals on to the jobs."""
-    from hydra.core.global_hydra import GlobalHydra
+class OwnFolder(Callback):
+    """Locks a sweep's folder before Hydra writes to it."""
 
-    from rl_data.cli.build import Builder
-    from rl_data.cli.run import check_devices
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Exit if another sweep has the folder. Hydra would turn any other error into a warning."""
+        folder = Path(config.hydra.sweep.dir).resolve()
+        try:
+            _held.enter_context(sole_writer(folder, folder / ".sweep.lock", "choose another hydra.sweep.dir"))
+        except RunError as error:
+            sys.exit(f"Error: {error}")
 
+
+@contextlib.contextmanager
+def prepared(command: Command) -> Iterator[list[str]]:
+    """Check every job before any starts, and pass signals on to the jobs. Gives the overrides for Hydra."""
     for extra in (command.value_of("hydra/launcher"), command.value_of("hydra/sweeper")):
-        if extra in _PLUGINS and not find_spec(
-            f"hydra_plugins.{_PLUGINS[extra]}" if find_spec("hydra_plugins") else "_"
-        ):
+        if extra in _PLUGINS and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{_PLUGINS[extra]}")):
             raise SettingError(f'the {extra} extra is not installed. From the checkout: pip install ".[{extra}]"')
-    with composer(command.config_dir) as compose:
-        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-        overrides = parser.parse_overrides([text for text in command.overrides if not key_of(text).startswith("hydra")])
-        # A continuous range belongs to a sweeper such as Optuna, and its jobs are not known yet.
-        known = [override for override in overrides if not override.is_interval_sweep()]
-        checked = set()
-        for job in BasicSweeper.split_arguments(known, None)[0]:
+    _check_jobs(command)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _stop_jobs)
+    with _held:
+        yield [*command.overrides, f"++hydra.callbacks.own_folder._target_={__name__}.OwnFolder"]
+
+
+def run_job(composed: DictConfig, command: Command) -> float:
+    """Gives the run's score, for sweepers."""
+    hydra = HydraConfig.get()
+    folder = Path(hydra.runtime.output_dir)
+    overrides = list(hydra.overrides.task)
+    single = replace(command, flags={name: value for name, value in command.flags.items() if name != "multirun"})
+    own = [f"hydra.run.dir={quoted(folder)}", "hydra.mode=RUN", _JOB_MARK]
+    paths = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    with _free_gpus(composed.trainer) as gpus:
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        argv = [sys.executable, "-m", "rl_data", *single.argv([*overrides, *own])]
+        code = subprocess.run(argv, env=environment, cwd=hydra.runtime.cwd, check=False).returncode
+    if code:
+        raise RunError(f"the job {' '.join(overrides)} failed with exit code {code}; see above. Its folder is {folder}")
+    if is_later_rank() and not (folder / "result.json").exists():  # The first rank is still writing it.
+        return math.nan
+    return float(json.loads((folder / "result.json").read_bytes())["eval_return"])
+
+
+def is_later_rank() -> bool:
+    """Whether torchrun or srun started this process, and not as the first."""
+    return int(os.environ.get("RANK" if "TORCHELASTIC_RUN_ID" in os.environ else "SLURM_PROCID", 0)) > 0
+
+
+def _check_jobs(command: Command) -> None:
+    from rl_data.cli.build import Builder
+    from rl_data.cli.trainer import check_devices
+
+    built = set()
+    with composer(command.config_dir, command) as compose:
+        for job in _grid(command):
             try:
-                config = typed(to_plain(compose(list(job))))
+                config = typed(to_plain(compose(job)))
                 settings = tuple(text for text in job if key_of(text) != "seed")
-                if settings not in checked and not config.resume:
-                    checked.add(settings)
+                if settings not in built and config.resume in (None, "auto"):
+                    built.add(settings)
                     Builder(config, set(map(key_of, job))).run()
                     if not str(command.value_of("hydra/launcher")).startswith("submitit"):
                         check_devices(config.trainer)
             except SettingError as error:
                 raise SettingError(f"no job was started, because of the job {' '.join(job)}: {error}") from None
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _stop_jobs)
 
 
-def run_job(composed: Any, command: Command) -> float:
-    hydra = HydraConfig.get()
-    folder, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
-    flags = ["--config-dir", command.config_dir] if command.config_dir else []
-    argv = [sys.executable, "-m", "rl_data", *flags, *overrides, f"hydra.run.dir={quoted(folder)}", _JOB_MARK]
-    paths = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    with _free_gpus(composed.trainer, hydra) as gpus:
-        if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        code = subprocess.run(argv, env=environment, cwd=hydra.runtime.cwd, check=False).returncode
-    if code:
-        raise RunError(f"the job {' '.join(overrides)} failed with exit code {code}; see above. Its folder is {folder}")
-    return json.loads((folder / "result.json").read_text(encoding="utf-8"))["eval_return"]
+def _grid(command: Command) -> Iterator[tuple[str, ...]]:
+    """Each job's overrides. A continuous range belongs to a sweeper such as Optuna, and its jobs are not known yet."""
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    axes = []
+    with explained():
+        for override in parser.parse_overrides([text for text in command.overrides if not is_for_hydra(text)]):
+            if override.is_discrete_sweep():
+                axes.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+            elif not override.is_sweep_override():
+                axes.append([str(override.input_line)])
+    return itertools.product(*axes)
 
 
 @contextlib.contextmanager
-def _free_gpus(trainer: Any, hydra: Any) -> Iterator[list[str]]:
+def _free_gpus(trainer: DictConfig) -> Iterator[list[str]]:
     """Under joblib, wait for as many GPUs as the job needs. The system frees a lock when its holder dies."""
+    hydra = HydraConfig.get()
     if "joblib" not in hydra.launcher._target_ or trainer.get("accelerator") == "cpu":
         yield []
         return
-    import fcntl
-
     import torch
 
-    found = torch.cuda.device_count()
+    found = torch.accelerator.device_count()
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(found)))).split(",")[:found]
     devices = trainer.get("devices", 1)
     wanted = min(devices, found) if isinstance(devices, int) and devices > 0 else found
@@ -93,9 +135,8 @@ def _free_gpus(trainer: Any, hydra: Any) -> Iterator[list[str]]:
             taken: list[str] = []
             for number, name in enumerate(names):
                 if len(taken) < wanted:
-                    lock = locks.enter_context((Path(hydra.sweep.dir) / f".gpu{number}.lock").open("w"))
-                    with contextlib.suppress(BlockingIOError):
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    with contextlib.suppress(Timeout):
+                        locks.enter_context(FileLock(Path(hydra.sweep.dir) / f".gpu{number}.lock", timeout=0))
                         taken.append(name)
             if len(taken) == wanted:
                 yield taken
@@ -103,10 +144,10 @@ def _free_gpus(trainer: Any, hydra: Any) -> Iterator[list[str]]:
         time.sleep(0.2 + hydra.job.num % 10 / 50)  # Uneven, so that two jobs do not keep blocking each other.
 
 
-def _stop_jobs(number: int, frame: Any) -> None:
+def _stop_jobs(number: int, frame: FrameType | None) -> None:
     signal.signal(number, signal.SIG_IGN)
-    descendants, jobs = psutil.Process().children(recursive=True), []
-    for process in descendants:
+    jobs = []
+    for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if _JOB_MARK in process.cmdline():
                 process.terminate()

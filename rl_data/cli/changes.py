@@ -1,0 +1,184 @@
+"""A setting that differs from the checkpoint's is applied or refused. Saved state never overrules it silently.
+
+The DataModule and its buffer refuse what would change the meaning of saved steps. This covers the rest.
+"""
+
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NoReturn
+
+import lightning as L
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from rl_data.cli import trust
+from rl_data.cli.build import Builder, members
+from rl_data.cli.config import Config, Section, flatten
+from rl_data.collect import seeds
+from rl_data.datamodule import RLDataModule
+from rl_data.formats import check_same
+from rl_data.settings import SettingError
+
+
+class Changes(L.Callback):
+    """Goes first among the callbacks of a resumed run.
+
+    Args:
+        saved: the checkpoint's config.
+        builder: has the config to go on with.
+        data: as built, before the checkpoint is loaded.
+        callbacks: those of the config, likewise.
+    """
+
+    def __init__(self, saved: Config, builder: Builder, data: RLDataModule, callbacks: list[L.Callback]) -> None:
+        self.saved = saved
+        self.config = builder.config
+        self.typed_keys = builder.typed_keys
+        self.data = data
+        check_same(_fixed(saved, saved), _fixed(self.config, saved))
+        self.agent_keys = _differing("agent", saved.agent, self.config.agent)
+        self.callback_settings = self._settings_in_state(callbacks)
+        self.demonstrations = list(data.buffer.episodes()) if saved.demos.dataset != self.config.demos.dataset else []
+        self.optimizer_settings: list[list[Section]] = []
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Find where the agent's changed settings end up, by building it with and without them."""
+        if not self.agent_keys:
+            return
+        before = self._agent(self.saved)
+        after = self._agent(self.config)
+        again = self._agent(self.config).state_dict()
+        first_weights = before.state_dict()
+        for name, value in after.state_dict().items():
+            if _same(value, again[name]) and not _same(value, first_weights.get(name)):
+                self._refuse_agent(f"the first value of {name}, which the saved weights replace")
+        # The reference agents' optimizers keep their present settings by themselves.
+        if not after.configure_optimizers.__module__.startswith("rl_data."):
+            self.optimizer_settings = self._changed_in_optimizers(trainer, before, after)
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """The checkpoint has been loaded: refuse what comes too late, and put back what it overwrote."""
+        saved = self.saved
+        config = self.config
+        if config.total_steps < min(saved.total_steps, self.data.env_steps):
+            _refuse(f"total_steps={config.total_steps:,}", f"the run has taken {self.data.env_steps:,} steps")
+        too_late = self.data.env_steps or config.demos.updates < self.data.updates_done
+        if config.demos.updates != saved.demos.updates and too_late:
+            _refuse(f"demos.updates={config.demos.updates:,}", "the run is past that point")
+        if self.demonstrations and not self._holds_demonstrations():
+            _refuse(f"demos.dataset={config.demos.dataset}", "the checkpoint holds other demonstrations")
+        self.demonstrations = []
+        for optimizer, groups in zip(trainer.optimizers, self.optimizer_settings, strict=False):
+            for group, settings in zip(optimizer.param_groups, groups, strict=True):
+                group.update(settings)
+        for callback, settings in self.callback_settings:
+            callback.load_state_dict(callback.state_dict() | settings)
+
+    def _settings_in_state(self, callbacks: list[L.Callback]) -> list[tuple[L.Callback, Section]]:
+        """What a callback's changed arguments put into its state, such as early stopping's patience."""
+        found = []
+        earlier = members("callbacks", self.saved.callbacks)
+        for (key, section), callback in zip(
+            members("callbacks", self.config.callbacks).items(), callbacks, strict=True
+        ):
+            if key in earlier and earlier[key] != section and earlier[key]["_target_"] == section["_target_"]:
+                self._check_saved("callbacks", earlier[key])
+                before = Builder(self.saved, self.typed_keys).make(key, earlier[key]).state_dict()
+                state = callback.state_dict()
+                found.append(
+                    (callback, {name: state[name] for name in state if not _same(state[name], before.get(name))})
+                )
+        return found
+
+    def _agent(self, config: Config) -> L.LightningModule:
+        section = {**config.agent, "_target_": self.config.agent["_target_"]}  # A class may have been renamed.
+        if config is self.saved:
+            self._check_saved("agent", section)
+        seeds.seed_globals(0)  # The checkpoint's generators are restored later.
+        builder = Builder(replace(self.config, agent=section), self.typed_keys)
+        return builder.agent(self.data.observation_space, self.data.action_space)
+
+    def _check_saved(self, name: str, section: Section) -> None:
+        if not self.config.trust:
+            trust.check_config({name: section}, typed=[section["_target_"]])
+
+    def _changed_in_optimizers(
+        self, trainer: L.Trainer, before: L.LightningModule, after: L.LightningModule
+    ) -> list[list[Section]]:
+        """For each optimizer and parameter group, the values that differ."""
+        old_optimizers, old_schedules = _optimization(trainer, before)
+        optimizers, schedules = _optimization(trainer, after)
+        if [(type(o), len(o.param_groups)) for o in optimizers] != [
+            (type(o), len(o.param_groups)) for o in old_optimizers
+        ]:
+            self._refuse_agent("the optimizer, whose saved state would not fit")
+        if not _same(schedules, old_schedules):
+            self._refuse_agent("the learning rate's schedule, which the saved one replaces")
+        changed = []
+        for old, new in zip(old_optimizers, optimizers, strict=True):
+            groups = zip(old.state_dict()["param_groups"], new.state_dict()["param_groups"], strict=True)
+            changed.append([{key: now[key] for key in now if not _same(now[key], was.get(key))} for was, now in groups])
+        return changed
+
+    def _holds_demonstrations(self) -> bool:
+        """Whether the dataset is the checkpoint's, under another name or in another folder."""
+        buffer: Any = self.data.buffer
+        steps = sum(len(episode["rewards"]) for episode in self.demonstrations)
+        held = list(islice(buffer.episodes(), len(self.demonstrations)))
+        return len(buffer.demos.store) == steps and _same(held, self.demonstrations)
+
+    def _refuse_agent(self, what: str) -> NoReturn:
+        _refuse(", ".join(self.agent_keys), f"it sets {what}")
+
+
+def _fixed(config: Config, saved: Config) -> dict[str, Any]:
+    """The settings that saved state stands in for, or depends on."""
+    fixed = {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
+    fixed["seed"] = config.seed
+    fixed["buffer.seed"] = config.buffer.get("seed")
+    estimator = str(config.estimator.get("_target_"))
+    fixed["estimator._target_"] = "a built-in one" if estimator.startswith("rl_data.") else estimator
+    transforms = [*members("transforms", config.transforms).values(), *(config.estimator.get("transforms") or [])]
+    identity = ("_target_", "key", "running")  # What a transform's saved statistics are of.
+    fixed["transforms"] = [{key: section[key] for key in identity if key in section} for section in transforms]
+    if saved.checkpoint.buffer:  # Without its buffer, a run warms up again.
+        fixed["warmup_steps"] = config.warmup_steps
+        fixed["demos.dataset"] = "set" if config.demos.dataset else None
+    return fixed
+
+
+def _differing(name: str, saved: Section, now: Section) -> list[str]:
+    before = flatten(saved, f"{name}.")
+    after = flatten(now, f"{name}.")
+    keys = sorted(key for key in before.keys() | after.keys() if before.get(key, ...) != after.get(key, ...))
+    return [f"{key}={after.get(key)}" for key in keys if key != f"{name}._target_"]
+
+
+def _optimization(trainer: L.Trainer, agent: L.LightningModule) -> tuple[list[Optimizer], list[Section]]:
+    """The optimizers and the schedulers' states, from any of the forms that `configure_optimizers` may give."""
+    agent.trainer = trainer
+    optimizers: list[Optimizer] = []
+    schedulers: list[LRScheduler] = []
+    configured = agent.configure_optimizers()
+    apply_to_collection(configured, Optimizer, optimizers.append)
+    apply_to_collection(configured, LRScheduler, schedulers.append)
+    return optimizers, [scheduler.state_dict() for scheduler in schedulers]
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+    if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first.cpu(), second.cpu())
+    return callable(first) or bool(np.array_equal(first, second))
+
+
+def _refuse(setting: str, reason: str) -> NoReturn:
+    raise SettingError(
+        f"cannot resume with {setting}: {reason}. Leave it as it was, or start a new run with weights=<checkpoint>"
+    )

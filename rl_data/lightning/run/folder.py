@@ -1,0 +1,90 @@
+"""A run's folder: who may write it, and what becomes of the run that was there before."""
+
+import itertools
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rl_data.lightning.locks import sole_writer
+from rl_data.settings import SettingError
+
+EARLIER = "earlier-runs"
+_SUMMARIES = ("metrics.csv", "config.yaml", "result.json", "curve.png")
+_REPLACED = (*_SUMMARIES, "checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml")
+_STEPS = "buffer/steps-*.bin"
+_OTHERS = ("checkpoints/epoch=*.ckpt", "checkpoints/last-v*.ckpt", "tensorboard/events.*", "tensorboard/hparams.yaml")
+
+
+def folder_of(checkpoint: Path) -> Path | None:
+    """The run folder that a checkpoint lies in, if it does."""
+    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else None
+
+
+class RunFolder:
+    """The files of a run. `source` is the checkpoint that it goes on from."""
+
+    def __init__(self, path: Path, source: Path | None = None) -> None:
+        self.path = path.resolve()
+        self.source = source
+        self.last = self.path / "checkpoints/last.ckpt"
+        self.best = self.path / "checkpoints/best.ckpt"
+        self.result = self.path / "result.json"
+        self._found: list[Path] = []
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Be the only process that writes here. Nothing in the folder changes until `make_room`."""
+        with sole_writer(self.path, self.path / ".run.lock", "choose another hydra.run.dir"):
+            if self._holds_run():
+                self._found = self._matching(*_REPLACED, _STEPS, *_OTHERS)  # Now, before this run adds its own.
+            elif foreign := self._matching(*_SUMMARIES):
+                raise SettingError(
+                    f"the run would overwrite {foreign[0]}, which no run wrote: move it, or choose another "
+                    "hydra.run.dir"
+                )
+            yield
+
+    def make_room(self, env_steps: int, updates: int) -> None:
+        """Set aside what a run that starts from these counts would destroy, and say where."""
+        if self.source is None or self.path not in (folder_of(self.source), self.source.parent):
+            self._set_aside(self._found, [], "The earlier run in this folder")
+        elif self.source != self.last or self._finished_beyond(env_steps, updates):
+            replaced = [file for file in self._matching(*_REPLACED) if file != self.source]
+            self._set_aside(replaced, self._matching(_STEPS), "The run's state from after this checkpoint")
+        self.result.unlink(missing_ok=True)  # It marks a finished run.
+
+    def _holds_run(self) -> bool:
+        if self.last.is_file() or self.best.is_file():
+            return True
+        if not (self.path / "metrics.csv").is_file():
+            return False
+        with (self.path / "metrics.csv").open(encoding="utf-8-sig", errors="replace") as file:
+            return file.readline().startswith("env_steps,updates")
+
+    def _finished_beyond(self, env_steps: int, updates: int) -> bool:
+        try:
+            result = json.loads(self.result.read_bytes())
+            return (result["env_steps"], result["updates"]) > (env_steps, updates)
+        except (FileNotFoundError, ValueError, KeyError):
+            return False
+
+    def _matching(self, *patterns: str) -> list[Path]:
+        return [file for pattern in patterns for file in sorted(self.path.glob(pattern))]
+
+    def _set_aside(self, moved: list[Path], copied: list[Path], what: str) -> None:
+        if not moved:
+            return
+        places = (self.path / EARLIER / str(number) for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        # Copies first: a full disk then stops the run before anything has moved.
+        for file in [*copied, *moved]:
+            target = aside / file.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if file in copied:
+                shutil.copyfile(file, target)
+            else:
+                shutil.move(file, target)
+        print(f"{what} was moved to {aside}", file=sys.stderr)

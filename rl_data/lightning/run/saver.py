@@ -1,0 +1,216 @@
+"""The run's checkpoints and its result."""
+
+import math
+import shutil
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from rl_data import nest
+from rl_data.collect import spaces
+from rl_data.formats import FORMAT_VERSION
+from rl_data.lightning import checkpoint
+from rl_data.lightning.run.folder import RunFolder, folder_of
+from rl_data.lightning.run.logger import RunLogger
+from rl_data.lightning.run.signals import Signals, Stopped
+from rl_data.lightning.run.table import Row, read_metrics
+from rl_data.protocols import State
+from rl_data.settings import RunError, SettingError
+
+if TYPE_CHECKING:
+    from rl_data.datamodule import RLDataModule
+
+RUN_KEY = "rl_data_run"
+SAVING_SHARE = 0.05  # Periodic saves take at most about this share of a run's time, however large the buffer.
+
+
+@dataclass
+class Saving:
+    """When to save: after `seconds`, and `every` so many steps; whether with the `buffer`; and a stop's `grace`."""
+
+    seconds: float
+    every: int
+    buffer: bool
+    grace: float
+
+
+class Saver(Callback):
+    """Saves `last.ckpt` and `best.ckpt`. All ranks agree between rounds whether to save or stop.
+
+    Args:
+        data: the run's DataModule.
+        folder: where to save. It is left alone until the run has passed every check.
+        saving: when to save.
+        record: goes into each checkpoint under `RUN_KEY`. It has the run's `id`, `seconds` and `best_return` so far.
+        logger: the Trainer's.
+        texts: files that describe the run, by their path in the folder.
+    """
+
+    def __init__(
+        self,
+        data: "RLDataModule",
+        folder: RunFolder,
+        saving: Saving,
+        record: State,
+        logger: RunLogger,
+        texts: Mapping[str, str],
+    ) -> None:
+        self.data = data
+        self.folder = folder
+        self.saving = saving
+        self.record = record
+        self.logger = logger
+        self.texts = texts
+        self.signals = Signals(saving.grace)
+        self.best_return = -math.inf
+        self.result: dict[str, float] = {}
+        self.began = time.perf_counter()
+        self.moved_in = False
+        self.in_own_save = False
+        self.first_save_due = folder.source is None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start to watch the run."""
+        self.trainer = trainer
+        self.saved_at = self.data.rounds.schedule.clock
+        self.seen_evaluations = self.data.metrics.evaluations
+        self.next_save = time.perf_counter() + self.saving.seconds
+        if trainer.is_global_zero:
+            self.logger.start(self.data, self._move_in)
+        if self.folder.source:  # A resume has passed its checks. A new run has more to pass in its first steps.
+            self._move_in()
+        self.best_return = self.data.ranks.gather(self.best_return)[0]
+        self.data.rounds.listeners.append(self._between_batches)
+        self.signals.listen()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save, then evaluate the final weights."""
+        seconds = self._seconds()
+        self._keep_best()
+        self._save_last()
+        self.signals.stop_listening()
+        score = self.data.evaluate(pl_module, final=True)
+        self._offer_best(score)
+        self.logger.log_metrics({"eval/final_return": score})
+        self.result = {
+            "env_steps": self.data.env_steps,
+            "updates": self.data.updates_done,
+            "eval_return": score,
+            "best_eval_return": self.best_return,
+            "seconds": seconds,
+        }
+
+    def annotate(self, saved: State) -> None:
+        """Add what `resume=`, `eval` and `load_agent` need to rebuild the run. The file is written next."""
+        self._move_in()
+        self.signals.writing = self.in_own_save
+        both_spaces = [spaces.to_plain(self.data.observation_space), spaces.to_plain(self.data.action_space)]
+        saved[RUN_KEY] = {
+            **self.record,
+            "seconds": self._seconds(),
+            "best_return": self.best_return,
+            "spaces": nest.pack(both_spaces),
+            "format": FORMAT_VERSION,
+        }
+
+    def _between_batches(self) -> None:
+        data = self.data
+        batches_left = data.rounds.position.batches_left
+        if batches_left or data.env_steps:
+            self._move_in()
+        if batches_left and data.ranks.count > 1:
+            return
+        self._keep_best()
+        stop, overdue = data.ranks.largest(self.signals.received, time.perf_counter() > self.next_save)
+        every = self.saving.every
+        on_count = every and data.rounds.schedule.clock // every > self.saved_at // every
+        first = self.first_save_due and data.updates_done  # What cannot be saved shows now, and not at the end.
+        if stop or overdue or on_count or first:
+            self._save_last()
+        if stop:
+            raise Stopped(stop)
+
+    def _seconds(self) -> float:
+        return float(self.record["seconds"]) + time.perf_counter() - self.began
+
+    def _move_in(self) -> None:
+        """Take over the folder, with the metrics and the best weights that a resumed run has had so far."""
+        if self.moved_in or not self.trainer.is_global_zero:
+            return
+        self.moved_in = True
+        source = self.folder.source
+        earlier = folder_of(source) if source else None
+        rows = self._rows_so_far(earlier) if earlier else []
+        best = earlier / "checkpoints/best.ckpt" if earlier else None
+        carried = self.folder.best.with_name(".best.ckpt.carried")
+        carries = best is not None and self._inherits(best)
+        if best and carries:
+            carried.parent.mkdir(exist_ok=True)
+            shutil.copyfile(best, carried)
+        self.folder.make_room(self.data.env_steps, self.data.updates_done)
+        if carries:
+            carried.replace(self.folder.best)
+        self.logger.open(rows, self.data.rounds.schedule.clock + 1 if source else None)
+        for name, text in self.texts.items():
+            file = self.folder.path / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text, encoding="utf-8")
+
+    def _rows_so_far(self, earlier: Path) -> list[Row]:
+        rows = read_metrics(earlier) if (earlier / "metrics.csv").is_file() else []
+        reached = self.data.env_steps, self.data.updates_done
+        return [row for row in rows if (row.get("env_steps", math.inf), row.get("updates", 0)) <= reached]
+
+    def _inherits(self, best: Path) -> bool:
+        """Whether these weights are this run's best so far. If so, their score is the one to beat."""
+        if not best.is_file():
+            return False
+        try:
+            run = checkpoint.read(best, ["state_dict", RUN_KEY]).get(RUN_KEY, {})
+        except SettingError as error:
+            warnings.warn(f"The run goes on without its best weights so far: {error}", stacklevel=1)
+            return False
+        from_last = self.folder.source == best.with_name("last.ckpt")
+        if run.get("id") != self.record["id"] or not (from_last or run["best_return"] == self.record["best_return"]):
+            return False
+        self.best_return = run["best_return"]
+        return True
+
+    def _keep_best(self) -> None:
+        if self.data.metrics.evaluations != self.seen_evaluations:
+            self.seen_evaluations = self.data.metrics.evaluations
+            self._offer_best(self.data.metrics.latest["eval/return"])
+
+    def _offer_best(self, score: float) -> None:
+        if score >= self.best_return:
+            self.best_return = score
+            self._save(self.folder.best, weights_only=True)
+
+    def _save_last(self) -> None:
+        started = time.perf_counter()
+        self._save(self.folder.last, weights_only=False)
+        ended = time.perf_counter()
+        self.saved_at = self.data.rounds.schedule.clock
+        self.first_save_due = self.first_save_due and not self.data.updates_done
+        self.signals.save_seconds = ended - started
+        self.next_save = ended + max(self.saving.seconds, (ended - started) / SAVING_SHARE)
+
+    def _save(self, path: Path, weights_only: bool) -> None:
+        if not all(torch.isfinite(parameter).all() for parameter in self.trainer.lightning_module.parameters()):
+            raise RunError("the weights are NaN or infinite. The run stops, and no checkpoint is replaced")
+        self.data.save_buffer = self.saving.buffer and not weights_only  # Or ranks would send theirs.
+        self.in_own_save = True
+        try:
+            self.trainer.save_checkpoint(path, weights_only=weights_only)
+        except OSError as error:
+            raise RunError(str(error)) from error
+        finally:
+            self.data.save_buffer = self.saving.buffer
+            self.in_own_save = False
+            self.signals.writing = False

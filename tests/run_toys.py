@@ -1,0 +1,133 @@
+"""What users bring to a run: agents, environments and callbacks with the habits that checkpoints must survive."""
+
+import ctypes
+import time
+from collections import defaultdict, deque
+from pathlib import Path
+
+import gymnasium as gym
+import lightning as L
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+
+
+class Habitual(L.LightningModule):
+    """Calls plain `save_hyperparameters()`, with the spaces as arguments."""
+
+    def __init__(
+        self, observation_space, action_space, lr=0.01, start=0.0, decay=None, optimizer=torch.optim.Adam, extra=None
+    ):
+        super().__init__()
+        self.save_hyperparameters()
+        self.q = torch.nn.Linear(observation_space.shape[0], int(action_space.n))
+        self.register_buffer("level", torch.tensor(float(start)))
+
+    def act(self, obs, state, explore):
+        return self.q(obs).argmax(-1)
+
+    def training_step(self, batch, batch_idx):
+        return (self.q(batch.obs).sum(-1) - batch.returns).square().mean()
+
+    def configure_optimizers(self):
+        optimizer = self.hparams.optimizer(self.parameters(), lr=self.hparams.lr)
+        if self.hparams.decay is None:
+            return optimizer
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, self.hparams.decay)]
+
+
+def make_env(name="CartPole-v1"):
+    return gym.make(name)
+
+
+class Hangs(gym.Wrapper):
+    """Never returns from a step once the file `hang` exists. It waits in native code, where no signal handler runs."""
+
+    def step(self, action):
+        if Path("hang").exists():
+            Path("hanging").touch()
+            library, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            library.pthread_mutex_lock(mutex)
+            library.pthread_mutex_lock(mutex)
+        return super().step(action)
+
+
+class Waits(L.Callback):
+    """Holds the run at its first batch while the file `wait` exists."""
+
+    def on_train_batch_start(self, trainer, agent, batch, batch_idx):
+        while Path("wait").exists():
+            Path("waiting").touch()
+            time.sleep(0.05)
+
+
+class Keeps(L.Callback):
+    """Saves `state`, and keeps what it is given back."""
+
+    def __init__(self, state=None):
+        self.state, self.loaded = state, None
+
+    def state_dict(self):
+        return {"state": self.state}
+
+    def load_state_dict(self, saved):
+        self.loaded = saved["state"]
+
+
+def everyday_values():
+    config = OmegaConf.create({"sizes": [1, 2], "first": "${sizes.0}"})
+    return {
+        "array": np.arange(3, dtype=np.float32),
+        "scalar": np.float64(0.5),
+        "path": Path("a/b"),
+        "config": config,
+        "recent": deque([np.int64(1), 2], maxlen=5),
+        "counts": defaultdict(list, a=[1]),
+        "empty": b"",
+    }
+
+
+class KeepsEverydayValues(Keeps):
+    def __init__(self):
+        super().__init__(everyday_values())
+
+
+class Opaque:
+    """Leaves the folder `unpickled` if it is unpickled."""
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def __reduce__(self):
+        return _mark, ()
+
+
+def _mark():
+    Path("unpickled").mkdir(exist_ok=True)
+
+
+class KeepsAnObject(Keeps):
+    def __init__(self):
+        super().__init__(Opaque())
+
+
+class LogsOddly(L.Callback):
+    def on_train_batch_end(self, trainer, agent, outputs, batch, batch_idx):
+        trainer.logger.log_metrics({"mine": torch.tensor(0.5), "=1+1": np.float32(2)})
+
+
+class SavesEarly(L.Callback):
+    def on_train_batch_end(self, trainer, agent, outputs, batch, batch_idx):
+        if (
+            trainer.datamodule.updates_done == 2
+            and not Path(trainer.default_root_dir, "checkpoints/early.ckpt").exists()
+        ):
+            trainer.save_checkpoint(Path(trainer.default_root_dir, "checkpoints/early.ckpt"))
+
+
+class NotesLeaving(L.Callback):
+    """Leaves a file when this rank destroys its process group."""
+
+    def on_train_start(self, trainer, agent):
+        destroy, note = torch.distributed.destroy_process_group, Path(f"left{trainer.global_rank}")
+        torch.distributed.destroy_process_group = lambda: (destroy(), note.touch())

@@ -1,0 +1,204 @@
+"""What a saved config may build, and what a resume does with each typed setting."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from commands import SHORT, TINY, Command, checkpoint, contents, metrics, refused, result, train
+
+from rl_data import load_agent
+
+OWN_AGENT = "agent._target_=run_toys.Habitual", "~agent.hidden"
+MAKES_X = {"_target_": "os.makedirs", "name": "x"}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        train("run", *TINY, "callbacks=early_stopping", "eval.every=32")
+    return folder / "run"
+
+
+@pytest.fixture
+def run(finished):
+    return shutil.copytree(finished, "run")
+
+
+def edit(run, settings=None, **record):
+    """Write `edited.ckpt`: the run's last checkpoint, with these dotted `settings` in its config."""
+    saved = checkpoint(run)
+    saved["rl_data_run"] |= record
+    for key, value in (settings or {}).items():
+        *path, name = key.split(".")
+        section = saved["rl_data_run"]["config"]
+        for part in path:
+            section = section[part]
+        section[name] = value
+    torch.save(saved, "edited.ckpt")
+
+
+def test_a_saved_config_calls_no_function_of_the_standard_library(run):
+    edit(run, {"agent.lr": MAKES_X})
+    for arguments in (["resume=edited.ckpt"], ["eval", "edited.ckpt"], [*SHORT, *TINY, "weights=edited.ckpt"]):
+        assert "agent.lr._target_=os.makedirs" in refused(*arguments)
+    with pytest.raises(ValueError, match="trust=True"):
+        load_agent("edited.ckpt")
+    assert not Path("x").exists()
+
+
+MISPLACED = {
+    "in a list": {"agent.hidden": [MAKES_X]},
+    "under another module's name": {"agent.lr": {**MAKES_X, "_target_": "toys.os.makedirs"}},
+    "a partial": {"agent.lr": {**MAKES_X, "_partial_": True}},
+    "a lookup": {"agent.lr": {"_target_": "hydra.utils.get_method", "path": "os.makedirs"}},
+    "a function of a framework": {"agent.lr": {"_target_": "torch.save", "obj": 1, "f": "x"}},
+    "an unrelated package": {"agent.lr": {"_target_": "filelock.FileLock", "lock_file": "x"}},
+    "a package's function": {"agent.lr": {"_target_": "numpy.save", "file": "x", "arr": 1}},
+    "another kind": {"agent": {"_target_": "lightning.pytorch.loggers.CSVLogger", "save_dir": "x"}},
+    "a user's class of another kind": {"agent": {"_target_": "toys.Counting"}},
+    "an interpolation": {"agent.lr": "${oc.env:HOME}"},
+    "an import": {"agent._target_": "this.Agent"},
+    "an id's module": {"env.id": "this:CartPole-v1"},
+    "the environment": {"env._target_": "os.makedirs", "env.kwargs": {"name": "x"}},
+    "its arguments": {"env.kwargs": {"render_mode": MAKES_X}},
+    "a wrapper": {"env.wrappers": ["builtins.print"]},
+    "a callback": {"callbacks": {"own": MAKES_X}},
+    "the logger": {"logger": MAKES_X},
+    "the trainer": {"trainer.profiler": MAKES_X},
+}
+
+
+@pytest.mark.parametrize("settings", MISPLACED.values(), ids=MISPLACED)
+def test_each_place_takes_only_its_kind(run, settings):
+    edit(run, settings)
+    with pytest.raises(ValueError, match="the saved config has"):
+        load_agent("edited.ckpt")
+    assert not list(Path().glob("x*")) and "this" not in sys.modules
+
+
+@pytest.mark.slow
+def test_saved_overrides_and_folders_do_not_steer_hydra(run):
+    edit(run, overrides=["+hydra.callbacks.own._target_=os.makedirs", "+hydra.callbacks.own.name=x"])
+    assert "no run saves" in refused("resume=edited.ckpt")
+    edit(run, config_dir=str(Path("run/code").resolve()))
+    shutil.move("edited.ckpt", "run/checkpoints/edited.ckpt")
+    assert "may hold code" in refused("resume=run/checkpoints/edited.ckpt")
+    edit(run, {"callbacks.own": {"_target_": "toys.Counting"}})
+    assert "is not a callback" in refused("resume=edited.ckpt")
+    edit(run, overrides=["++agent.lr=${oc.env:NOT_SET_ANYWHERE}", "trust=true"])
+    Command("resume=edited.ckpt", "total_steps=80", "hydra.run.dir=other").wait()
+    config = yaml.safe_load(Path("other/config.yaml").read_text())
+    assert (config["agent"]["lr"], config["trust"]) == (1e-3, False)
+    assert not Path("x").exists()
+
+
+@pytest.mark.slow
+def test_trust_lifts_the_limits(run):
+    edit(run, {"agent.lr": {"_target_": "math.sqrt", "_args_": [0.25]}})
+    assert load_agent("edited.ckpt", trust=True).lr == 0.5
+    assert "mean return" in Command("eval", "edited.ckpt", "--trust", "--episodes", "1").wait()
+    Command("resume=edited.ckpt", "trust=true", "total_steps=80", "hydra.run.dir=other").wait()
+    assert "math.sqrt" in refused("resume=other")
+
+
+def test_an_installed_package_of_the_users_needs_no_trust(run, monkeypatch):
+    for name, text in {"lab": "from run_toys import *\nimport lightning\n", "tools": "open('x', 'w')\n"}.items():
+        Path(f"site-packages/{name}").mkdir(parents=True)
+        Path(f"site-packages/{name}/__init__.py").write_text(text)
+    Path("site-packages/lab/agents.py").write_text(
+        "from rl_data.agents import DQN\n\n"
+        "def make(observation_space, action_space, **options):\n"
+        "    return DQN(observation_space, action_space, **options)\n"
+    )
+    monkeypatch.syspath_prepend(Path("site-packages").resolve())
+    edit(run, {"agent._target_": "lab.agents.make"})
+    assert type(load_agent("edited.ckpt")).__name__ == "DQN"
+    edit(run, {"agent._target_": "tools.Agent"})
+    with pytest.raises(ValueError, match="unrelated package"):
+        load_agent("edited.ckpt")
+    assert not Path("x").exists()
+
+
+def test_a_users_own_parts_open_everywhere():
+    optimizer = "agent.optimizer={_target_:torch.optim.SGD,_partial_:true}"
+    parts = "env._target_=run_toys.make_env", "callbacks.own._target_=run_toys.KeepsEverydayValues"
+    assert "trust" not in train("run", *TINY, *OWN_AGENT, optimizer, *parts)
+    Command("resume=run", "total_steps=80", "agent.lr=0.125").wait()
+    saved = torch.load("run/checkpoints/last.ckpt", weights_only=False)
+    assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == 0.125
+    assert "mean return" in Command("eval", "run", "--episodes", "1").wait()
+    assert load_agent("run").hparams.lr in (1e-3, 0.125)
+    Command("trainer.accelerator=cpu", "eval.episodes=1", *TINY, OWN_AGENT[0], "weights=run").wait()
+
+
+@pytest.mark.slow
+def test_state_that_could_run_code_stops_the_run_at_its_start():
+    arguments = *TINY, "callbacks.own._target_=run_toys.KeepsAnObject", "total_steps=160", "checkpoint.seconds=1e9"
+    assert "run_toys._mark in callbacks" in train("run", *arguments, code=1)
+    assert int(metrics("run")[-1]["env_steps"]) < 64 and not Path("unpickled").exists()
+    assert load_agent("run") is not None
+    Command("resume=run", "trust=true").wait()
+    assert result("run")["env_steps"] == 160
+
+
+REFUSED = {
+    "seed=1": "seed is 1, but the checkpoint has 0",
+    "warmup_steps=100": "warmup_steps is 100",
+    "total_steps=16": "the run has taken 64 steps",
+    "buffer.seed=3": "buffer.seed is 3",
+    "buffer.capacity=600": "buffer.capacity is 600",
+    "transforms=normalize_reward": "transforms is",
+    "estimator._target_=run_toys.make_env": "estimator",
+    "experiment=dqn_cartpole": "experiment is dqn_cartpole",
+    "trainer.max_epochs=0": "cannot resume",
+    "weights=run": "exclude each other",
+}
+
+
+@pytest.mark.parametrize(
+    "setting", [pytest.param(setting, marks=[] if setting == "seed=1" else pytest.mark.slow) for setting in REFUSED]
+)
+def test_a_setting_that_cannot_apply_is_refused(run, setting):
+    before = contents(run)
+    assert REFUSED[setting] in refused("resume=run", setting)
+    assert contents(run) == before
+
+
+def test_typed_settings_apply(run):
+    patience = "callbacks.early_stopping.patience=50"
+    Command("resume=run", "total_steps=96", "gamma=0.5", "estimator=td_lambda", "updates=3", patience).wait()
+    saved = checkpoint(run)
+    assert [state["patience"] for state in saved["callbacks"].values() if "patience" in state] == [50]
+    assert saved["rl_data_run"]["config"]["estimator"]["gamma"] == 0.5 and result(run)["updates"] == 4 + 2 * 3
+
+
+@pytest.mark.slow
+def test_a_users_agent_is_not_overruled_by_its_saved_state():
+    train("run", *TINY, *OWN_AGENT, "agent.decay=0.9", "agent.optimizer={_target_:torch.optim.SGD,_partial_:true}")
+    assert "first value of level" in refused("resume=run", "agent.start=2")
+    assert "schedule" in refused("resume=run", "agent.lr=0.5")
+    assert "the optimizer" in refused("resume=run", "agent.optimizer._target_=torch.optim.Adam")
+
+
+@pytest.mark.slow
+def test_demonstration_settings_apply_or_are_refused(monkeypatch, tmp_path):
+    pytest.importorskip("minari")
+    from examples import record_demonstrations
+
+    for name, episodes in (("two", 2), ("one", 1)):
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / name))
+        record_demonstrations.main(episodes=episodes)
+    dataset = f"demos.dataset={tmp_path}/{{}}/mountaincar/scripted-v0"
+    train("run", "experiment=dqfd_mountaincar", dataset.format("two"), "demos.updates=2", "total_steps=64")
+    assert "other demonstrations" in refused("resume=run", dataset.format("one"))
+    assert "past that point" in refused("resume=run", "demos.updates=5")
+    shutil.move("two", "moved")
+    Command("resume=run", dataset.format("moved"), "total_steps=128", "demos.share=0.1", "agent.adam_eps=0.01").wait()
+    saved = checkpoint("run")
+    assert saved["optimizer_states"][0]["param_groups"][0]["eps"] == 0.01
+    assert saved["RLDataModule"]["ranks"][0]["buffer"]["demo"][0] == 0.1
