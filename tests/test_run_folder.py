@@ -78,6 +78,11 @@ def test_a_resume_elsewhere_leaves_its_source_alone():
         Command("resume=run", "total_steps=128", "hydra.run.dir=branch").wait()
         assert contents("run") == before
     assert_same_weights("branch", "branch/earlier-runs/1")
+    shutil.copy("run/checkpoints/last.ckpt", "copy.ckpt")  # Its steps stay in the folder that it goes on in.
+    Command("resume=copy.ckpt", "total_steps=128", "hydra.run.dir=run").wait()
+    assert_same_weights("branch", "run")
+    for folder in ("run", "run/earlier-runs/1"):
+        assert "Warning" not in Command(f"resume={folder}", "total_steps=144").wait()
 
 
 @pytest.mark.slow

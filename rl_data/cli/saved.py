@@ -57,7 +57,10 @@ def read_run(path: Path, default: str, trust: bool) -> tuple[Path, State]:
         raise SettingError(
             f"{path} is not a checkpoint of an rl-data run: try loading its weights alone, weights={path}"
         )
-    check_version(saved[RUN_KEY]["format"])
+    run = saved[RUN_KEY]
+    check_version(run["format"])
+    if run["format"] == 1 and run["config"]["env"].get("autoreset") == "next_step":
+        run["config"]["env"]["autoreset"] = None  # It was the default then, and declared nothing.
     return path, saved
 
 

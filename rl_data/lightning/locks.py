@@ -23,3 +23,14 @@ def sole_writer(of: Path, lock_file: Path, way_out: str) -> Iterator[None]:
     finally:
         lock_file.unlink(missing_ok=True)
         lock.release()
+
+
+def is_held(lock_file: Path) -> bool:
+    """Whether a live process, this one included, holds the lock."""
+    if not lock_file.exists():
+        return False
+    try:
+        with FileLock(lock_file, blocking=False):
+            return False
+    except Timeout:
+        return True

@@ -8,14 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rl_data.lightning.locks import sole_writer
+from rl_data.lightning.locks import is_held, sole_writer
 from rl_data.settings import SettingError
 
 EARLIER = "earlier-runs"
 _SUMMARIES = ("metrics.csv", "config.yaml", "result.json", "curve.png")
 _REPLACED = (*_SUMMARIES, "checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml")
 _STEPS = "buffer/steps-*.bin"
-_OTHERS = ("checkpoints/epoch=*.ckpt", "checkpoints/last-v*.ckpt", "tensorboard/events.*", "tensorboard/hparams.yaml")
+_OTHERS = (
+    "buffer/steps-*.lock",
+    "checkpoints/epoch=*.ckpt",
+    "checkpoints/last-v*.ckpt",
+    "tensorboard/events.*",
+    "tensorboard/hparams.yaml",
+)
 
 
 def folder_of(checkpoint: Path) -> Path | None:
@@ -50,7 +56,11 @@ class RunFolder:
     def make_room(self, env_steps: int, updates: int) -> None:
         """Set aside what a run that starts from these counts would destroy, and say where."""
         if self.source is None or self.path not in (folder_of(self.source), self.source.parent):
-            self._set_aside(self._found, [], "The earlier run in this folder")
+            # A checkpoint that lies elsewhere may still name steps in this folder.
+            in_use = [file for file in self._found if file.suffix == ".bin" and is_held(file.with_suffix(".lock"))]
+            left = {*in_use, *(file.with_suffix(".lock") for file in in_use)}
+            moved = [file for file in self._found if file not in left and file.exists()]
+            self._set_aside(moved, in_use, "The earlier run in this folder")
         elif self.source != self.last or self._finished_beyond(env_steps, updates):
             replaced = [file for file in self._matching(*_REPLACED) if file != self.source]
             self._set_aside(replaced, self._matching(_STEPS), "The run's state from after this checkpoint")
