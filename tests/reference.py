@@ -1,5 +1,6 @@
 """A slow, obvious model of a buffer: Python lists of whole steps. It shares no code with the package."""
 
+import multiprocessing
 from dataclasses import dataclass
 
 import numpy as np
@@ -138,6 +139,14 @@ def feed(buffer, rewards, terminated=(), truncated=(), start=0, **extras):
         action = given.pop("action", [i])
         buffer.add(obs, action, [reward], obs + 1, [i in terminated], [i in truncated], **given)
     return buffer
+
+
+def in_another_process(function):
+    """The exit code of a fork that calls `function`."""
+    process = multiprocessing.get_context("fork").Process(target=function)
+    process.start()
+    process.join()
+    return process.exitcode
 
 
 def row_at(batch, obs):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -12,12 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from reference import STORAGES, World, feed
+from reference import STORAGES, World, feed, in_another_process
 
 from rl_data import MonteCarlo, NStep, NStepBuffer, Prioritized, RolloutBuffer, SequenceBuffer
 
 CPU = torch.device("cpu")
-FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("error:Dropped")
 
 
@@ -56,13 +54,6 @@ def go_on(buffer):
     assert rewards(buffer) == list(range(10, 30))
     assert rewards(feed(buffer, range(100, 115), start=30)) == [*range(25, 30), *range(100, 115)]
     return buffer
-
-
-def in_another_process(function):
-    process = FORK.Process(target=function)
-    process.start()
-    process.join()
-    return process.exitcode
 
 
 @pytest.mark.parametrize("directory", [None, "shared"])

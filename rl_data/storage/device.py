@@ -107,7 +107,7 @@ def write(
     terminated, truncated, reward = (field.conform(value, rows) for field, value in (*pairs[:2], pairs[-1]))
     signals = b"".join(array.tobytes() for array in (terminated, truncated, differs, reward))
     lanes = targets[active]
-    slots = index.next_slots(lanes)
+    slots = index.next_slots(targets)
     plan = np.array([[kernels.STEP, 0, 0, 3 * rows]])
     fault = kernels.write(
         signals, plan, targets, _NO_BYTES, index.marks, index.cursor, _NO_BYTES, index.free, _NO_BYTES, frames

@@ -86,10 +86,13 @@ class Index:
         """One more than the highest link of any slot."""
         return int((self.marks[:, FLAGS] >> LINK_SHIFT).max())
 
-    def next_slots(self, lanes: np.ndarray) -> np.ndarray:
-        """`[N]`: where a step for each of `lanes` will go. A single lane may take several steps at once."""
-        later = np.arange(len(lanes)) if self.lanes == 1 else 0
-        slots: np.ndarray = lanes * self.size + (self.cursor[COUNT, lanes] + later) % self.size
+    def next_slots(self, targets: np.ndarray) -> np.ndarray:
+        """Where a write to the lanes `targets` puts the rows that it takes. A single lane may take several steps."""
+        slots: np.ndarray = self.all_lanes * self.size + self.cursor[COUNT] % self.size
+        if targets is self.all_lanes:
+            return slots
+        lanes = targets[targets >= 0]
+        slots = slots[lanes] if self.lanes > 1 else (slots + np.arange(len(lanes))) % self.size
         return slots
 
     def open_steps(self) -> np.ndarray:

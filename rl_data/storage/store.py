@@ -164,7 +164,7 @@ class Store:
         if joined is None:
             joined, plan = self._conformed(values, len(targets))
         if isinstance(payload, MappedPayload):
-            payload.will_write(index.next_slots(targets[targets >= 0]))
+            payload.will_write(index.next_slots(targets))
         return kernels.write(
             joined,
             plan,

@@ -1,0 +1,93 @@
+"""`storage=device` on the simulated accelerator. Importing that changes torch for good, so each test is a fork."""
+
+import functools
+import importlib
+import inspect
+import types
+import warnings
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from reference import World, feed, in_another_process
+
+from rl_data import NStep, NStepBuffer, Prioritized, SequenceBuffer, nest
+
+pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="a real accelerator does not survive a fork")
+EPISODE = {
+    "observations": np.array([[-3.0], [-2.0], [-1.0]]),
+    "actions": [7, 8],
+    "rewards": [1, 1],
+    "terminations": [False] * 2,
+    "truncations": [False] * 2,
+}
+
+
+def simulated(test):
+    @functools.wraps(test)
+    def forked():
+        assert in_another_process(lambda: test(importlib.import_module("simulated_device"))) == 0
+
+    forked.__signature__ = inspect.Signature()  # Or pytest would take `sim` for a fixture.
+    return forked
+
+
+@simulated
+def test_without_float64_the_rows_are_those_of_the_host(sim):
+    sim.allow_float64(False)
+    warnings.simplefilter("ignore")
+
+    def make(**storage):
+        return SequenceBuffer(40, 3, 1, sampler=Prioritized(), seed=0, **storage)
+
+    worlds = [World(make(**storage), 2, 0, state=True) for storage in ({}, {"storage": "device", "device": sim.DEVICE})]
+    for world in worlds:
+        world.fresh = lambda rng=world.rng: rng.random((1, 2))  # float64, like the states
+    for turn in range(4):
+        host, device = (world.run(9).buffer.sample(16, NStep(3, 0.9)) for world in worlds)
+        assert (device.obs.device, device.obs.dtype, host.obs.dtype) == (sim.DEVICE, torch.float32, torch.float64)
+        torch.testing.assert_close(vars(device.to("cpu")), vars(host), check_dtype=False, rtol=1e-5, atol=1e-5)
+        for world in worlds:
+            world.buffer.update_priorities(host.index, host.action[1] % 7)
+        if turn < 2:  # First its own state, then the host's.
+            worlds[1].buffer.load_state_dict(worlds[1 - turn].buffer.state_dict())
+
+
+@simulated
+def test_a_large_float32_tree_reaches_rare_rows(sim):
+    from rl_data.storage.tree import DeviceTree
+
+    sim.allow_float64(False)
+    tree = DeviceTree(100_000, sim.DEVICE)
+    tree.load_state_dict({"slots": np.array([0, 99_998, 99_999]), "masses": np.array([2.0**24, 2.0, 6.0])})
+    # Only eight float32 fractions lie in the last two leaves, where 4,000 are drawn.
+    slots = nest.to_numpy(tree.find(1 - np.random.default_rng(0).random(4000) * 7 / 2**24)[0])
+    assert (slots == 99_998).mean() == pytest.approx(0.25, abs=0.03) and (slots >= 99_998).all()
+
+
+@simulated
+def test_demonstrations_wait_in_ram_for_the_runs_device(sim):
+    buffers = [NStepBuffer(8, Prioritized(), storage="device") for _ in range(3)]
+    for buffer in buffers:
+        buffer.add_demonstrations([EPISODE])
+        buffer.check_demonstrations(np.empty((0, 1), np.float32), np.empty(0, np.int64))
+    buffers[0].attach(0, Path("buffer"), torch.device("cpu"))
+    assert feed(buffers[0], [0]).sample(4, NStep(1, 1)).obs.is_cpu and not sim.events
+    buffers[1].attach(0, Path("buffer"), sim.DEVICE)
+    for buffer in buffers[1:]:  # The last has no run, and takes the current accelerator.
+        batch = buffer.sample(20, NStep(2, 1))
+        assert batch.obs.device == sim.DEVICE and set(batch.to("cpu").returns.tolist()) == {1, 2}
+
+
+@simulated
+def test_room_is_checked_on_the_device_and_for_a_checkpoint(sim):
+    with pytest.raises(ValueError, match=r"buffer\.capacity=1,000,000,000 needs .* of memory on sim:0"):
+        feed(NStepBuffer(1e9, storage="device", device=sim.DEVICE), [0])
+    psutil.virtual_memory = lambda: types.SimpleNamespace(available=2000)
+    buffer = NStepBuffer(100, storage="device", device=sim.DEVICE)
+    with pytest.warns(UserWarning, match="no room to save it"):
+        feed(buffer, [0] * 100, wide=np.zeros((100, 50)))
+    with pytest.raises(ValueError, match=r"saving the buffer from sim:0 needs .* checkpoint\.buffer=false"):
+        buffer.state_dict()
