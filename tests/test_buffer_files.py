@@ -8,12 +8,15 @@ import shutil
 import signal
 from pathlib import Path
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES, World, feed, in_another_process
 
-from rl_data import MonteCarlo, NStep, NStepBuffer, Prioritized, RolloutBuffer, SequenceBuffer
+from rl_data import MonteCarlo, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer, SequenceBuffer
+from rl_data.agents import DQN
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("error:Dropped")
@@ -35,11 +38,18 @@ def save(buffer, folder):
 
 
 def finished_run(folder="run", **options):
-    save(feed(in_run(folder, **options), range(30)), folder)
+    save(fill(in_run(folder, **options), range(30)), folder)
+
+
+def fill(buffer, values, start=0):
+    """Rewards are kept in memory, so each value is the action too, which is kept in the file."""
+    return feed(buffer, values, start=start, action=values)
 
 
 def rewards(buffer):
-    return [reward for episode in buffer.episodes() for reward in episode["rewards"].tolist()]
+    episodes = list(buffer.episodes())
+    assert all(np.array_equal(episode["actions"], episode["rewards"]) for episode in episodes)
+    return [reward for episode in episodes for reward in episode["rewards"].tolist()]
 
 
 def contents(folder):
@@ -52,7 +62,7 @@ def files(folder):
 
 def go_on(buffer):
     assert rewards(buffer) == list(range(10, 30))
-    assert rewards(feed(buffer, range(100, 115), start=30)) == [*range(25, 30), *range(100, 115)]
+    assert rewards(fill(buffer, range(100, 115), start=30)) == [*range(25, 30), *range(100, 115)]
     return buffer
 
 
@@ -101,7 +111,7 @@ def test_a_memmap_checkpoint_resumes_in_any_storage(storage):
 
 
 def test_two_ranks_share_a_folder():
-    ranks = [feed(in_run("run"), [rank] * 5) for rank in range(2)]
+    ranks = [fill(in_run("run"), [rank] * 5) for rank in range(2)]
     states = [buffer.state_dict() for buffer in ranks]
     ranks = [in_run("run"), in_run("run")]
     for buffer, state in zip(ranks, states, strict=True):
@@ -112,13 +122,13 @@ def test_two_ranks_share_a_folder():
 def test_one_state_in_two_buffers():
     finished_run()
     first, second = in_run("run", resume="run"), in_run("run", resume="run")
-    feed(second, [-1] * 20)
+    fill(second, [-1] * 20)
     go_on(first)
     assert rewards(second) == [-1] * 20
 
 
 def test_a_buffer_reloads_its_own_file_and_leaves_no_other():
-    buffer = feed(in_run("run"), range(30))
+    buffer = fill(in_run("run"), range(30))
     buffer.load_state_dict(buffer.state_dict())
     copy.deepcopy(buffer)
     gc.collect()
@@ -127,7 +137,7 @@ def test_a_buffer_reloads_its_own_file_and_leaves_no_other():
 
 
 def test_a_second_process_is_refused_but_may_branch():
-    writer = feed(in_run("run"), range(30))
+    writer = fill(in_run("run"), range(30))
     save(writer, "run")
 
     def second():
@@ -141,11 +151,11 @@ def test_a_second_process_is_refused_but_may_branch():
 
 @pytest.mark.parametrize("directory", [None, "shared"])
 def test_a_forked_rank_takes_its_own_copy(directory):
-    buffer = feed(NStepBuffer(20, storage="memmap", directory=directory), range(30))
+    buffer = fill(NStepBuffer(20, storage="memmap", directory=directory), range(30))
 
     def rank():
         with pytest.raises(RuntimeError, match="forked process"):
-            feed(buffer, [0])
+            fill(buffer, [0])
         buffer.attach(0, Path("run/buffer"), CPU)
         go_on(buffer)
 
@@ -156,29 +166,63 @@ def test_a_forked_rank_takes_its_own_copy(directory):
 @pytest.mark.parametrize("later, kept", [(300, 700), (1500, 0)])
 def test_a_kill_after_the_ring_wrapped(later, kept):
     def killed():
-        buffer = feed(in_run("run", capacity=1000), range(1200))
+        buffer = fill(in_run("run", capacity=1000), range(1200))
         batch = buffer.sample(64, NStep(1, 1))
         buffer.update_priorities(batch.index, batch.returns)
         save(buffer, "run")
-        feed(buffer, [-1] * later, start=1200)
+        fill(buffer, [-1] * later, start=1200)
         os.kill(os.getpid(), signal.SIGKILL)
 
     assert in_another_process(killed) == -signal.SIGKILL
     with pytest.warns(UserWarning, match=f"Dropped {1000 - kept:,} steps") as caught:
         buffer = in_run("run", resume="run", capacity=1000)
     assert (len(caught), len(buffer), buffer.can_serve(1)) == (1, kept, bool(kept))
-    batch = feed(buffer, [1200], start=1200).sample(5000, NStep(1, 1))
+    batch = fill(buffer, [1200], start=1200).sample(5000, NStep(1, 1))
     assert batch.returns.min() >= 1200 - kept and batch.returns.max() == 1200
     assert torch.equal(batch.obs[:, 0], batch.returns) and torch.equal(batch.next_obs, batch.obs + 1)
+
+
+def fit(after_batch, checkpoint=None):
+    buffer = NStepBuffer(1000, Prioritized(), storage="memmap")
+    options = {"total_steps": 2400, "num_envs": 4, "collect_steps": 100, "updates": 4, "eval_episodes": 1}
+    data = RLDataModule("CartPole-v1", buffer, NStep(3, 0.9), **options)
+    callback = LambdaCallback(on_train_batch_end=lambda trainer, *_: after_batch(trainer, data))
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = L.Trainer(accelerator="cpu", max_epochs=-1, default_root_dir="run", callbacks=callback, **quiet)
+    trainer.fit(DQN(data.observation_space, data.action_space, hidden=[8]), datamodule=data, ckpt_path=checkpoint)
+    return data
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_though_a_kill_took_every_step():
+    def save_in_mid_round_and_die_later(trainer, data):
+        if data.updates_done == 6:
+            trainer.save_checkpoint("run/last.ckpt")
+        if data.env_steps >= 2000:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert in_another_process(lambda: fit(save_in_mid_round_and_die_later)) == -signal.SIGKILL
+    with pytest.warns(UserWarning) as caught:
+        data = fit(lambda *_: None, "run/last.ckpt")
+    assert sum("Dropped" in str(warning.message) for warning in caught) == 1
+    assert (data.env_steps, len(data.buffer), len(files("run"))) == (2400, 1000, 1)
+
+
+def test_buffers_that_format_1_pickled_whole_go_on():
+    """Each was pickled beside the batch that it served next, after four more steps."""
+    for pickled, expected in pickle.loads((Path(__file__).parent / "fixtures/format1_buffers.pickle").read_bytes()):
+        buffer = feed(pickle.loads(pickled), [1, 2, 3, 4], terminated=[3], start=12, state=[1.0] * 4)
+        batch = buffer.sample(16, MonteCarlo(0.5) if buffer.on_policy else NStep(2, 0.5))
+        torch.testing.assert_close({name: getattr(batch, name).numpy() for name in expected}, expected)
 
 
 @pytest.mark.parametrize("storage", [*STORAGES, {"storage": "memmap", "directory": "steps"}], ids=str)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))], ids=["deep", "pickle"])
 def test_a_copy_keeps_its_own_rows(storage, duplicate):
-    original = feed(NStepBuffer(8, Prioritized(), **storage), [1, 2])
+    original = fill(NStepBuffer(8, Prioritized(), **storage), [1, 2])
     twin = duplicate(original)
-    feed(original, [3], start=2)
-    feed(twin, [4, 5], start=2)
+    fill(original, [3], start=2)
+    fill(twin, [4, 5], start=2)
     saved = [copy.deepcopy(buffer.state_dict()) for buffer in (original, twin)]
     del original, twin
     for state, expected in zip(saved, ([1, 2, 3], [1, 2, 4, 5]), strict=True):
@@ -190,7 +234,7 @@ def test_a_copy_keeps_its_own_rows(storage, duplicate):
 @pytest.mark.parametrize("folder", ["run", "branch"])
 def test_damage_to_the_file_is_refused(folder):
     finished_run()
-    save(feed(in_run("run", resume="run"), [0], start=30), "run")  # Old checksums must survive a resume.
+    save(fill(in_run("run", resume="run"), [0], start=30), "run")  # Old checksums must survive a resume.
     [file] = files("run")
     data = bytearray(file.read_bytes())
     data[-30] ^= 1
@@ -267,7 +311,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(storage, damage, name):
     ids=["taken", "order", "targets"],
 )
 def test_a_damaged_round_is_refused(damage):
-    source, buffer = feed(RolloutBuffer(), range(6)), feed(RolloutBuffer(), [9])
+    source, buffer = fill(RolloutBuffer(), range(6)), fill(RolloutBuffer(), [9])
     source.sample(2, MonteCarlo(1))
     state = source.state_dict()
     damage(state)

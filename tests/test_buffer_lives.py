@@ -210,7 +210,14 @@ lives = {
     "frames": st.sampled_from([1, 3]),
     "ragged": st.booleans(),
 }
-quick = settings(max_examples=12)
+
+
+def for_lives(examples, **more):
+    """Calls the decorated function at once, for this many random lives."""
+    return lambda check: settings(max_examples=examples)(given(**lives, **more)(check))()
+
+
+few_then_many = pytest.mark.parametrize("examples", [5, pytest.param(30, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(autouse=True)
@@ -228,9 +235,14 @@ def live(life, events):
 
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
 @pytest.mark.parametrize("kind", ["nstep", "sequence"])
-@quick
-@given(**lives, prioritized=st.booleans(), spare=st.integers(0, 6), n=st.integers(1, 4), data=st.data())
-def test_the_life_of_a_replay_buffer(kind, storage, events, prioritized, spare, n, data, **world):
+@few_then_many
+def test_the_life_of_a_replay_buffer(kind, storage, examples):
+    @for_lives(examples, prioritized=st.booleans(), spare=st.integers(0, 6), n=st.integers(1, 4), data=st.data())
+    def check(**drawn):
+        live_as_replay(kind, storage, **drawn)
+
+
+def live_as_replay(kind, storage, events, prioritized, spare, n, data, **world):
     length, burn_in, stride = 1, 0, 1
     if kind == "sequence":
         length, burn_in = data.draw(st.integers(1, 4)), data.draw(st.integers(0, 2))
@@ -252,7 +264,8 @@ ON_POLICY_STORAGES = [storage for storage in STORAGES if storage["storage"] != "
 
 @pytest.mark.parametrize("storage", ON_POLICY_STORAGES, ids=str)
 @pytest.mark.parametrize("kind", [RolloutBuffer, EpisodeBuffer])
-@quick
-@given(**lives, length=st.sampled_from([None, None, 3]))
-def test_the_life_of_an_on_policy_buffer(kind, storage, events, length, **world):
-    live(OnPolicyLife(lambda **options: kind(length, **options), ON_POLICY_STORAGES, storage, **world), events)
+@few_then_many
+def test_the_life_of_an_on_policy_buffer(kind, storage, examples):
+    @for_lives(examples, length=st.sampled_from([None, None, 3]))
+    def check(events, length, **world):
+        live(OnPolicyLife(lambda **options: kind(length, **options), ON_POLICY_STORAGES, storage, **world), events)

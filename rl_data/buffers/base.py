@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rl_data import nest
+from rl_data.buffers import format1
 from rl_data.buffers.estimators import misfit
 from rl_data.buffers.extras import checked_extras
 from rl_data.formats import FORMAT_VERSION, check_same, check_version
@@ -77,6 +78,9 @@ class Buffer(ABC):
 
     def __len__(self) -> int:
         return sum(map(len, self._stores()))
+
+    def __setstate__(self, attributes: State) -> None:
+        vars(self).update(format1.upgraded(attributes) if "bare" in attributes else attributes)
 
     def add(
         self, obs: Nest, action: Nest, reward: Nest, next_obs: Nest, terminated: Nest, truncated: Nest, **extras: Nest

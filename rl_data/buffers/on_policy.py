@@ -67,6 +67,11 @@ class OnPolicy(Buffer):
         self._room = 0  # Adds that surely fit before the store must grow.
         self._clear_round()
 
+    @property
+    def steps(self) -> Steps | None:
+        """The round being served, `[T, num_envs]`."""
+        return None if self._round is None else self._round.steps
+
     def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Samples | Sequences:
         """The next batch of a shuffled pass. The first call after `add` starts a new round.
 

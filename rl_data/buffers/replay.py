@@ -80,6 +80,11 @@ class Replay(Buffer):
         self._items = Items()
         self._environment: Schema | None = None  # From `check_demonstrations`.
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The burn-in, length and stride of what is drawn."""
+        return self._items[:3]
+
     def add_demonstrations(
         self, episodes: Iterable[Episode], *, share: float | None = None, bonus: float = 0.0
     ) -> None:
