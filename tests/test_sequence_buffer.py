@@ -7,7 +7,6 @@ from reference import STORAGES, World, drawable, end_rates, feed, gammas, nstep_
 
 from rl_data import NStep, Prioritized, Retrace, SequenceBuffer, TDLambda, VTrace
 
-
 shapes = {
     "seed": seeds,
     "length": st.integers(1, 5),

@@ -17,7 +17,7 @@ def upgraded(old: State) -> State:
     """A buffer's attributes, from those that format 1 pickled."""
     new = {name: value for name, value in old.items() if name not in _GONE}
     new |= {"_bare_store": None, "_run_directory": None, "_file_owner": object()}
-    new["store"] = None if old["store"] is None else _store(vars(old["store"]))
+    new["store"] = None if old["store"] is None else _store(old["store"])
     if "live" not in old:
         return new | {"_room": 0, "_round": None, "_estimated_with": None}
     burn_in, length, stride = old.get("shape", (0, 1, 1))
@@ -25,11 +25,12 @@ def upgraded(old: State) -> State:
     live = old["live"]
     demos = old["demos"]
     new["live"] = None if new["store"] is None else Part(new["store"], items, live.tree, live.states)
-    new["demos"] = demos and Part(_store(vars(demos.store)), items, demos.tree, None)
+    new["demos"] = demos and Part(_store(demos.store), items, demos.tree, None)
     return new | {"_items": items, "_environment": None}
 
 
-def _store(old: State) -> Store:
+def _store(pickled: object) -> Store:
+    old = vars(pickled)
     size = old["size"]
     lengths = np.minimum(old["cursor"][COUNT], size)
     filled = [slice(lane * size, lane * size + length) for lane, length in enumerate(lengths)]

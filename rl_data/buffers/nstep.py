@@ -90,7 +90,8 @@ class NStepBuffer(Replay):
     def sample_many(self, batches: int, batch_size: int, estimator: Estimator, agent: object) -> list[Transitions]:
         """At least one of the next `batches` batches: more where drawing them at once changes nothing."""
         live = self._plain_part()
-        if batches == 1 or live is None or self.sampler or not self.replace or not fusable(estimator):
+        independent = self.sampler is None and self.replace and fusable(estimator)
+        if batches == 1 or live is None or not independent:
             return [self.sample(batch_size, estimator, agent)]
         batch_size = self._ready_for(batch_size)
         batches = max(1, min(batches, BYTES_PER_DRAW // (live.store.schema.read_width * batch_size)))

@@ -109,8 +109,9 @@ def window_sums(
     """`(returns, discount, span)`, `[T, B]`, of the window of up to `n` steps that starts at each row; 0 on padding."""
     if not reward.is_cpu:
         return window_sums_torch(reward, terminated, truncated, valid, gamma, n)
-    arrays = [tensor.contiguous().numpy() for tensor in (reward, terminated, truncated, valid)]
-    returns, discount, span = map(torch.from_numpy, _window_sums(*arrays, gamma, min(n, len(reward))))
+    rewards, ended, cut, held = (tensor.contiguous().numpy() for tensor in (reward, terminated, truncated, valid))
+    sums = _window_sums(rewards, ended, cut, held, gamma, min(n, len(reward)))
+    returns, discount, span = map(torch.from_numpy, sums)
     return returns, discount, span
 
 

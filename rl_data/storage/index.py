@@ -92,13 +92,14 @@ class Index:
         if targets is self.all_lanes:
             return slots
         lanes = targets[targets >= 0]
-        slots = slots[lanes] if self.lanes > 1 else (slots + np.arange(len(lanes))) % self.size
-        return slots
+        taken: np.ndarray = slots[lanes] if self.lanes > 1 else (slots + np.arange(len(lanes))) % self.size
+        return taken
 
     def open_steps(self) -> np.ndarray:
         """`[lanes]`: the held steps of an episode that has not ended."""
         marks = self.marks[self.host_slots(self.cursor[WRITTEN])]
-        return np.where(_ended(marks), 0, np.minimum(marks[:, AGE] + 1, self.held))
+        steps: np.ndarray = np.where(_ended(marks), 0, np.minimum(marks[:, AGE] + 1, self.held))
+        return steps
 
     def cut(self) -> np.ndarray:
         """Truncate every open episode at its newest step. Gives the index of each lane's newest step."""
@@ -206,4 +207,5 @@ class Index:
 
 
 def _ended(marks: np.ndarray) -> np.ndarray:
-    return (marks[:, FLAGS] & (TERMINATED | TRUNCATED)).astype(bool)
+    ended: np.ndarray = marks[:, FLAGS] & (TERMINATED | TRUNCATED) != 0
+    return ended
