@@ -27,6 +27,7 @@ events = Counter()
 rules = types.SimpleNamespace(float64=True, free_bytes=8 << 30)
 generator = torch.Generator()
 generator.seed()  # CUDA's default generator starts from entropy too.
+_capture = None  # The graph that is being captured.
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _NOT_CALLERS = os.path.dirname(torch.__file__) + os.sep, __file__
 _HELPERS = {"nest.py", "layout.py"}  # An event is booked to the caller of these.
@@ -55,6 +56,36 @@ class Stream:
         _note("wait")
 
 
+class CUDAGraph:
+    """Replays the captured kernels on the same memory, so Python values freeze. A capture itself has no effect."""
+
+    replays = 0
+
+    def __init__(self):
+        self.calls = []
+        self.undo = []
+
+    @contextlib.contextmanager
+    def capturing(self, stream=None):
+        global _capture
+        _capture = self
+        random = generator.get_state()
+        try:
+            yield
+        finally:
+            _capture = None
+            for tensor, before in reversed(self.undo):
+                tensor.copy_(before)
+            generator.set_state(random)
+
+    @torch.no_grad()
+    def replay(self):
+        CUDAGraph.replays += 1
+        for call, kept in self.calls:
+            for old, new in zip(kept, _tensors(call()), strict=True):
+                old.copy_(new)
+
+
 module = types.ModuleType("torch.sim")
 vars(module).update(
     is_available=lambda: True,
@@ -75,6 +106,8 @@ vars(module).update(
     memory_reserved=lambda device=None: 0,
     memory_allocated=lambda device=None: 0,
     mem_get_info=lambda device=None: (rules.free_bytes, 8 << 30),
+    CUDAGraph=CUDAGraph,
+    graph=CUDAGraph.capturing,
     Stream=Stream,
     current_stream=Stream,
     stream=lambda stream: contextlib.nullcontext(),
@@ -121,6 +154,8 @@ def _adopt(alias):
 
 
 def _note(kind):
+    if kind == "wait" and _capture:
+        raise RuntimeError("operation not permitted when stream is capturing")
     frame = sys._getframe(1)
     while frame.f_back and not _is_call_site(frame.f_code):
         frame = frame.f_back
@@ -145,6 +180,15 @@ def _tensors(value):
     found = []
     _map(found.append, value)
     return found
+
+
+def _launch(call, written):
+    if _capture:
+        _capture.undo += [(alias, alias.clone()) for alias in written]
+    result = call()
+    if _capture:
+        _capture.calls.append((call, _tensors(result)))
+    return result
 
 
 def _kernel(op, function=None):
@@ -190,8 +234,12 @@ def _kernel(op, function=None):
         if lowered.get("generator") is not None:
             raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
         positional = [lowered.pop(key) for key in names[: len(args)]]
-        with _own_random_numbers() if random else contextlib.nullcontext():
-            result = function(*positional, **lowered)
+
+        def call():
+            with _own_random_numbers() if random else contextlib.nullcontext():
+                return function(*positional, **lowered)
+
+        result = _launch(call, [alias for _, alias in written.values()])
         for tensor, alias in written.values():
             if (tensor.shape, tensor.stride()) != (alias.shape, alias.stride()):  # An out= that was resized.
                 _point(tensor, alias)
@@ -220,7 +268,7 @@ def _copy(target, source, non_blocking=False):
         if not (non_blocking and getattr(source.untyped_storage(), "pinned", False)):
             _note("wait")
     to, origin = (tensor.detach() if tensor.is_cpu else host(tensor) for tensor in (target, source))
-    to.copy_(origin)
+    _launch(lambda: to.copy_(origin), [to])
     return target
 
 

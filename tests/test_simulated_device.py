@@ -1,0 +1,394 @@
+"""The code for accelerators, on the simulated one of `simulated_device.py`.
+
+That device changes torch for good, so the checks run in a subprocess: this file, as a script. It can also run some
+by name: `PYTHONPATH=. python tests/test_simulated_device.py resumes-sac-float32`.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from lightning.pytorch.callbacks import LambdaCallback
+from toys import Counting, Probe, fit
+
+from rl_data import (
+    GAE,
+    EpisodeBuffer,
+    Hindsight,
+    MonteCarlo,
+    NStep,
+    NStepBuffer,
+    ObservationNormalizer,
+    Prioritized,
+    Retrace,
+    RLDataModule,
+    RolloutBuffer,
+    SequenceBuffer,
+    TDLambda,
+    VTrace,
+    nest,
+    returns,
+)
+from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC, DQfD
+from rl_data.collect.tasks import BitFlip
+
+if __name__ == "__main__":
+    import simulated_device as sim
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def short(name):
+    return gym.make(name, max_episode_steps=7)
+
+
+def in_float64(name):
+    env = short(name)
+    space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs.astype(np.float64) / 3, space)
+
+
+def pictures():
+    space = gym.spaces.Box(0, 255, (36, 36), np.uint8)
+    env = gym.wrappers.TransformObservation(
+        short("CartPole-v1"), lambda obs: np.resize(obs.view(np.uint8), space.shape), space
+    )
+    return gym.wrappers.FrameStackObservation(env, 2)
+
+
+def with_demonstrations(buffer):
+    rng = np.random.default_rng(0)
+    episode = {
+        "observations": rng.normal(size=(7, 4)),
+        "actions": rng.integers(2, size=6),
+        "rewards": np.ones(6),
+        "terminations": np.arange(6) == 5,
+        "truncations": np.zeros(6, bool),
+    }
+    buffer.add_demonstrations([episode], share=0.25, bonus=0.5)
+    return buffer
+
+
+POLE = partial(short, "CartPole-v1")
+POLE64 = partial(in_float64, "CartPole-v1")
+PENDULUM64 = partial(in_float64, "Pendulum-v1")
+RUNS = {
+    "dqn": lambda: (POLE64, NStepBuffer(30), NStep(3, 0.9), DQN),
+    "dqn_device": lambda: (POLE64, NStepBuffer(30, Prioritized(), storage="device"), NStep(3, 0.9), DQN),
+    "dqn_memmap": lambda: (POLE, NStepBuffer(99, Prioritized(), storage="memmap"), TDLambda(0.9, 0.8, horizon=3), DQN),
+    "dqn_retrace": lambda: (POLE, NStepBuffer(30, storage="device"), Retrace(0.9, 0.8, horizon=3), DQN),
+    "dqn_pictures": lambda: (pictures, NStepBuffer(30, frame_stack=2, storage="device"), NStep(2, 0.9), DQN),
+    "dqn_hindsight": lambda: (
+        partial(BitFlip, 4),
+        NStepBuffer(30, hindsight=Hindsight(), storage="device"),
+        NStep(2, 0.9),
+        DQN,
+    ),
+    "dqfd": lambda: (
+        POLE,
+        with_demonstrations(NStepBuffer(40, Prioritized(), storage="device")),
+        NStep(3, 0.9, one_step=True),
+        DQfD,
+    ),
+    "sac": lambda: (PENDULUM64, NStepBuffer(30), NStep(1, 0.9, [returns.Normalize("reward", running=True)]), SAC),
+    "sac_device": lambda: (PENDULUM64, NStepBuffer(30, storage="device"), NStep(2, 0.9, [returns.Scale(0.1)]), SAC),
+    "r2d2": lambda: (POLE64, SequenceBuffer(40, 3, 1, 1, Prioritized()), Retrace(0.9, 0.8, horizon=2), R2D2),
+    "r2d2_device": lambda: (
+        POLE64,
+        SequenceBuffer(40, 3, 1, 1, Prioritized(), storage="device"),
+        NStep(2, 0.9, [returns.Clip()]),
+        R2D2,
+    ),
+    "r2d2_memmap": lambda: (POLE, SequenceBuffer(99, 3, 1, 1, storage="memmap"), VTrace(0.9, 0.8), R2D2),
+    "ppo": lambda: (PENDULUM64, RolloutBuffer(recompute=True), GAE(0.9, 0.9, [returns.ScaleByReturn(0.9)]), PPO),
+    "ppo_device": lambda: (POLE64, RolloutBuffer(3, storage="device"), GAE(0.9, 0.9), partial(PPO, memory=4)),
+    "a2c": lambda: (POLE, RolloutBuffer(storage="device"), VTrace(0.9, 0.9, [returns.Normalize()]), A2C),
+    "a2c_nstep": lambda: (POLE, RolloutBuffer(), NStep(3, 0.9), A2C),
+    "reinforce": lambda: (
+        POLE64,
+        EpisodeBuffer(),
+        MonteCarlo(0.9, [returns.Baseline(), returns.Normalize(running=True), returns.Exponentiate()]),
+        REINFORCE,
+    ),
+    "reinforce_device": lambda: (
+        POLE64,
+        EpisodeBuffer(storage="device"),
+        MonteCarlo(0.9, [returns.EpisodeReturn()]),
+        REINFORCE,
+    ),
+    "reinforce_lambda": lambda: (POLE, EpisodeBuffer(), TDLambda(0.9, 0.8), REINFORCE),
+}
+READERS = {
+    "nstep": lambda storage: (NStepBuffer(30, storage=storage), NStep(3, 0.5)),
+    "sequence": lambda storage: (SequenceBuffer(30, 3, 1, 1, Prioritized(), storage=storage), NStep(2, 0.5)),
+    "rollout": lambda storage: (RolloutBuffer(storage=storage), GAE(0.5, 0.5, [returns.ScaleByReturn(0.5)])),
+    "episode": lambda storage: (EpisodeBuffer(storage=storage), MonteCarlo(0.5, [returns.Normalize(running=True)])),
+}
+
+
+def datamodule(env, buffer, estimator, **options):
+    schedule = {"passes": 2} if buffer.on_policy else {"updates": 3}
+    settings = {"total_steps": 48, "num_envs": 2, "collect_steps": 6, "batch_size": 6, "eval_episodes": 1}
+    return RLDataModule(env, buffer, estimator, **settings | schedule | options)
+
+
+def build(name, seed=0, compile=False, **options):
+    env, buffer, estimator, make_agent = RUNS[name]()
+    data = datamodule(env, buffer, estimator, **options)
+    L.seed_everything(seed, verbose=False)
+    agent = make_agent(data.observation_space, data.action_space, hidden=[8], normalize_obs=True, compile=compile)
+    return agent, data
+
+
+def train(agent, data, ckpt_path=None, **hooks):
+    return fit(agent, data, ckpt_path, callbacks=[LambdaCallback(**hooks)], **sim.trainer_options())
+
+
+def save_in_mid_round(trainer, agent, outputs, batch, batch_idx):
+    assert batch.returns.device == next(agent.parameters()).device == sim.DEVICE
+    if trainer.datamodule.updates_done == 5:
+        trainer.save_checkpoint("saved.ckpt")
+
+
+def count(kind):
+    return {site: times for (seen, site), times in sim.events.items() if seen == kind}
+
+
+def next_line():
+    return f"{Path(__file__).name}:{sys._getframe(1).f_lineno + 1}"
+
+
+# The checks
+
+
+def resumes(name):
+    whole, data = build(name, eval_every=24)
+    untrained = [parameter.detach().clone() for parameter in whole.parameters()]
+    train(whole, data, on_train_batch_end=save_in_mid_round)
+    assert not all(map(torch.equal, untrained, whole.parameters()))
+    assert all(parameter.isfinite().all() for parameter in whole.parameters())
+
+    resumed, resumed_data = build(name, seed=1, eval_every=24)
+    train(resumed, resumed_data, "saved.ckpt")
+    assert resumed_data.updates_done == data.updates_done > 5
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def moves_between_devices(name):
+    train(*build(name), on_train_batch_end=save_in_mid_round)
+    agent, data = build(name)
+    fit(agent, data, "saved.ckpt").save_checkpoint("from_host.ckpt")
+    agent, data = build(name, total_steps=72)
+    train(agent, data, "from_host.ckpt")
+    assert data.env_steps == 72
+
+
+def graphs_change_nothing(name):
+    eager, data = build(name)
+    train(eager, data)
+    sim.CUDAGraph.replays = 0
+    graphed, data = build(name, compile="auto")
+    train(graphed, data)
+    assert sim.CUDAGraph.replays >= 12
+    torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
+def collects_in_the_background():
+    train(*build("dqn_device", background=True), on_train_batch_end=save_in_mid_round)
+    agent, data = build("dqn_device", background=True)
+    train(agent, data, "saved.ckpt")
+    assert (data.env_steps, data.updates_done) == (48, 12)
+
+
+def serves_as_on_the_host(kind, storage):
+    host = Probe()
+    fit(host, datamodule(partial(Counting, 4), *READERS[kind]("ram")))
+    device = Probe()
+    train(device, datamodule(partial(Counting, 4), *READERS[kind](storage)))
+    assert len(host.batches) >= 9
+    for actual, expected in zip(device.batches, host.batches, strict=True):
+        torch.testing.assert_close(dict(nest.named_leaves(actual)), dict(nest.named_leaves(expected)))
+
+
+def functions_agree_with_the_host():
+    generator = torch.Generator().manual_seed(0)
+    floats = torch.randn(4, 11, 3, generator=generator)
+    flags = torch.rand(2, 11, 3, generator=generator) < 0.15
+
+    def everything(device):
+        reward, value, next_value, log_ratio = floats.to(device)
+        ends = flags.to(device)
+        sim.events.clear()
+        return [
+            returns.discounted(reward, *ends, gamma=0.9, next_value=next_value),
+            returns.nstep(reward, next_value, *ends, gamma=0.9, n=5),
+            returns.td_lambda(reward, next_value, *ends, gamma=0.9, lam=0.8),
+            returns.retrace(reward, value, next_value, log_ratio, *ends, gamma=0.9, lam=0.8),
+            *returns.gae(reward, value, next_value, *ends, gamma=0.9, lam=0.8),
+            *returns.vtrace(reward, value, next_value, log_ratio, *ends, gamma=0.9, lam=0.8),
+        ]
+
+    actual = everything(sim.DEVICE)
+    assert not sim.events
+    torch.testing.assert_close([result.cpu() for result in actual], everything("cpu"))
+
+
+def statistics_keep_float64():
+    normalizer = ObservationNormalizer(gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)).to(sim.DEVICE)
+    normalizer.update(np.array([[1e9 + 1], [1e9 + 3]]))
+    saved = {key: value.cpu().tolist() for key, value in normalizer.state_dict().items()}
+    assert saved == {"moments.0.count": 2, "moments.0.mean": [1e9 + 2], "moments.0.variance": [1]}
+    if sim.rules.float64:
+        assert normalizer(torch.tensor([[1e9 + 4]], dtype=torch.float64).to(sim.DEVICE)).item() == 2
+    assert normalizer.cpu()(torch.tensor([[1e9 + 4]], dtype=torch.float64)).item() == 2
+
+
+def updates_do_not_wait(name):
+    """From a round's second batch to its last but one: drawing, learning and priorities."""
+    rounds = []
+
+    def watch(trainer, *_):
+        place = trainer.datamodule.updates_done % 8
+        if place == 1:
+            sim.events.clear()
+        if place == 7:
+            rounds.append(count("wait"))
+
+    train(*build(name, updates=8), on_train_batch_start=watch)
+    assert rounds[1:] == [{}, {}, {}], rounds
+
+
+def mixed_devices_are_refused():
+    there = torch.ones(2, 2, device=sim.DEVICE)
+    here = torch.ones(2, 2)
+    for mix in (torch.add, torch.matmul, lambda *both: torch.cat(both), lambda there, here: here[there.long()]):
+        with pytest.raises(RuntimeError, match="same device"):
+            mix(there, here)
+    with pytest.raises(TypeError, match="to numpy"):
+        there.numpy()
+
+    class Forgetful(Probe):
+        def training_step(self, batch, batch_idx):
+            return (self.weight * batch.returns - torch.ones(len(batch.returns))).sum()
+
+    with pytest.raises(RuntimeError, match="same device"):
+        train(Forgetful(), datamodule(Counting, *READERS["nstep"]("ram")))
+
+
+def copies_and_waits_are_counted_by_line():
+    sim.events.clear()
+    pinned = next_line()
+    values = nest.to_device(np.ones(3, np.float32), sim.DEVICE)
+    plain = next_line()
+    torch.ones(3).to(sim.DEVICE)
+    read = next_line()
+    assert values.sum().item() == 3
+    masked = next_line()
+    values[values > 0]
+    fetched = next_line()
+    values.cpu()
+    assert count("upload") == {pinned: 1, plain: 1}
+    assert count("download") == {fetched: 1}
+    assert count("wait") == {plain: 1, read: 1, masked: 1, fetched: 1}
+
+
+def float64_arrives_as_float32_with_one_warning():
+    with pytest.raises(TypeError, match="float64"):
+        torch.ones(1, dtype=torch.float64).to(sim.DEVICE)
+    with pytest.warns(UserWarning, match="has no float64") as caught:
+        arrived = [nest.to_device(np.full(2, 0.5), sim.DEVICE) for _ in range(2)]
+    assert len(caught) == 1
+    assert [(values.dtype, values.cpu().tolist()) for values in arrived] == [(torch.float32, [0.5, 0.5])] * 2
+
+
+def all_checks():
+    """Each check, and whether the device has float64, by name."""
+    checks = {"warns-float32": (float64_arrives_as_float32_with_one_warning, False)}  # First, as it warns once.
+    plain = [
+        mixed_devices_are_refused,
+        copies_and_waits_are_counted_by_line,
+        functions_agree_with_the_host,
+        statistics_keep_float64,
+        collects_in_the_background,
+    ]
+    either = {check.__name__: check for check in plain}
+    either |= {f"resumes-{name}": partial(resumes, name) for name in RUNS}
+    either |= {f"moves-{name}": partial(moves_between_devices, name) for name in ("r2d2_device", "ppo")}
+    either |= {f"no_waits-{name}": partial(updates_do_not_wait, name) for name in ("dqn", "dqn_device", "sac_device")}
+    for kind in READERS:
+        for storage in ("ram", "memmap", "device") if kind in ("nstep", "sequence") else ("ram", "device"):
+            either[f"serves-{kind}-{storage}"] = partial(serves_as_on_the_host, kind, storage)
+    for name, check in either.items():
+        checks[f"{name}-float64"] = check, True
+        checks[f"{name}-float32"] = check, False
+    for name in "dqn", "sac", "r2d2", "ppo", "ppo_device":
+        checks[f"graphs-{name}-float64"] = partial(graphs_change_nothing, name), True
+    return checks
+
+
+CHECKS = all_checks()
+QUICK = [
+    "warns-float32",
+    "mixed_devices_are_refused-float64",
+    "copies_and_waits_are_counted_by_line-float64",
+    "functions_agree_with_the_host-float32",
+    "statistics_keep_float64-float32",
+    "resumes-dqn_device-float32",
+    "resumes-ppo-float32",
+    "no_waits-dqn_device-float64",
+]
+SLOW = [name for name in CHECKS if name not in QUICK]
+
+
+def run_checks(names):
+    """Gives each one's traceback, or None."""
+    warnings.filterwarnings("error", "The environments could not be restored")
+    failures = dict.fromkeys(names)
+    for name in names:
+        check, has_float64 = CHECKS[name]
+        sim.allow_float64(has_float64)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            try:
+                check()
+            except (Exception, pytest.fail.Exception):
+                failures[name] = traceback.format_exc()
+                print(name, failures[name], file=sys.stderr)
+    return failures
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """The same for all of xdist's workers, so that only one of them runs the checks."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_on_the_simulated_device(name, shared_folder):
+    names = QUICK if name in QUICK else SLOW
+    report = shared_folder / f"simulated-{names[0]}.json"
+    with FileLock(report.with_suffix(".lock")):
+        if not report.exists():
+            environment = os.environ | {"PYTHONPATH": str(ROOT)}
+            done = subprocess.run([sys.executable, __file__, *names], env=environment, capture_output=True, text=True)
+            crashed = json.dumps(dict.fromkeys(names, f"exit code {done.returncode}\n{done.stderr}"))
+            report.write_text(crashed if done.returncode else done.stdout.splitlines()[-1])
+    failure = json.loads(report.read_text())[name]
+    assert failure is None, failure
+
+
+if __name__ == "__main__":
+    print(json.dumps(run_checks(sys.argv[1:] or list(CHECKS))))
