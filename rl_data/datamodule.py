@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
+from rl_data.averages import Averages
 from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.replay import Replay
@@ -37,6 +38,7 @@ from rl_data.loop.schedule import Schedule
 from rl_data.protocols import State
 from rl_data.returns import Estimator
 from rl_data.settings import SettingError, count
+from rl_data.transfer import SideStream
 
 MAX_STEPS = 2**63 - 1
 MAX_ENVS = 2**20
@@ -172,10 +174,11 @@ class RLDataModule(L.LightningDataModule):
         stopwatch = Stopwatch()
         source = (BackgroundSource if background else LocalSource)(self._task, stopwatch)
         gamma = float(estimator.gamma) if isinstance(estimator, _Discounts) else 1.0
-        episodes = EpisodeStatistics(self.num_envs, gamma)
+        episodes = EpisodeStatistics(self.num_envs, gamma, Averages())
         self.metrics = Metrics(self._schedule, self.ranks, episodes, stopwatch, self._figures, self._publish)
         self.rounds = Rounds(source, self._feed, self._schedule, self.metrics)
         self._run = Run(self.rounds, self.ranks, count("seed", seed, 0))
+        self._copies: SideStream | None = None
         self._goals = GoalFunctions()
         self._evaluation: dict[str, float] = {}
 
@@ -270,13 +273,23 @@ class RLDataModule(L.LightningDataModule):
         return Loader(self._run, self._attached)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Batches of other loaders go Lightning's way."""
+        """Copy a batch beside the updates that are still queued. Batches of other loaders go Lightning's way."""
         if not isinstance(batch, (Transitions, Samples, Sequences)):
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        return batch if batch.returns.device == device else batch.to(device)
+        if batch.returns.device == device:
+            return batch
+        if not batch.returns.is_cpu:
+            return batch.to(device)
+        if self._copies is None:
+            self._copies = SideStream(device)
+        with self._copies.entered():
+            moved = batch.to(device)
+        self._copies.lead_caller(moved)
+        return moved
 
     def teardown(self, stage: str) -> None:
         """Close the environments."""
+        self._copies = None
         with self._stage:
             self.rounds.source.close()
 

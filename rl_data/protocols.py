@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from rl_data.batch import Batch, Steps
+from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
+from rl_data.transfer import Deferred
 
 if TYPE_CHECKING:
     from gymnasium import Space
 
+Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
 Outputs = Mapping[str, object]  # What `training_step` returned.
+Log = Mapping[str, float | Tensor]  # Figures that a simulator reports. A tensor is `[]`, and the receiver's own.
+_NOTHING: Log = MappingProxyType({})
 
 
 @runtime_checkable
@@ -82,11 +88,13 @@ class Outcome(NamedTuple):
     """What one vector step of `Envs` gave, each `[num_envs, ...]` and the receiver's own."""
 
     next_obs: Nest  # the true successor
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+    reward: Array
+    terminated: Array
+    truncated: Array
     active: np.ndarray | None  # False where this was a reset step and no transition; None: all were transitions
     info: dict[str, Nest]  # the entries that were asked for, and no others
+    success: Array | None = None  # bool; None where the environments report none
+    log: Log = _NOTHING
 
 
 class Envs(Protocol):
@@ -94,6 +102,11 @@ class Envs(Protocol):
 
     num_envs: int
     obs: Nest  # What to act on next, `[num_envs, ...]`. Never changed in place.
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where a batched simulator's tensors are. None: actions, rewards and flags are arrays on the host."""
+        ...
 
     @property
     def action_space(self) -> "Space[Any]":
@@ -104,8 +117,12 @@ class Envs(Protocol):
         """Start an episode in every environment, and give `obs`."""
         ...
 
-    def step(self, action: np.ndarray) -> Outcome:
+    def step(self, action: Array) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
+        ...
+
+    def deferred(self) -> list[Deferred]:
+        """The checks that were put off because looking would make a device wait."""
         ...
 
     def state_dict(self) -> State:
@@ -122,10 +139,10 @@ class Envs(Protocol):
 
 
 class Decision(NamedTuple):
-    """What an `Actor` chose, each `[num_envs, ...]`."""
+    """What an `Actor` chose, each `[num_envs, ...]` and as the agent gave it, so perhaps not the receiver's own."""
 
-    action: np.ndarray
-    extras: dict[str, Nest]  # the other keys that `act` gave, as host arrays
+    action: Array
+    extras: dict[str, Nest]  # the other keys that `act` gave
     state: Nest  # for the next step
 
 
@@ -143,8 +160,8 @@ class Actor(Protocol):
         ...
 
     @property
-    def normalizes(self) -> bool:
-        """Whether it keeps statistics of observations."""
+    def normalizers(self) -> Sequence[ObservationNormalizer]:
+        """Its statistics of observations."""
         ...
 
     def has(self, method: str) -> bool:
@@ -163,12 +180,8 @@ class Actor(Protocol):
         """Choose actions for `obs`, `[num_envs, ...]`, changing neither argument."""
         ...
 
-    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
+    def restart(self, state: Nest, starting: Array) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
-        ...
-
-    def observe(self, obs: Nest, weight: Tensor) -> None:
-        """Add `obs`, `[N, ...]`, to its statistics. A 0 in `weight`, `[N]`, leaves a row out."""
         ...
 
     def copy(self) -> Self:
@@ -177,17 +190,19 @@ class Actor(Protocol):
 
 
 class Experience(NamedTuple):
-    """One vector step, each field `[num_envs, ...]`."""
+    """One vector step, each field `[num_envs, ...]`: arrays on the host, or a batched simulator's tensors."""
 
     lanes: np.ndarray | None  # each row's lane, or -1 if it took no part; None: row i is lane i
     obs: Nest
-    action: np.ndarray
-    reward: np.ndarray
+    action: Array
+    reward: Array
     next_obs: Nest
-    terminated: np.ndarray
-    truncated: np.ndarray
+    terminated: Array
+    truncated: Array
     extras: dict[str, Nest]  # from `act` and `info`; a recurrent agent's `state` and `next_state`
-    game_over: np.ndarray  # The episode that is logged has ended; a lost life sets only `terminated`.
+    game_over: Array  # The episode that is logged has ended; a lost life sets only `terminated`.
+    success: Array | None = None
+    log: Log = _NOTHING
 
 
 class Episodes(NamedTuple):
@@ -228,6 +243,10 @@ class Source(Protocol):
 
     def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
         """Play greedy episodes, apart from those of training."""
+        ...
+
+    def deferred(self) -> list[Deferred]:
+        """The checks that were put off because looking would make a device wait."""
         ...
 
     def state_dict(self) -> State | None:
@@ -274,8 +293,8 @@ class Feed(Protocol):
         """The agent has learned from the batch."""
         ...
 
-    def check(self) -> None:
-        """Raise the errors that were put off because looking would make a device wait."""
+    def deferred(self, round_over: bool) -> list[Deferred]:
+        """What was put off because looking would make a device wait. Only with `round_over` may it change a draw."""
         ...
 
     def start(self, actor: Actor, progress: Progress) -> None:

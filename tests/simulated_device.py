@@ -30,7 +30,7 @@ generator.seed()  # CUDA's default generator starts from entropy too.
 _capture = None  # The graph that is being captured.
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _NOT_CALLERS = os.path.dirname(torch.__file__) + os.sep, __file__
-_HELPERS = {"nest.py", "layout.py"}  # An event is booked to the caller of these.
+_HELPERS = {"nest.py", "layout.py", "transfer.py"}  # An event is booked to the caller of these.
 
 
 def allow_float64(allowed):
@@ -351,6 +351,7 @@ def _pin_memory(tensor, device=None):
 
 _clone = torch.UntypedStorage.clone
 Tensor.pin_memory = _pin_memory
+Tensor.record_stream = lambda tensor, stream: None
 torch.UntypedStorage.clone = lambda self: _device_storage(_clone(self.host)) if hasattr(self, "host") else _clone(self)
 torch.serialization.register_package(
     1, lambda storage: None, lambda storage, where: _device_storage(storage) if where.startswith("sim") else None

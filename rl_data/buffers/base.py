@@ -25,6 +25,7 @@ from rl_data.storage.payload.device import OnDevice
 from rl_data.storage.payload.memmap import Disk
 from rl_data.storage.payload.ram import Ram
 from rl_data.storage.store import Step, Store
+from rl_data.transfer import Deferred
 
 MAX_FRAME_STACK = 10_000
 MAX_LANES = 10_000_000
@@ -121,6 +122,10 @@ class Buffer(ABC):
         except DoesNotFit:
             with self._all_or_nothing():
                 self._write(self._widen(store, action, extras), targets, step, extras)
+
+    def deferred(self) -> list[Deferred]:
+        """The checks that were put off because looking would make a device wait. `RLDataModule` makes them."""
+        return []
 
     def cut(self) -> None:
         """Truncate every open episode at its newest step."""

@@ -26,6 +26,7 @@ from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.payload.ram import Ram
 from rl_data.storage.room import require_draw_room
 from rl_data.storage.store import Step, Store
+from rl_data.transfer import Deferred, settle
 
 MAX_BATCH_SIZE = 100_000_000
 _SMALL_BATCH = 1024  # Single steps up to this many are drawn without asking for room.
@@ -187,10 +188,15 @@ class Replay(Buffer):
 
     def check_priorities(self) -> None:
         """Raise `ValueError` if a device has skipped priorities since the last call. It waits for the device."""
-        skipped = int(self.skipped_priorities)
+        settle(self.deferred())
+
+    def deferred(self) -> list[Deferred]:
+        """Also the check of priorities."""
+        deferred = super().deferred()
+        if isinstance(self.skipped_priorities, Tensor):
+            deferred.append(Deferred(self.skipped_priorities, _refuse_skipped))
         self.skipped_priorities = 0
-        if skipped:
-            raise ValueError(f"priorities must be finite; {skipped} were NaN or infinite, and were skipped")
+        return deferred
 
     def cut(self) -> None:
         """Truncate every open episode at its newest step."""
@@ -408,3 +414,8 @@ def _as_tensor(values: Nest, dtypes: tuple[torch.dtype, ...], store: Store) -> T
     if tensor.requires_grad or not (store.on_host and tensor.is_cpu):
         tensor = nest.to_device(tensor.detach(), store.device)
     return (tensor if tensor.dtype in dtypes else tensor.to(dtypes[0])).contiguous()
+
+
+def _refuse_skipped(skipped: int) -> None:
+    if skipped:
+        raise ValueError(f"priorities must be finite; {skipped} were NaN or infinite, and were skipped")

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol, runtime_checkable
-
-import torch
 
 from rl_data.collect.local import LocalSource, Task
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.protocols import Actor, Experience, Progress, Seeds, State
+from rl_data.transfer import Deferred, SideStream, settle
 
 
 class BackgroundSource(LocalSource):
@@ -44,9 +41,15 @@ class BackgroundSource(LocalSource):
         self.worker.queue.follow_caller()
         self.worker.job = self.worker.thread.submit(self._fill, self.worker, steps)
 
+    def deferred(self) -> list[Deferred]:
+        """None while the thread is collecting: its checks come with its steps."""
+        busy = self.worker is not None and self.worker.job is not None
+        return [] if busy else super().deferred()
+
     def state_dict(self) -> State | None:
         """The open episodes and the steps that are ready, once the thread has ended its round."""
         self._wait()
+        settle(self.deferred())
         return super().state_dict()
 
     def close(self) -> None:
@@ -77,44 +80,6 @@ class BackgroundSource(LocalSource):
 class _Worker:
     def __init__(self, actor: Actor) -> None:
         self.actor = actor
-        self.queue = _DeviceQueue(actor.device)
+        self.queue = SideStream(actor.device)  # Or reading an action back would wait for the queued updates.
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="collector")
         self.job: Future[None] | None = None
-
-
-@runtime_checkable
-class _HasStreams(Protocol):
-    """The module of a device such as `torch.cuda`. Those of the CPU and of Apple's GPUs lack some of this."""
-
-    def Stream(self, device: torch.device) -> torch.Stream: ...
-    def current_stream(self, device: torch.device) -> torch.Stream: ...
-    def stream(self, stream: torch.Stream) -> AbstractContextManager[None]: ...
-    def device(self, device: torch.device) -> AbstractContextManager[None]: ...
-
-
-class _DeviceQueue:
-    """The thread's own stream, so that reading an action back does not wait for the queued updates."""
-
-    def __init__(self, device: torch.device) -> None:
-        module: object = torch.get_device_module(device)
-        self.device = device
-        self.own = (module, module.Stream(device)) if isinstance(module, _HasStreams) else None
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        if self.own is None:
-            yield
-            return
-        module, stream = self.own
-        with module.device(self.device), module.stream(stream):  # A new thread starts on device 0.
-            yield
-
-    def follow_caller(self) -> None:
-        if self.own is not None:
-            module, stream = self.own
-            stream.wait_stream(module.current_stream(self.device))
-
-    def lead_caller(self) -> None:
-        if self.own is not None:
-            module, stream = self.own
-            module.current_stream(self.device).wait_stream(stream)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from rl_data import transfer
 from rl_data.boundary import ends
 from rl_data.collect import seeds as generators
+from rl_data.nest import Nest
 from rl_data.protocols import Actor, Envs, Episodes
 
 MAX_EPISODE_STEPS = 30_000
-SUCCESS_KEYS = ("is_success", "success")
 
 
 def play(
@@ -34,9 +35,15 @@ def play(
             while left.any():
                 envs.reset([(seed + len(played.returns)) % 2**31 for seed in seeds])
                 _play_from_reset(actor, envs, left, played, max_steps, on_step)
+        transfer.settle(envs.deferred())
     finally:
         generators.set_random_state(before, actor.device)
     return played
+
+
+def beside(envs: Envs, values: Nest) -> Nest:
+    """A copy of `values` in the form that `envs` takes and gives: arrays, or tensors on their device."""
+    return transfer.download(values) if envs.device is None else transfer.upload(values, envs.device)
 
 
 def summary(parts: Iterable[Episodes]) -> dict[str, float]:
@@ -66,19 +73,21 @@ def _play_from_reset(
         if on_step:
             on_step()
         decision = actor.act(envs.obs, state, explore=False)
-        outcome = envs.step(decision.action)
+        outcome = envs.step(beside(envs, decision.action))
+        signals = outcome.reward, outcome.terminated, outcome.truncated, outcome.success
+        reward, terminated, truncated, success = signals if envs.device is None else transfer.download(signals)
         active = np.ones(envs.num_envs, bool) if outcome.active is None else outcome.active
-        totals += outcome.reward * active
+        totals += reward * active
         lengths += active
-        ended = ends(outcome.terminated, outcome.truncated)
+        ended = ends(terminated, truncated)
         state = actor.restart(decision.state, ended | ~active)
         over = playing & (ended | (lengths >= max_steps))
         if not over.any():
             continue
         played.returns.extend(totals[over].tolist())
         played.lengths.extend(lengths[over].tolist())
-        if reported := [outcome.info[key][over] for key in SUCCESS_KEYS if key in outcome.info]:
-            played.successes.extend(reported[0].astype(bool).tolist())
+        if success is not None:
+            played.successes.extend(success[over].tolist())
         if (over & ~ended).any():
             warnings.warn(f"An evaluation episode was cut off after {max_steps:,} steps.", stacklevel=1)
         left -= over

@@ -6,18 +6,22 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space
 
 from rl_data import nest
 from rl_data.boundary import ends
 from rl_data.collect import evaluation
 from rl_data.collect.envs import EnvRecipe, Stepper
+from rl_data.collect.envs.stepper import SUCCESS_KEYS
+from rl_data.collect.evaluation import beside
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Envs, Episodes, Experience, Progress, Seeds, State
+from rl_data.protocols import Actor, Array, Envs, Episodes, Experience, Progress, Seeds, State
 from rl_data.settings import SettingError
+from rl_data.transfer import Deferred
 
 # Stored under these names, an entry would be taken for a field of the step or of the batch.
 _OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
@@ -55,7 +59,7 @@ class LocalSource:
         self.envs: Envs | None = None
         self.eval_envs: Envs | None = None
         self.state: Nest = None
-        self.lives = np.zeros(task.num_envs)
+        self.lives: Nest = None
         self.ready: deque[Experience] = deque()  # Taken ahead of time, and not yet asked for.
         self.saved: State | None = None  # Empty: there were episodes, but they cannot go on.
         self.whole = True  # False in mid-step, when the environments are in no state to be saved.
@@ -72,6 +76,9 @@ class LocalSource:
         obs = self.envs.obs
         started = perf_counter()
         action, extras, next_state = actor.act(obs, self.state, explore=True)
+        if self.state is not None:
+            extras |= {"state": self.state, "next_state": next_state}
+        action, extras = beside(self.envs, (action, extras))
         acted = self.stopwatch.add("acting", started)
         outcome = self.envs.step(action)
         self.stopwatch.add("environment", acted)
@@ -81,21 +88,27 @@ class LocalSource:
         if self.task.life_key:
             lives = outcome.info[self.task.life_key]
             terminated = terminated | (lives < self.lives)
-            self.lives = np.where(game_over, 0, lives)
+            self.lives = lives * ~game_over
         for key in self.task.info_keys:
             if key in extras:
                 raise SettingError(f"both act() and info_keys give {key!r}")
             extras[key] = outcome.info[key]
         if self.state is not None:
-            extras |= {"state": self.state, "next_state": next_state}
             ended = ends(terminated, outcome.truncated)
             self.state = actor.restart(next_state, ended if outcome.active is None else ended | ~outcome.active)
-        if action.dtype.kind == "f" and not isinstance(self.envs.action_space, Box):
-            action = action.astype(self.envs.action_space.dtype)  # Whole numbers, as `step` has checked.
-        lanes = None if outcome.active is None else np.where(outcome.active, np.arange(len(action)), -1)
         self.whole = True
         return Experience(
-            lanes, obs, action, outcome.reward, outcome.next_obs, terminated, outcome.truncated, extras, game_over
+            lanes=None if outcome.active is None else np.where(outcome.active, np.arange(len(action)), -1),
+            obs=obs,
+            action=_as_stored(action, self.envs.action_space),
+            reward=outcome.reward,
+            next_obs=outcome.next_obs,
+            terminated=terminated,
+            truncated=outcome.truncated,
+            extras=extras,
+            game_over=game_over,
+            success=outcome.success,
+            log=outcome.log,
         )
 
     def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
@@ -106,7 +119,7 @@ class LocalSource:
         task = self.task
         if self.eval_envs is None:
             num_envs = min(task.num_envs, task.eval_episodes)
-            self.eval_envs = Stepper(task.eval_recipe, num_envs, exact=False, info_keys=evaluation.SUCCESS_KEYS)
+            self.eval_envs = Stepper(task.eval_recipe, num_envs, exact=False, info_keys=SUCCESS_KEYS)
         return evaluation.play(actor, self.eval_envs, episodes, seeds(self.eval_envs.num_envs), task.eval_max_steps)
 
     def open(self, actor: Actor, seeds: Seeds) -> bool:
@@ -116,7 +129,7 @@ class LocalSource:
         asked = [*task.info_keys, task.life_key] if task.life_key else task.info_keys
         self.envs = Stepper(task.recipe, task.num_envs, info_keys=asked)
         self.state = actor.initial_state(task.num_envs)
-        self.lives = np.zeros(task.num_envs)
+        self.lives = beside(self.envs, np.zeros(task.num_envs, np.float32))
         self.ready.clear()
         restored = self.saved is not None and self._restore(self.envs, self.saved)
         if not restored:
@@ -125,13 +138,17 @@ class LocalSource:
         self.whole = True
         return restored
 
+    def deferred(self) -> list[Deferred]:
+        """The environments' checks that were put off."""
+        return [] if self.envs is None else self.envs.deferred()
+
     def state_dict(self) -> State | None:
         """The open episodes. None before the first step."""
         if self.envs is None:
             return self.saved
         if not self.whole:
             return self.saved or {}
-        ready = [experience._asdict() for experience in self.ready]
+        ready = [{**experience._asdict(), "log": dict(experience.log)} for experience in self.ready]
         return {"envs": self.envs.state_dict(), "state": self.state, "lives": self.lives, "ready": ready}
 
     def load_state_dict(self, state: State | None) -> None:
@@ -164,6 +181,15 @@ class LocalSource:
             )
             return False
         self.state = nest.apply(lambda like, leaf: leaf.to(like, copy=True), self.state, saved["state"])
-        self.lives = saved["lives"].copy()
-        self.ready.extend(Experience(**fields) for fields in saved["ready"])
+        self.lives = beside(envs, saved["lives"])
+        self.ready.extend(Experience(**beside(envs, fields)) for fields in saved["ready"])
         return True
+
+
+def _as_stored(action: Array, space: Space[Any]) -> Array:
+    """A discrete action that came as floats, which `Envs.step` has found whole, is stored as integers."""
+    if isinstance(space, Box):
+        return action
+    if isinstance(action, np.ndarray):
+        return action.astype(space.dtype) if action.dtype.kind == "f" else action
+    return action.long() if action.is_floating_point() else action

@@ -8,21 +8,19 @@ from typing import Self, cast
 import numpy as np
 import torch
 from lightning import LightningModule
-from torch import Tensor
 
-from rl_data import nest
+from rl_data import nest, transfer
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
-from rl_data.protocols import Acts, Decision, Recurrent
+from rl_data.protocols import Acts, Array, Decision, Recurrent
 
 
 class ModuleActor:
-    """An `Actor`. It moves observations to the agent's device, and what the agent gives to the host."""
+    """An `Actor`. It moves observations to the agent's device."""
 
     def __init__(self, module: LightningModule) -> None:
         self.module = module
         self.normalizers = [part for part in module.modules() if isinstance(part, ObservationNormalizer)]
-        self.normalizes = bool(self.normalizers)
 
     @property
     def device(self) -> torch.device:
@@ -55,9 +53,8 @@ class ModuleActor:
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
         """Choose actions for `obs`, `[num_envs, ...]`."""
-        device = self.device
         # Copies, so that an agent that works in place cannot change what is stored.
-        obs = nest.apply(lambda leaf: nest.to_device(leaf, device), nest.copy(obs))
+        obs = transfer.upload(obs, self.device)
         result = cast(Acts, self.module).act(obs, nest.copy(state), explore)
         given = dict(result) if isinstance(result, Mapping) else {"action": result}
         if given.get("action") is None or (state is not None and given.get("state") is None):
@@ -65,27 +62,16 @@ class ModuleActor:
         next_state = given.pop("state", None)
         if state is not None:
             state = nest.apply(lambda before, after: after.to(before.dtype), state, next_state)
-        extras = nest.apply(_to_host, given)
-        return Decision(extras.pop("action"), extras, state)
+        return Decision(given.pop("action"), given, state)
 
-    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
+    def restart(self, state: Nest, starting: Array) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
-        if state is None or not starting.any():
+        if state is None or (isinstance(starting, np.ndarray) and not starting.any()):
             return state
         return nest.where(starting, self.initial_state(len(starting)), state)
-
-    def observe(self, obs: Nest, weight: Tensor) -> None:
-        """Add `obs`, `[N, ...]`, to the agent's normalisers. A 0 in `weight`, `[N]`, leaves a row out."""
-        for normalizer in self.normalizers:
-            normalizer.update(obs, weight)
 
     def copy(self) -> Self:
         """An actor with weights of its own, which still sees the Trainer."""
         module = copy.deepcopy(self.module)
         module.trainer = self.module.trainer
         return type(self)(module)
-
-
-def _to_host(leaf: Nest) -> np.ndarray:
-    half = isinstance(leaf, Tensor) and leaf.dtype == torch.float16
-    return nest.to_numpy(leaf.float() if half else leaf).copy()

@@ -3,10 +3,10 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
+from functools import partial
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
-import numpy as np
-import torch
+from torch import Tensor
 
 from rl_data import batch as batches
 from rl_data import nest
@@ -15,11 +15,12 @@ from rl_data.buffers.base import Buffer
 from rl_data.buffers.on_policy import OnPolicy, batches_per_pass
 from rl_data.buffers.replay import Replay
 from rl_data.loop import pairing
+from rl_data.loop.observations import UnseenObservations
 from rl_data.loop.ranks import Ranks
-from rl_data.nest import Nest
 from rl_data.protocols import Actor, Experience, Outputs, Progress, State
 from rl_data.returns import Estimator, MonteCarlo, NStep
 from rl_data.settings import SettingError, count
+from rl_data.transfer import Deferred
 
 MAX_COUNT = 2**31 - 1  # Of anything in one round: steps, rows of a batch, batches or passes.
 HeldBuffer = TypeVar("HeldBuffer", bound=Buffer)
@@ -43,15 +44,13 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         self.ranks = ranks
         self.batch_size = count("batch_size", batch_size, 1, MAX_COUNT)
         self.queue: deque[Batch] = deque()  # Drawn, and not yet learned from. The first may be with the agent now.
-        self.keeps_obs = False
-        self.unseen_obs: list[tuple[Nest, np.ndarray | None]] = []  # With the rows that count; None: all.
+        self.unseen = UnseenObservations()
 
     def add(self, experience: Experience) -> None:
         """Store one vector step."""
-        lanes, obs, action, reward, next_obs, terminated, truncated, extras, _ = experience
+        lanes, obs, action, reward, next_obs, terminated, truncated, extras, *_ = experience
         self.buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras)
-        if self.keeps_obs:
-            self.unseen_obs.append((obs, None if lanes is None else lanes >= 0))
+        self.unseen.add(obs, None if lanes is None else lanes >= 0)
 
     def next_batch(self, actor: Actor, left: int, progress: Progress) -> Batch:
         """The first of the round's `left` batches. It stays the next one until it gets its `feedback`."""
@@ -63,12 +62,17 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         """The agent has learned from the batch."""
         self.queue.popleft()
 
+    def deferred(self, round_over: bool) -> list[Deferred]:
+        """The buffer's checks that were put off."""
+        return self.buffer.deferred()
+
     def start(self, actor: Actor, progress: Progress) -> None:
         """In a new run, the agent's statistics start from what the buffer holds, such as demonstrations."""
-        self.keeps_obs = actor.normalizes
-        if self.keeps_obs and not progress.env_steps and not progress.updates_done and not self.queue:
-            self.unseen_obs = [(episode["observations"], None) for episode in self.buffer.episodes()]
-            self._show_obs(actor)
+        self.unseen.watch(actor.normalizers, actor.device)
+        if actor.normalizers and not progress.env_steps and not progress.updates_done and not self.queue:
+            for episode in self.buffer.episodes():
+                self.unseen.add(episode["observations"])
+            self.unseen.show()
 
     def cut(self) -> None:
         """Truncate the open episodes."""
@@ -84,7 +88,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
             "estimator": nest.pack(self.estimator.state_dict()) if isinstance(self.estimator, _Stateful) else None,
             "buffer": self.buffer.state_dict() if with_buffer else None,
             "queue": nest.pack([batches.to_plain(batch) for batch in self.queue if with_buffer]),
-            "unseen_obs": nest.pack(list(self.unseen_obs)),
+            "unseen_obs": nest.pack(self.unseen.state_dict()),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -94,20 +98,11 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         if state["estimator"] is not None and isinstance(self.estimator, _Stateful):
             self.estimator.load_state_dict(nest.unpack(state["estimator"]))
         self.queue = deque(map(batches.from_plain, nest.unpack(state["queue"])))
-        self.unseen_obs = nest.unpack(state["unseen_obs"])
+        self.unseen.load_state_dict(nest.unpack(state["unseen_obs"]))
 
     @abstractmethod
     def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Batch]:
         """At least one of the round's `left` batches."""
-
-    def _show_obs(self, actor: Actor) -> None:
-        if not self.unseen_obs:
-            return
-        steps = [obs for obs, _ in self.unseen_obs]
-        joined = nest.apply(lambda *parts: torch.cat([torch.as_tensor(part) for part in parts]), *steps)
-        rows = [np.ones(len(nest.leaves(obs)[0]), bool) if kept is None else kept for obs, kept in self.unseen_obs]
-        actor.observe(joined, torch.from_numpy(np.concatenate(rows)))
-        self.unseen_obs = []
 
 
 class ReplayFeed(BufferFeed[Replay]):
@@ -120,6 +115,7 @@ class ReplayFeed(BufferFeed[Replay]):
     ) -> None:
         super().__init__(buffer, estimator, ranks, batch_size)
         self.batches_per_round = count("updates", updates, 1, MAX_COUNT)
+        self.priorities: list[tuple[Tensor, Tensor]] = []  # Each batch's index, and its errors on a device.
         if not buffer.replace and self.batch_size > buffer.capacity // num_envs * num_envs:
             raise SettingError(f"batch_size={batch_size} without replacement needs a larger buffer.capacity")
 
@@ -137,7 +133,7 @@ class ReplayFeed(BufferFeed[Replay]):
 
     def after_collecting(self, actor: Actor) -> None:
         """Bring the agent's statistics up to date."""
-        self._show_obs(actor)
+        self.unseen.show()
 
     def ready(self) -> bool:
         """Whether every rank can draw a batch. If not, batches from before a loss of steps are dropped too."""
@@ -147,15 +143,34 @@ class ReplayFeed(BufferFeed[Replay]):
         return ready
 
     def feedback(self, outputs: Outputs) -> None:
-        """Set the batch's priorities."""
+        """Set the batch's priorities. Those that would have to leave a device wait for the round's end."""
         batch = self.queue.popleft()
-        if self.buffer.sampler is not None and outputs.get("priority") is not None:
-            assert isinstance(batch, (batches.Transitions, batches.Sequences))
-            self.buffer.update_priorities(batch.index, outputs["priority"])
+        errors = outputs.get("priority")
+        if self.buffer.sampler is None or errors is None:
+            return
+        assert isinstance(batch, (batches.Transitions, batches.Sequences))
+        if isinstance(errors, Tensor) and not errors.is_cpu and batch.index.is_cpu:
+            self.priorities.append((batch.index, errors.detach().clone()))
+        else:
+            self.buffer.update_priorities(batch.index, errors)
 
-    def check(self) -> None:
-        """Refuse priorities that were not finite."""
-        self.buffer.check_priorities()
+    def deferred(self, round_over: bool) -> list[Deferred]:
+        """The buffer's checks and, with `round_over`, the priorities that wait."""
+        deferred = super().deferred(round_over)
+        if round_over:
+            update = self.buffer.update_priorities
+            deferred += [Deferred(errors, partial(update, index)) for index, errors in self.priorities]
+            self.priorities = []
+        return deferred
+
+    def state_dict(self, with_buffer: bool) -> State:
+        """Tensors and plain values."""
+        return {**super().state_dict(with_buffer), "priorities": list(self.priorities) if with_buffer else []}
+
+    def load_state_dict(self, state: State) -> None:
+        """The inverse of `state_dict`."""
+        super().load_state_dict(state)
+        self.priorities = list(state["priorities"])
 
     def refusal(self, actor: Actor, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. Replay takes steps of any age."""
@@ -194,7 +209,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
 
     def before_collecting(self, actor: Actor) -> None:
         """Update the agent's statistics only now: a round is learned from under those that it was acted with."""
-        self._show_obs(actor)
+        self.unseen.show()
 
     def wants_more(self) -> bool:
         """Whether some rank has too few steps, or too few of whole episodes, for its batches."""
@@ -207,9 +222,6 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
     def ready(self) -> bool:
         """A round goes on until it can be served."""
         return True
-
-    def check(self) -> None:
-        """Nothing is put off."""
 
     def refusal(self, actor: Actor, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. With `lags`, older weights act."""

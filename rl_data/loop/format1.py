@@ -23,4 +23,4 @@ def _upgrade_rank(rank: State, warmup_steps: int) -> State:
     random["device_type"] = "cpu" if random["device"] is None else "cuda"
     metrics = {"latest": old["metrics"], "episodes": old["episodes"], "averages": {}, "seconds": 0.0, "parts": {}}
     loop = {"position": position, "source": source, "metrics": metrics, "random": random}
-    return {**rank, "loop": loop, "unseen_obs": old["unseen_obs"]}
+    return {**rank, "loop": loop, "unseen_obs": {"steps": old["unseen_obs"], "ahead": None}, "priorities": []}

@@ -8,13 +8,14 @@ from time import perf_counter
 import numpy as np
 from torch import Tensor
 
-from rl_data.collect.statistics import COLUMNS, EpisodeStatistics
+from rl_data.averages import means, scalar
+from rl_data.collect.statistics import EpisodeStatistics
 from rl_data.collect.stopwatch import Stopwatch
-from rl_data.loop.averages import Averages, pooled, scalar
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.schedule import Schedule
 from rl_data.protocols import Outputs, State
 from rl_data.settings import RunError, suggestion
+from rl_data.transfer import Deferred
 
 Report = dict[str, float]
 
@@ -45,8 +46,7 @@ class Metrics:
         self.latest: Report = {}
         self.evaluations = 0
         self.lag: int | None = None
-        self.averages = Averages()
-        self.unchecked_loss: float | Tensor = 0.0
+        self.averages = episodes.averages
         self.unused_keys: set[str] = set()
         self.seconds = 0.0  # The run's wall time at the `perf_counter` reading `timed_at`.
         self.timed_at: float | None = None
@@ -66,20 +66,22 @@ class Metrics:
             if number is None:
                 self._note_unused(key, value)
                 continue
-            self.averages.add(key, number)
-            if key == "loss":
-                self.unchecked_loss = self.unchecked_loss + number
-        if isinstance(self.unchecked_loss, float):
-            self.check_loss()
+            self.averages.add(f"train/{key}", number)
+        self.check_loss()
+
+    def deferred(self) -> list[Deferred]:
+        """The sums that are still on a device, and the check of the loss among them."""
+        sums = self.averages.deferred()
+        return [*sums, Deferred(None, lambda _: self.check_loss())] if sums else []
 
     def check_loss(self) -> None:
         """Stop a run whose loss has not been finite."""
-        if not math.isfinite(self.unchecked_loss):
+        total, _ = self.averages.sums.get("train/loss", (0.0, 0))
+        if not math.isfinite(total):
             raise RunError(
                 f"the loss is NaN or infinite at or shortly before update {self.schedule.updates_done:,}. The run "
                 "stops, and no checkpoint is replaced. A lower learning rate often helps"
             )
-        self.unchecked_loss = 0.0
 
     def report(self, evaluate: bool) -> None:
         """Publish a report if one is due, or with an evaluation. All ranks must call."""
@@ -94,7 +96,9 @@ class Metrics:
             report |= _under("eval", self.evaluate())
             self.stopwatch.add("evaluation", started)
             self.evaluations += 1
-        report |= _under("train", self._training())
+        report |= means(self.ranks.gather(self.averages.take()))
+        if self.lag is not None:
+            report["train/policy_lag"] = self.lag
         report |= _under("time", self._timing())
         self.latest |= report
         self.publish(report)
@@ -105,7 +109,7 @@ class Metrics:
         return {
             "latest": dict(self.latest),
             "episodes": self.episodes.state_dict(),
-            "averages": self.averages.state_dict(),
+            "averages": dict(self.averages.sums),
             "seconds": self.seconds + running,
             "parts": dict(self.stopwatch.seconds),
         }
@@ -114,19 +118,11 @@ class Metrics:
         """The inverse of `state_dict`."""
         self.latest = dict(state["latest"])
         self.episodes.load_state_dict(state["episodes"])
-        self.averages.load_state_dict(state["averages"])
-        self.unchecked_loss = 0.0
+        self.averages.waiting.clear()
+        self.averages.sums = dict(state["averages"])
         self.seconds = state["seconds"]
         self.timed_at = None
         self.stopwatch.seconds |= state["parts"]
-
-    def _training(self) -> Report:
-        gathered = self.ranks.gather((list(self.episodes.recent), self.averages.state_dict()))
-        self.averages = Averages()
-        report: Report = {} if self.lag is None else {"policy_lag": self.lag}
-        if episodes := [episode for recent, _ in gathered for episode in recent]:
-            report |= zip(COLUMNS, np.mean(episodes, 0).tolist(), strict=True)
-        return report | pooled([averages for _, averages in gathered])
 
     def _timing(self) -> Report:
         assert self.timed_at is not None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
+from rl_data import transfer
 from rl_data.batch import Batch
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
@@ -54,13 +55,12 @@ class Rounds:
         self.feed.feedback(outputs)
         self.metrics.stopwatch.add("drawing", learned)
         if not self.position.batches_left:
-            self.check()
+            self.settle(round_over=True)
             self.metrics.report(evaluate=self.schedule.evaluation_due)
 
-    def check(self) -> None:
-        """Stop a run whose loss or priorities are not finite. On a device this waits, so it is done once a round."""
-        self.metrics.check_loss()
-        self.feed.check()
+    def settle(self, round_over: bool = False) -> None:
+        """Read, with one wait, all that the parts left on a device. The likeliest cause of a fault comes first."""
+        transfer.settle([*self.source.deferred(), *self.metrics.deferred(), *self.feed.deferred(round_over)])
 
     def _collect_round(self, actor: Actor) -> int:
         """Gives the number of batches to serve: none during the warm-up."""
@@ -70,6 +70,7 @@ class Rounds:
             self._collect(actor, schedule.collect_steps)
             while self.feed.wants_more():
                 self._collect(actor, 1)
+            self.settle()
             started = perf_counter()
             self.feed.after_collecting(actor)
             self.metrics.stopwatch.add("drawing", started)

@@ -48,7 +48,7 @@ class Run:
     def state_dict(self, device: torch.device, with_buffer: bool) -> State:
         """Tensors and plain values. `device` is the agent's, whose generator is saved too."""
         rounds = self.rounds
-        rounds.check()
+        rounds.settle()
         loop = {
             "position": dict(vars(rounds.position)),
             "source": rounds.source.state_dict(),

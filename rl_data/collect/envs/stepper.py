@@ -21,8 +21,10 @@ from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.tenancy import Tenancy
 from rl_data.collect.spaces import ArraySpace
 from rl_data.nest import Nest
-from rl_data.protocols import Outcome, State
+from rl_data.protocols import Array, Outcome, State
+from rl_data.transfer import Deferred
 
+SUCCESS_KEYS = ("is_success", "success")
 _SET_THE_MODE = "Set env.autoreset to its real mode, which `rl-data check` shows"
 
 
@@ -40,6 +42,8 @@ class Stepper:
         mode: the autoreset mode that `envs` is stepped in.
         obs: what to act on next, `[num_envs, ...]`. It is never changed in place.
     """
+
+    device = None  # Actions, rewards and flags are arrays on the host.
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, exact: bool = True, info_keys: Sequence[str] = ()) -> None:
         self.recipe = recipe
@@ -75,6 +79,10 @@ class Stepper:
         self._info_before: Info = {}
         self.obs: Nest = None
 
+    def deferred(self) -> list[Deferred]:
+        """None: every check is made at once."""
+        return []
+
     def close(self) -> None:
         """Release the environments and their workers. Raises if no step of the run gave one of `info_keys`."""
         self._closing.close()
@@ -97,9 +105,9 @@ class Stepper:
         self.obs = obs
         return obs
 
-    def step(self, action: np.ndarray) -> Outcome:
+    def step(self, action: Array) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
-        outcome = self._advance(self._actions.take(action))
+        outcome = self._advance(self._actions.take(nest.to_numpy(action)))
         if self._columns.missing:
             self._columns.look_for_missing(int(np.count_nonzero(ends(outcome.terminated, outcome.truncated))))
         return outcome
@@ -142,7 +150,8 @@ class Stepper:
             self._intake.screen_observation(obs)
         intake.check_action_mask(obs, self._resetting)
         self.obs = obs
-        return Outcome(next_obs, reward, terminated, truncated, active, asked)
+        success = next((asked[key].astype(bool) for key in SUCCESS_KEYS if key in asked and not self.exact), None)
+        return Outcome(next_obs, reward, terminated, truncated, active, asked, success)
 
     def _reset(self, **arguments: Any) -> tuple[Nest, Info]:
         try:

@@ -1,0 +1,117 @@
+"""Trips between the host and a device: as few as can be, and none that waits without need."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.devices import widest_float
+from rl_data.nest import Nest
+
+
+class Deferred(NamedTuple):
+    """Values on a device that the host needs, but not yet. `then` takes them as arrays, and may raise."""
+
+    values: Nest
+    then: Callable[[Nest], None]
+
+
+def settle(deferred: Iterable[Deferred]) -> None:
+    """Read all the values with one wait, and hand them over in order."""
+    if items := list(deferred):
+        for item, values in zip(items, download(tuple(item.values for item in items)), strict=True):
+            item.then(values)
+
+
+def download(values: Nest) -> Nest:
+    """`values` as arrays of their own, in one copy from the device. Half precision becomes float32."""
+    leaves = [_widened(leaf) for leaf in nest.leaves(values)]
+    away = [number for number, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and not leaf.is_cpu]
+    for number, tensor in zip(away, _together([leaves[number] for number in away], Tensor.cpu), strict=True):
+        leaves[number] = tensor
+    arrays = iter([nest.to_numpy(leaf).copy() for leaf in leaves])
+    return nest.apply(lambda _: next(arrays), values)
+
+
+def upload(values: Nest, device: torch.device) -> Nest:
+    """`values` as tensors of their own on `device`, in one copy from the host that does not wait."""
+    if device.type == "cpu":
+        return nest.apply(lambda leaf: nest.to_device(leaf, device), nest.copy(values))
+    leaves = [leaf if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf)) for leaf in nest.leaves(values)]
+    fits = widest_float(device) == torch.float64
+    here = [number for number, leaf in enumerate(leaves) if leaf.is_cpu and (fits or leaf.dtype != torch.float64)]
+    moved = _together([leaves[number] for number in here], lambda block: nest.to_device(block, device))
+    arrived = dict(zip(here, moved, strict=True))
+    tensors = iter(
+        [arrived[n] if n in arrived else nest.to_device(leaf, device).clone() for n, leaf in enumerate(leaves)]
+    )
+    return nest.apply(lambda _: next(tensors), values)
+
+
+@runtime_checkable
+class _HasStreams(Protocol):
+    """The module of a device such as `torch.cuda`. Those of the CPU and of Apple's GPUs lack some of this."""
+
+    def Stream(self, device: torch.device) -> torch.Stream: ...
+    def current_stream(self, device: torch.device) -> torch.Stream: ...
+    def stream(self, stream: torch.Stream) -> AbstractContextManager[None]: ...
+    def device(self, device: torch.device) -> AbstractContextManager[None]: ...
+
+
+class SideStream:
+    """A second queue of work on `device`, where it has such. Elsewhere the work joins the only one."""
+
+    def __init__(self, device: torch.device) -> None:
+        module: object = torch.get_device_module(device)
+        self.device = device
+        self.own = (module, module.Stream(device)) if isinstance(module, _HasStreams) else None
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Meanwhile this thread's work goes to this queue, and to its device: a new thread starts on device 0."""
+        if self.own is None:
+            yield
+            return
+        module, stream = self.own
+        with module.device(self.device), module.stream(stream):
+            yield
+
+    def follow_caller(self) -> None:
+        """Have later work here wait for all that the caller has queued."""
+        if self.own is not None:
+            module, stream = self.own
+            stream.wait_stream(module.current_stream(self.device))
+
+    def lead_caller(self, results: Nest = None) -> None:
+        """Have the caller's later work wait for all that is queued here, and keep `results` alive for it."""
+        if self.own is None:
+            return
+        module, stream = self.own
+        current = module.current_stream(self.device)
+        current.wait_stream(stream)
+        for leaf in nest.leaves(results):
+            if isinstance(leaf, Tensor):
+                leaf.record_stream(current)
+
+
+def _widened(leaf: Nest) -> Nest:
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16) else leaf
+
+
+def _together(tensors: Sequence[Tensor], move: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """`move` of each tensor, done once on all their bytes."""
+    if len(tensors) < 2:
+        return [move(tensor.detach()) for tensor in tensors]
+    order = sorted(range(len(tensors)), key=lambda number: -tensors[number].itemsize)  # So that each stays aligned.
+    block = move(torch.cat([_as_bytes(tensors[number]) for number in order]))
+    parts = dict(zip(order, torch.split(block, [tensors[number].nbytes for number in order]), strict=True))
+    return [parts[number].view(like.dtype).view(like.shape) for number, like in enumerate(tensors)]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
