@@ -15,15 +15,18 @@ def races(lengths: dict[str, int], device: str, rounds: int) -> Iterator[Race]:
     train(f"trainer.accelerator={device}", "experiment=ppo_cartpole", "total_steps=256")
     for experiment, steps in lengths.items():
         ours = f"experiment={experiment}", f"total_steps={steps}", f"trainer.accelerator={device}", "eval.episodes=1"
-        runs = {OURS: partial(train, *ours, "compile=auto")}
         for threads in (1, 2) if device == "cpu" else (1,):
             options = f"--device={device.replace('gpu', 'cuda')}", f"--threads={threads}"
-            runs["SB3" + " with 2 threads" * (threads == 2)] = partial(train_sb3, experiment, str(steps), *options)
-        work: set[tuple[int, int]] = set()
-        times = interleave({name: partial(_seconds, run, work) for name, run in runs.items()}, rounds)
-        if len(work) != 1:
-            raise RuntimeError(f"{experiment}: the entrants' steps and updates differ: {work}")
-        yield Race(f"{experiment}, {steps:,} steps, {'CPU' if device == 'cpu' else 'GPU'}", "s", times)
+            runs = {
+                OURS: partial(train, *ours, "compile=auto", f"threads={threads}"),
+                "SB3": partial(train_sb3, experiment, str(steps), *options),
+            }
+            work: set[tuple[int, int]] = set()
+            times = interleave({name: partial(_seconds, run, work) for name, run in runs.items()}, rounds)
+            if len(work) != 1:
+                raise RuntimeError(f"{experiment}: the entrants' steps and updates differ: {work}")
+            place = f"{threads} thread{'s' * (threads > 1)}" if device == "cpu" else "GPU"
+            yield Race(f"{experiment}, {steps:,} steps, {place}", "s", times)
 
 
 def _seconds(run: Any, work: set[tuple[int, int]]) -> float:

@@ -41,7 +41,6 @@ from rl_data.settings import SettingError, count
 from rl_data.transfer import SideStream
 
 MAX_STEPS = 2**63 - 1
-MAX_ENVS = 2**20
 MAX_EVAL_EPISODES = 10**7
 EnvSource = str | Callable[[], Any] | EnvRecipe
 Space = gym.Space[Any]
@@ -141,12 +140,13 @@ class RLDataModule(L.LightningDataModule):
             recipe=_recipe(env),
             eval_recipe=_recipe(env if eval_env is None else eval_env),
             num_envs=1,
+            evaluates=bool(eval_every),
             eval_episodes=count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES),
             eval_max_steps=count("eval_max_steps", eval_max_steps, 1, MAX_STEPS),
             info_keys=[info_keys] if isinstance(info_keys, str) else list(dict.fromkeys(info_keys)),
             life_key=life_key,
         )
-        self.num_envs = self._probe[0] if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
+        self.num_envs = self._probe[0] if num_envs is None else count("num_envs", num_envs, 1, envs.MAX_ENVS)
         self._task.num_envs = self.num_envs
         collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
         offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)

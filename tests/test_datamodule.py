@@ -378,3 +378,43 @@ def test_the_logger_gets_environment_steps(tmp_path):
     fit(Probe(), replay(num_envs=2, collect_steps=50, total_steps=100), logger=L.pytorch.loggers.CSVLogger(tmp_path))
     rows = np.genfromtxt(next(tmp_path.rglob("metrics.csv")), delimiter=",", names=True)
     assert len(rows) >= 20 and np.array_equal(rows["step"], rows["env_steps"])
+
+
+def test_a_step_without_its_life_key_is_no_lost_life():
+    class Forgetful(Counting):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {"lives": 3} if info["t"] == 1 else {}
+
+    with pytest.raises(ValueError, match="life_key=lives must be in every step's info"):
+        fit(Probe(), replay(partial(Forgetful, 5), life_key="lives"))
+
+
+def test_statistics_cover_every_episode_since_the_last_report():
+    # In their first two steps, these end episodes of one step, that pay 1, and of two, that pay 3.
+    lengths = iter([1] * 30 + [2] * 10)
+    envs = gym.vector.SyncVectorEnv([lambda: Counting(next(lengths))] * 40)
+    data = RLDataModule(lambda: envs, NStepBuffer(999), NStep(1, 1), total_steps=8000, collect_steps=2)
+    metrics = fit(Probe(), data, max_steps=1).callback_metrics
+    assert (metrics["env_steps"], metrics["train/return"], metrics["train/length"]) == (80, 1.5, 1.25)
+
+
+def test_a_large_round_reaches_the_statistics_whole_and_only_afterwards(monkeypatch):
+    monkeypatch.setattr("rl_data.loop.observations._MOST_BYTES", 30)  # Three observations.
+
+    def run(ckpt_path=None):
+        agent, seen = Probe(), []
+        agent.normalizer = ObservationNormalizer(Counting.observation_space)
+        moments = agent.normalizer.moments[0]
+
+        def note(trainer, *_):
+            seen.append((int(moments.count), float(moments.mean[2])))
+            if trainer.datamodule.updates_done == 2:
+                trainer.save_checkpoint("two.ckpt")
+
+        data = RLDataModule(partial(Counting, 99), RolloutBuffer(), NStep(1, 1), total_steps=24, collect_steps=8)
+        fit(agent, data, ckpt_path, callbacks=[LambdaCallback(on_train_batch_end=note)])
+        return seen
+
+    assert run() == [(0, 0), (8, 3.5), (16, 7.5)]
+    assert run("two.ckpt") == [(16, 7.5)]

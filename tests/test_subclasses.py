@@ -120,6 +120,17 @@ def test_a_training_step_that_calls_super_and_hooks_that_do_not(kind):
     assert torch.equal(weights(trained(Watching, **options)[0]), weights(trained(kind, **options)[0]))
 
 
+def test_the_inherited_training_step_has_stepped_when_it_returns():
+    class Projecting(DQN):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            self.online[1].layers[0].bias.data.zero_()
+
+    agent = trained(Projecting)[0]
+    assert not agent.online[1].layers[0].bias.any()
+    assert not torch.equal(agent.online[1].layers[0].weight, build(Projecting)[0].online[1].layers[0].weight)
+
+
 def test_a_training_step_that_steps_the_optimizer_itself():
     class ByHand(SAC):
         def training_step(self, batch, batch_idx):

@@ -67,7 +67,7 @@ class Agent(L.LightningModule):
         self.graphs: Graphs | None = None
         self._compiled_loss: Callable[[Any], Outputs] | None = None
         self._latest_outputs: Outputs = {}
-        if legacy.runs_backward_itself(type(self)):
+        if legacy.steps_within_training_step(type(self)):
             self.automatic_optimization = False
 
     # What an algorithm supplies

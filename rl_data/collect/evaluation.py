@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_data import transfer
 from rl_data.boundary import ends
-from rl_data.collect import seeds as generators
+from rl_data.collect.seeds import generators_kept, seed_globals
 from rl_data.nest import Nest
 from rl_data.protocols import Actor, Envs, Episodes
 
@@ -28,16 +28,12 @@ def play(
     """
     left = episodes // envs.num_envs + (np.arange(envs.num_envs) < episodes % envs.num_envs)
     played = Episodes([], [], [])
-    before = generators.random_state(actor.device)
-    generators.seed_globals(seeds[0])
-    try:
-        with actor.inference():
-            while left.any():
-                envs.reset([(seed + len(played.returns)) % 2**31 for seed in seeds])
-                _play_from_reset(actor, envs, left, played, max_steps, on_step)
-        transfer.settle(envs.deferred())
-    finally:
-        generators.set_random_state(before, actor.device)
+    with generators_kept(actor.device), actor.inference():
+        seed_globals(seeds[0])
+        while left.any():
+            envs.reset([(seed + len(played.returns)) % 2**31 for seed in seeds])
+            _play_from_reset(actor, envs, left, played, max_steps, on_step)
+    transfer.settle(envs.deferred())
     return played
 
 

@@ -17,6 +17,7 @@ from rl_data.collect import evaluation
 from rl_data.collect.envs import EnvRecipe, Stepper
 from rl_data.collect.envs.stepper import SUCCESS_KEYS
 from rl_data.collect.evaluation import beside
+from rl_data.collect.seeds import generators_kept
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.nest import Nest
 from rl_data.protocols import Actor, Array, Envs, Episodes, Experience, Progress, Seeds, State
@@ -34,6 +35,7 @@ class Task:
     recipe: EnvRecipe
     eval_recipe: EnvRecipe
     num_envs: int
+    evaluates: bool  # during the fit
     eval_episodes: int
     eval_max_steps: int
     info_keys: Sequence[str]
@@ -116,18 +118,16 @@ class LocalSource:
 
     def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
         """Play greedy episodes on environments of their own, which stay open for the next time."""
-        task = self.task
-        if self.eval_envs is None:
-            num_envs = min(task.num_envs, task.eval_episodes)
-            self.eval_envs = Stepper(task.eval_recipe, num_envs, exact=False, info_keys=SUCCESS_KEYS)
-        return evaluation.play(actor, self.eval_envs, episodes, seeds(self.eval_envs.num_envs), task.eval_max_steps)
+        envs = self._open_evaluation(actor)
+        return evaluation.play(actor, envs, episodes, seeds(envs.num_envs), self.task.eval_max_steps)
 
     def open(self, actor: Actor, seeds: Seeds) -> bool:
         """Build the environments. True if saved episodes go on in them, and False if new ones begin."""
         task = self.task
         self.whole = False
-        asked = [*task.info_keys, task.life_key] if task.life_key else task.info_keys
-        self.envs = Stepper(task.recipe, task.num_envs, info_keys=asked)
+        self.envs = Stepper(task.recipe, task.num_envs, info_keys=task.info_keys, life_key=task.life_key)
+        if task.evaluates:
+            self._open_evaluation(actor)  # Now, so that a fault in them shows at once.
         self.state = actor.initial_state(task.num_envs)
         self.lives = beside(self.envs, np.zeros(task.num_envs, np.float32))
         self.ready.clear()
@@ -171,6 +171,14 @@ class LocalSource:
             finally:
                 self.saved = saved
                 self.envs = None
+
+    def _open_evaluation(self, actor: Actor) -> Envs:
+        task = self.task
+        if self.eval_envs is None:
+            num_envs = min(task.num_envs, task.eval_episodes)
+            with generators_kept(actor.device):
+                self.eval_envs = Stepper(task.eval_recipe, num_envs, exact=False, info_keys=SUCCESS_KEYS)
+        return self.eval_envs
 
     def _restore(self, envs: Envs, saved: State) -> bool:
         if not saved or not envs.restore(saved["envs"]):

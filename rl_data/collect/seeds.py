@@ -1,6 +1,8 @@
 """Independent seeds for every rank, purpose and environment, and the global random generators."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -46,3 +48,13 @@ def set_random_state(state: State, device: torch.device) -> None:
     torch.set_rng_state(state["torch"].cpu())
     if state["device"] is not None and state["device_type"] == device.type:
         torch.get_device_module(device).set_rng_state(state["device"].cpu(), device)
+
+
+@contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """Afterwards the global generators are as they were, so what happens meanwhile does not change a run's course."""
+    before = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(before, device)

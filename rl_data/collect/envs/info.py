@@ -103,9 +103,11 @@ class Columns:
 
     Args:
         optional: leave a key out, and never refuse it, until it comes as a single number.
+        life_key: one of `keys` that every step must give, because a zero would pass for a lost life.
     """
 
-    def __init__(self, keys: Sequence[str], merger: Merger, optional: bool) -> None:
+    def __init__(self, keys: Sequence[str], merger: Merger, optional: bool, life_key: str | None = None) -> None:
+        self.life_key = life_key
         self.keys = keys
         self.merger = merger
         self.optional = optional
@@ -138,6 +140,8 @@ class Columns:
             leaves = self._read(info, key, rows & ~ended if ended is not None and from_reset else rows)
             if ended is not None:
                 leaves += self._read(last, key, ended)
+            if key == self.life_key:
+                self._require(key, leaves, rows)
             if leaves or not self.optional or (key,) in self._layout:
                 asked[key] = self._assemble(key, leaves)
         return asked
@@ -180,6 +184,16 @@ class Columns:
             return [leaf for leaf in _entry(info, key, rows) if leaf[0] == (key,) and leaf[1].ndim == 1]
         except EnvError:
             return []
+
+    def _require(self, key: str, leaves: list[Leaf], rows: np.ndarray) -> None:
+        lacking = rows.copy()
+        for _, _, given in leaves:
+            lacking &= ~given
+        if lacking.any():
+            raise EnvError(
+                f"life_key={key} must be in every step's info, but that of environment {lacking.argmax()} has no "
+                f"{key!r} at this step; the keys are {self._known()}"
+            )
 
     def _shapes(self, info: Info, key: str) -> dict[Path, np.ndarray]:
         if key not in self.keys:

@@ -35,6 +35,7 @@ class Stepper:
         exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and
             `info_keys` are only wishes: one is left out of `Outcome.info` until it comes as a single number.
         info_keys: the entries of each step's `info` to give in `Outcome.info`.
+        life_key: one more, which no step may lack.
 
     Attributes:
         envs: the vector environment.
@@ -45,10 +46,18 @@ class Stepper:
 
     device = None  # Actions, rewards and flags are arrays on the host.
 
-    def __init__(self, recipe: EnvRecipe, num_envs: int, exact: bool = True, info_keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        recipe: EnvRecipe,
+        num_envs: int,
+        exact: bool = True,
+        info_keys: Sequence[str] = (),
+        life_key: str | None = None,
+    ) -> None:
         self.recipe = recipe
         self.exact = exact
-        self.info_keys = list(dict.fromkeys(info_keys))
+        self.info_keys = list(dict.fromkeys([*info_keys, life_key] if life_key else info_keys))
+        self.life_key = life_key
         self._open(num_envs)
 
     def _open(self, num_envs: int) -> None:
@@ -70,7 +79,7 @@ class Stepper:
         self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what `lane.Checks` has let through.
         self._intake = Intake(envs.single_observation_space, self.num_envs)
         self._actions = Actions(self.action_space, self.num_envs)
-        self._columns = Columns(self.info_keys, self._merger, optional=not self.exact)
+        self._columns = Columns(self.info_keys, self._merger, optional=not self.exact, life_key=self.life_key)
         self._log = ActionLog(self._actions.shape, self._actions.dtype)
         self._seeds: list[int] = []
         self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
