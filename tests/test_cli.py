@@ -78,7 +78,14 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("arguments, message", BAD.items(), ids=BAD)
+# Each takes a process, so the quick tests take every fourth.
+BAD_CASES = [
+    pytest.param(*case, id=case[0], marks=[pytest.mark.slow] if number % 4 else [])
+    for number, case in enumerate(BAD.items())
+]
+
+
+@pytest.mark.parametrize("arguments, message", BAD_CASES)
 def test_bad_input_gets_one_clear_error(arguments, message):
     output = Command(*arguments.split()).wait(1)
     assert any(part in output for part in message.split("|")) and "Traceback" not in output

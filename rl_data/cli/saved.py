@@ -138,7 +138,8 @@ def _record(builder: Builder, agent: L.LightningModule, env_seeds: list[int], pa
 
             def add_frame() -> None:
                 try:  # ALE's vector class cannot render, so its video is what the agent saw.
-                    writer.append_data(stepper.obs[0, -1] if native else stepper.envs.render()[0])
+                    frames: Any = stepper.obs[:, -1] if native else stepper.envs.render()
+                    writer.append_data(frames[0])
                 except gym.error.DependencyNotInstalled as error:
                     raise SettingError(f"{error}. The video extra covers classic control") from None
 

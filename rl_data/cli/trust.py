@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import gymnasium as gym
 import lightning as L
 import torch
+from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch import accelerators, loggers, plugins, profilers, strategies
 
 from rl_data import Hindsight, Prioritized
@@ -71,7 +72,7 @@ _ARGUMENT = _Kind(
         *(base for kind in _KINDS.values() for base in kind.bases),
         *(Hindsight, gym.Space, torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
         *(torch.distributions.Distribution, accelerators.Accelerator, profilers.Profiler, strategies.Strategy),
-        *(plugins.Precision, plugins.CheckpointIO, plugins.ClusterEnvironment, plugins.LayerSync),
+        *(plugins.Precision, plugins.CheckpointIO, ClusterEnvironment, plugins.LayerSync),
     ),
     open=True,
 )

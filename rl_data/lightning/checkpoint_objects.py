@@ -37,7 +37,13 @@ def allow_plain_data() -> None:
     numpy_parts += [np.ndarray, np.dtype, np.random.Generator, np.random.PCG64, np.random.SeedSequence]
     numpy_parts += [type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"]
     space_classes = [spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Dict, spaces.Tuple]
-    values = [type(pathlib.Path()), pathlib.Path, pathlib.PurePosixPath, datetime.timedelta, argparse.Namespace]
+    values: list[Any] = [
+        type(pathlib.Path()),
+        pathlib.Path,
+        pathlib.PurePosixPath,
+        datetime.timedelta,
+        argparse.Namespace,
+    ]
     torch.serialization.add_safe_globals([*numpy_parts, *space_classes, *values])
 
 
