@@ -271,6 +271,21 @@ def updates_do_not_wait(name):
     assert rounds[1:] == [{}, {}, {}], rounds
 
 
+def a_step_waits_once(name):
+    """With environments and a buffer on the host: once a step, for the actions, and once for the round's figures."""
+    rounds = []
+
+    def watch(trainer, *_):
+        if trainer.datamodule.updates_done % 3 == 0:
+            rounds.append(count("wait"))
+            sim.events.clear()
+
+    env, _, _, make_agent = RUNS[name]()
+    data = datamodule(env, NStepBuffer(30, Prioritized()), NStep(3, 0.9))
+    train(make_agent(data.observation_space, data.action_space, hidden=[8]), data, on_train_batch_end=watch)
+    assert [sorted(waits.values()) for waits in rounds[1:]] == [[1, 6]] * 3, rounds
+
+
 def mixed_devices_are_refused():
     there = torch.ones(2, 2, device=sim.DEVICE)
     here = torch.ones(2, 2)
@@ -336,6 +351,8 @@ def all_checks():
         checks[f"{name}-float32"] = check, False
     for name in "dqn", "sac", "r2d2", "ppo", "ppo_device":
         checks[f"graphs-{name}-float64"] = partial(graphs_change_nothing, name), True
+    for name in ("dqn", "sac"):
+        checks[f"one_wait-{name}-float64"] = partial(a_step_waits_once, name), True
     return checks
 
 

@@ -33,9 +33,10 @@ class Hindsight:
     Args:
         strategy: the goal is reached by this step or a later one (`future`), by the episode's newest step (`final`),
             or by any of its held steps (`episode`).
-        compute_reward, compute_terminated: `(achieved_goal, desired_goal, info)` on arrays of many rows; `info` holds
-            the stored extras. `RLDataModule` takes both from the environment. Without `compute_terminated`, an
-            episode's end does not depend on its goal.
+        share: of the drawn windows.
+        compute_reward: gives `[N]` from `(achieved_goal, desired_goal, info)`, each with `N` rows; `info` holds the
+            stored extras. `RLDataModule` takes it from the environment.
+        compute_terminated: likewise. Without it, an episode's end does not depend on its goal.
     """
 
     def __init__(

@@ -20,9 +20,10 @@ from rl_data.loop.ranks import Ranks
 from rl_data.protocols import Actor, Experience, Outputs, Progress, State
 from rl_data.returns import Estimator, MonteCarlo, NStep
 from rl_data.settings import SettingError, count
-from rl_data.transfer import Deferred
+from rl_data.transfer import Deferred, settle
 
 MAX_COUNT = 2**31 - 1  # Of anything in one round: steps, rows of a batch, batches or passes.
+_MOST_WAITING_PRIORITIES = 32  # Batches. Bounds how stale the draws of a long round get.
 HeldBuffer = TypeVar("HeldBuffer", bound=Buffer)
 
 
@@ -151,17 +152,14 @@ class ReplayFeed(BufferFeed[Replay]):
         assert isinstance(batch, (batches.Transitions, batches.Sequences))
         if isinstance(errors, Tensor) and not errors.is_cpu and batch.index.is_cpu:
             self.priorities.append((batch.index, errors.detach().clone()))
+            if len(self.priorities) == _MOST_WAITING_PRIORITIES:
+                settle(self._waiting_priorities())
         else:
             self.buffer.update_priorities(batch.index, errors)
 
     def deferred(self, round_over: bool) -> list[Deferred]:
         """The buffer's checks and, with `round_over`, the priorities that wait."""
-        deferred = super().deferred(round_over)
-        if round_over:
-            update = self.buffer.update_priorities
-            deferred += [Deferred(errors, partial(update, index)) for index, errors in self.priorities]
-            self.priorities = []
-        return deferred
+        return super().deferred(round_over) + (self._waiting_priorities() if round_over else [])
 
     def state_dict(self, with_buffer: bool) -> State:
         """Tensors and plain values."""
@@ -178,6 +176,11 @@ class ReplayFeed(BufferFeed[Replay]):
         unrolls = actor.initial_state(1) is not None
         needs = ["evaluate" if unrolls and method == "value" else method for method in self.estimator.needs]
         return pairing.missing_method(actor, needs, self.estimator, self.buffer)
+
+    def _waiting_priorities(self) -> list[Deferred]:
+        waiting = self.priorities
+        self.priorities = []
+        return [Deferred(errors, partial(self.buffer.update_priorities, index)) for index, errors in waiting]
 
     def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Batch]:
         if self.buffer.sampler is not None:
