@@ -11,7 +11,7 @@ import torch
 from commands import damage
 from omegaconf import OmegaConf
 from run_toys import Habitual, Keeps, Opaque, everyday_values
-from toys import fit
+from toys import Probe, fit
 
 from rl_data import NStep, NStepBuffer, RLDataModule
 
@@ -22,13 +22,12 @@ def parts(total_steps=8, **options):
 
 
 def test_damage_is_refused_before_any_row_is_read():
-    agent, data = parts()
-    fit(agent, data, callbacks=[Keeps(torch.ones(50_000))]).save_checkpoint("run.ckpt")
-    fit(*parts(12), "run.ckpt", callbacks=[Keeps()])
+    fit(Probe(), parts()[1], callbacks=[Keeps(torch.ones(50_000))]).save_checkpoint("run.ckpt")
+    fit(Probe(), parts(12)[1], "run.ckpt", callbacks=[Keeps()])
     damage("run.ckpt")
-    agent, data = parts(12)
+    data = parts(12)[1]
     with pytest.raises(ValueError, match=r"run\.ckpt is damaged"):
-        fit(agent, data, "run.ckpt", callbacks=[Keeps()])
+        fit(Probe(), data, "run.ckpt", callbacks=[Keeps()])
     assert len(data.buffer) == 0
 
 
