@@ -25,7 +25,7 @@ from rl_data.collect.stopwatch import Stopwatch
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.lightning import loggers, trainer_settings, validation
 from rl_data.lightning.actor import ModuleActor
-from rl_data.lightning.callback import FitHooks, Loader
+from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
 from rl_data.loop import format1, pairing
 from rl_data.loop.feeds import MAX_COUNT, make_feed
@@ -53,7 +53,7 @@ class _Discounts(Protocol):
 
 
 class _OfPart(Generic[Value]):
-    """An argument that a part holds. It can be read and set on the DataModule."""
+    """An argument that a part holds. It can be read and set on the DataModule, also before the part is made."""
 
     def __init__(self, part: str) -> None:
         self.part = part
@@ -62,10 +62,16 @@ class _OfPart(Generic[Value]):
         self.name = name
 
     def __get__(self, data: "RLDataModule | None", owner: type) -> Value:
-        return cast(Value, self if data is None else vars(vars(data)[self.part])[self.name])
+        try:
+            return cast(Value, self if data is None else self._attributes(data)[self.name])
+        except KeyError:
+            raise AttributeError(self.name) from None
 
     def __set__(self, data: "RLDataModule", value: Value) -> None:
-        vars(vars(data)[self.part])[self.name] = value
+        self._attributes(data)[self.name] = value
+
+    def _attributes(self, data: "RLDataModule") -> dict[str, object]:
+        return vars(vars(data).get(self.part, data))
 
 
 class RLDataModule(L.LightningDataModule):
@@ -219,7 +225,7 @@ class RLDataModule(L.LightningDataModule):
 
     def log_scalars(self, **scalars: float | torch.Tensor) -> None:
         """Log numbers as `train/<name>`, like those that `training_step` returns, from any hook of the agent."""
-        self.metrics.observe(scalars)
+        self.rounds.metrics.observe(scalars)
 
     def check(self, agent: L.LightningModule) -> None:
         """Refuse what cannot work, before any step."""
@@ -256,17 +262,21 @@ class RLDataModule(L.LightningDataModule):
             self._stage.enter_context(validation.idle_loop(trainer, self))
 
     def setup(self, stage: str) -> None:
-        """Join the ranks, and add the one callback that the Trainer's call needs."""
+        """Join the ranks, and add the callbacks that the Trainer's call needs."""
         trainer = self.trainer
         if trainer is None or stage == "predict":
             return
         self.ranks.join(trainer.global_rank, trainer.world_size, trainer_settings.timeout(trainer))
         self._schedule.envs = self.num_envs * trainer.world_size
         self._stage.enter_context(loggers.one_axis(trainer, self._schedule))
-        hooks = self._set_up_fit(trainer) if stage == "fit" else validation.EvaluationHooks(self._figures)
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        others = [other for other in callbacks if not isinstance(other, (FitHooks, validation.EvaluationHooks))]
-        callbacks[:] = [hooks, *others]
+        ours = FitHooks, LastFitHooks, validation.EvaluationHooks
+        others = [other for other in callbacks if not isinstance(other, ours)]
+        if stage == "fit":
+            callbacks[:] = [FitHooks(self.rounds), *others, LastFitHooks(trainer.max_steps)]
+            self._set_up_fit(trainer)
+        else:
+            callbacks[:] = [validation.EvaluationHooks(self._figures), *others]
 
     def train_dataloader(self) -> Loader:
         """Collects a round whenever the last one's batches are used up."""
@@ -291,7 +301,7 @@ class RLDataModule(L.LightningDataModule):
         """Close the environments."""
         self._copies = None
         with self._stage:
-            self.rounds.source.close()
+            self._run.close()
 
     def on_exception(self, exception: BaseException) -> None:
         """Close the environments, since Lightning then skips `teardown`."""
@@ -320,7 +330,7 @@ class RLDataModule(L.LightningDataModule):
         check_version(state[VERSION_KEY])
         check_same(state["settings"], self._settings(ranks))
 
-    def _set_up_fit(self, trainer: L.Trainer) -> FitHooks:
+    def _set_up_fit(self, trainer: L.Trainer) -> None:
         trainer_settings.check(trainer)
         self.check(self.agent)
         self._schedule.dev_run = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
@@ -331,10 +341,8 @@ class RLDataModule(L.LightningDataModule):
         self._attach_buffer(trainer)
         self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
         self._stage.enter_context(trainer_settings.dynamic_counters())
-        hooks = FitHooks(self._run, trainer.max_steps)
         self._stage.callback(trainer_settings.set_max_steps, trainer, trainer.max_steps)
         trainer_settings.announce_length(trainer, self._schedule)
-        return hooks
 
     def _attach_buffer(self, trainer: L.Trainer) -> None:
         buffer = self.buffer

@@ -297,7 +297,7 @@ class Feed(Protocol):
         """What was put off because looking would make a device wait. Only with `round_over` may it change a draw."""
         ...
 
-    def start(self, actor: Actor, progress: Progress) -> None:
+    def start(self, actor: Actor) -> None:
         """A fit begins."""
         ...
 

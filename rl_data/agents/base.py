@@ -59,7 +59,8 @@ class Agent(L.LightningModule):
         self.observation_space = observation_space
         self.action_space = action_space
         self.lr = positive("lr", lr)
-        self.final_lr = self.lr if final_lr is None else within("final_lr", final_lr, 0, float("inf"))
+        self._final_lr = None if final_lr is None else within("final_lr", final_lr, 0, float("inf"))
+        self._latest_rate = self.lr
         self.max_grad_norm = None if max_grad_norm is None else positive("max_grad_norm", max_grad_norm)
         self.adam_eps = positive("adam_eps", adam_eps)
         self.normalizer = ObservationNormalizer(observation_space) if normalize_obs else None
@@ -106,6 +107,15 @@ class Agent(L.LightningModule):
         """From 0 at the run's start to 1 at its end, and 1 outside a run."""
         return self.data.progress if self.data else 1.0
 
+    @property
+    def final_lr(self) -> float:
+        """The learning rate at the run's end. If none was given it is `lr`, also after a tuner has changed that."""
+        return self.lr if self._final_lr is None else self._final_lr
+
+    @final_lr.setter
+    def final_lr(self, rate: float | None) -> None:
+        self._final_lr = rate
+
     def see(self, obs: Nest) -> Nest:
         """`obs`, with any leading axes, as the networks take it: normalised if that was asked for."""
         return obs if self.normalizer is None else self.normalizer(obs)
@@ -136,7 +146,7 @@ class Agent(L.LightningModule):
         """Set up what `compile` asks for."""
         if not self.training:  # As from `load_agent`. In eval mode cuDNN's LSTM has no backward pass.
             self.train()
-        self.optimizer = self.trainer.optimizers[0]
+        self.optimizer = self.optimizers()
         legacy.carry_over_steps(self.trainer)
         self._compiled_loss = torch.compile(self.loss) if self.compile_mode is True else None
         # A subclass may branch in Python, which a graph would freeze, so it must ask with compile=True.
@@ -148,6 +158,12 @@ class Agent(L.LightningModule):
     def on_train_end(self) -> None:
         """Free the graphs' memory."""
         self.graphs = None
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Set the batch's learning rate in the only hook that comes before `LearningRateMonitor` reads it."""
+        if self.trainer.training:
+            self._set_rate()
+        return batch
 
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
         """What `loss` gives. Lightning takes the step, unless a subclass has turned `automatic_optimization` off."""
@@ -216,9 +232,16 @@ class Agent(L.LightningModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
     def _follow_schedules(self) -> None:
-        if self.final_lr != self.lr and not self.trainer.lr_scheduler_configs:
-            self.trainer.optimizers[0].param_groups[0]["lr"] = self.lr + self.progress * (self.final_lr - self.lr)
+        self._set_rate()  # Again, because a DataModule's own `on_before_batch_transfer` replaces the agent's.
         self.before_update()
+
+    def _set_rate(self) -> None:
+        """While `lr` stays constant, the optimizer keeps whatever rate it was given."""
+        rate = self.lr + self.progress * (self.final_lr - self.lr)
+        moves = self.final_lr != self.lr or rate != self._latest_rate
+        if moves and not self.trainer.lr_scheduler_configs:
+            self.trainer.optimizers[0].param_groups[0]["lr"] = rate
+        self._latest_rate = rate
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_by_hand(self, loss: Tensor) -> None:

@@ -130,7 +130,6 @@ class LocalSource:
             self._open_evaluation(actor)  # Now, so that a fault in them shows at once.
         self.state = actor.initial_state(task.num_envs)
         self.lives = beside(self.envs, np.zeros(task.num_envs, np.float32))
-        self.ready.clear()
         restored = self.saved is not None and self._restore(self.envs, self.saved)
         if not restored:
             self.envs.reset(seeds(task.num_envs))
@@ -171,6 +170,7 @@ class LocalSource:
             finally:
                 self.saved = saved
                 self.envs = None
+                self.ready.clear()
 
     def _open_evaluation(self, actor: Actor) -> Envs:
         task = self.task

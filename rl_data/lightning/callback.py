@@ -1,4 +1,4 @@
-"""The iterable that Lightning draws from, and the callback that tells the loop what came of each batch."""
+"""The iterable that Lightning draws from, and the callbacks that tell the loop what came of each batch."""
 
 import math
 import warnings
@@ -9,12 +9,14 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 
 from rl_data.batch import Batch
+from rl_data.collect import seeds
 from rl_data.lightning import trainer_settings
 from rl_data.lightning.actor import ModuleActor
 from rl_data.lightning.checkpoint import find_state
 from rl_data.lightning.loggers import show_to_callbacks
+from rl_data.loop.rounds import Rounds
 from rl_data.loop.run import Run
-from rl_data.protocols import Actor, State
+from rl_data.protocols import Outputs, State
 
 
 class Loader:
@@ -23,7 +25,6 @@ class Loader:
     def __init__(self, run: Run, trainer: Callable[[], Trainer]) -> None:
         self.run = run
         self.trainer = trainer
-        self.actor: Actor | None = None
 
     def __len__(self) -> int:
         return self.run.rounds.schedule.longest_epoch()
@@ -32,10 +33,9 @@ class Loader:
         return self
 
     def __next__(self) -> Batch:
-        if self.actor is None:  # Only now have all of Lightning's start-up hooks run.
-            self.actor = ModuleActor(self.trainer().lightning_module)
-            self.run.start(self.actor)
-        batch = self.run.rounds.next_batch(self.actor)
+        # Not earlier: only now have all of Lightning's start-up hooks run.
+        actor = self.run.actor or self.run.start(ModuleActor(self.trainer().lightning_module))
+        batch = self.run.rounds.next_batch(actor)
         if batch is not None:
             return batch
         self.trainer().should_stop = True
@@ -56,13 +56,8 @@ class Loader:
 class FitHooks(Callback):
     """First among the Trainer's callbacks, so that priorities and metrics are in place for all others."""
 
-    def __init__(self, run: Run, own_max_steps: int) -> None:
-        self.rounds = run.rounds
-        self.own_max_steps = own_max_steps
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The optimizers are made, so the run's length has served its purpose."""
-        trainer_settings.set_max_steps(trainer, self.own_max_steps)
+    def __init__(self, rounds: Rounds) -> None:
+        self.rounds = rounds
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: State) -> None:
         """Lightning looks for a DataModule's state under its class's name, which a subclass or a rename changes."""
@@ -75,6 +70,14 @@ class FitHooks(Callback):
         show_to_callbacks(trainer, self.rounds.metrics.latest)
         if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
             trainer.val_check_batch = math.inf  # Lightning then waits for the last batch, not for a count.
+        batches = trainer.fit_loop.epoch_loop.batch_progress
+        accumulating = batches.current.processed % trainer.accumulate_grad_batches and not batches.is_last_batch
+        if trainer.ckpt_path and accumulating:
+            warnings.warn(
+                "The checkpoint was saved between two steps of the optimizer, and does not hold the gradients that "
+                "accumulate_grad_batches had summed. This run differs from one that never stopped.",
+                stacklevel=1,
+            )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         """Epochs differ in length. Marking the last batch ends one as Lightning would, epoch schedulers included."""
@@ -85,7 +88,7 @@ class FitHooks(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
         """Hand over priorities and scalars, and stop after the run's last batch."""
-        self.rounds.finish_batch(outputs if isinstance(outputs, Mapping) else {})
+        self.rounds.finish_batch(_as_returned(outputs, trainer.accumulate_grad_batches))
         if self.rounds.schedule.finished:
             trainer.should_stop = True
 
@@ -99,3 +102,37 @@ class FitHooks(Callback):
                 f"{schedule.length:,}. An epoch is one evaluation interval: set max_epochs=-1 to reach total_steps.",
                 stacklevel=1,
             )
+
+
+class LastFitHooks(Callback):
+    """Last among the Trainer's callbacks, for what must wait until all others have had their turn."""
+
+    def __init__(self, own_max_steps: int) -> None:
+        self.own_max_steps = own_max_steps
+        self.random_state: State | None = None  # After the latest batch, if a validation may follow it.
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """All optimizers are made, so the run's length has served its purpose."""
+        trainer_settings.set_max_steps(trainer, self.own_max_steps)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
+    ) -> None:
+        """Note the generators now, because a `DataLoader` draws a seed before the first hook of a validation."""
+        if trainer.enable_validation:
+            self.random_state = seeds.random_state(pl_module.device)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Undo the draws of a user's validation, which a run resumed from just before it would skip."""
+        if self.random_state is not None:
+            seeds.set_random_state(self.random_state, pl_module.device)
+            self.random_state = None
+
+
+def _as_returned(outputs: STEP_OUTPUT, accumulated: int) -> Outputs:
+    """What `training_step` returned. Lightning has divided its loss by the number of batches `accumulated`."""
+    if not isinstance(outputs, Mapping):
+        return {}
+    if accumulated > 1 and "loss" in outputs:
+        return {**outputs, "loss": outputs["loss"] * accumulated}
+    return outputs

@@ -46,6 +46,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         self.batch_size = count("batch_size", batch_size, 1, MAX_COUNT)
         self.queue: deque[Batch] = deque()  # Drawn, and not yet learned from. The first may be with the agent now.
         self.unseen = UnseenObservations()
+        self.begun = False
 
     def add(self, experience: Experience) -> None:
         """Store one vector step."""
@@ -67,13 +68,14 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         """The buffer's checks that were put off."""
         return self.buffer.deferred()
 
-    def start(self, actor: Actor, progress: Progress) -> None:
+    def start(self, actor: Actor) -> None:
         """In a new run, the agent's statistics start from what the buffer holds, such as demonstrations."""
         self.unseen.watch(actor.normalizers, actor.device)
-        if actor.normalizers and not progress.env_steps and not progress.updates_done and not self.queue:
+        if actor.normalizers and not self.begun:
             for episode in self.buffer.episodes():
                 self.unseen.add(episode["observations"])
             self.unseen.show()
+        self.begun = True
 
     def cut(self) -> None:
         """Truncate the open episodes."""
@@ -90,6 +92,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
             "buffer": self.buffer.state_dict() if with_buffer else None,
             "queue": nest.pack([batches.to_plain(batch) for batch in self.queue if with_buffer]),
             "unseen_obs": nest.pack(self.unseen.state_dict()),
+            "begun": self.begun,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -100,6 +103,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
             self.estimator.load_state_dict(nest.unpack(state["estimator"]))
         self.queue = deque(map(batches.from_plain, nest.unpack(state["queue"])))
         self.unseen.load_state_dict(nest.unpack(state["unseen_obs"]))
+        self.begun = state["begun"]
 
     @abstractmethod
     def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Batch]:

@@ -23,4 +23,5 @@ def _upgrade_rank(rank: State, warmup_steps: int) -> State:
     random["device_type"] = "cpu" if random["device"] is None else "cuda"
     metrics = {"latest": old["metrics"], "episodes": old["episodes"], "averages": {}, "seconds": 0.0, "parts": {}}
     loop = {"position": position, "source": source, "metrics": metrics, "random": random}
-    return {**rank, "loop": loop, "unseen_obs": {"steps": old["unseen_obs"], "ahead": None}, "priorities": []}
+    unseen_obs = {"steps": old["unseen_obs"], "ahead": None}
+    return {**rank, "loop": loop, "unseen_obs": unseen_obs, "priorities": [], "begun": True}

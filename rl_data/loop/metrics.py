@@ -18,6 +18,7 @@ from rl_data.settings import RunError, suggestion
 from rl_data.transfer import Deferred
 
 Report = dict[str, float]
+_OWN_NAMES = {"return", "length", "discounted_return", "success_rate", "policy_lag"}  # Under `train/`.
 
 
 class Metrics:
@@ -47,7 +48,7 @@ class Metrics:
         self.evaluations = 0
         self.lag: int | None = None
         self.averages = episodes.averages
-        self.unused_keys: set[str] = set()
+        self.warned_keys: set[str] = set()
         self.seconds = 0.0  # The run's wall time at the `perf_counter` reading `timed_at`.
         self.timed_at: float | None = None
         self.timed_steps = 0
@@ -63,10 +64,10 @@ class Metrics:
             if key == "priority":
                 continue
             number = scalar(value)
-            if number is None:
+            if number is not None:
+                self.averages.add(self._name(key), number)
+            elif isinstance(value, (Tensor, np.ndarray)):
                 self._note_unused(key, value)
-                continue
-            self.averages.add(f"train/{key}", number)
         self.check_loss()
 
     def deferred(self) -> list[Deferred]:
@@ -132,10 +133,19 @@ class Metrics:
         self.start()
         return {"seconds": self.seconds, "steps_per_second": steps / elapsed, **self.stopwatch.seconds}
 
-    def _note_unused(self, key: str, value: object) -> None:
-        if key in self.unused_keys or not isinstance(value, (Tensor, np.ndarray)):
+    def _name(self, key: str) -> str:
+        if key not in _OWN_NAMES:
+            return f"train/{key}"
+        if key not in self.warned_keys:
+            self.warned_keys.add(key)
+            message = f"train/{key} is the run's own metric, so the agent's {key!r} is logged as train/agent_{key}."
+            warnings.warn(message, stacklevel=1)
+        return f"train/agent_{key}"
+
+    def _note_unused(self, key: str, value: Tensor | np.ndarray) -> None:
+        if key in self.warned_keys:
             return
-        self.unused_keys.add(key)
+        self.warned_keys.add(key)
         warnings.warn(
             f"training_step returned {key!r} with shape {list(value.shape)}, which rl_data neither uses nor logs."
             f"{suggestion(key, ['priority', 'loss'])} It takes each row's error from 'priority', and logs scalars.",

@@ -83,9 +83,11 @@ class Rounds:
         return 0
 
     def _collect(self, actor: Actor, steps: int) -> None:
-        for experience in self.source.collect(actor, steps):
-            # Before the step counts, so that what is due at a round's end waits for its batches and its evaluation.
+        experiences = self.source.collect(actor, steps)
+        for _ in range(steps):
+            # Before a step, so that what is due at a round's end waits for its batches and its evaluation.
             self.metrics.report(evaluate=False)
+            experience = next(experiences)
             started = perf_counter()
             self.feed.add(experience)
             self.metrics.episodes.add(experience)

@@ -21,10 +21,11 @@ class Run:
         self.rounds = rounds
         self.ranks = ranks
         self.seed = seed
+        self.actor: Actor | None = None  # From `start` until the run is closed, or given another state.
         self.loaded_random_state: State | None = None  # From a checkpoint, until the run goes on.
 
-    def start(self, actor: Actor) -> None:
-        """Open the environments, and set the random generators. All ranks must call."""
+    def start(self, actor: Actor) -> Actor:
+        """Open the environments, and set the random generators. Gives `actor` back. All ranks must call."""
         rounds = self.rounds
         position = rounds.position
         if rounds.schedule.finished and self.loaded_random_state is None:
@@ -32,10 +33,11 @@ class Run:
                 "this RLDataModule has finished its run, so another fit would learn nothing. Make a new one; to go "
                 "on with the same data, give it a larger total_steps and pass a checkpoint as ckpt_path"
             )
+        rounds.served_at = None  # A batch whose update was interrupted is served again.
         rounds.metrics.start()
         if rounds.schedule.total_steps:
             self._open_source(actor)
-        rounds.feed.start(actor, rounds.schedule)
+        rounds.feed.start(actor)
         if position.batches_left and not rounds.feed.ready():  # A memmap buffer can lose its steps to a kill.
             position.batches_left = 0
         # Last, because Lightning's start-up and the replay of episodes may both draw numbers.
@@ -44,11 +46,19 @@ class Run:
         elif self.ranks.count > 1:
             seeds.seed_globals(seeds.derive(self.seed, self.ranks.rank, seeds.EXPLORATION, position.env_steps))
         self.loaded_random_state = None
+        self.actor = actor
+        return actor
+
+    def close(self) -> None:
+        """Release the environments. Another `start` goes on from here."""
+        self.actor = None
+        self.rounds.source.close()
 
     def state_dict(self, device: torch.device, with_buffer: bool) -> State:
         """Tensors and plain values. `device` is the agent's, whose generator is saved too."""
         rounds = self.rounds
         rounds.settle()
+        rounds.metrics.check_loss()  # Lightning can be asked to save after an exception.
         loop = {
             "position": dict(vars(rounds.position)),
             "source": rounds.source.state_dict(),
@@ -65,6 +75,7 @@ class Run:
         rounds.metrics.load_state_dict(loop["metrics"])
         rounds.schedule.position = Position(**loop["position"])
         rounds.served_at = None
+        self.actor = None
         self.loaded_random_state = loop["random"]
         if state["buffer"] is not None:
             rounds.source.load_state_dict(loop["source"])
