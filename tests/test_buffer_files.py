@@ -95,6 +95,15 @@ def test_a_moved_folder_brings_its_file(folder):
     assert len(files(folder)) == 1 and not Path("run").exists()
 
 
+def test_a_checkpoint_finds_the_file_that_a_later_run_set_aside():
+    finished_run()
+    Path("run/earlier-runs/1").mkdir(parents=True)
+    shutil.move("run/buffer", "run/earlier-runs/1")
+    before = contents("run/earlier-runs")
+    go_on(in_run("run", resume="run"))
+    assert contents("run/earlier-runs") == before
+
+
 def test_a_branch_of_a_copy_reads_the_copy():
     finished_run()
     shutil.copytree("run", "backup")

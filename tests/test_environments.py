@@ -81,6 +81,20 @@ def test_an_entry_that_comes_only_at_the_end():
     assert torch.equal(batch.extras["is_success"], batch.next_obs[:, 0] == 2)
 
 
+def test_a_key_that_never_came_does_not_cost_a_finished_run():
+    with pytest.warns(UserWarning, match="No step's info has given 'won'"):
+        assert episodes(trained(Counter, 12, info_keys=["won"])) == [[0, 1, 2]] * 6
+
+
+def test_training_logs_the_success_rate_of_a_key_that_it_stores():
+    env = partial(Counter, info=lambda env: {"is_success": env.episode == 1} if env.t == 2 else {})
+    data = module(env, collect_steps=8, info_keys=["is_success"])
+    rates = []
+    data.metrics.publish = lambda report: rates.extend(v for k, v in report.items() if k == "train/success_rate")
+    fit(Probe(), data)
+    assert rates == [0, 1, 0, 0]
+
+
 def test_entries_that_nobody_asked_for_cannot_break_a_run():
     def make():
         return sync(Counter(info={"a": 1, "b": np.zeros(2)}), Counter(info={"a": "text", "b": np.zeros(3)}))

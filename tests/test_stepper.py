@@ -282,11 +282,35 @@ def test_a_key_that_rarely_comes_is_not_refused():
     assert sum(taken(run(announced, 200, info_keys=["won"]), lambda step: step.info["won"])) == 1
 
 
-def test_a_short_run_says_at_its_end_that_a_key_never_came():
-    with pytest.raises(EnvError, match="no 'won'"):
-        run(Counter, 10, info_keys=["won"])
-    with pytest.warns(UserWarning, match="No step's info has given 'won'"):
-        run(Counter, 2, info_keys=["won"])
+def late(key, meanwhile, **options):
+    return partial(Counter, info=lambda env: meanwhile | ({key: 1.0} if env.episode == 60 else {}), **options)
+
+
+def test_a_key_that_comes_as_none_exists():
+    outcomes = run(late("won", {"won": None}), 130, info_keys=["won"])
+    assert sum(taken(outcomes, lambda step: step.info["won"])) == 2
+
+
+def test_a_key_is_no_misspelling_of_another_that_was_asked_for():
+    env = partial(Counter, info=lambda env: {"cost_1": 1} | ({"cost_2": 1} if env.episode == 9 else {}))
+    outcomes = run(env, 30, info_keys=["cost_1", "cost_2"])
+    assert sum(taken(outcomes, lambda step: step.info["cost_2"])) == 2
+
+
+def test_an_announced_entry_has_its_dtype_from_the_start():
+    outcomes = run(late("cost", {}, at_reset={"cost": 0.0}), 130, info_keys=["cost"])
+    assert {step.info["cost"].dtype for step in outcomes} == {np.dtype(float)}
+
+
+def test_a_run_that_has_come_far_is_not_refused_for_a_key_also_after_a_resume(monkeypatch):
+    monkeypatch.setattr("rl_data.collect.envs.info.PATIENCE_STEPS", 50)
+    with pytest.warns(UserWarning, match="has given 'won'"), opened(late("won", {}), info_keys=["won"]) as stepper:
+        stepper.reset([0, 1])
+        play(stepper, 110)
+        state = saved(stepper)
+    with opened(late("won", {}), info_keys=["won"]) as stepper:
+        assert stepper.restore(state)
+        assert sum(taken(play(stepper, 20), lambda step: step.info["won"])) == 2
 
 
 def test_evaluation_gets_only_those_keys_that_come_as_a_number():
@@ -305,6 +329,13 @@ class Shared(Counters):
         self.metadata["autoreset_mode"] = AutoresetMode.SAME_STEP
 
 
+class PaysInPlace(gym.vector.VectorWrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        reward += 1
+        return obs, reward, *rest
+
+
 gymnax_like = type("GymnaxToVectorGymWrapper", (Counters,), {"__module__": "gymnax.wrappers.gym"})
 AUTORESETS = {  # the environment and env.autoreset
     "set_next_step": (partial(Counters, "next_step"), "next_step"),
@@ -317,6 +348,7 @@ AUTORESETS = {  # the environment and env.autoreset
     "known_class_old_default": (partial(gymnax_like, "same_step", final_key="final_observation"), "next_step"),
     "no_shared_memory": (lambda: forked(Counter(), Counter(), shared_memory=False), None),
     "wrapper_pays": (lambda: gym.wrappers.vector.TransformReward(sync(Counter(), Counter()), lambda r: r + 1), None),
+    "wrapper_pays_in_place": (lambda: PaysInPlace(sync(Counter(), Counter())), None),
 }
 
 
@@ -411,6 +443,18 @@ def test_state_that_a_long_run_cannot_restore_is_named(env, name, monkeypatch):
     monkeypatch.setattr(journal, "MAX_ACTIONS", 20)
     with pytest.warns(UserWarning, match=f"not exact.*{name}"):
         resumed(env, 41)
+
+
+def test_an_environment_that_holds_a_closed_file_is_saved():
+    np.savez("levels.npz", first=[1])
+
+    def make():
+        env = Counter()
+        with np.load("levels.npz") as env.levels:
+            return env
+
+    whole, parts = resumed(make, 3)
+    assert parts == whole
 
 
 STOCK = {

@@ -28,7 +28,7 @@ from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred
 
 MAX_FRAME_STACK = 10_000
-MAX_LANES = 10_000_000
+MAX_LANES = 2**20
 MAX_LENGTH = 1_000_000
 
 

@@ -28,7 +28,7 @@ from rl_data.storage.room import require_draw_room
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred, settle
 
-MAX_BATCH_SIZE = 100_000_000
+MAX_BATCH_SIZE = 2**31 - 1
 _SMALL_BATCH = 1024  # Single steps up to this many are drawn without asking for room.
 
 

@@ -122,6 +122,7 @@ class _Checker:
             policy = self._policy(stepper)
             self._check_bounds(stepper, stepper.reset(self._seeds(stepper)))
             self._run(stepper, policy)
+            self.report.faults += stepper.absences()
             state = copy.deepcopy(stepper.state_dict())
             actions = []
             outcomes = []

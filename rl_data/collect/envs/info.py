@@ -21,8 +21,7 @@ FINAL_INFO = "final_info"
 
 # A key may come at only some ends, so its absence takes this long to mean that it does not exist.
 PATIENCE_EPISODES = 100
-PATIENCE_STEPS = 10_000
-SHORT_RUN_EPISODES = 5
+PATIENCE_STEPS = 10_000  # Later, a refusal would cost a run its work, so there is only a warning.
 
 
 class Merger:
@@ -119,7 +118,7 @@ class Columns:
         self._steps = 0
 
     def start(self, info: Info) -> None:
-        """Take note of a reset's `info`. It gives the shapes of entries that come late, and no values."""
+        """Take note of a reset's `info`. It gives the layout of entries that come late, and no values."""
         self._at_reset = {key: self._shapes(info, key) for key in info}
 
     def take(self, info: Info, active: np.ndarray | None, ended: np.ndarray | None, last: Info) -> dict[str, Nest]:
@@ -150,32 +149,35 @@ class Columns:
         """Count one more step, at which `episodes` ended, and refuse a key that has had its chance."""
         self._steps += 1
         self._episodes += episodes
-        if episodes and self._episodes >= self.merger.num_envs:
-            patient = self._episodes < max(PATIENCE_EPISODES, 2 * self.merger.num_envs)
-            for key in sorted(self.missing - self._at_reset.keys()):
-                if not patient or _is_misspelt(key, self._known()):
-                    raise EnvError(self._absence(key))
         if self._steps == PATIENCE_STEPS:
-            self._warn_of_missing()
+            self.warn_of_missing()
+        elif self._steps < PATIENCE_STEPS and episodes and self._episodes >= self.merger.num_envs:
+            patient = self._episodes < max(PATIENCE_EPISODES, 2 * self.merger.num_envs)
+            for key in self._unknown():
+                if not patient or _is_misspelt(key, set(self._known()) - set(self.keys)):
+                    raise EnvError(self._absence(key))
 
-    def finish(self) -> None:
-        """At the end of a run that was too short for `look_for_missing` to decide."""
-        if not self._steps:
-            return
-        unknown = self.missing - self._at_reset.keys()
-        if unknown and self._episodes >= SHORT_RUN_EPISODES:
-            raise EnvError(self._absence(min(unknown)))
-        self._warn_of_missing()
+    def absences(self) -> list[str]:
+        """Once an episode has ended, a sentence for each key that no reset or step has named."""
+        return [self._absence(key) for key in self._unknown() if self._episodes]
+
+    def warn_of_missing(self) -> None:
+        """Name the keys that no step has given, if there has been a step."""
+        for key in sorted(self.missing) if self._steps else ():
+            message = f"No step's info has given {key!r} yet, so it is stored as 0. The keys are {self._known()}."
+            warnings.warn(message, stacklevel=1)
 
     def state_dict(self) -> State:
         """The layout so far, so that a resumed run does not narrow it."""
-        return {"layout": list(self._layout.items()), "missing": sorted(self.missing), "episodes": self._episodes}
+        counts = {"episodes": self._episodes, "steps": self._steps}
+        return {"layout": list(self._layout.items()), "missing": sorted(self.missing), **counts}
 
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
         self._layout = {tuple(path): empty for path, empty in state["layout"]}
         self.missing -= {path[0] for path in self._layout} - set(state["missing"])
         self._episodes = state["episodes"]
+        self._steps = state.get("steps", 0)
 
     def _read(self, info: Info, key: str, rows: np.ndarray) -> list[Leaf]:
         if not self.optional:
@@ -202,7 +204,7 @@ class Columns:
             leaves = list(_entry(info, key, np.ones(self.merger.num_envs, bool)))
         except EnvError:
             return {}  # A reset's values are never stored, so they may be anything.
-        return {path: np.zeros((0, *values.shape[1:]), bool) for path, values, _ in leaves}
+        return {path: values[:0].copy() for path, values, _ in leaves}
 
     def _assemble(self, key: str, leaves: list[Leaf]) -> Nest:
         if leaves:
@@ -236,18 +238,17 @@ class Columns:
         names = {str(name) for name in (*self._names, *self.merger.names, *self._at_reset)}
         return sorted(name for name in names - {*FINAL_OBS, FINAL_INFO} if not name.startswith("_"))
 
+    def _unknown(self) -> list[str]:
+        """The missing keys that have not even come as None, or in a reset's `info`."""
+        return sorted(self.missing - self._names - self.merger.names - self._at_reset.keys())
+
     def _absence(self, key: str) -> str:
         known = self._known()
         return (
             f"the environments' info has no {key!r} at any step of {self._episodes:,} episodes; it has {known}."
-            f"{suggestion(key, set(known) - {key})} An entry that rarely comes is announced by giving it in the info "
+            f"{suggestion(key, known)} An entry that rarely comes is announced by giving it in the info "
             "of reset()"
         )
-
-    def _warn_of_missing(self) -> None:
-        for key in sorted(self.missing):
-            message = f"No step's info has given {key!r} yet, so it is stored as False. The keys are {self._known()}."
-            warnings.warn(message, stacklevel=1)
 
 
 def _entry(info: Info, key: str, rows: np.ndarray) -> Iterator[Leaf]:
@@ -308,5 +309,5 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
-def _is_misspelt(key: str, known: list[str]) -> bool:
+def _is_misspelt(key: str, known: Collection[str]) -> bool:
     return bool(get_close_matches(key.lower(), [name.lower() for name in known], cutoff=0.8))

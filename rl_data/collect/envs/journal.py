@@ -5,7 +5,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -120,7 +120,7 @@ def _own_bytes(value: object) -> bytes:
 def _parts(value: object) -> Iterator[object]:
     if isinstance(value, (gym.Env, gym.Space)) or callable(value):
         return
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):  # Another mapping may read its values from a file, and a closed one raises.
         yield from value.values()
     elif isinstance(value, (list, tuple, deque)):
         yield from value

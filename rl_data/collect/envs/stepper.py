@@ -93,10 +93,14 @@ class Stepper:
         return []
 
     def close(self) -> None:
-        """Release the environments and their workers. Raises if no step of the run gave one of `info_keys`."""
+        """Release the environments and their workers. Warns if no step of the run gave one of `info_keys`."""
         self._closing.close()
         if sys.exception() is None:
-            self._columns.finish()
+            self._columns.warn_of_missing()
+
+    def absences(self) -> list[str]:
+        """A sentence for each of `info_keys` that nothing has shown to exist."""
+        return self._columns.absences()
 
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start an episode in every environment, and give `obs`."""
@@ -159,8 +163,7 @@ class Stepper:
             self._intake.screen_observation(obs)
         intake.check_action_mask(obs, self._resetting)
         self.obs = obs
-        success = next((asked[key].astype(bool) for key in SUCCESS_KEYS if key in asked and not self.exact), None)
-        return Outcome(next_obs, reward, terminated, truncated, active, asked, success)
+        return Outcome(next_obs, reward, terminated, truncated, active, asked, _success(asked) if asked else None)
 
     def _reset(self, **arguments: Any) -> tuple[Nest, Info]:
         try:
@@ -238,7 +241,8 @@ class Stepper:
             lane = wrong.argmax()
             raise EnvError(
                 f"env is taken to reset at the step after an episode's end (next_step), but environment {lane} "
-                f"{f'paid {reward[lane]:g}' if pays[lane] else 'ended'} in that step. {_SET_THE_MODE}"
+                f"{f'paid {reward[lane]:g}' if pays[lane] else 'ended'} in that step. {_SET_THE_MODE}, or "
+                "have a reset step pay 0 and end nothing"
             )
 
     def state_dict(self) -> State:
@@ -306,6 +310,15 @@ class Stepper:
         if self.obs is not None:
             self._closing.close()
             self._open(self.num_envs)
+
+
+def _success(asked: dict[str, Nest]) -> np.ndarray | None:
+    """Bool `[num_envs]`, if one of `SUCCESS_KEYS` was asked for and is a single number."""
+    for key in SUCCESS_KEYS:
+        entry = asked.get(key)
+        if isinstance(entry, np.ndarray) and entry.ndim == 1:
+            return entry.astype(bool)
+    return None
 
 
 def _takes_reset_masks(envs: simulators.Vector, mode: AutoresetMode) -> bool:

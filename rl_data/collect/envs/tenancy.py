@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from rl_data import nest
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.info import Merger
 from rl_data.collect.envs.lane import Checks, Lane
@@ -96,7 +97,7 @@ class Tenancy(ExitStack):
 
     def _watched_step(self, actions: object) -> object:
         result = self._unwrapped_step(actions)
-        self._unwrapped_reward = result[1]
+        self._unwrapped_reward = nest.copy(result[1])  # A wrapper may add to it in place.
         return result
 
 

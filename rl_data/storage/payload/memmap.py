@@ -7,6 +7,7 @@ the rows that were overwritten since from those that are damaged.
 
 import copy
 import gc
+import glob
 import os
 import secrets
 import shutil
@@ -77,6 +78,9 @@ class Disk:
         for folder in (*folders, self.directory or saved.parent, saved.parent):
             if (folder / saved.name).is_file():
                 return folder.resolve() / saved.name
+        # A later run in its folder has set it aside, two levels down. The name is random, so no other file has it.
+        for moved in saved.parent.parent.glob(f"*/*/{glob.escape(saved.parent.name)}/{saved.name}"):
+            return moved
         raise SettingError(f"the checkpoint's steps are in {saved}, which is missing")
 
     def reopen(self, file: Path, slots: int, saved_run: str | None, checkpoint: Path | None) -> "FilePayload | None":
