@@ -9,6 +9,7 @@ import gymnasium as gym
 import lightning as L
 import numpy as np
 import torch
+from odd_envs import Counter
 from omegaconf import OmegaConf
 
 
@@ -38,6 +39,12 @@ class Habitual(L.LightningModule):
 
 def make_env(name="CartPole-v1"):
     return gym.make(name)
+
+
+def succeeds_once():
+    """Episodes of one step, of which the first succeeds."""
+    space = gym.spaces.Box(0, 9, (4,))
+    return Counter(space, length=1, info=lambda env: {"is_success": env.episode == 0})
 
 
 class Hangs(gym.Wrapper):

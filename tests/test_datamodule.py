@@ -344,7 +344,10 @@ REFUSALS = {
     "vector_size": (lambda: fit(Probe(), replay(VECTORS["SAME_STEP-sync"], num_envs=2)), "vector of 3"),
     "instance": (lambda: replay(gym.make("CartPole-v1")), "function that returns"),
     "space": (lambda: replay(partial(Spaces, TEXT, Counting.action_space)), r"obs\.note\.0 has the unsupported"),
-    "info_key": (lambda: fit(Probe(), replay(info_keys=["speed"], total_steps=400, collect_steps=400)), "has no 'speed'"),
+    "info_key": (
+        lambda: fit(Probe(), replay(info_keys=["speed"], total_steps=400, collect_steps=400)),
+        "has no 'speed'",
+    ),
     "offline": (lambda: fit(Probe(), replay(offline_updates=5)), "demonstrations"),
     "no_goals": (lambda: fit(Probe(), replay(buffer=NStepBuffer(hindsight=Hindsight()))), "achieved_goal"),
 }

@@ -24,6 +24,7 @@ from commands import (
 )
 
 from rl_data import load_agent
+from rl_data.lightning.run.folder import RunFolder
 
 MEMMAP = "buffer.storage=memmap"
 
@@ -55,6 +56,40 @@ def test_the_working_folder_can_be_the_runs():
         train(".", *TINY)
     assert Path("mine.yaml").exists() and result("earlier-runs/1")["env_steps"] == result(".")["env_steps"] == 64
     assert "   1  " in Command("report", ".").wait()
+
+
+@pytest.mark.parametrize("moves", range(4))
+def test_a_kill_in_mid_move_loses_no_file_and_blocks_no_run(moves, monkeypatch):
+    def start():
+        folder = RunFolder(Path("run"))
+        with folder.owned():
+            folder.make_room(0, 0)
+
+    def move_until_killed(*paths):
+        if len(contents("run/earlier-runs")) == moves:
+            raise SystemExit
+        os.rename(*paths)
+
+    names = ["checkpoints/last.ckpt", "config.yaml", "metrics.csv", "result.json"]
+    Path("run/checkpoints").mkdir(parents=True)
+    for name in names:
+        Path("run", name).write_text("env_steps,updates")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(shutil, "move", move_until_killed)
+        start()
+    start()
+    assert sorted("/".join(path.parts[1:]) for path in contents("run/earlier-runs")) == names
+
+
+@pytest.mark.slow
+def test_checkpoints_may_be_linked_to_another_disk():
+    for name in ("run", "scratch"):
+        Path(name).mkdir()
+    Path("run/checkpoints").symlink_to(Path("scratch").resolve())
+    train("run", *TINY)
+    first = metrics("run")[0]
+    Command("resume=run", "total_steps=80").wait()
+    assert metrics("run")[0]["time/seconds"] == first["time/seconds"] and not Path("run/earlier-runs").exists()
 
 
 def test_a_live_run_keeps_its_folder():

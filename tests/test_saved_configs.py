@@ -1,15 +1,19 @@
 """What a saved config may build, and what a resume does with each typed setting."""
 
+import re
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from commands import SHORT, TINY, Command, checkpoint, contents, metrics, refused, result, train
+from commands import SHORT, TINY, Command, checkpoint, contents, refused, result, train
 
 from rl_data import load_agent
+from rl_data.cli.saved import eval_command
+from rl_data.cli.trust import check_config
 
 OWN_AGENT = "agent._target_=run_toys.Habitual", "~agent.hidden"
 MAKES_X = {"_target_": "os.makedirs", "name": "x"}
@@ -81,6 +85,33 @@ def test_each_place_takes_only_its_kind(run, settings):
     assert not list(Path().glob("x*")) and "this" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    "name", ["nn.functional.gelu", "nn.functional.logsigmoid", "tanh", "bfloat16", "load", "hub.load"]
+)
+def test_of_torchs_own_names_only_those_that_compute_need_no_trust(name):
+    config = {"agent": {"part": {"_target_": "hydra.utils.get_object", "path": f"torch.{name}"}}}
+    with pytest.raises(ValueError, match="trust=true") if "load" in name else nullcontext():
+        check_config(config)
+
+
+def test_a_wrapper_may_take_a_tuple(run, capsys):
+    shape = {"_target_": "builtins.tuple", "_args_": [[4]]}
+    edit(run, {"env.wrappers": [{"_target_": "gymnasium.wrappers.ReshapeObservation", "shape": shape}]})
+    eval_command(["edited.ckpt", "--episodes", "1"])
+    assert "mean return" in capsys.readouterr().out
+
+
+def test_eval_prints_the_spread_and_any_success_rate(run, capsys):
+    eval_command(["run", "--episodes", "2"])
+    assert re.search(r"over 2 episodes \(deviation [\d.]+, from [\d.]+ to [\d.]+\)$", capsys.readouterr().out)
+    edit(run, {"env._target_": "run_toys.succeeds_once"})
+    eval_command(["edited.ckpt", "--episodes", "4"])
+    assert (
+        "mean return 1.0 over 4 episodes (deviation 0.0, from 1.0 to 1.0), success rate 50.0%"
+        in capsys.readouterr().out
+    )
+
+
 @pytest.mark.slow
 def test_saved_overrides_and_folders_do_not_steer_hydra(run):
     edit(run, overrides=["+hydra.callbacks.own._target_=os.makedirs", "+hydra.callbacks.own.name=x"])
@@ -137,12 +168,11 @@ def test_a_users_own_parts_open_everywhere():
 
 
 @pytest.mark.slow
-def test_state_that_could_run_code_stops_the_run_at_its_start():
-    arguments = *TINY, "callbacks.own._target_=run_toys.KeepsAnObject", "total_steps=160", "checkpoint.seconds=1e9"
-    assert "run_toys._mark in callbacks" in train("run", *arguments, code=1)
-    assert int(metrics("run")[-1]["env_steps"]) < 64 and not Path("unpickled").exists()
-    assert load_agent("run") is not None
-    Command("resume=run", "trust=true").wait()
+def test_state_that_could_run_code_is_named_and_resumes_only_with_trust():
+    assert "run_toys._mark in callbacks" in train("run", *TINY, "callbacks.own._target_=run_toys.KeepsAnObject")
+    assert result("run")["env_steps"] == 64 and load_agent("run/checkpoints/last.ckpt") is not None
+    assert "trust=true" in refused("resume=run") and not Path("unpickled").exists()
+    Command("resume=run", "trust=true", "total_steps=160").wait()
     assert result("run")["env_steps"] == 160
 
 

@@ -12,14 +12,15 @@ import lightning as L
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
+from rl_data.buffers.base import MAX_FRAME_STACK
 from rl_data.cli.config import Config, Section, coerce, parameters_of, unknown_key
 from rl_data.collect import seeds
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.wrappers import ActionMask
-from rl_data.datamodule import RLDataModule
+from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
 from rl_data.datasets import load_minari
 from rl_data.loop import pairing
-from rl_data.settings import SettingError
+from rl_data.settings import SettingError, count
 
 logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # `get_object` would log each error before raising it.
 
@@ -28,6 +29,8 @@ class Builder:
     """Builds the parts of a run. `typed_keys` are those given on the command line."""
 
     def __init__(self, config: Config, typed_keys: Collection[str] = ()) -> None:
+        count("frame_stack", config.frame_stack, 1, MAX_FRAME_STACK)
+        count("eval.episodes", config.eval.episodes, 1, MAX_EVAL_EPISODES)
         self.config = config
         self.typed_keys = set(typed_keys)
 

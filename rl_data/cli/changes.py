@@ -4,7 +4,6 @@ The DataModule and its buffer refuse what would change the meaning of saved step
 """
 
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NoReturn
 
 import lightning as L
@@ -29,8 +28,8 @@ class Changes(L.Callback):
     Args:
         saved: the checkpoint's config.
         builder: has the config to go on with.
-        data: as built, before the checkpoint is loaded.
-        callbacks: those of the config, likewise.
+        data: the run's DataModule.
+        callbacks: those of the config, before the checkpoint is loaded.
     """
 
     def __init__(self, saved: Config, builder: Builder, data: RLDataModule, callbacks: list[L.Callback]) -> None:
@@ -41,7 +40,6 @@ class Changes(L.Callback):
         check_same(_fixed(saved, saved), _fixed(self.config, saved))
         self.agent_keys = _differing("agent", saved.agent, self.config.agent)
         self.callback_settings = self._settings_in_state(callbacks)
-        self.demonstrations = list(data.buffer.episodes()) if saved.demos.dataset != self.config.demos.dataset else []
         self.optimizer_settings: list[list[Section]] = []
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -68,9 +66,6 @@ class Changes(L.Callback):
         too_late = self.data.env_steps or config.demos.updates < self.data.updates_done
         if config.demos.updates != saved.demos.updates and too_late:
             _refuse(f"demos.updates={config.demos.updates:,}", "the run is past that point")
-        if self.demonstrations and not self._holds_demonstrations():
-            _refuse(f"demos.dataset={config.demos.dataset}", "the checkpoint holds other demonstrations")
-        self.demonstrations = []
         for optimizer, groups in zip(trainer.optimizers, self.optimizer_settings, strict=False):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group.update(settings)
@@ -122,13 +117,6 @@ class Changes(L.Callback):
             groups = zip(old.state_dict()["param_groups"], new.state_dict()["param_groups"], strict=True)
             changed.append([{key: now[key] for key in now if not _same(now[key], was.get(key))} for was, now in groups])
         return changed
-
-    def _holds_demonstrations(self) -> bool:
-        """Whether the dataset is the checkpoint's, under another name or in another folder."""
-        buffer: Any = self.data.buffer
-        steps = sum(len(episode["rewards"]) for episode in self.demonstrations)
-        held = list(islice(buffer.episodes(), len(self.demonstrations)))
-        return len(buffer.demos.store) == steps and _same(held, self.demonstrations)
 
     def _refuse_agent(self, what: str) -> NoReturn:
         _refuse(", ".join(self.agent_keys), f"it sets {what}")

@@ -23,7 +23,7 @@ def check_command(argv: list[str]) -> None:
     command = arguments.read(argv)
     if command.config_dir:
         sys.path.append(command.config_dir)
-    with arguments.composer(command.config_dir) as compose:
+    with arguments.composer(command.config_dir, command) as compose:
         settings = config.typed(config.to_plain(compose(command.overrides)))
 
     from rl_data.cli.build import Builder

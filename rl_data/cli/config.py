@@ -24,11 +24,9 @@ Section = dict[str, Any]
 NO_HEADER = "the very first line of an experiment file must be: # @package _global_"
 EITHER_OR = "resume and weights exclude each other: resume goes on with a run, weights starts a new one"
 ONE_START_KEYS = ("resume", "weights", "trust")  # They concern one command, so a checkpoint does not keep them.
-MAX_FRAME_STACK = 1_024
 MAX_THREADS = 4_096
 MAX_DEVICES = 4_096  # of one node
 MAX_NODES = 100_000
-MAX_EPISODES = 1_000_000
 _TAKE_NO_SETTINGS = ("lightning.pytorch.core", "torch.nn.modules.module")
 
 
@@ -155,9 +153,7 @@ def typed(plain: Section) -> Config:
     config: Config = _build(Config, {**plain, "env": env}, "")
     within("gamma", config.gamma)
     count("seed", config.seed, 0)
-    count("frame_stack", config.frame_stack, 1, MAX_FRAME_STACK)
     count("eval.every", config.eval.every, 0)
-    count("eval.episodes", config.eval.episodes, 1, MAX_EPISODES)
     count("eval.max_steps", config.eval.max_steps)
     count("demos.updates", config.demos.updates, 0)
     count("checkpoint.every", config.checkpoint.every, 0)

@@ -35,7 +35,7 @@ from rl_data.lightning.run.progress import ProgressBar
 from rl_data.lightning.run.saver import RUN_KEY, Saver, Saving
 from rl_data.lightning.run.signals import Stopped
 from rl_data.protocols import State
-from rl_data.settings import RunError, SettingError, require
+from rl_data.settings import SettingError, require
 
 _LOGGER_EXTRAS = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb"}
 _CHILD_RANK = "train_ddp_process"  # In the job name that Lightning gives the ranks which it starts.
@@ -61,7 +61,9 @@ def train(job: Job) -> None:
     saver = Saver(data, folder, Saving(**vars(config.checkpoint)), record, logger, texts)
     callbacks = builder.several("callbacks", config.callbacks)
     last_callbacks = [saver, ProgressBar(data)] if config.trainer.get("enable_progress_bar", True) else [saver]
-    trainer = make_trainer(builder, folder.path, logger, [*callbacks, *last_callbacks], _writer(saver, config))
+    writer = checkpoint.AtomicCheckpointIO()
+    writer.before_save = saver.annotate
+    trainer = make_trainer(builder, folder.path, logger, [*callbacks, *last_callbacks], writer)
     _check_trainer(trainer, config, agent)
     if source and earlier:
         data.check_state(checkpoint.find_state(checkpoint.read(source, trust=config.trust)), trainer.world_size)
@@ -118,20 +120,6 @@ def _make_backend(builder: Builder, folder: Path, run_id: str, first_new_step: i
         section = {**section, "purge_step": first_new_step}
         builder = Builder(builder.config, {*builder.typed_keys, "logger.purge_step"})
     return cast(Logger | None, builder.make("logger", section, save_dir=str(folder), id=run_id))
-
-
-def _writer(saver: Saver, config: Config) -> checkpoint.AtomicCheckpointIO:
-    def on_unsafe(what: str) -> None:
-        if not config.trust:
-            raise RunError(
-                f"the checkpoint holds {what}, so opening it could run code. Save tensors, arrays and plain values "
-                f"instead, or allow it: resume={saver.folder.path} trust=true"
-            )
-
-    writer = checkpoint.AtomicCheckpointIO()
-    writer.before_save = saver.annotate
-    writer.on_unsafe = on_unsafe
-    return writer
 
 
 def _note_need_for_trust(job: Job) -> None:

@@ -9,18 +9,20 @@ from typing import Any
 
 import gymnasium as gym
 import lightning as L
-import numpy as np
 
 from rl_data import nest
 from rl_data.cli import trust as checks
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
-from rl_data.cli.config import MAX_EPISODES, typed
+from rl_data.cli.config import typed
 from rl_data.collect import evaluation, seeds, spaces
 from rl_data.collect.envs import Stepper
+from rl_data.collect.envs.stepper import SUCCESS_KEYS
+from rl_data.datamodule import MAX_EVAL_EPISODES
 from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
 from rl_data.lightning.actor import ModuleActor
+from rl_data.lightning.run.folder import folder_of
 from rl_data.lightning.run.saver import RUN_KEY
 from rl_data.protocols import State
 from rl_data.settings import SettingError, count, require
@@ -42,7 +44,9 @@ def load_agent(path: str | Path, *, trust: bool = False) -> Any:
 
 def checkpoint_in(path: Path, default: str) -> Path:
     """`path` if it is a file. Of a folder, its `default` checkpoint, or else its last."""
-    path = path.expanduser().resolve()
+    path = path.expanduser()
+    run = folder_of(path)  # Its `checkpoints` may be a link to another disk, which would lead out of the run.
+    path = run.resolve() / path.relative_to(run) if run else path.resolve()
     if not path.is_dir():
         return path
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
@@ -94,19 +98,20 @@ def eval_command(argv: list[str]) -> None:
     parser.add_argument("--video", type=Path, metavar="FILE", help="also record one episode, as .mp4 or .gif")
     parser.add_argument("--trust", action="store_true", help="let the checkpoint run any code")
     args = parser.parse_args(argv)
-    episodes = count("--episodes", args.episodes, 1, MAX_EPISODES)
+    episodes = count("--episodes", args.episodes, 1, MAX_EVAL_EPISODES)
     seed = count("--seed", args.seed, 0)
     if args.video and args.video.suffix.lower() not in (".mp4", ".gif"):
         raise SettingError(f"--video must end in .mp4 or .gif; got {args.video}")
     path, builder, agent = _rebuild(args.run, ("agent", "env"), args.trust)
     limit = builder.config.eval.max_steps
     num_envs = min(episodes, builder.config.num_envs or 1)
-    with contextlib.closing(Stepper(builder.env(), num_envs, exact=False)) as stepper:
+    with contextlib.closing(Stepper(builder.env(), num_envs, exact=False, info_keys=SUCCESS_KEYS)) as stepper:
         env_seeds = seeds.for_envs(stepper.num_envs, seed, 0, seeds.FINAL_EVALUATION, 0)
-        returns = np.array(evaluation.play(ModuleActor(agent), stepper, episodes, env_seeds, limit).returns)
+        found = evaluation.summary([evaluation.play(ModuleActor(agent), stepper, episodes, env_seeds, limit)])
+    success = f", success rate {found['success_rate']:.1%}" if "success_rate" in found else ""
     print(
-        f"{path}: mean return {returns.mean():.1f} over {episodes} episodes "
-        f"(deviation {returns.std():.1f}, from {returns.min():.1f} to {returns.max():.1f})"
+        f"{path}: mean return {found['return']:.1f} over {episodes} episodes "
+        f"(deviation {found['return_std']:.1f}, from {found['return_min']:.1f} to {found['return_max']:.1f}){success}"
     )
     if args.video:
         _record(builder, agent, env_seeds, args.video)

@@ -33,7 +33,7 @@ from rl_data.settings import SettingError
 
 _FRAMEWORKS = ("rl_data", "gymnasium", "lightning", "pytorch_lightning", "torch")
 _FIELD = "rl_data|gymnasium|lightning|pytorch_lightning|pettingzoo"
-_VALUES = ("pathlib.Path", "datetime.timedelta")  # Of the standard library, but only data.
+_VALUES = ("pathlib.Path", "datetime.timedelta", "builtins.tuple")  # Of the standard library, but only data.
 _LOOKUPS = ("hydra.utils.get_class", "hydra.utils.get_method", "hydra.utils.get_object")  # They give their `path`.
 _ENVS = (gym.Env, gym.vector.VectorEnv)
 
@@ -161,7 +161,7 @@ def _belongs(target: Any, kind: _Kind) -> bool:
         return _is_of(target, kind) or (users and kind.open and (kind is _ARGUMENT or _has_methods(target, kind)))
     if origin is _Origin.FRAMEWORK:
         makes_env = kind is _KINDS["env"] and target in (gym.make, gym.make_vec)
-        return makes_env or (kind is _ARGUMENT and module in ("torch.nn.functional", "torch.nn.init"))
+        return makes_env or (kind is _ARGUMENT and _only_computes(target, module))
     if not inspect.isfunction(target):
         return users
     gives = target.__annotations__.get("return", Any)
@@ -169,6 +169,13 @@ def _belongs(target: Any, kind: _Kind) -> bool:
         return users and kind is _ARGUMENT
     mentioned = [gives, *(target.__globals__.get(name) for name in target.__code__.co_names)]
     return users or any(inspect.isclass(each) and _is_of(each, kind) for each in mentioned)
+
+
+def _only_computes(target: object, module: str) -> bool:
+    """Whether it is one of torch's activations, losses, initialisers or dtypes."""
+    # The native ones, such as gelu, are defined in another module than the one that offers them.
+    native = (*filter(inspect.isbuiltin, vars(torch.nn.functional).values()), torch.relu, torch.sigmoid, torch.tanh)
+    return module in ("torch.nn.functional", "torch.nn.init") or target in native or isinstance(target, torch.dtype)
 
 
 def _is_of(target: type, kind: _Kind) -> bool:

@@ -33,18 +33,16 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     Attributes:
         before_save, after_load: may change the checkpoint.
-        on_unsafe: is told when a saved file holds what cannot be opened without running code. It warns by default.
     """
 
     def __init__(self) -> None:
         self.before_save: Callable[[State], None] | None = None
         self.after_load: Callable[[State], None] | None = None
-        self.on_unsafe: Callable[[str], None] = _warn_unsafe
         self._locks: dict[Path, ExitStack] = {}
         self._fitting = True
 
     def save_checkpoint(self, checkpoint: State, path: str | Path, storage_options: Any = None) -> None:
-        """Write `checkpoint`, and try whether it opens."""
+        """Write `checkpoint`, and warn if it cannot be opened without running code."""
         if "optimizer_states" not in checkpoint:  # Lightning adds the DataModule's state to weights-only saves too.
             checkpoint = {key: value for key, value in checkpoint.items() if not is_run_state(value)}
         if self.before_save:
@@ -57,7 +55,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             write_atomically(file, lambda stream: torch.save(checkpoint, stream))
             checkpoint_objects.load(file)
         except UnsafeObjectError as error:
-            self.on_unsafe(str(error))
+            warnings.warn(
+                f"The checkpoint holds {error}, so a resume needs trust=true (in Python, weights_only=False), which "
+                "may run code. Save tensors, arrays and plain values instead.",
+                stacklevel=1,
+            )
         finally:
             self._keep_locks(_HELD_LOCKS if self._fitting else 0)
 
@@ -171,11 +173,3 @@ def _verify(path: Path, version: tuple[int, ...]) -> None:
                         pass
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError) as error:
         raise SettingError(f"{path} is damaged ({str(error)[:120]}). Use another checkpoint, or a copy") from None
-
-
-def _warn_unsafe(what: str) -> None:
-    warnings.warn(
-        f"The checkpoint holds {what}, so it opens only with weights_only=False, which may run code. "
-        "Save tensors, arrays and plain values instead.",
-        stacklevel=1,
-    )

@@ -12,8 +12,9 @@ from rl_data.lightning.locks import is_held, sole_writer
 from rl_data.settings import SettingError
 
 EARLIER = "earlier-runs"
-_SUMMARIES = ("metrics.csv", "config.yaml", "result.json", "curve.png")
-_REPLACED = (*_SUMMARIES, "checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml")
+# In the order of their move. After a kill in mid-move, `metrics.csv` still shows that the rest is a run's.
+_SUMMARIES = ("config.yaml", "result.json", "curve.png", "metrics.csv")
+_REPLACED = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml", *_SUMMARIES)
 _STEPS = "buffer/steps-*.bin"
 _OTHERS = (
     "buffer/steps-*.lock",
