@@ -58,8 +58,9 @@ def test_the_working_folder_can_be_the_runs():
     assert "   1  " in Command("report", ".").wait()
 
 
-@pytest.mark.parametrize("moves", range(4))
-def test_a_kill_in_mid_move_loses_no_file_and_blocks_no_run(moves, monkeypatch):
+@pytest.mark.parametrize("saved", [[], ["checkpoints/last.ckpt"]], ids=["before a save", "after one"])
+@pytest.mark.parametrize("moves", range(3))
+def test_a_kill_in_mid_move_loses_no_file_and_blocks_no_run(moves, saved, monkeypatch):
     def start():
         folder = RunFolder(Path("run"))
         with folder.owned():
@@ -70,7 +71,7 @@ def test_a_kill_in_mid_move_loses_no_file_and_blocks_no_run(moves, monkeypatch):
             raise SystemExit
         os.rename(*paths)
 
-    names = ["checkpoints/last.ckpt", "config.yaml", "metrics.csv", "result.json"]
+    names = [*saved, "config.yaml", "metrics.csv", "result.json"]
     Path("run/checkpoints").mkdir(parents=True)
     for name in names:
         Path("run", name).write_text("env_steps,updates")
