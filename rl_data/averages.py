@@ -1,17 +1,14 @@
 """Means of what a run logs, from numbers on the host or on a device."""
 
-from collections import defaultdict
 from numbers import Real
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rl_data.transfer import Deferred
 
 Sums = dict[str, tuple[float, float]]  # Each name's total and count.
 Number = float | Tensor
-_MOST_WAITING = 256  # Beyond this, a name's tensors are summed up on their device.
 
 
 class Averages:
@@ -19,24 +16,21 @@ class Averages:
 
     def __init__(self) -> None:
         self.sums: Sums = {}
-        self.waiting: defaultdict[str, tuple[list[Number], list[Number]]] = defaultdict(_no_terms)
+        self.waiting: dict[str, tuple[Tensor, float]] = {}
 
-    def add(self, name: str, total: Number, count: Number = 1) -> None:
-        """Count `count` numbers that sum to `total`. A tensor is `[]`, and must not change afterwards."""
-        if isinstance(total, Tensor) and not total.is_cpu:
-            totals, counts = self.waiting[name]
-            totals.append(total)
-            counts.append(count)
-            if len(totals) > _MOST_WAITING:
-                self.waiting[name] = [_summed(totals)], [_summed(counts)]
-            return
-        total_before, count_before = self.sums.get(name, (0.0, 0.0))
-        self.sums[name] = total_before + float(total), count_before + float(count)
+    def add(self, name: str, total: Number, count: float = 1) -> None:
+        """Count `count` numbers that sum to `total`. A tensor is `[]`."""
+        if isinstance(total, Tensor):
+            on_device, count_before = self.waiting.get(name, (0.0, 0.0))
+            self.waiting[name] = on_device + total, count_before + count
+        else:
+            total_before, count_before = self.sums.get(name, (0.0, 0.0))
+            self.sums[name] = total_before + total, count_before + count
 
     def deferred(self) -> list[Deferred]:
         """The numbers that are still on a device."""
-        waiting = {name: (_summed(totals), _summed(counts)) for name, (totals, counts) in self.waiting.items()}
-        self.waiting.clear()
+        waiting = self.waiting
+        self.waiting = {}
         return [Deferred(waiting, self._add_all)] if waiting else []
 
     def take(self) -> Sums:
@@ -47,15 +41,15 @@ class Averages:
 
     def _add_all(self, sums: Sums) -> None:
         for name, (total, count) in sums.items():
-            self.add(name, total, count)
+            self.add(name, float(total), float(count))
 
 
 def scalar(value: object) -> Number | None:
-    """`value` as a float, or as a float32 tensor `[]` of its own if it is on a device. None if it is not one number."""
+    """`value` as a float, or as a float32 tensor `[]` if it is on a device. None if it is not one number."""
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
             return None
-        return float(value.item()) if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
+        return float(value.item()) if value.is_cpu else value.detach().reshape(()).float()
     if isinstance(value, (float, int, Real)):
         return float(value)
     if isinstance(value, (np.ndarray, np.generic)) and value.size == 1 and value.dtype.kind in "biuf":
@@ -64,17 +58,7 @@ def scalar(value: object) -> Number | None:
 
 
 def means(parts: list[Sums]) -> dict[str, float]:
-    """Each name's mean over all `parts`. One that nothing has counted towards is left out."""
+    """Each name's mean over all `parts`."""
     names = dict.fromkeys(name for part in parts for name in part)
     sums = {name: np.sum([part[name] for part in parts if name in part], axis=0) for name in names}
-    return {name: float(total / count) for name, (total, count) in sums.items() if count}
-
-
-def _no_terms() -> tuple[list[Number], list[Number]]:
-    return [], []
-
-
-def _summed(terms: list[Number]) -> Number:
-    plain = sum(term for term in terms if not isinstance(term, Tensor))
-    tensors = [term for term in terms if isinstance(term, Tensor)]
-    return torch.stack(tensors).sum() + plain if tensors else plain
+    return {name: float(total / count) for name, (total, count) in sums.items()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -17,11 +16,8 @@ from rl_data.transfer import Deferred
 if TYPE_CHECKING:
     from gymnasium import Space
 
-Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
 Outputs = Mapping[str, object]  # What `training_step` returned.
-Log = Mapping[str, float | Tensor]  # Figures that a simulator reports. A tensor is `[]`, and the receiver's own.
-_NOTHING: Log = MappingProxyType({})
 
 
 @runtime_checkable
@@ -88,13 +84,12 @@ class Outcome(NamedTuple):
     """What one vector step of `Envs` gave, each `[num_envs, ...]` and the receiver's own."""
 
     next_obs: Nest  # the true successor
-    reward: Array
-    terminated: Array
-    truncated: Array
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
     active: np.ndarray | None  # False where this was a reset step and no transition; None: all were transitions
     info: dict[str, Nest]  # the entries that were asked for, and no others
-    success: Array | None = None  # bool; None where the environments report none
-    log: Log = _NOTHING
+    success: np.ndarray | None = None  # bool; None unless a key of `info` that was asked for tells
 
 
 class Envs(Protocol):
@@ -102,11 +97,6 @@ class Envs(Protocol):
 
     num_envs: int
     obs: Nest  # What to act on next, `[num_envs, ...]`. Never changed in place.
-
-    @property
-    def device(self) -> torch.device | None:
-        """Where a batched simulator's tensors are. None: actions, rewards and flags are arrays on the host."""
-        ...
 
     @property
     def action_space(self) -> "Space[Any]":
@@ -117,12 +107,8 @@ class Envs(Protocol):
         """Start an episode in every environment, and give `obs`."""
         ...
 
-    def step(self, action: Array) -> Outcome:
+    def step(self, action: np.ndarray) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
-        ...
-
-    def deferred(self) -> list[Deferred]:
-        """The checks that were put off because looking would make a device wait."""
         ...
 
     def state_dict(self) -> State:
@@ -141,7 +127,7 @@ class Envs(Protocol):
 class Decision(NamedTuple):
     """What an `Actor` chose, each `[num_envs, ...]` and as the agent gave it, so perhaps not the receiver's own."""
 
-    action: Array
+    action: np.ndarray | Tensor
     extras: dict[str, Nest]  # the other keys that `act` gave
     state: Nest  # for the next step
 
@@ -180,7 +166,7 @@ class Actor(Protocol):
         """Choose actions for `obs`, `[num_envs, ...]`, changing neither argument."""
         ...
 
-    def restart(self, state: Nest, starting: Array) -> Nest:
+    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
         ...
 
@@ -190,19 +176,18 @@ class Actor(Protocol):
 
 
 class Experience(NamedTuple):
-    """One vector step, each field `[num_envs, ...]`: arrays on the host, or a batched simulator's tensors."""
+    """One vector step, each field `[num_envs, ...]`, on the host."""
 
     lanes: np.ndarray | None  # each row's lane, or -1 if it took no part; None: row i is lane i
     obs: Nest
-    action: Array
-    reward: Array
+    action: np.ndarray
+    reward: np.ndarray
     next_obs: Nest
-    terminated: Array
-    truncated: Array
+    terminated: np.ndarray
+    truncated: np.ndarray
     extras: dict[str, Nest]  # from `act` and `info`; a recurrent agent's `state` and `next_state`
-    game_over: Array  # The episode that is logged has ended; a lost life sets only `terminated`.
-    success: Array | None = None
-    log: Log = _NOTHING
+    game_over: np.ndarray  # The episode that is logged has ended; a lost life sets only `terminated`.
+    success: np.ndarray | None = None
 
 
 class Episodes(NamedTuple):
@@ -243,10 +228,6 @@ class Source(Protocol):
 
     def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
         """Play greedy episodes, apart from those of training."""
-        ...
-
-    def deferred(self) -> list[Deferred]:
-        """The checks that were put off because looking would make a device wait."""
         ...
 
     def state_dict(self) -> State | None:

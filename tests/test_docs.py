@@ -38,11 +38,12 @@ def test_every_public_name_has_a_docstring():
 @pytest.mark.slow
 def test_the_tutorial():
     page = (ROOT / "docs/tutorial.md").read_text()
-    argument, attribute, loss = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (loss,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    argument, attribute = re.search("the argument `(.*?)`.*the line `(.*?)`", page).groups()
     shutil.copyfile(ROOT / "rl_data/agents/dqn.py", "cautious.py")
     source = Path("cautious.py").read_text()
-    source = re.sub(r"( +)dueling: bool.*\n", lambda found: found[0] + found[1] + argument, source)
-    source = re.sub(r"( +)self.target = .*\n", lambda found: found[0] + found[1] + attribute, source)
+    source = re.sub(r"( +)dueling: bool.*\n", lambda found: f"{found[0]}{found[1]}{argument},\n", source)
+    source = re.sub(r"( +)self.target = .*\n", lambda found: f"{found[0]}{found[1]}{attribute}\n", source)
     Path("cautious.py").write_text(source + "\n" + "".join(f"    {line}\n" for line in loss.splitlines()))
     shorter = {"5_000": "1100", "20_000": "1400", "2_000": "200", "0,1,2": "0"}
     for line in re.findall(r"^(?:python train.py|rl-data) (.*)$", page.replace("\\\n", ""), re.MULTILINE):

@@ -213,6 +213,13 @@ def test_a_second_fit_goes_on_until_the_run_is_finished():
         fit(agent, data)
 
 
+def test_a_second_fits_schedule_covers_what_is_left():
+    agent, data = Annealed(torch.optim.lr_scheduler.CosineAnnealingLR), replay()
+    fit(agent, data, max_steps=8)
+    fit(agent, data)
+    assert agent.rates[8:] == pytest.approx([(1 + math.cos(math.pi * k / 4)) / 2 for k in range(4)])
+
+
 def test_every_submodule_hears_of_eval_and_train_mode():
     class Listening(nn.Module):
         def train(self, mode=True):

@@ -18,6 +18,7 @@ from rl_data.collect.spaces import leaf_spaces
 from rl_data.nest import Nest
 from rl_data.settings import choice, count
 
+MAX_WIDTH = 1_000_000
 State = tuple[Tensor, Tensor]
 Pair = tuple[Tensor, Tensor]
 
@@ -27,7 +28,7 @@ class MLP(nn.Module):
 
     def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, activation: str = "relu") -> None:
         super().__init__()
-        sizes = [inputs, *(count("hidden", size) for size in hidden), outputs]
+        sizes = [inputs, *(count("hidden", size, 1, MAX_WIDTH) for size in hidden), outputs]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.activation = torch.tanh if choice("activation", activation, ("relu", "tanh")) == "tanh" else torch.relu
 
@@ -171,7 +172,7 @@ class Memory(nn.Module):
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
-        self.size = count("memory", size)
+        self.size = count("memory", size, 1, MAX_WIDTH)
         self.lstm = nn.LSTM(inputs + 1, self.size, bias=False)
 
     def initial_state(self, num_envs: int) -> State:

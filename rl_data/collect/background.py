@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from rl_data.collect.local import LocalSource, Task
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.protocols import Actor, Experience, Progress, Seeds, State
-from rl_data.transfer import Deferred, SideStream, settle
+from rl_data.transfer import SideStream
 
 
 class BackgroundSource(LocalSource):
@@ -41,15 +41,9 @@ class BackgroundSource(LocalSource):
         self.worker.queue.follow_caller()
         self.worker.job = self.worker.thread.submit(self._fill, self.worker, steps)
 
-    def deferred(self) -> list[Deferred]:
-        """None while the thread is collecting: its checks come with its steps."""
-        busy = self.worker is not None and self.worker.job is not None
-        return [] if busy else super().deferred()
-
     def state_dict(self) -> State | None:
         """The open episodes and the steps that are ready, once the thread has ended its round."""
         self._wait()
-        settle(self.deferred())
         return super().state_dict()
 
     def close(self) -> None:

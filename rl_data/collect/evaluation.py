@@ -8,7 +8,6 @@ import numpy as np
 from rl_data import transfer
 from rl_data.boundary import ends
 from rl_data.collect.seeds import generators_kept, seed_globals
-from rl_data.nest import Nest
 from rl_data.protocols import Actor, Envs, Episodes
 
 MAX_EPISODE_STEPS = 30_000
@@ -33,13 +32,7 @@ def play(
         while left.any():
             envs.reset([(seed + len(played.returns)) % 2**31 for seed in seeds])
             _play_from_reset(actor, envs, left, played, max_steps, on_step)
-    transfer.settle(envs.deferred())
     return played
-
-
-def beside(envs: Envs, values: Nest) -> Nest:
-    """A copy of `values` in the form that `envs` takes and gives: arrays, or tensors on their device."""
-    return transfer.download(values) if envs.device is None else transfer.upload(values, envs.device)
 
 
 def summary(parts: Iterable[Episodes]) -> dict[str, float]:
@@ -69,21 +62,19 @@ def _play_from_reset(
         if on_step:
             on_step()
         decision = actor.act(envs.obs, state, explore=False)
-        outcome = envs.step(beside(envs, decision.action))
-        signals = outcome.reward, outcome.terminated, outcome.truncated, outcome.success
-        reward, terminated, truncated, success = signals if envs.device is None else transfer.download(signals)
+        outcome = envs.step(transfer.download(decision.action))
         active = np.ones(envs.num_envs, bool) if outcome.active is None else outcome.active
-        totals += reward * active
+        totals += outcome.reward * active
         lengths += active
-        ended = ends(terminated, truncated)
+        ended = ends(outcome.terminated, outcome.truncated)
         state = actor.restart(decision.state, ended | ~active)
         over = playing & (ended | (lengths >= max_steps))
         if not over.any():
             continue
         played.returns.extend(totals[over].tolist())
         played.lengths.extend(lengths[over].tolist())
-        if success is not None:
-            played.successes.extend(success[over].tolist())
+        if outcome.success is not None:
+            played.successes.extend(outcome.success[over].tolist())
         if (over & ~ended).any():
             warnings.warn(f"An evaluation episode was cut off after {max_steps:,} steps.", stacklevel=1)
         left -= over

@@ -6,23 +6,20 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Box
 
-from rl_data import nest
+from rl_data import nest, transfer
 from rl_data.boundary import ends
 from rl_data.collect import evaluation
 from rl_data.collect.envs import EnvRecipe, Stepper
 from rl_data.collect.envs.stepper import SUCCESS_KEYS
-from rl_data.collect.evaluation import beside
 from rl_data.collect.seeds import generators_kept
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Array, Envs, Episodes, Experience, Progress, Seeds, State
+from rl_data.protocols import Actor, Envs, Episodes, Experience, Progress, Seeds, State
 from rl_data.settings import SettingError
-from rl_data.transfer import Deferred
 
 # Stored under these names, an entry would be taken for a field of the step or of the batch.
 _OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
@@ -61,7 +58,7 @@ class LocalSource:
         self.envs: Envs | None = None
         self.eval_envs: Envs | None = None
         self.state: Nest = None
-        self.lives: Nest = None
+        self.lives = np.zeros(task.num_envs)
         self.ready: deque[Experience] = deque()  # Taken ahead of time, and not yet asked for.
         self.saved: State | None = None  # Empty: there were episodes, but they cannot go on.
         self.whole = True  # False in mid-step, when the environments are in no state to be saved.
@@ -77,10 +74,10 @@ class LocalSource:
         self.whole = False
         obs = self.envs.obs
         started = perf_counter()
-        action, extras, next_state = actor.act(obs, self.state, explore=True)
+        chosen, extras, next_state = actor.act(obs, self.state, explore=True)
         if self.state is not None:
             extras |= {"state": self.state, "next_state": next_state}
-        action, extras = beside(self.envs, (action, extras))
+        action, extras = transfer.download((chosen, extras))
         acted = self.stopwatch.add("acting", started)
         outcome = self.envs.step(action)
         self.stopwatch.add("environment", acted)
@@ -98,11 +95,13 @@ class LocalSource:
         if self.state is not None:
             ended = ends(terminated, outcome.truncated)
             self.state = actor.restart(next_state, ended if outcome.active is None else ended | ~outcome.active)
+        if action.dtype.kind == "f" and not isinstance(self.envs.action_space, Box):
+            action = action.astype(self.envs.action_space.dtype)  # Whole numbers, as `step` has checked.
         self.whole = True
         return Experience(
             lanes=None if outcome.active is None else np.where(outcome.active, np.arange(len(action)), -1),
             obs=obs,
-            action=_as_stored(action, self.envs.action_space),
+            action=action,
             reward=outcome.reward,
             next_obs=outcome.next_obs,
             terminated=terminated,
@@ -110,7 +109,6 @@ class LocalSource:
             extras=extras,
             game_over=game_over,
             success=outcome.success,
-            log=outcome.log,
         )
 
     def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
@@ -129,7 +127,7 @@ class LocalSource:
         if task.evaluates:
             self._open_evaluation(actor)  # Now, so that a fault in them shows at once.
         self.state = actor.initial_state(task.num_envs)
-        self.lives = beside(self.envs, np.zeros(task.num_envs, np.float32))
+        self.lives = np.zeros(task.num_envs)
         restored = self.saved is not None and self._restore(self.envs, self.saved)
         if not restored:
             self.envs.reset(seeds(task.num_envs))
@@ -137,17 +135,13 @@ class LocalSource:
         self.whole = True
         return restored
 
-    def deferred(self) -> list[Deferred]:
-        """The environments' checks that were put off."""
-        return [] if self.envs is None else self.envs.deferred()
-
     def state_dict(self) -> State | None:
         """The open episodes. None before the first step."""
         if self.envs is None:
             return self.saved
         if not self.whole:
             return self.saved or {}
-        ready = [{**experience._asdict(), "log": dict(experience.log)} for experience in self.ready]
+        ready = [experience._asdict() for experience in self.ready]
         return {"envs": self.envs.state_dict(), "state": self.state, "lives": self.lives, "ready": ready}
 
     def load_state_dict(self, state: State | None) -> None:
@@ -189,15 +183,6 @@ class LocalSource:
             )
             return False
         self.state = nest.apply(lambda like, leaf: leaf.to(like, copy=True), self.state, saved["state"])
-        self.lives = beside(envs, saved["lives"])
-        self.ready.extend(Experience(**beside(envs, fields)) for fields in saved["ready"])
+        self.lives = saved["lives"].copy()
+        self.ready.extend(Experience(**fields) for fields in saved["ready"])
         return True
-
-
-def _as_stored(action: Array, space: Space[Any]) -> Array:
-    """A discrete action that came as floats, which `Envs.step` has found whole, is stored as integers."""
-    if isinstance(space, Box):
-        return action
-    if isinstance(action, np.ndarray):
-        return action.astype(space.dtype) if action.dtype.kind == "f" else action
-    return action.long() if action.is_floating_point() else action

@@ -12,7 +12,7 @@ from lightning import LightningModule
 from rl_data import nest, transfer
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
-from rl_data.protocols import Acts, Array, Decision, Recurrent
+from rl_data.protocols import Acts, Decision, Recurrent
 
 
 class ModuleActor:
@@ -64,9 +64,9 @@ class ModuleActor:
             state = nest.apply(lambda before, after: after.to(before.dtype), state, next_state)
         return Decision(given.pop("action"), given, state)
 
-    def restart(self, state: Nest, starting: Array) -> Nest:
+    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
-        if state is None or (isinstance(starting, np.ndarray) and not starting.any()):
+        if state is None or not starting.any():
             return state
         return nest.where(starting, self.initial_state(len(starting)), state)
 

@@ -41,7 +41,8 @@ def announce_length(trainer: Trainer, schedule: Schedule) -> None:
     Lightning takes it from `max_steps`. That must be put back before training, because it counts the steps of every
     optimizer, and would stop an agent with several early.
     """
-    steps = -(-schedule.total_updates // trainer.accumulate_grad_batches)
+    updates = max(schedule.total_updates - schedule.updates_done, 0)  # A second fit makes new optimizers.
+    steps = -(-updates // trainer.accumulate_grad_batches)
     if trainer.accumulate_grad_batches > 1 and schedule.eval_every:
         steps += schedule.length // schedule.eval_every  # An epoch's last batch always steps.
     if steps and (trainer.max_steps == -1 or steps < trainer.max_steps):

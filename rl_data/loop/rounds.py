@@ -60,7 +60,7 @@ class Rounds:
 
     def settle(self, round_over: bool = False) -> None:
         """Read, with one wait, all that the parts left on a device. The likeliest cause of a fault comes first."""
-        transfer.settle([*self.source.deferred(), *self.metrics.deferred(), *self.feed.deferred(round_over)])
+        transfer.settle([*self.metrics.deferred(), *self.feed.deferred(round_over)])
 
     def _collect_round(self, actor: Actor) -> int:
         """Gives the number of batches to serve: none during the warm-up."""
@@ -70,7 +70,6 @@ class Rounds:
             self._collect(actor, schedule.collect_steps)
             while self.feed.wants_more():
                 self._collect(actor, 1)
-            self.settle()
             started = perf_counter()
             self.feed.after_collecting(actor)
             self.metrics.stopwatch.add("drawing", started)

@@ -21,8 +21,7 @@ from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.tenancy import Tenancy
 from rl_data.collect.spaces import ArraySpace
 from rl_data.nest import Nest
-from rl_data.protocols import Array, Outcome, State
-from rl_data.transfer import Deferred
+from rl_data.protocols import Outcome, State
 
 SUCCESS_KEYS = ("is_success", "success")
 _SET_THE_MODE = "Set env.autoreset to its real mode, which `rl-data check` shows"
@@ -43,8 +42,6 @@ class Stepper:
         mode: the autoreset mode that `envs` is stepped in.
         obs: what to act on next, `[num_envs, ...]`. It is never changed in place.
     """
-
-    device = None  # Actions, rewards and flags are arrays on the host.
 
     def __init__(
         self,
@@ -88,10 +85,6 @@ class Stepper:
         self._info_before: Info = {}
         self.obs: Nest = None
 
-    def deferred(self) -> list[Deferred]:
-        """None: every check is made at once."""
-        return []
-
     def close(self) -> None:
         """Release the environments and their workers. Warns if no step of the run gave one of `info_keys`."""
         self._closing.close()
@@ -118,9 +111,9 @@ class Stepper:
         self.obs = obs
         return obs
 
-    def step(self, action: Array) -> Outcome:
+    def step(self, action: np.ndarray) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
-        outcome = self._advance(self._actions.take(nest.to_numpy(action)))
+        outcome = self._advance(self._actions.take(action))
         if self._columns.missing:
             self._columns.look_for_missing(int(np.count_nonzero(ends(outcome.terminated, outcome.truncated))))
         return outcome
