@@ -3,6 +3,7 @@
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -63,16 +64,19 @@ def main() -> None:
         if "dqfd" in checks:
             python("examples/record_demonstrations.py")
         runs = {
-            name: [
-                pool.submit(train, *check.overrides.split(), f"seed={seed}", "trainer.accelerator=cpu").result
-                for seed in range(check.seeds)
-            ]
+            name: [pool.submit(_run, name, seed).result for seed in range(check.seeds)]
             for name, check in checks.items()
         }
         print_header("Learning", "Run", "Final greedy return, by seed", "Bar", "Seeds that pass", "Seconds")
         failed = [name for name, check in checks.items() if not _report(check, runs[name])]
     if failed:
         raise SystemExit(f"Failed: {' '.join(failed)}")
+
+
+def _run(name: str, seed: int) -> dict[str, Any]:
+    result = train(*CHECKS[name].overrides.split(), f"seed={seed}", "trainer.accelerator=cpu")
+    print(f"{name}, seed {seed}: {result['eval_return']:.1f}", file=sys.stderr, flush=True)
+    return result
 
 
 def _report(check: Check, runs: list[Callable[[], dict[str, Any]]]) -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tqdm import tqdm
+
 from rl_data.lightning.locks import is_held, sole_writer
 from rl_data.settings import SettingError
 
@@ -98,4 +100,4 @@ class RunFolder:
                 shutil.copyfile(file, target)
             else:
                 shutil.move(file, target)
-        print(f"{what} was moved to {aside}", file=sys.stderr)
+        tqdm.write(f"{what} was moved to {aside}", file=sys.stderr)  # The progress bar may be open.

@@ -26,7 +26,7 @@ class ProgressBar(Callback):
         schedule = self.data.rounds.schedule
         self.bar = tqdm(
             total=schedule.length,
-            initial=schedule.clock,
+            initial=min(schedule.clock, schedule.length),  # The last round may overshoot.
             unit=" steps" if schedule.total_steps else " updates",
             unit_scale=True,
             dynamic_ncols=True,
