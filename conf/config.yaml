@@ -6,6 +6,7 @@ defaults:
   - transforms: []
   - buffer: nstep  # brings its own estimator, agent and schedule
   - optional schedule: ${buffer}_${agent}  # what this agent changes about that schedule
+  - optional schedule@_global_: ${buffer}_${agent}_${estimator}
   - env: cartpole
   - trainer: default
   - logger: csv
