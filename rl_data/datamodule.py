@@ -71,7 +71,8 @@ class _OfPart(Generic[Value]):
         self._attributes(data)[self.name] = value
 
     def _attributes(self, data: "RLDataModule") -> dict[str, object]:
-        return vars(vars(data).get(self.part, data))
+        holder: object = vars(data).get(self.part, data)
+        return vars(holder)
 
 
 class RLDataModule(L.LightningDataModule):

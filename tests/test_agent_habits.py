@@ -128,10 +128,15 @@ def test_a_subclass_keeps_its_own_scheduler_also_over_a_resume(tmp_path):
     assert [run.optimizers[0].param_groups[0]["lr"] for run in (whole, resumed)] == [0.01 * 0.5**16] * 2
 
 
-def test_the_monitor_sees_each_updates_own_rate(tmp_path):
+def test_the_monitor_sees_the_rate_of_the_update_before(tmp_path):
     monitor, logger = LearningRateMonitor("step"), CSVLogger(tmp_path)
     fit(*build(A2C, lr=0.4, final_lr=0.0), callbacks=[monitor], logger=logger, log_every_n_steps=1)
-    assert monitor.lrs["lr-Adam"] == pytest.approx([0.3] * 4 + [0.2] * 4 + [0.1] * 4 + [0.0] * 4)
+    assert monitor.lrs["lr-Adam"] == pytest.approx([0.4] + [0.3] * 4 + [0.2] * 4 + [0.1] * 4 + [0.0] * 3)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:lightning")
+def test_lightning_has_nothing_to_warn_of():
+    fit(*build(DQN))
 
 
 @pytest.mark.parametrize("kind", [DQN, SAC, PPO])

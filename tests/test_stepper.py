@@ -17,6 +17,7 @@ from odd_envs import BOX, Counter, Counters, forked, sync
 from rl_data import nest
 from rl_data.collect import spaces as own_spaces
 from rl_data.collect.envs import EnvError, EnvRecipe, Stepper, journal
+from rl_data.collect.envs.intake import Actions
 from rl_data.collect.tasks import BitFlip
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:rl_data")
@@ -177,7 +178,6 @@ ACTIONS = {  # the space, the agent's actions, and what the second environment g
     "wraps_around": (spaces.MultiBinary(1), [[0], [256]], "environment 1 is 256"),
     "per_entry": (spaces.MultiDiscrete([3, 2]), [[2, 1], [2, 2]], r"environment 1 is 2 at \[1\]"),
     "fraction": (spaces.Discrete(2), [0, 0.5], "no fractions"),
-    "fraction_in_box": (BYTES, [[0], [0.5]], "no fractions"),
     "nan": (spaces.Box(-1, 1, (1,)), [[0], [np.nan]], "environment 1 is NaN"),
     "infinite": (spaces.Box(-1, 1, (1,)), [[0], [np.inf]], "environment 1 is inf"),
     "overflow": (spaces.Box(-np.inf, np.inf, (1,)), [[0], [1e300]], "float32 can hold"),
@@ -529,3 +529,9 @@ def test_spaces_survive_a_checkpoint(monkeypatch):
     assert own_spaces.from_plain(plain) == space
     monkeypatch.setattr(spaces, "Discrete", Discrete)
     assert own_spaces.from_plain(plain)[0]["b"].n == 3
+
+
+def test_fractions_for_a_box_of_integers_are_rounded_aloud():
+    actions = Actions(BYTES, 3)
+    with pytest.warns(UserWarning, match="rounded"):
+        assert actions.take(np.array([[0.4], [1.7], [-3.2]])).tolist() == [[0], [2], [0]]

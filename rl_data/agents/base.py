@@ -159,12 +159,6 @@ class Agent(L.LightningModule):
         """Free the graphs' memory."""
         self.graphs = None
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Set the batch's learning rate in the only hook that comes before `LearningRateMonitor` reads it."""
-        if self.trainer.training:
-            self._set_rate()
-        return batch
-
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
         """What `loss` gives. Lightning takes the step, unless a subclass has turned `automatic_optimization` off."""
         self._follow_schedules()
@@ -232,16 +226,13 @@ class Agent(L.LightningModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
     def _follow_schedules(self) -> None:
-        self._set_rate()  # Again, because a DataModule's own `on_before_batch_transfer` replaces the agent's.
-        self.before_update()
-
-    def _set_rate(self) -> None:
-        """While `lr` stays constant, the optimizer keeps whatever rate it was given."""
+        # While `lr` stays constant, the optimizer keeps whatever rate it was given.
         rate = self.lr + self.progress * (self.final_lr - self.lr)
         moves = self.final_lr != self.lr or rate != self._latest_rate
         if moves and not self.trainer.lr_scheduler_configs:
             self.trainer.optimizers[0].param_groups[0]["lr"] = rate
         self._latest_rate = rate
+        self.before_update()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_by_hand(self, loss: Tensor) -> None:

@@ -71,7 +71,8 @@ class FitHooks(Callback):
         if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
             trainer.val_check_batch = math.inf  # Lightning then waits for the last batch, not for a count.
         batches = trainer.fit_loop.epoch_loop.batch_progress
-        accumulating = batches.current.processed % trainer.accumulate_grad_batches and not batches.is_last_batch
+        learned = batches.current.processed  # type: ignore[attr-defined]
+        accumulating = learned % trainer.accumulate_grad_batches and not batches.is_last_batch
         if trainer.ckpt_path and accumulating:
             warnings.warn(
                 "The checkpoint was saved between two steps of the optimizer, and does not hold the gradients that "

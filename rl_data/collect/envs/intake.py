@@ -191,6 +191,7 @@ class Actions:
         self.shape = (num_envs, *(space.shape or ()))
         self.dtype = np.dtype(space.dtype)
         self.clips = isinstance(space, gym.spaces.Box)
+        self.has_rounded = False
         self.low, self.high = (np.broadcast_to(bound, self.shape).copy() for bound in spaces.bounds(space))
 
     def take(self, action: np.ndarray) -> np.ndarray:
@@ -201,12 +202,22 @@ class Actions:
             if not _is_small(action):
                 refuse(_ACTION, action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
             if self.dtype.kind != "f" and np.count_nonzero(action != action.round()):
-                refuse(_ACTION, action, action != action.round(), f"no fractions in {self.space}")
+                action = self._rounded(action)
         clipped = np.minimum(np.maximum(action, self.low), self.high)
         # Equal bytes are the quickest sign that nothing was clipped.
         if not self.clips and clipped.tobytes() != action.tobytes() and np.count_nonzero(clipped != action):
             refuse(_ACTION, action, clipped != action, f"one in {self.space}")
         return fit(_ACTION, clipped, self.shape, self.dtype)
+
+    def _rounded(self, action: np.ndarray) -> np.ndarray:
+        """A Gaussian policy may serve a Box of integers. Any other space takes no fractions."""
+        if not self.clips:
+            refuse(_ACTION, action, action != action.round(), f"no fractions in {self.space}")
+        if not self.has_rounded:
+            self.has_rounded = True
+            message = f"act() gave fractions for {self.space}. The environments get them rounded; the buffer, as given."
+            warnings.warn(message, stacklevel=1)
+        return action.round()
 
 
 def check_action_mask(obs: Nest, resetting: np.ndarray | None) -> None:
