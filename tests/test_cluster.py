@@ -159,7 +159,9 @@ def test_ranks_have_other_data_and_equal_weights(name):
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert not torch.equal(first["obs"], second["obs"])
     assert first["updates"] == second["updates"] == result("run")["updates"] > 0
-    assert name != "uneven" or (first["updates"], metrics("run")[-2]["train/length"]) == (2, "10.0")
+    if name == "uneven":  # Each rank's one episode is reported, when it ends.
+        assert first["updates"] == 2
+        assert [row["train/length"] for row in metrics("run") if row["train/length"]] == ["8.0", "12.0"]
 
 
 def test_two_ranks_stop_together_and_resume_exactly():
