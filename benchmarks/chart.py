@@ -1,4 +1,4 @@
-"""The chart of `docs/performance.md`."""
+"""A chart of the races' ratios."""
 
 from pathlib import Path
 
