@@ -60,7 +60,7 @@ class Buffer(ABC):
         frame_stack: int | None = 1,
         seed: int | None = None,
         steps: bool = False,
-        storage: str = "ram",
+        storage: str = "auto",
         directory: str | Path | None = None,
         device: str | torch.device | None = None,
     ) -> None:
@@ -68,7 +68,8 @@ class Buffer(ABC):
         self.seed = None if seed is None else count("seed", seed, 0)
         self.rng = np.random.default_rng(self.seed)
         self.serve_steps = steps
-        self.storage: str = choice("storage", storage, ("ram", "memmap", "device"))
+        self._follows_steps = choice("storage", storage, ("auto", "ram", "memmap", "device")) == "auto"
+        self.storage = "ram" if self._follows_steps else storage
         self.directory = None if directory is None else Path(directory).expanduser()
         self.device = None if device is None else torch.device(device)
         self.resumed_from: Path | None = None

@@ -44,7 +44,7 @@ class NStepBuffer(Replay):
         *,
         hindsight: Hindsight | None = None,
         steps: bool = False,
-        storage: str = "ram",
+        storage: str = "auto",
         directory: str | Path | None = None,
         device: str | torch.device | None = None,
     ) -> None:

@@ -52,7 +52,7 @@ class OnPolicy(Buffer):
         frame_stack: int | None = 1,
         seed: int | None = None,
         steps: bool = False,
-        storage: str = "ram",
+        storage: str = "auto",
         directory: str | Path | None = None,
         device: str | torch.device | None = None,
     ) -> None:
@@ -232,7 +232,7 @@ class EpisodeBuffer(OnPolicy):
         frame_stack: int | None = 1,
         seed: int | None = None,
         steps: bool = False,
-        storage: str = "ram",
+        storage: str = "auto",
         directory: str | Path | None = None,
         device: str | torch.device | None = None,
     ) -> None:

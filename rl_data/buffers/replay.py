@@ -62,7 +62,7 @@ class Replay(Buffer):
         frame_stack: int | None = 1,
         seed: int | None = None,
         steps: bool = False,
-        storage: str = "ram",
+        storage: str = "auto",
         directory: str | Path | None = None,
         device: str | torch.device | None = None,
     ) -> None:

@@ -51,7 +51,7 @@ class SequenceBuffer(Replay):
         cross_episodes: bool = False,
         frame_stack: int | None = 1,
         steps: bool = False,
-        storage: str = "ram",
+        storage: str = "auto",
         directory: str | Path | None = None,
         device: str | torch.device | None = None,
     ) -> None:
