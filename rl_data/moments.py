@@ -1,6 +1,6 @@
 """Running mean and variance, and the observation normaliser built on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -136,11 +136,12 @@ class ObservationNormalizer(nn.Module):
             cast(Moments, moments).update(torch.as_tensor(leaves[path]), weight)
 
     def forward(self, obs: Nest) -> Nest:
-        """`obs`, with any leading axes, its float leaves standardised and in float32."""
+        """`obs`, with any leading axes, its float leaves standardised and in float32. A Dict may lack some keys."""
         leaves = dict(nest.named_leaves(obs, "obs"))
         for path, moments in zip(self.paths, self.moments, strict=True):
-            mean, scale = cast(Moments, moments).mean_and_scale()
-            leaves[path] = ((leaves[path] - mean) * scale).clamp(-self.clip, self.clip).float()
+            if path in leaves or not isinstance(obs, Mapping):
+                mean, scale = cast(Moments, moments).mean_and_scale()
+                leaves[path] = (leaves[path] - mean).mul_(scale).clamp_(-self.clip, self.clip).float()
         ordered = iter(leaves.values())
         return nest.apply(lambda _: next(ordered), obs)
 
