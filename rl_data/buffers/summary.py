@@ -1,0 +1,59 @@
+"""Describes held steps from their index alone, so no observation is read."""
+
+import numpy as np
+
+from rl_data.protocols import State
+from rl_data.storage.index import MARK_BYTES, Index
+from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED
+from rl_data.storage.layout import Schema
+
+QUANTILES = {"min": 0.0, "10%": 0.1, "median": 0.5, "90%": 0.9, "max": 1.0}
+
+
+def summarise(index: Index, schema: Schema) -> State:
+    """Plain values: counts of `episodes` by how they end, `spreads` of their figures, and the bytes of `fields`.
+
+    Returns and lengths are those of whole episodes. A step's age counts the later steps of its environment.
+    """
+    held = index.held
+    lanes = np.repeat(np.arange(index.lanes), held)
+    since_oldest = np.arange(len(lanes)) - np.repeat(np.cumsum(held) - held, held)
+    steps = index.cursor[OLDEST, lanes] + since_oldest
+    marks = index.marks[lanes * index.size + steps % index.size]
+    rewards = marks.view(np.float32)[:, REWARD]
+
+    first = np.flatnonzero((marks[:, AGE] == 0) | (since_oldest == 0))
+    lengths = np.diff(first, append=len(marks))
+    ending = marks[first + lengths - 1, FLAGS] & (TERMINATED | TRUNCATED)
+    began = marks[first, AGE] == 0
+    whole = began & (ending != 0)
+    terminated = whole & (ending & TERMINATED != 0)
+    returns = np.add.reduceat(rewards, first, dtype=np.float64)
+
+    fields = {field.name: (f"{field.dtype} {list(field.shape)}", field.nbytes * len(marks)) for field in schema.fields}
+    links = int(np.count_nonzero(marks[:, FLAGS] >> LINK_SHIFT))
+    fields["first observations"] = "", links * schema.frames * schema.obs.stop
+    fields["rewards and flags"] = "", MARK_BYTES * len(marks)
+    return {
+        "steps": len(marks),
+        "episodes": {
+            "terminated": int(terminated.sum()),
+            "truncated": int((whole & ~terminated).sum()),
+            "open": int((ending == 0).sum()),
+            "partly overwritten": int((~began & (ending != 0)).sum()),
+        },
+        "spreads": {
+            "return": spread(returns[whole]),
+            "length": spread(lengths[whole]),
+            "reward": spread(rewards),
+            "age": spread(index.cursor[COUNT, lanes] - 1 - steps),
+        },
+        "fields": fields,
+    }
+
+
+def spread(values: np.ndarray) -> list[float]:
+    """The mean of `values`, `[N]`, and then its `QUANTILES`. Empty if there are none."""
+    if not len(values):
+        return []
+    return [float(values.mean(dtype=np.float64)), *np.quantile(values, list(QUANTILES.values())).tolist()]
