@@ -3,6 +3,8 @@
 import re
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +14,36 @@ if TYPE_CHECKING:
     from gymnasium import Space
 
     from rl_data.buffers.base import Buffer
-    from rl_data.buffers.demonstrations import EpisodeData
+    from rl_data.buffers.recorded import EpisodeData
+
+
+class MinariEpisodes:
+    """A local dataset, given by id or by folder. Its episodes are read one at a time."""
+
+    def __init__(self, dataset: str | Path) -> None:
+        minari = require("minari", "minari")
+        folder = Path(dataset).expanduser()
+        if not folder.is_dir():
+            folder = minari.storage.get_dataset_path() / dataset
+        folder = folder / "data" if (folder / "data").is_dir() else folder
+        if not folder.is_dir():
+            raise SettingError(f"the dataset {dataset} is neither a folder nor in {minari.storage.get_dataset_path()}")
+        self.name = dataset
+        with self._reading():
+            self.opened = minari.MinariDataset(folder)
+        self.observation_space: Space[object] = self.opened.observation_space
+        self.action_space: Space[object] = self.opened.action_space
+
+    def __iter__(self) -> Iterator["EpisodeData"]:
+        with self._reading():
+            yield from self.opened.iterate_episodes()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, ValueError, AssertionError) as error:
+            raise SettingError(f"the dataset {self.name} is damaged: {error}") from error
 
 
 def load_minari(dataset: str | Path) -> list["EpisodeData"]:
@@ -20,17 +51,7 @@ def load_minari(dataset: str | Path) -> list["EpisodeData"]:
 
     Opening a dataset can run code that it names, so open only those that you trust.
     """
-    minari = require("minari", "minari")
-    folder = Path(dataset).expanduser()
-    if not folder.is_dir():
-        folder = minari.storage.get_dataset_path() / dataset
-    folder = folder / "data" if (folder / "data").is_dir() else folder
-    if not folder.is_dir():
-        raise SettingError(f"the dataset {dataset} is neither a folder nor in {minari.storage.get_dataset_path()}")
-    try:
-        return list(minari.MinariDataset(folder).iterate_episodes())
-    except (OSError, KeyError, ValueError, AssertionError) as error:
-        raise SettingError(f"the dataset {dataset} is damaged: {error}") from error
+    return list(MinariEpisodes(dataset))
 
 
 def export_minari(
