@@ -18,6 +18,10 @@ def main() -> None:
             from rl_data.cli.check import check_command
 
             check_command(sys.argv[2:])
+        elif sys.argv[1:2] == ["inspect"]:
+            from rl_data.cli.inspect import inspect_command
+
+            inspect_command(sys.argv[2:])
         elif sys.argv[1:2] == ["report"]:
             from rl_data.cli.report import report_command
 

@@ -15,6 +15,7 @@ template: |
     python train.py -m gamma=0.9,0.99 seed=0,1,2             a sweep
     python train.py eval <run folder> --video agent.mp4      score a checkpoint
     python train.py check env.id=Pendulum-v1                 check an environment
+    python train.py inspect <run folder>                     what its buffer holds
     python train.py report <sweep folder>                    a table and curves
 
   Groups (choose with group=option):
