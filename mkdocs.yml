@@ -32,6 +32,7 @@ nav:
       - environments.md
       - workloads.md
       - metrics.md
+      - inspect.md
       - resume.md
       - devices.md
       - clusters.md
