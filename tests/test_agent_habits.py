@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from toys import fit
 
-from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC
+from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC, subnormals
 from rl_data.settings import SettingError
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -351,3 +351,27 @@ def test_a_checkpoint_from_manual_optimisation_with_one_shared_count_goes_on(tmp
     resumed = fit(*build(DQN), path)
     assert (resumed.global_step, resumed.current_epoch) == (16, whole.current_epoch)
     assert torch.equal(weights(resumed.lightning_module), weights(whole.lightning_module))
+
+
+def test_negligible_moments_are_cleared_and_the_weights_stay_the_same(monkeypatch):
+    class Dying(DQN):
+        def on_after_backward(self):
+            if self.data.updates_done >= 2:
+                self.learned[0].grad.zero_()
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.param_groups[0]["betas"] = (0.35, 0.999)  # Subnormal after about 80 updates.
+            return optimizer
+
+    def run(every):
+        monkeypatch.setattr(subnormals, "EVERY", every)
+        agent, data = build(Dying, steps=336)
+        fit(agent, data)
+        return weights(agent), agent.trainer.optimizers[0].state[agent.learned[0]]["exp_avg"]
+
+    cleared_weights, cleared = run(20)
+    plain_weights, plain = run(10**9)
+    assert plain.any()
+    assert not cleared.any()
+    assert torch.equal(cleared_weights, plain_weights)

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rl_data.agents import legacy, saving
+from rl_data.agents import legacy, saving, subnormals
 from rl_data.agents.graphs import Graphs
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
@@ -180,7 +180,10 @@ class Agent(L.LightningModule):
         """Lightning's step, then `after_update`."""
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
         accumulates = self.trainer.accumulate_grad_batches > 1
-        self.after_update((self.global_step if accumulates else self.data.updates_done) + 1)
+        updates_done = (self.global_step if accumulates else self.data.updates_done) + 1
+        if updates_done % subnormals.EVERY == 0 and self.device.type == "cpu":
+            subnormals.clear_negligible(self.trainer.optimizers[0])
+        self.after_update(updates_done)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
