@@ -31,7 +31,6 @@ from rl_data.cli.trainer import make_trainer
 from rl_data.lightning import checkpoint
 from rl_data.lightning.run.folder import RunFolder
 from rl_data.lightning.run.logger import RunLogger
-from rl_data.lightning.run.progress import ProgressBar
 from rl_data.lightning.run.saver import RUN_KEY, Saver, Saving
 from rl_data.lightning.run.signals import Stopped
 from rl_data.protocols import State
@@ -60,10 +59,10 @@ def train(job: Job) -> None:
     texts = {**job.texts, "config.yaml": yaml.safe_dump(job.settings, sort_keys=False)}
     saver = Saver(data, folder, Saving(**vars(config.checkpoint)), record, logger, texts)
     callbacks = builder.several("callbacks", config.callbacks)
-    last_callbacks = [saver, ProgressBar(data)] if config.trainer.get("enable_progress_bar", True) else [saver]
+    saver.shows_progress = config.trainer.get("enable_progress_bar", True)
     writer = checkpoint.AtomicCheckpointIO()
     writer.before_save = saver.annotate
-    trainer = make_trainer(builder, folder.path, logger, [*callbacks, *last_callbacks], writer)
+    trainer = make_trainer(builder, folder.path, logger, [*callbacks, saver], writer)
     _check_trainer(trainer, config, agent)
     if source and earlier:
         data.check_state(checkpoint.find_state(checkpoint.read(source, trust=config.trust)), trainer.world_size)

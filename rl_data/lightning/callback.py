@@ -115,13 +115,14 @@ class LastFitHooks(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """All optimizers are made, so the run's length has served its purpose."""
         trainer_settings.set_max_steps(trainer, self.own_max_steps)
+        if not trainer.enable_validation:  # Nothing is left to do, and Lightning's calls cost every update.
+            trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
         """Note the generators now, because a `DataLoader` draws a seed before the first hook of a validation."""
-        if trainer.enable_validation:
-            self.random_state = seeds.random_state(pl_module.device)
+        self.random_state = seeds.random_state(pl_module.device)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Undo the draws of a user's validation, which a run resumed from just before it would skip."""

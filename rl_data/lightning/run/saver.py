@@ -18,6 +18,7 @@ from rl_data.formats import FORMAT_VERSION
 from rl_data.lightning import checkpoint
 from rl_data.lightning.run.folder import RunFolder, folder_of
 from rl_data.lightning.run.logger import RunLogger
+from rl_data.lightning.run.progress import ProgressBar
 from rl_data.lightning.run.signals import Signals, Stopped
 from rl_data.lightning.run.table import Row, read_metrics
 from rl_data.protocols import State
@@ -50,7 +51,12 @@ class Saver(Callback):
         record: goes into each checkpoint under `RUN_KEY`. It has the run's `id`, `seconds` and `best_return` so far.
         logger: the Trainer's.
         texts: files that describe the run, by their path in the folder.
+
+    Attributes:
+        shows_progress: whether the first rank has a progress bar.
     """
+
+    shows_progress = True
 
     def __init__(
         self,
@@ -74,6 +80,7 @@ class Saver(Callback):
         self.moved_in = False
         self.in_own_save = False
         self.first_save_due = folder.source is None
+        self.bar: ProgressBar | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Start to watch the run."""
@@ -88,6 +95,8 @@ class Saver(Callback):
         self.best_return = self.data.ranks.gather(self.best_return)[0]
         self.data.rounds.listeners.append(self._between_batches)
         self.signals.listen()
+        if self.shows_progress and trainer.is_global_zero:
+            self.bar = ProgressBar(self.data)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save, then evaluate the final weights."""
@@ -105,6 +114,13 @@ class Saver(Callback):
             "best_eval_return": self.best_return,
             "seconds": seconds,
         }
+        if self.bar is not None:
+            self.bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Close the bar before the error is shown."""
+        if self.bar is not None:
+            self.bar.close()
 
     def annotate(self, saved: State) -> None:
         """Add what `resume=`, `eval` and `load_agent` need to rebuild the run. The file is written next."""
