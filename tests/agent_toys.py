@@ -28,6 +28,18 @@ class Manual(DQN):
     automatic_optimization = False
 
 
+class ScriptedKl(PPO):
+    """Its KL at each update is that of `script`, which has a list for each rank."""
+
+    def loss(self, batch):
+        kl = self.script[self.global_rank][self.data.updates_done]
+        return super().loss(batch) | {"approx_kl": torch.tensor(float(kl))}
+
+    def on_train_end(self):
+        rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        torch.save({"weights": weights(self), "rate": rate}, f"{self.global_rank}.pt")
+
+
 class KlOnOneRank(PPO):
     """Only rank 1 sees a large KL, at its second batch. Each rank leaves its weights and Adam's count in `folder`."""
 

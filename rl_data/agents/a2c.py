@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_data.agents.base import Agent, Outputs
 from rl_data.agents.distributions import explained_variance, legal_actions, masked_mean, policy_for, standardized
-from rl_data.agents.networks import MLP, Encoder, Memories, orthogonal
+from rl_data.agents.networks import MLP, Encoder, Keys, Memories, Pair, observation_group, orthogonal
 from rl_data.batch import Samples, Sequences, Steps
 from rl_data.nest import Nest
 
@@ -22,7 +22,9 @@ class A2C(Agent):
 
     Args:
         hidden: the layers of the actor, and of the critic. The two share only the convolutions of images.
-        activation: `tanh` or `relu`.
+        activation: `tanh`, `relu` or `elu`.
+        actor_obs: the keys of a Dict observation that the actor reads; None is all.
+        critic_obs: the same for the critic, which has convolutions of its own if the keys differ.
         memory: the size of an LSTM before each network, for `RolloutBuffer(length=)`; 0 is feed-forward.
         value_weight: c1, the weight of the value's loss.
         entropy_weight: c2, the weight of the entropy bonus.
@@ -40,6 +42,8 @@ class A2C(Agent):
         *,
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
+        actor_obs: Keys = None,
+        critic_obs: Keys = None,
         memory: int = 0,
         value_weight: float = 0.5,
         entropy_weight: float = 0.0,
@@ -67,43 +71,53 @@ class A2C(Agent):
         self.entropy_weight = entropy_weight
         self.normalize_advantage = normalize_advantage
 
-        self.encoder = Encoder(observation_space)
-        orthogonal(self.encoder)
+        actor_keys = observation_group("actor_obs", actor_obs, observation_space)
+        critic_keys = observation_group("critic_obs", critic_obs, observation_space)
+        self.encoder = Encoder(observation_space, actor_keys)
+        self.critic_encoder = None if critic_keys == actor_keys else Encoder(observation_space, critic_keys)
+        orthogonal(self)
         self.policy = policy_for(action_space, log_std)
-        self.memories = Memories(self.encoder.size, memory)
-        self.actor = MLP(self.memories.outputs, hidden, self.policy.size, activation).orthogonal(0.01)
-        self.critic = MLP(self.memories.outputs, hidden, 1, activation).orthogonal(1.0)
+        self.memories = Memories((self.encoder.size, (self.critic_encoder or self.encoder).size), memory)
+        self.actor = MLP(self.memories.outputs[0], hidden, self.policy.size, activation).orthogonal(0.01)
+        self.critic = MLP(self.memories.outputs[1], hidden, 1, activation).orthogonal(1.0)
 
     def initial_state(self, num_envs: int) -> Nest:
         """The LSTMs' state, each leaf `[num_envs, memory]`, or None without them."""
         return self.memories.initial_state(num_envs) if self.memories else None
 
+    def features(self, obs: Nest) -> Pair:
+        """What the actor and the critic read of `obs`, each `[..., size]`."""
+        s = self.see(obs)
+        x = self.encoder(s)
+        return x, x if self.critic_encoder is None else self.critic_encoder(s)
+
     def choose(self, obs: Nest, state: Nest, explore: bool) -> dict[str, Nest]:
         """An `action` `[B, ...]` from pi, its `log_prob` `[B]`, and the next `state`."""
-        for_actor, for_critic, state = self.memories.step(self.encoder(self.see(obs)), state)
+        gives_value = explore and self.stores_value  # Values are usually cheaper afterwards, for the whole round.
+        if gives_value or self.memories:
+            for_actor, for_critic, state = self.memories.step(self.features(obs), state)
+        else:
+            for_actor = self.encoder(self.see(self.encoder.select(obs)))
         action, log_prob = self.policy.sample(self.actor(for_actor), legal_actions(obs), explore)
-        # Values are usually cheaper afterwards, for the whole round at once.
-        value = self.critic(for_critic)[:, 0] if explore and self.stores_value else None
+        value = self.critic(for_critic)[:, 0] if gives_value else None
         return {"action": action, "log_prob": log_prob, "value": value, "state": state}
 
     def value(self, obs: Nest, state: Nest = None) -> Tensor:
         """V `[B]` of `obs` `[B, ...]`."""
-        _, for_critic, _ = self.memories.step(self.encoder(self.see(obs)), state)
-        value: Tensor = self.critic(for_critic)
+        encoder = self.critic_encoder or self.encoder
+        value: Tensor = self.critic(self.memories.step_critic(encoder(self.see(encoder.select(obs))), state))
         return value[:, 0]
 
     def evaluate(self, steps: Steps) -> dict[str, Tensor]:
         """`value`, `next_value` and `log_prob`, each `[T, B]`, under the present weights."""
-        now = self.encoder(self.see(steps.obs))
-        later = self.encoder(self.see(steps.next_obs))
-        for_actor, now, later = self.memories.along(now, later, steps)
+        for_actor, now, later = self.memories.along(self.features(steps.obs), self.features(steps.next_obs), steps)
         log_prob, _ = self.policy.score(self.actor(for_actor), legal_actions(steps.obs), steps.action, False)
         return {"value": self.critic(now)[..., 0], "next_value": self.critic(later)[..., 0], "log_prob": log_prob}
 
     def loss(self, batch: Samples | Sequences) -> Outputs:
         """The loss and its diagnostics, as means over the rows that are not padding."""
         mask = batch.mask if isinstance(batch, Sequences) else None
-        for_actor, for_critic = self.memories(self.encoder(self.see(batch.obs)), batch)
+        for_actor, for_critic = self.memories(self.features(batch.obs), batch)
         log_pi, entropies = self.policy.score(self.actor(for_actor), legal_actions(batch.obs), batch.action)
         if mask is not None:
             log_pi = torch.where(mask, log_pi, 0.0)  # Padding must not overflow.

@@ -113,7 +113,7 @@ class Gaussian(nn.Module):
         """Actions `[B, ...]`, the mean unless `explore`, and their log-densities `[B]`."""
         noise = torch.randn_like(mean) if explore else torch.zeros_like(mean)
         action = mean + self.log_std.exp() * noise
-        return action.view(len(mean), *self.shape), gaussian_log_prob(noise, self.log_std)
+        return action.view(-1, *self.shape), gaussian_log_prob(noise, self.log_std)
 
     def score(self, mean: Tensor, legal: Tensor | None, action: Tensor, entropy: bool = True) -> tuple[Tensor, Tensor]:
         """The log-density `[...]` of `action`, and the entropy `[...]`, which is 0 unless asked for."""
@@ -122,6 +122,39 @@ class Gaussian(nn.Module):
         if not entropy:
             return log_prob, torch.zeros_like(log_prob)
         return log_prob, (self.log_std + 0.5 + LOG_SQRT_2PI).sum().expand(mean.shape[:-1])
+
+
+class Bounds(nn.Module):
+    """Between the actions `[B, ...]` of a Box and those that the networks work on, `[B, size]` in [-1, 1]."""
+
+    centre: Tensor
+    reach: Tensor
+
+    def __init__(self, space: spaces.Space[Any], agent: str) -> None:
+        super().__init__()
+        if not isinstance(space, spaces.Box):
+            raise SettingError(f"{agent} needs Box actions, but env has {space}: use agent=dqn or buffer=rollout")
+        if not space.is_bounded():
+            raise SettingError(f"{agent} needs finite action bounds, but env has {space}: use buffer=rollout")
+        low = np.ravel(space.low).astype(np.float64)
+        high = np.ravel(space.high).astype(np.float64)
+        self.shape = space.shape
+        self.size = len(low)
+        self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32), persistent=False)
+        reach = torch.tensor((high - low) / 2, dtype=torch.float32).clamp(min=1e-30)
+        self.register_buffer("reach", reach, persistent=False)
+
+    def to_space(self, a: Tensor) -> Tensor:
+        """From [-1, 1]."""
+        return (self.centre + self.reach * a).view(-1, *self.shape)
+
+    def to_unit(self, action: Tensor) -> Tensor:
+        """To [-1, 1]."""
+        return (action.reshape(-1, self.size).float() - self.centre) / self.reach
+
+    def uniform_like(self, action: Tensor) -> Tensor:
+        """Actions drawn evenly from the Box, as many as `action` has."""
+        return self.to_space(2 * torch.rand_like(action).reshape(-1, self.size) - 1)
 
 
 def policy_for(space: spaces.Space[Any], log_std: float) -> Categorical | Gaussian:

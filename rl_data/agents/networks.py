@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from rl_data import nest
 from rl_data.batch import Samples, Sequences, Steps
-from rl_data.collect.spaces import leaf_spaces
+from rl_data.collect.spaces import describe, leaf_spaces
 from rl_data.nest import Nest
-from rl_data.settings import choice, count
+from rl_data.settings import SettingError, choice, count, suggestion
 
 MAX_WIDTH = 1_000_000
 State = tuple[Tensor, Tensor]
 Pair = tuple[Tensor, Tensor]
+Keys = Sequence[str] | None  # Of a Dict observation; None is all of it.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu, "tanh": torch.tanh, "elu": F.elu}
 
 
 class MLP(nn.Module):
@@ -30,7 +32,7 @@ class MLP(nn.Module):
         super().__init__()
         sizes = [inputs, *(count("hidden", size, 1, MAX_WIDTH) for size in hidden), outputs]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
-        self.activation = torch.tanh if choice("activation", activation, ("relu", "tanh")) == "tanh" else torch.relu
+        self.activation = ACTIVATIONS[choice("activation", activation, ACTIVATIONS)]
 
     def orthogonal(self, last_gain: float) -> Self:
         """Initialise the weights orthogonally, with a gain of sqrt(2) but in the last layer, and the biases to 0."""
@@ -147,21 +149,46 @@ class OneHot(nn.Module):
 
 
 class Encoder(nn.Module):
-    """One vector `[..., size]` from all the leaves of an observation, but its `action_mask`. Images have weights."""
+    """One vector `[..., size]` from the leaves of an observation, but its `action_mask`. Images have weights.
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    Args:
+        space: of one environment's observations.
+        keys: it reads only these, as from `observation_group`. A lone float32 vector is passed on without a copy.
+    """
+
+    def __init__(self, space: spaces.Space[Any], keys: Keys = None) -> None:
         super().__init__()
-        found = dict(nest.named_leaves(leaf_spaces(space), "obs"))
+        self.keys = keys
+        found = dict(nest.named_leaves(self.select(leaf_spaces(space)), "obs"))
         found.pop("obs.action_mask", None)
         parts = [_encoder_for(leaf) for leaf in found.values()]
         self.paths = list(found)
         self.parts = nn.ModuleList(parts)
         self.size = sum(part.size for part in parts)
 
+    def select(self, obs: Nest) -> Nest:
+        """`obs`, with only the keys that this reads."""
+        return obs if self.keys is None else {key: obs[key] for key in self.keys}
+
     def forward(self, obs: Nest) -> Tensor:
         leaves = {"obs": obs} if isinstance(obs, Tensor) else dict(nest.named_leaves(obs, "obs"))
         features: list[Tensor] = [part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+
+class Critics(nn.Module):
+    """Two Q networks for continuous actions, and the encoder that they read."""
+
+    def __init__(self, space: spaces.Space[Any], actions: int, hidden: Sequence[int], keys: Keys = None) -> None:
+        super().__init__()
+        self.encoder = Encoder(space, keys)
+        self.first = MLP(self.encoder.size + actions, hidden, 1)
+        self.second = MLP(self.encoder.size + actions, hidden, 1)
+
+    def forward(self, features: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
+        """Both Q values, `[B, 2]`. With `frozen`, gradients reach the inputs but not the weights."""
+        x = torch.cat([features, action], -1)
+        return torch.cat([with_frozen_weights(q, x) if frozen else q(x) for q in (self.first, self.second)], -1)
 
 
 class Memory(nn.Module):
@@ -205,14 +232,14 @@ class Memory(nn.Module):
 
 
 class Memories(nn.ModuleList):
-    """An actor's `Memory` and a critic's. With `size=0` it is empty, and passes the features on to both.
+    """An actor's `Memory` and a critic's. With `size=0` it is empty, and passes the features on.
 
-    Each method gives the actor's input and then the critic's, `[..., outputs]`.
+    Each pair, given or returned, is the actor's and then the critic's. The results are `[..., outputs]`.
     """
 
-    def __init__(self, inputs: int, size: int) -> None:
-        super().__init__([Memory(inputs, size), Memory(inputs, size)] if size else [])
-        self.outputs = size or inputs
+    def __init__(self, inputs: tuple[int, int], size: int) -> None:
+        super().__init__([Memory(each, size) for each in inputs] if size else [])
+        self.outputs = (size, size) if size else inputs
 
     if TYPE_CHECKING:
 
@@ -222,29 +249,61 @@ class Memories(nn.ModuleList):
         """The state of each, or None."""
         return tuple(memory.initial_state(num_envs) for memory in self) or None
 
-    def step(self, x: Tensor, state: Nest) -> tuple[Tensor, Tensor, Nest]:
+    def step(self, x: Pair, state: Nest) -> tuple[Tensor, Tensor, Nest]:
         """For one step `[B, inputs]`, with the next state."""
         if not self:
-            return x, x, None
+            return *x, None
         actor, critic = self
-        for_actor, actor_state = actor.step(x, state[0])
-        for_critic, critic_state = critic.step(x, state[1])
+        for_actor, actor_state = actor.step(x[0], state[0])
+        for_critic, critic_state = critic.step(x[1], state[1])
         return for_actor, for_critic, (actor_state, critic_state)
 
-    def forward(self, x: Tensor, batch: Samples | Sequences) -> Pair:
+    def step_critic(self, x: Tensor, state: Nest) -> Tensor:
+        """The critic's part of `step` alone."""
+        if not self:
+            return x
+        _, critic = self
+        return critic.step(x, state[1])[0]
+
+    def forward(self, x: Pair, batch: Samples | Sequences) -> Pair:
         """For the features `x` of a batch's observations."""
         if not self or not isinstance(batch, Sequences):
-            return x, x
+            return x
         actor, critic = self
-        return actor(x, batch.state[0], batch.valid)[0], critic(x, batch.state[1], batch.valid)[0]
+        return actor(x[0], batch.state[0], batch.valid)[0], critic(x[1], batch.state[1], batch.valid)[0]
 
-    def along(self, x: Tensor, next_x: Tensor, steps: Steps) -> tuple[Tensor, Tensor, Tensor]:
+    def along(self, x: Pair, next_x: Pair, steps: Steps) -> tuple[Tensor, Tensor, Tensor]:
         """For raw steps `[T, B, inputs]`, with the critic's input at each step's successor."""
         if not self:
-            return x, x, next_x
+            return *x, next_x[1]
         actor, critic = self
-        for_actor, _ = actor.along(x, next_x, steps.state[0], steps.first)
-        return for_actor, *critic.along(x, next_x, steps.state[1], steps.first)
+        for_actor, _ = actor.along(x[0], next_x[0], steps.state[0], steps.first)
+        return for_actor, *critic.along(x[1], next_x[1], steps.state[1], steps.first)
+
+
+def observation_group(name: str, keys: Keys, space: spaces.Space[Any]) -> Keys:
+    """The `keys` of the setting `name`, checked, and in the space's order. None if they are all that it has."""
+    if keys is None:
+        return None
+    wanted = [keys] if isinstance(keys, str) else list(keys)
+    if not isinstance(space, spaces.Dict):
+        raise SettingError(f"{name}={wanted} needs a Dict observation, but env has {describe(space)}")
+    known = [key for key in space.spaces if key != "action_mask"]
+    for key in wanted:
+        if key not in space.spaces:
+            near = suggestion(str(key), known)
+            raise SettingError(f"{name} has {key!r}, which the observation lacks.{near} Its keys: {', '.join(known)}")
+    chosen = [key for key in known if key in wanted]
+    if not chosen:
+        raise SettingError(f"{name} needs one or more of the observation's keys: {', '.join(known)}")
+    return None if chosen == known else chosen
+
+
+def with_frozen_weights(network: nn.Module, x: Tensor) -> Tensor:
+    """`network(x)`, whose gradient reaches `x` but not the weights."""
+    constants = {name: weight.detach() for name, weight in network.named_parameters(remove_duplicate=False)}
+    output: Tensor = torch.func.functional_call(network, constants, x, tie_weights=False)
+    return output
 
 
 def orthogonal(network: nn.Module, gain: float = math.sqrt(2)) -> None:

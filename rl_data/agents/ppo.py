@@ -7,13 +7,16 @@ import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Space
 from torch import Tensor
+from torch.optim import Optimizer
 
 from rl_data.agents.base import Agent, Outputs
 from rl_data.agents.distributions import explained_variance, legal_actions, masked_mean, policy_for, standardized
-from rl_data.agents.networks import MLP, Encoder, Memories, orthogonal
+from rl_data.agents.networks import MLP, Encoder, Keys, Memories, Pair, observation_group, orthogonal
 from rl_data.batch import Samples, Sequences, Steps
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, positive, within
+
+KL_OF_ROUNDING = 1e-10  # A round's first batch meets the weights that acted, so its KL says nothing of the rate.
 
 
 class PPO(Agent):
@@ -30,8 +33,12 @@ class PPO(Agent):
         clip_value: also keep values within epsilon of those from acting.
         target_kl: once a batch's `approx_kl`, averaged over the ranks, exceeds 1.5 times this, that batch and the
             rest of its round change no weights. None never stops.
+        desired_kl: the learning rate starts at `lr` and follows the KL, in place of `final_lr`. It is divided by 1.5,
+            down to 1e-5, for a batch above twice this, and multiplied by 1.5, up to 1e-2, for one below half of it.
         hidden: the layers of the actor, and of the critic. The two share only the convolutions of images.
-        activation: `tanh` or `relu`.
+        activation: `tanh`, `relu` or `elu`.
+        actor_obs: the keys of a Dict observation that the actor reads; None is all.
+        critic_obs: the same for the critic, which has convolutions of its own if the keys differ.
         memory: the size of an LSTM before each network, for `RolloutBuffer(length=)`; 0 is feed-forward.
         value_weight: c1, the weight of the value's loss.
         entropy_weight: c2, the weight of the entropy bonus.
@@ -42,6 +49,7 @@ class PPO(Agent):
     learns_from = ("rollout", "episode")
     corrects_lag = True  # The ratio is to the stored log-probability, whichever weights gave it.
     clip: Tensor
+    adapted_lr: Tensor
 
     def __init__(
         self,
@@ -52,8 +60,11 @@ class PPO(Agent):
         final_clip: float | None = None,
         clip_value: bool = False,
         target_kl: float | None = None,
+        desired_kl: float | None = None,
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
+        actor_obs: Keys = None,
+        critic_obs: Keys = None,
         memory: int = 0,
         value_weight: float = 0.5,
         entropy_weight: float = 0.0,
@@ -84,40 +95,53 @@ class PPO(Agent):
         self.stores_value = clip_value
         self._kl_limit = None if target_kl is None else 1.5 * positive("target_kl", target_kl)
         self._stopped_round: int | None = None  # A round is known by its `env_steps`.
+        self.desired_kl = None if desired_kl is None else positive("desired_kl", desired_kl)
+        self.register_buffer("adapted_lr", torch.tensor(self.lr), persistent=False)
+        self._adapted_from = self.lr
         self.value_weight = value_weight
         self.entropy_weight = entropy_weight
         self.normalize_advantage = normalize_advantage
 
-        self.encoder = Encoder(observation_space)
-        orthogonal(self.encoder)
+        actor_keys = observation_group("actor_obs", actor_obs, observation_space)
+        critic_keys = observation_group("critic_obs", critic_obs, observation_space)
+        self.encoder = Encoder(observation_space, actor_keys)
+        self.critic_encoder = None if critic_keys == actor_keys else Encoder(observation_space, critic_keys)
+        orthogonal(self)
         self.policy = policy_for(action_space, log_std)
-        self.memories = Memories(self.encoder.size, memory)
-        self.actor = MLP(self.memories.outputs, hidden, self.policy.size, activation).orthogonal(0.01)
-        self.critic = MLP(self.memories.outputs, hidden, 1, activation).orthogonal(1.0)
+        self.memories = Memories((self.encoder.size, (self.critic_encoder or self.encoder).size), memory)
+        self.actor = MLP(self.memories.outputs[0], hidden, self.policy.size, activation).orthogonal(0.01)
+        self.critic = MLP(self.memories.outputs[1], hidden, 1, activation).orthogonal(1.0)
 
     def initial_state(self, num_envs: int) -> Nest:
         """The LSTMs' state, each leaf `[num_envs, memory]`, or None without them."""
         return self.memories.initial_state(num_envs) if self.memories else None
 
+    def features(self, obs: Nest) -> Pair:
+        """What the actor and the critic read of `obs`, each `[..., size]`."""
+        s = self.see(obs)
+        x = self.encoder(s)
+        return x, x if self.critic_encoder is None else self.critic_encoder(s)
+
     def choose(self, obs: Nest, state: Nest, explore: bool) -> dict[str, Nest]:
         """An `action` `[B, ...]` from pi, its `log_prob` `[B]`, and the next `state`."""
-        for_actor, for_critic, state = self.memories.step(self.encoder(self.see(obs)), state)
+        gives_value = explore and self.stores_value  # Values are usually cheaper afterwards, for the whole round.
+        if gives_value or self.memories:
+            for_actor, for_critic, state = self.memories.step(self.features(obs), state)
+        else:
+            for_actor = self.encoder(self.see(self.encoder.select(obs)))
         action, log_prob = self.policy.sample(self.actor(for_actor), legal_actions(obs), explore)
-        # Values are usually cheaper afterwards, for the whole round at once.
-        value = self.critic(for_critic)[:, 0] if explore and self.stores_value else None
+        value = self.critic(for_critic)[:, 0] if gives_value else None
         return {"action": action, "log_prob": log_prob, "value": value, "state": state}
 
     def value(self, obs: Nest, state: Nest = None) -> Tensor:
         """V `[B]` of `obs` `[B, ...]`."""
-        _, for_critic, _ = self.memories.step(self.encoder(self.see(obs)), state)
-        value: Tensor = self.critic(for_critic)
+        encoder = self.critic_encoder or self.encoder
+        value: Tensor = self.critic(self.memories.step_critic(encoder(self.see(encoder.select(obs))), state))
         return value[:, 0]
 
     def evaluate(self, steps: Steps) -> dict[str, Tensor]:
         """`value`, `next_value` and `log_prob`, each `[T, B]`, under the present weights."""
-        now = self.encoder(self.see(steps.obs))
-        later = self.encoder(self.see(steps.next_obs))
-        for_actor, now, later = self.memories.along(now, later, steps)
+        for_actor, now, later = self.memories.along(self.features(steps.obs), self.features(steps.next_obs), steps)
         log_prob, _ = self.policy.score(self.actor(for_actor), legal_actions(steps.obs), steps.action, False)
         return {"value": self.critic(now)[..., 0], "next_value": self.critic(later)[..., 0], "log_prob": log_prob}
 
@@ -128,7 +152,7 @@ class PPO(Agent):
     def loss(self, batch: Samples | Sequences) -> Outputs:
         """The loss and its diagnostics, as means over the rows that are not padding."""
         mask = batch.mask if isinstance(batch, Sequences) else None
-        for_actor, for_critic = self.memories(self.encoder(self.see(batch.obs)), batch)
+        for_actor, for_critic = self.memories(self.features(batch.obs), batch)
         log_pi, entropies = self.policy.score(self.actor(for_actor), legal_actions(batch.obs), batch.action)
         if mask is not None:
             log_pi = torch.where(mask, log_pi, 0.0)  # Padding must not overflow.
@@ -172,24 +196,50 @@ class PPO(Agent):
         clipped = batch.value + (value - batch.value).clamp(-self.clip, self.clip)
         return torch.maximum(loss, F.mse_loss(clipped, batch.returns, reduction="none"))
 
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """With `desired_kl`, set this step's learning rate. It stays on the device, so nothing waits."""
+        if self.desired_kl is not None and not self.trainer.lr_scheduler_configs:
+            rate = self.adapted_lr
+            if self._adapted_from != self.lr:  # A resume or a tuner has set another.
+                self._adapted_from = self.lr
+                rate.fill_(self.lr)
+            if self._stopped_round != self.data.env_steps:
+                kl = self._mean_kl(self._latest_outputs, "desired_kl")
+                too_far = kl > 2 * self.desired_kl
+                too_near = (kl < self.desired_kl / 2) & (kl > KL_OF_ROUNDING)
+                raised = torch.where(too_near, (rate * 1.5).clamp(max=1e-2), rate)
+                rate.copy_(torch.where(too_far, (rate / 1.5).clamp(min=1e-5), raised))
+            group = optimizer.param_groups[0]
+            group["lr"] = rate.clone() if group.get("fused") else rate.item()  # Only fused kernels read a tensor.
+        super().on_before_optimizer_step(optimizer)
+
     def accepts_update(self, outputs: Outputs) -> bool:
         """False from the first batch that is past `target_kl` to the end of its round."""
         if self._kl_limit is None:
             return True
-        if "approx_kl" not in outputs:
-            raise SettingError(f"target_kl needs {type(self).__name__}.loss to return approx_kl")
         this_round = self.data.env_steps
         if self._stopped_round != this_round or not self.data.updates_done:  # A new run counts its steps anew.
-            kl = self.trainer.strategy.reduce(outputs["approx_kl"].clone(), reduce_op="mean")
-            self._stopped_round = this_round if kl > self._kl_limit else None
+            self._stopped_round = this_round if self._mean_kl(outputs, "target_kl") > self._kl_limit else None
         self.data.log_scalars(skipped=float(self._stopped_round is not None))
         return self._stopped_round is None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add whether `target_kl` has stopped the round."""
+        """Add whether `target_kl` has stopped the round, and where `desired_kl` has taken the rate."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["ppo_stopped_round"] = self._stopped_round
+        if self.desired_kl is not None:
+            checkpoint["ppo_adapted_lr"] = self._adapted_from, self.adapted_lr.item()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """A round that was stopped stays so."""
+        """A round that was stopped stays so, and the rate goes on from where it was."""
         self._stopped_round = checkpoint.get("ppo_stopped_round")
+        self._adapted_from, rate = checkpoint.get("ppo_adapted_lr", (self.lr, self.lr))
+        self.adapted_lr.fill_(rate)
+
+    def _mean_kl(self, outputs: Outputs, setting: str) -> Tensor:
+        if "approx_kl" not in outputs:
+            raise SettingError(f"{setting} needs {type(self).__name__}.loss to return approx_kl")
+        kl = outputs["approx_kl"] / self.trainer.world_size
+        if self.trainer.world_size > 1:
+            torch.distributed.all_reduce(kl)  # Lightning's `reduce` adds a barrier, which waits for the device.
+        return kl

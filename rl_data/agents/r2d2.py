@@ -20,7 +20,7 @@ from rl_data.agents.distributions import (
     masked_mean,
     pick,
 )
-from rl_data.agents.networks import MLP, Encoder, Memory, Pair, QHead, State, Target
+from rl_data.agents.networks import MLP, Encoder, Keys, Memory, Pair, QHead, State, Target, observation_group
 from rl_data.batch import Sequences, Steps
 from rl_data.buffers.sequence import SequenceBuffer
 from rl_data.nest import Nest
@@ -44,9 +44,8 @@ def unscale(x: Tensor) -> Tensor:
 class RecurrentQ(nn.Module):
     """An encoder, an LSTM and a head that gives h(Q)."""
 
-    def __init__(self, space: Space[Any], actions: int, memory: int, hidden: Sequence[int], dueling: bool) -> None:
+    def __init__(self, encoder: Encoder, actions: int, memory: int, hidden: Sequence[int], dueling: bool) -> None:
         super().__init__()
-        encoder = Encoder(space)
         self.torso = nn.Sequential(encoder, MLP(encoder.size, (), memory), nn.ReLU())
         self.memory = Memory(memory, memory)
         self.head = QHead(memory, hidden, actions, dueling)
@@ -74,6 +73,7 @@ class R2D2(Agent):
     Args:
         memory: the size of the LSTM.
         hidden: the layers after it.
+        actor_obs: the keys of a Dict observation that Q reads; None is all.
         dueling: Q = V + A - mean(A).
         epsilon_spread: alpha. Environment i of N, over all ranks, explores with `epsilon ** (1 + alpha * i / (N - 1))`.
         target_every: updates between moves of the target network.
@@ -91,6 +91,7 @@ class R2D2(Agent):
         *,
         memory: int = 64,
         hidden: Sequence[int] = (64,),
+        actor_obs: Keys = None,
         dueling: bool = True,
         epsilon_spread: float = 7.0,
         target_every: int = 100,
@@ -122,7 +123,8 @@ class R2D2(Agent):
         self.exploration = within("exploration", exploration)
         self.epsilon_spread = epsilon_spread
 
-        self.online = RecurrentQ(observation_space, self.actions, memory, hidden, dueling)
+        encoder = Encoder(observation_space, observation_group("actor_obs", actor_obs, observation_space))
+        self.online = RecurrentQ(encoder, self.actions, memory, hidden, dueling)
         self.target = Target(self.online)
 
     def initial_state(self, num_envs: int) -> State:

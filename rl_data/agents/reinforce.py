@@ -37,6 +37,9 @@ class REINFORCE(A2C):
         if not baseline:
             if self.memories:
                 raise SettingError("baseline=False needs a feed-forward agent: set memory=0")
+            if options.get("critic_obs") is not None:
+                raise SettingError("critic_obs needs a critic: set baseline=True")
+            self.critic_encoder = None
             # An estimator subtracts a value wherever the agent can give one.
             self.critic = None  # type: ignore[assignment]
             self.value = None  # type: ignore[assignment]

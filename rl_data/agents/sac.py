@@ -4,39 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Space
 from torch import Tensor, nn
 
 from rl_data.agents.base import Agent, Outputs
-from rl_data.agents.distributions import gaussian_log_prob
-from rl_data.agents.networks import MLP, Encoder, Target
+from rl_data.agents.distributions import Bounds, gaussian_log_prob
+from rl_data.agents.networks import MLP, Critics, Encoder, Keys, Target, observation_group
 from rl_data.batch import Transitions
 from rl_data.nest import Nest
-from rl_data.settings import SettingError, positive, within
-
-
-class Critics(nn.Module):
-    """Two Q networks, and the encoder that they and the actor read."""
-
-    def __init__(self, space: Space[Any], actions: int, hidden: Sequence[int]) -> None:
-        super().__init__()
-        self.encoder = Encoder(space)
-        self.first = MLP(self.encoder.size + actions, hidden, 1)
-        self.second = MLP(self.encoder.size + actions, hidden, 1)
-
-    def forward(self, features: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
-        """Both Q values, `[B, 2]`. With `frozen`, gradients reach the inputs but not the weights."""
-        x = torch.cat([features, action], -1)
-        return torch.cat([_frozen(q, x) if frozen else q(x) for q in (self.first, self.second)], -1)
-
-
-def _frozen(network: nn.Module, x: Tensor) -> Tensor:
-    constants = {name: weight.detach() for name, weight in network.named_parameters(remove_duplicate=False)}
-    output: Tensor = torch.func.functional_call(network, constants, x, tie_weights=False)
-    return output
+from rl_data.settings import positive, within
 
 
 class SAC(Agent):
@@ -51,14 +29,14 @@ class SAC(Agent):
 
     Args:
         hidden: the layers of the actor, and of each critic.
+        actor_obs: the keys of a Dict observation that the actor reads; None is all.
+        critic_obs: the same for the critics. If the keys differ, the actor has convolutions of its own.
         tau: how far the target critics move at each update.
         temperature: where alpha starts.
         target_entropy: defaults to minus the number of action dimensions.
     """
 
     learns_from = ("nstep",)
-    centre: Tensor
-    reach: Tensor
 
     def __init__(
         self,
@@ -66,6 +44,8 @@ class SAC(Agent):
         action_space: Space[Any],
         *,
         hidden: Sequence[int] = (256, 256),
+        actor_obs: Keys = None,
+        critic_obs: Keys = None,
         tau: float = 0.005,
         temperature: float = 1.0,
         target_entropy: float | None = None,
@@ -87,36 +67,40 @@ class SAC(Agent):
             compile=compile,
         )
         self.save_hyperparameters(ignore=["observation_space", "action_space"], logger=False)
-        if not isinstance(action_space, Box):
-            raise SettingError(f"SAC needs Box actions, but env has {action_space}: use agent=dqn or buffer=rollout")
-        if not action_space.is_bounded():
-            raise SettingError(f"SAC needs finite action bounds, but env has {action_space}: use buffer=rollout")
-        low = np.ravel(action_space.low).astype(np.float64)
-        high = np.ravel(action_space.high).astype(np.float64)
-        self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32), persistent=False)
-        reach = torch.tensor((high - low) / 2, dtype=torch.float32).clamp(min=1e-30)
-        self.register_buffer("reach", reach, persistent=False)
-        self.action_shape = action_space.shape
+        self.bounds = Bounds(action_space, type(self).__name__)
         self.tau = within("tau", tau)
-        self.target_entropy = -len(low) if target_entropy is None else target_entropy
+        self.target_entropy = -self.bounds.size if target_entropy is None else target_entropy
 
-        self.critics = Critics(observation_space, len(low), hidden)
+        actor_keys = observation_group("actor_obs", actor_obs, observation_space)
+        critic_keys = observation_group("critic_obs", critic_obs, observation_space)
+        self.critics = Critics(observation_space, self.bounds.size, hidden, critic_keys)
         self.target = Target(self.critics)
-        self.actor = MLP(self.critics.encoder.size, hidden, 2 * len(low))
+        self.actor_encoder = None if actor_keys == critic_keys else Encoder(observation_space, actor_keys)
+        self.actor = MLP((self.actor_encoder or self.critics.encoder).size, hidden, 2 * self.bounds.size)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(positive("temperature", temperature))))
+
+    @property
+    def centre(self) -> Tensor:
+        """The middle of the action space, `[actions]`."""
+        return self.bounds.centre
+
+    @property
+    def reach(self) -> Tensor:
+        """Half of its width, `[actions]`."""
+        return self.bounds.reach
 
     def choose(self, obs: Nest, state: None, explore: bool) -> dict[str, Nest]:
         """An `action` `[B, ...]` within the space's bounds: drawn from pi if `explore`, and otherwise its centre."""
-        mu, log_sigma = self.actor(self.critics.encoder(self.see(obs))).chunk(2, -1)
+        encoder = self.actor_encoder or self.critics.encoder
+        mu, log_sigma = self.actor(encoder(self.see(encoder.select(obs)))).chunk(2, -1)
         u = mu + log_sigma.clamp(-20, 2).exp() * torch.randn_like(mu) if explore else mu
-        return {"action": (self.centre + self.reach * u.tanh()).view(len(u), *self.action_shape)}
+        return {"action": self.bounds.to_space(u.tanh())}
 
     def act(self, obs: Nest, state: None = None, explore: bool = False) -> dict[str, Nest]:
         """What `choose` gives, but uniform actions during the warm-up."""
         result = super().act(obs, state, explore)
         if explore and self.data and self.data.warming_up:
-            uniform = 2 * torch.rand_like(result["action"]).reshape(-1, len(self.centre)) - 1
-            result["action"] = (self.centre + self.reach * uniform).view_as(result["action"])
+            result["action"] = self.bounds.uniform_like(result["action"])
         return result
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,22 +116,23 @@ class SAC(Agent):
     def value(self, obs: Nest, state: None = None) -> Tensor:
         """The soft value V `[B]` of `obs` `[B, ...]`, from one drawn action."""
         s = self.see(obs)
-        a, log_pi = self.sample(self.critics.encoder(s))
+        a, log_pi = self.sample((self.actor_encoder or self.critics.encoder)(s))
         q: Tensor = self.target.network(self.target.network.encoder(s), a)
         return q.amin(-1) - self.log_temperature.exp() * log_pi
 
     def loss(self, batch: Transitions) -> Outputs:
         """The loss, the size `[B]` of each row's TD error as its `priority`, and the diagnostics."""
-        s = self.critics.encoder(self.see(batch.obs))
-        a_taken = (batch.action.reshape(len(s), -1).float() - self.centre) / self.reach
+        seen = self.see(batch.obs)
+        s = self.critics.encoder(seen)
+        a_taken = self.bounds.to_unit(batch.action)
         y = batch.returns + batch.discount * self.value(batch.next_obs)
         q = self.critics(s, a_taken)
         delta = q - y[:, None]
         J_Q = (batch.weight[:, None] * delta.square()).mean()
 
-        s = s.detach()  # Only the critics train the encoder.
+        s = s.detach()  # Only the critics train their encoder.
         alpha = self.log_temperature.detach().exp()
-        a, log_pi = self.sample(s)
+        a, log_pi = self.sample(s if self.actor_encoder is None else self.actor_encoder(seen))
         J_pi = (alpha * log_pi - self.critics(s, a, frozen=True).amin(-1)).mean()
 
         entropy = -log_pi.detach().mean()
