@@ -1,13 +1,15 @@
 """Raw steps, and the batches that an agent receives. Not frozen, because Lightning refuses frozen batches."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from rl_data import nest
 from rl_data.nest import Nest
+
+VECTOR_REWARD = "vector_reward"  # The extra that holds a reward `[N, K]`. The step's own reward is its sum.
 
 
 class Batch:
@@ -39,6 +41,7 @@ class Steps(Batch):
         state: `[B, ...]`, the recurrent state from before the first valid row.
         on_policy: the agent will not bootstrap, so the target must be whole.
         replayed: the steps may have been estimated before, and `value` is from older weights.
+        around: each `[T, B, ...]`, what the buffer knows beyond these rows, for `ReturnToGo` and `Streams`.
     """
 
     obs: Nest
@@ -55,6 +58,19 @@ class Steps(Batch):
     state: Nest = None
     on_policy: bool = False
     replayed: bool = False
+    around: dict[str, Nest] | None = None
+
+
+class StreamTargets(NamedTuple):
+    """One stream's part of a batch. Each field means what the batch's own does; None where the batch has none."""
+
+    returns: Tensor
+    discount: Tensor
+    advantage: Tensor | None
+    next_obs: Nest
+    next_index: Tensor | None
+    value: Tensor | None
+    extras: dict[str, Nest]
 
 
 @dataclass
@@ -71,6 +87,11 @@ class Transitions(Batch):
         index: `[B]` int64, for `update_priorities`.
         extras: each `[B, ...]`: what else was added, and the estimator's other targets.
         steps: `[horizon + 1, B]`, the windows, if the buffer has `steps=True`.
+        time: `[B]` int64, steps since the episode's start, with `ReturnToGo`.
+        streams: each reward stream's targets, with `Streams`.
+        reward: `[B]` float32, from a `Draw` with no estimator.
+        terminated: `[B]` bool, likewise.
+        truncated: `[B]` bool, likewise.
     """
 
     obs: Nest
@@ -82,6 +103,16 @@ class Transitions(Batch):
     index: Tensor
     extras: dict[str, Nest]
     steps: Steps | None = None
+    time: Tensor | None = None
+    streams: dict[str, StreamTargets] | None = None
+    reward: Tensor | None = None
+    terminated: Tensor | None = None
+    truncated: Tensor | None = None
+
+    @property
+    def step_index(self) -> Tensor:
+        """`[B]` int64, for `write`."""
+        return self.index
 
 
 @dataclass
@@ -99,6 +130,8 @@ class Samples(Batch):
         value: `[B]`, likewise.
         extras: each `[B, ...]`: what else was added, and the estimator's other targets.
         steps: `[T, num_envs]`, the whole round, if the buffer has `steps=True`.
+        time: `[B]` int64, steps since the episode's start, with `ReturnToGo`.
+        streams: each reward stream's targets, with `Streams`.
     """
 
     obs: Nest
@@ -111,6 +144,8 @@ class Samples(Batch):
     value: Tensor | None
     extras: dict[str, Nest]
     steps: Steps | None = None
+    time: Tensor | None = None
+    streams: dict[str, StreamTargets] | None = None
 
 
 @dataclass
@@ -137,6 +172,10 @@ class Sequences(Batch):
         advantage: `[T, B]`, if the estimator gives one.
         next_obs: `[T, B, ...]`, across episodes only, in the place of `next_index`.
         steps: the raw steps, if the buffer has `steps=True`.
+        time: `[T, B]` int64, steps since the episode's start, with `ReturnToGo`.
+        streams: each reward stream's targets, with `Streams`.
+        truncated: `[T, B]` bool.
+        step_index: `[T, B]` int64, for `write`. From replay only.
     """
 
     obs: Nest
@@ -158,6 +197,10 @@ class Sequences(Batch):
     advantage: Tensor | None = None
     next_obs: Nest = None
     steps: Steps | None = None
+    time: Tensor | None = None
+    streams: dict[str, StreamTargets] | None = None
+    truncated: Tensor | None = None
+    step_index: Tensor | None = None
 
 
 @runtime_checkable
@@ -187,6 +230,8 @@ def from_plain(plain: dict[str, Any]) -> Any:
     fields = nest.apply(_own_memory, {name: value for name, value in plain.items() if name != "class"})
     if fields.get("steps"):
         fields["steps"] = from_plain(fields["steps"])
+    if fields.get("streams"):
+        fields["streams"] = {name: StreamTargets(*stream) for name, stream in fields["streams"].items()}
     return kind(**fields)
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from rl_data import nest
+from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers import format1
 from rl_data.buffers.estimators import misfit
-from rl_data.buffers.extras import checked_extras
+from rl_data.buffers.extras import checked_extras, floats, is_vector
 from rl_data.formats import FORMAT_VERSION, check_same, check_version
 from rl_data.nest import Nest
 from rl_data.protocols import State
@@ -19,6 +20,7 @@ from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, choice, count
 from rl_data.storage import saving
 from rl_data.storage.episodes import episodes_of
+from rl_data.storage.faults import Faults
 from rl_data.storage.layout import DoesNotFit, as_array
 from rl_data.storage.payload import Place
 from rl_data.storage.payload.device import OnDevice
@@ -77,6 +79,7 @@ class Buffer(ABC):
         self._bare_store: Store | None = None  # `store`, while a step concerns nothing else.
         self._run_directory: Path | None = None
         self._file_owner = object()
+        self._faults = Faults()  # Of the extras.
 
     def __len__(self) -> int:
         return sum(map(len, self._stores()))
@@ -89,12 +92,15 @@ class Buffer(ABC):
     ) -> None:
         """Copy in one step of every environment: arrays, tensors or lists, each `[num_envs, ...]`.
 
+        A reward `[num_envs, K]` is held as the extra `vector_reward`, and its sum is the step's reward.
+
         `next_obs` is the true successor, never a reset observation. An `obs` that differs from the previous
         `next_obs` marks a cut, which counts as a truncation. The first step fixes the fields and their dtypes, but an
         extra's dtype widens when a later value needs it. Bad input raises `ValueError` and changes nothing.
         """
-        if self._bare_store is not None and not extras:
-            return self._bare_store.write((obs, action, reward, next_obs, terminated, truncated), extras)
+        bare = self._bare_store
+        if bare is not None and not extras and bare.plain_columns:
+            return bare.write((obs, action, reward, next_obs, terminated, truncated), extras)
         self.add_to(None, obs, action, reward, next_obs, terminated, truncated, extras)
 
     def add_to(
@@ -109,15 +115,19 @@ class Buffer(ABC):
         extras: dict[str, Nest],
     ) -> None:
         """`add` for some environments. `targets`, `[num_envs]`, is each row's own number, or -1 to skip the row."""
-        step = obs, action, reward, next_obs, terminated, truncated
         store = self.store
+        if (store is None or VECTOR_REWARD in store.schema.columns.template) and is_vector("reward", reward):
+            vector = floats("reward", reward, len(reward), self._faults)
+            extras = {**extras, VECTOR_REWARD: vector}
+            reward = vector.sum(1)
+        step = obs, action, reward, next_obs, terminated, truncated
         if store is None:
             lanes = _count_rows(reward)
-            extras = checked_extras(extras, lanes, targets)
+            extras = checked_extras(extras, lanes, targets, self._faults)
             with self._all_or_nothing():
                 return self._write(self._open(obs, {"action": action, **extras}, lanes), targets, step, extras)
         if extras:
-            extras = checked_extras(extras, store.lanes, targets)
+            extras = checked_extras(extras, store.lanes, targets, self._faults)
         try:
             self._write(store, targets, step, extras)
         except DoesNotFit:
@@ -126,7 +136,7 @@ class Buffer(ABC):
 
     def deferred(self) -> list[Deferred]:
         """The checks that were put off because looking would make a device wait. `RLDataModule` makes them."""
-        return []
+        return [*self._faults.deferred(), *(each for store in self._stores() for each in store.deferred())]
 
     def cut(self) -> None:
         """Truncate every open episode at its newest step."""
@@ -254,7 +264,7 @@ class Buffer(ABC):
 
 
 def _count_rows(reward: Nest) -> int:
-    shape = as_array("reward", reward).shape
+    shape = (reward if isinstance(reward, torch.Tensor) else as_array("reward", reward)).shape
     if len(shape) != 1 or not shape[0]:
         raise ValueError(f"reward has shape {list(shape)}; expected [num_envs], one number for each environment")
     return count("num_envs", shape[0], maximum=MAX_LANES)

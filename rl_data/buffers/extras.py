@@ -3,30 +3,58 @@
 from collections.abc import Mapping
 
 import numpy as np
+from torch import Tensor
 
-from rl_data.nest import Nest
+from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
-from rl_data.storage.layout import Field, as_array
+from rl_data.storage.faults import Faults
+from rl_data.storage.layout import Field, as_array, no_rows, on_accelerator
 
 _SCALARS = {name: Field(name, (), np.float32) for name in ("log_prob", "value", "weight")}
 
 
-def checked_extras(given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None) -> dict[str, Nest]:
+def checked_extras(
+    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, faults: Faults
+) -> dict[str, Nest]:
     """The extras that are not None. Those that mean something to a buffer are checked, in the rows that it takes."""
     extras = {name: value for name, value in given.items() if value is not None}
     rows = lanes if targets is None else len(targets)
-    active = True if targets is None else targets >= 0
     if "action" in extras:
         raise SettingError("an extra cannot be named 'action': it would replace the step's own. Rename it")
     for name in extras.keys() & _SCALARS.keys():
-        extras[name] = _SCALARS[name].conform(extras[name], rows)
-    if "weight" in extras and (bad := ~(np.isfinite(extras["weight"]) & (extras["weight"] >= 0)) & active).any():
-        raise ValueError(f"weight of environment {bad.argmax()} must be finite and not negative")
-    if "action_mask" in extras:
-        legal = as_array("action_mask", extras["action_mask"])
-        if legal.shape[:1] == (rows,) and (bad := ~legal.reshape(rows, -1).any(1) & active).any():
-            raise ValueError(f"action_mask of environment {bad.argmax()} allows no action")
+        value = extras[name]
+        if name != "value":
+            extras[name] = _conformed(_SCALARS[name], value, rows, faults)
+        elif isinstance(value, Mapping):  # One for each reward stream.
+            extras[name] = {key: floats(f"value.{key}", part, rows, faults) for key, part in value.items()}
+        else:
+            extras[name] = floats(name, value, rows, faults)
+    if (weight := extras.get("weight")) is not None:
+        bad = ~((weight >= 0) & (weight < np.inf))
+        faults.check(bad, "weight of environment {row} must be finite and not negative", targets)
+    if (mask := extras.get("action_mask")) is not None:
+        legal = mask if isinstance(mask, Tensor) else as_array("action_mask", mask)
+        if legal.shape[:1] == (rows,):
+            bad = ~(legal != 0).reshape(rows, -1).any(1)
+            faults.check(bad, "action_mask of environment {row} allows no action", targets)
     return extras
+
+
+def is_vector(name: str, value: Nest) -> bool:
+    """Whether `value` is `[N, K]`, with several numbers for each environment."""
+    shape = (value if isinstance(value, Tensor) else as_array(name, value)).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def floats(name: str, value: Nest, rows: int, faults: Faults) -> Rows:
+    """`value` as float32 `[rows]` or `[rows, K]`."""
+    shape = no_rows(name, value).shape[1:] if is_vector(name, value) else ()
+    field = _SCALARS[name] if name in _SCALARS and not shape else Field(name, shape, np.float32)
+    return _conformed(field, value, rows, faults)
+
+
+def _conformed(field: Field, value: Nest, rows: int, faults: Faults) -> Rows:
+    return field.as_tensor(value, rows, faults) if on_accelerator(value) else field.conform(value, rows)
 
 
 def with_targets(extras: Mapping[str, Nest], targets: Mapping[str, Nest]) -> dict[str, Nest]:

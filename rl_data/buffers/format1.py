@@ -5,6 +5,7 @@ import numpy as np
 from rl_data.buffers.part import Items, Part
 from rl_data.protocols import State
 from rl_data.storage import saving
+from rl_data.storage.faults import Faults
 from rl_data.storage.kernels import COUNT
 from rl_data.storage.payload.memmap import Disk
 from rl_data.storage.payload.ram import Ram
@@ -16,7 +17,7 @@ _GONE = ("bare", "shape", "steps", "rows", "places", "room", "estimated_with")
 def upgraded(old: State) -> State:
     """A buffer's attributes, from those that format 1 pickled."""
     new = {name: value for name, value in old.items() if name not in _GONE}
-    new |= {"_bare_store": None, "_run_directory": None, "_file_owner": object()}
+    new |= {"_bare_store": None, "_run_directory": None, "_file_owner": object(), "_faults": Faults()}
     new["store"] = None if old["store"] is None else _store(old["store"])
     if "live" not in old:
         return new | {"_room": 0, "_round": None, "_estimated_with": None}

@@ -49,6 +49,10 @@ class DeviceIndex(Index):
         """The inverse of `slots_of`."""
         return kernels.index_of.py_func(slots, self.device_cursor[COUNT], self.device_cursor[OLDEST], self.size)
 
+    def ages(self, slots: Tensor) -> Tensor:
+        """As `Index.ages`."""
+        return self.device_marks[slots, AGE].long() * (slots >= 0)
+
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         """As `Index.window`."""
         distance = torch.arange(-before, rows - before, device=self.device)[:, None]
@@ -124,6 +128,18 @@ def write(
         starts.write(_frame_rows(index, links[fresh]), obs[to_device(active[fresh], index.device)].flatten(0, 1))
     index.publish(np.concatenate([slots, lanes * index.size + (slots - 1) % index.size]))
     return 0
+
+
+def last_writers(slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For a write to `slots` `[N]` that skips -1: where to write, the row that wins there, and whether one does.
+
+    An accelerator cannot drop rows without a wait. So there -1 becomes slot 0, which the caller writes back as it was
+    unless a row wins it. All writes to one slot then carry the same bytes, and their order does not matter.
+    """
+    ordered, order = slots.sort(stable=True)
+    at = slots[slots >= 0] if slots.is_cpu else slots.clamp(min=0)
+    last = torch.searchsorted(ordered, at, right=True) - 1
+    return at, order[last], ordered[last] == at
 
 
 def _frame_rows(index: DeviceIndex, stacks: np.ndarray) -> Tensor:

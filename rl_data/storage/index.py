@@ -17,6 +17,7 @@ from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, OLDEST, REWAR
 MAX_SLOTS = 2**31 - 1
 MAX_LINKS = MAX_SLOTS >> LINK_SHIFT
 MARK_BYTES = 12
+Events = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Window(NamedTuple):
@@ -55,6 +56,11 @@ class Index:
 
     def __len__(self) -> int:
         return int(self.held.sum())
+
+    @property
+    def slots(self) -> int:
+        """How many there are in all."""
+        return self.lanes * self.size
 
     @property
     def held(self) -> np.ndarray:
@@ -162,6 +168,14 @@ class Index:
     def index_of(self, slots: Rows) -> Rows:
         """`host_index` on `device`."""
         return kernels.index_of(slots, self.cursor[COUNT], self.cursor[OLDEST], self.size)
+
+    def ages(self, slots: Tensor) -> Tensor:
+        """int64, like `slots`: how many steps of its episode came before each. 0 for slot -1."""
+        return torch.from_numpy(self.marks)[slots, AGE].long() * (slots >= 0)
+
+    def events(self, written: np.ndarray, shape: tuple[int, int, int], across: bool) -> Events:
+        """What the steps just `written`, `[N]`, mean for sequences of this shape; see `kernels.sequence_events`."""
+        return kernels.sequence_events(self.marks, self.cursor, written, shape, across, self.keep)
 
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         """`[rows, B]`: up to `before` steps before each of `index` `[B]`, then up to `after` from it on, then padding.

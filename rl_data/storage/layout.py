@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from rl_data import nest
 from rl_data.devices import widest_float
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
+from rl_data.storage.faults import Faults
 
 Dtypes = Mapping[str, np.dtype]  # By a field's name.
 
@@ -37,12 +39,33 @@ class Field:
     def conform(self, value: object, rows: int) -> np.ndarray:
         """`value` as an array `[rows, *shape]` of this field's dtype, or a `ValueError` that says why it is none."""
         array = as_array(self.name, value)
-        if array.shape != (rows, *self.shape):
-            raise ValueError(
-                f"{self.name} has shape {list(array.shape)}; expected {[rows, *self.shape]}, "
-                f"one row for each environment from 0 to {rows - 1}"
-            )
+        self._require_shape(array.shape, rows)
         return array if array.dtype == self.dtype else self.cast(array, "environment")
+
+    def as_tensor(self, value: object, rows: int, faults: Faults) -> Tensor:
+        """`conform` for a tensor, which stays on its device. There, a value that would be lost goes to `faults`."""
+        if not on_accelerator(value):
+            return torch.from_numpy(np.require(self.conform(value, rows), requirements=["C", "W"]))
+        self._require_shape(value.shape, rows)
+        if value.dtype == self.torch_dtype:
+            return value.detach()
+        given = no_rows(self.name, value).dtype
+        message = f"{self.name} of environment {{row}} is {given} and does not fit {self.dtype}, which the buffer holds"
+        if self.refuses(given):
+            raise DoesNotFit(message.replace("{row}", "0"))
+        cast = value.detach().to(self.torch_dtype)
+        if given.kind == self.dtype.kind == "f":
+            lost = cast.isinf() & value.isfinite() if given.itemsize > self.dtype.itemsize else None
+        else:
+            lost = (cast.to(value.dtype) != value) | ((cast < 0) != (value < 0))
+        if lost is not None:
+            faults.check(lost.reshape(rows, -1).any(1), message)
+        return cast
+
+    def refuses(self, dtype: np.dtype) -> bool:
+        """Whether it takes no value of `dtype`, so that there is no need to look."""
+        _require_numbers(self.name, dtype)
+        return dtype.kind == "f" and self.dtype.kind in "iu"
 
     def cast(self, array: np.ndarray, row_name: str) -> np.ndarray:
         """`array`, `[rows, ...]`, in this field's dtype. Floats may be rounded; any other loss raises `DoesNotFit`."""
@@ -59,13 +82,20 @@ class Field:
                 lost = np.isinf(cast) & np.isfinite(array)
             else:  # Comparing an integer with a float would round it first.
                 lost = np.isinf(cast) | (cast.astype(array.dtype) != array)
-        if lost.any() or (from_float and self.dtype.kind in "iu"):
+        if lost.any() or self.refuses(array.dtype):
             row = lost.reshape(len(array), -1).any(1).argmax()
             raise DoesNotFit(
                 f"{self.name} of {row_name} {row} is {array.dtype} and does not fit {self.dtype}, "
                 "which the buffer holds"
             )
         return cast
+
+    def _require_shape(self, shape: tuple[int, ...], rows: int) -> None:
+        if shape != (rows, *self.shape):
+            raise ValueError(
+                f"{self.name} has shape {list(shape)}; expected {[rows, *self.shape]}, "
+                f"one row for each environment from 0 to {rows - 1}"
+            )
 
 
 class Layout:
@@ -75,7 +105,7 @@ class Layout:
         self.name = name
         self.fields: list[Field] = []
         for path, leaf in nest.named_leaves(example, name):
-            array = as_array(path, leaf)
+            array = no_rows(path, leaf)
             self.fields.append(Field(path, array.shape[1:], array.dtype, offset, frames))
             offset += self.fields[-1].nbytes
         self.stop = offset
@@ -94,6 +124,16 @@ class Layout:
     def flatten(self, value: Nest) -> list[Nest]:
         """The leaves of `value` in the fields' order. It must have the same parts."""
         return _flatten(self.template, value, self.name)
+
+    def paired(self, extras: Mapping[str, Nest]) -> list[tuple[Field, Nest]]:
+        """Each leaf of some of the columns' extras, with its field."""
+        stored = [name for name in self.template if name != "action"]
+        pairs: list[tuple[Field, Nest]] = []
+        for name, value in extras.items():
+            if name not in stored:
+                raise ValueError(f"{name!r} is not stored with the steps, whose extras are {stored}: add it with them")
+            pairs += zip(nest.leaves(self.template[name]), _flatten(self.template[name], value, name), strict=True)
+        return pairs
 
     def build(self, leaves: Sequence[object]) -> Nest:
         """The inverse of `flatten`."""
@@ -178,6 +218,23 @@ def as_array(name: str, value: object) -> np.ndarray:
         return nest.to_numpy(value)
     except ValueError as error:
         raise ValueError(f"{name} must have one shape in every environment: {error}") from None
+
+
+def on_accelerator(value: object) -> TypeGuard[Tensor]:
+    """Whether looking at `value` would make a device wait."""
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+def no_rows(name: str, value: object) -> np.ndarray:
+    """An array with the dtype and the other axes of `value`, for which no device is read."""
+    return as_array(name, value[:0] if isinstance(value, Tensor) and value.ndim else value)
+
+
+def as_bytes(tensor: Tensor, rows: int) -> Tensor:
+    """uint8 `[rows, bytes]`: `tensor`, cut into `rows` equal parts. A view, if `tensor` is contiguous."""
+    flat = tensor.flatten()
+    packed = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return packed.view(torch.uint8).view(rows, tensor.nbytes // max(rows, 1))
 
 
 def _require_numbers(name: str, dtype: np.dtype) -> None:

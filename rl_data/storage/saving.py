@@ -117,11 +117,11 @@ def _drop_overwritten(store: Store, state: State, file: Path, stamps: np.ndarray
         shape = (span.stop - span.start,)
         count = index.cursor[COUNT, lane]
         steps = count - 1 - (count - 1 - np.arange(*shape)) % index.size  # The step that each slot held.
-        overwritten = stamps[span] != expect_array(state["stamps"][lane], shape, np.int64, "stamps")
+        overwritten = np.abs(stamps[span]) != np.abs(expect_array(state["stamps"][lane], shape, np.int64, "stamps"))
         newest_lost = steps[overwritten].max(initial=-1)
         if "checksums" in state:  # Format 1 has none.
             saved = expect_array(state["checksums"][lane], shape, np.int32, "checksums").view(np.uint32)
-            if damaged := np.count_nonzero((checksums[span] != saved) & (steps > newest_lost)):
+            if damaged := np.count_nonzero((checksums[span] != saved) & (steps > newest_lost) & (stamps[span] >= 0)):
                 raise SettingError(f"{file} is damaged: {damaged:,} steps of environment {lane} are not as saved")
         if overwritten.any():
             intact = min(newest_lost + 1 + index.frames, count)  # The steps that follow lean on its frame.

@@ -7,6 +7,8 @@ from torch import Tensor
 from rl_data.nest import Nest, to_device, to_numpy
 from rl_data.protocols import State
 from rl_data.storage.damage import expect, expect_array, expect_places
+from rl_data.storage.device import last_writers
+from rl_data.storage.faults import Faults
 from rl_data.storage.layout import Layout
 
 
@@ -50,6 +52,16 @@ class States:
         self.device_places[to_device(slots, self.device)] = to_device(places, self.device)
         for pool, leaf in zip(self.pools, leaves, strict=True):
             pool[to_device(places[keep], self.device)] = to_device(leaf[keep], self.device)
+
+    def overwrite(self, slots: Tensor, state: Nest, faults: Faults) -> None:
+        """As `Store.overwrite`, for a `state`, each leaf `[N, ...]`. A slot that holds none is skipped too."""
+        pairs = zip(self.layout.fields, self.layout.flatten(state), strict=True)
+        leaves = [to_device(field.as_tensor(leaf, len(slots), faults), self.device) for field, leaf in pairs]
+        places = self.device_places[slots].long() * (slots >= 0)
+        at, winners, _ = last_writers(places)
+        for pool, leaf in zip(self.pools, leaves, strict=True):
+            pool[at] = leaf[winners]
+            pool[0].zero_()
 
     def get(self, slots: Tensor) -> Nest:
         """The states at `slots` `[B]`, each leaf `[B, ...]`."""

@@ -1,6 +1,9 @@
 """The one store: an `Index` says which step lies in which slot, and a `Payload` holds the slots' bytes."""
 
+from collections.abc import Mapping
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from rl_data import nest
@@ -10,12 +13,14 @@ from rl_data.settings import SettingError
 from rl_data.storage import device, kernels
 from rl_data.storage.block import Block
 from rl_data.storage.device import DeviceIndex
+from rl_data.storage.faults import Faults
 from rl_data.storage.index import MARK_BYTES, MAX_SLOTS, Index, Window
 from rl_data.storage.kernels import NEXT_OBS, OBS, STEP
-from rl_data.storage.layout import Field, Schema
+from rl_data.storage.layout import Field, Schema, as_bytes
 from rl_data.storage.payload import ADVICE, Payload, Place
 from rl_data.storage.payload.memmap import MappedPayload
 from rl_data.storage.room import require_memory
+from rl_data.transfer import Deferred
 
 Step = tuple[Nest, Nest, Nest, Nest, Nest, Nest]  # obs, action, reward, next_obs, terminated, truncated
 Gathered = tuple[dict[str, Nest], Nest, Nest]  # columns, obs, next_obs
@@ -44,12 +49,14 @@ class Store:
         if payload is None:
             payload = self._allocate_ring(f"buffer.capacity={keep * lanes:,}", slots)
         self.index = Index(lanes, keep, frames) if self.on_host else DeviceIndex(lanes, keep, frames, self.device)
+        self.faults = Faults()
         self.payload = payload
         self.starts = place.allocate(0, self.schema.obs.stop)
         self.newest = place.allocate(lanes * frames, self.schema.obs.stop)
 
         # What `write` and the reads need at every call.
         staged = self._staged_fields()
+        self.plain_columns = list(schema.columns.template) == ["action"]
         self._plain = type(schema.obs.template) is Field and list(schema.columns.dtypes) == ["action"]
         self._fields = [*_FLAG_FIELDS, *(field for _, field in staged), Field("reward", (), np.float64)]
         self._plan = Block(staged, (lanes,), frames, 3 * lanes).plan
@@ -91,6 +98,27 @@ class Store:
                 f"next_obs of environment {targets[fault // 4]} is not obs shifted by one frame along the first axis, "
                 f"as frame_stack={self.schema.frames} requires"
             )
+
+    def deferred(self) -> list[Deferred]:
+        """What the host must learn from the device now and then."""
+        return self.faults.deferred()
+
+    def overwrite(self, slots: Tensor, extras: Mapping[str, Nest]) -> None:
+        """Replace these stored `extras`, each leaf `[N, ...]`, at `slots`, int64 `[N]` on `device`, without a wait.
+
+        Slot -1 is skipped, and of equal slots the last wins. Bad input changes nothing.
+        """
+        given = self.schema.columns.paired(extras)
+        if not len(slots):
+            return
+        values = [nest.to_device(field.as_tensor(leaf, len(slots), self.faults), self.device) for field, leaf in given]
+        at, winners, taken = device.last_writers(slots)
+        for (field, _), value in zip(given, values, strict=True):
+            part = slice(field.offset, field.offset + field.nbytes)
+            rows = as_bytes(value, len(slots)).index_select(0, winners)
+            if not slots.is_cpu:
+                rows = torch.where(taken[:, None], rows, self.payload.read(at, part))
+            self.payload.amend(at, rows, part)
 
     def nstep(self, chosen: np.ndarray, n: int, gamma: float) -> tuple[Gathered, np.ndarray]:
         """The n-step windows at the indices `chosen`, `[B]`, in one kernel. Only on the host.

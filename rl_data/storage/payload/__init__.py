@@ -26,6 +26,10 @@ class Payload(Protocol):
         """Replace the rows at `slots` `[N]` by `rows`, uint8 `[N, width]`. Those for a slice may be on any device."""
         ...
 
+    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
+        """`write` for that `part` of the rows alone."""
+        ...
+
     def state_dict(self, spans: list[slice]) -> State:
         """What a checkpoint needs to get the rows in `spans` back."""
         ...

@@ -31,6 +31,10 @@ class DevicePayload:
         """Replace the rows at `slots`."""
         self.table[slots] = rows
 
+    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
+        """Replace that `part` of the rows at `slots`."""
+        self.table[:, part][slots] = rows
+
     def state_dict(self, spans: list[slice]) -> State:
         """Copies in the host's memory, if it has room for them."""
         if not self.table.is_cpu:

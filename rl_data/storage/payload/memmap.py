@@ -2,7 +2,8 @@
 
 A checkpoint names the ring's file instead of copying it. The file holds a stamp for each slot, int64, and then the
 rows. A stamp changes before its row does, and a checkpoint keeps the stamps and the rows' checksums. So a resume tells
-the rows that were overwritten since from those that are damaged.
+the rows that were overwritten since from those that are damaged. A row that is amended still holds its step, so its
+stamp only turns negative.
 """
 
 import copy
@@ -163,6 +164,15 @@ class MappedPayload(RamPayload):
         self.will_write(slots if isinstance(slots, slice) else slots.numpy())
         super().write(slots, rows)
 
+    def will_amend(self, slots: np.ndarray | slice) -> None:
+        """To be called before a part of the rows at `slots` changes."""
+        MappedPayload.will_write(self, slots)
+
+    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
+        """Replace that `part` of the rows at `slots`."""
+        self.will_amend(slots if isinstance(slots, slice) else slots.numpy())
+        super().amend(slots, rows, part)
+
 
 class FilePayload(MappedPayload):
     """A ring in a file with a name and stamps."""
@@ -182,9 +192,16 @@ class FilePayload(MappedPayload):
         self.stamp += 1
         self.stamps[slots] = self.stamp
 
+    def will_amend(self, slots: np.ndarray | slice) -> None:
+        """Mark the rows at `slots` as amended, and as having no checksum."""
+        super().will_amend(slots)
+        self.stamps[slots] = -np.abs(self.stamps[slots])
+        self.checksums[slots] = 0
+
     def state_dict(self, spans: list[slice]) -> State:
         """The file's name, stamps and checksums. Only the rows written since the last call are read."""
-        fresh = np.flatnonzero((self.stamps > self.summed) & (self.stamps <= self.stamp))
+        written = (self.stamps > self.summed) & (self.stamps <= self.stamp)
+        fresh = np.flatnonzero(written | ((self.stamps < 0) & (self.checksums == 0)))
         self.checksums[fresh] = np.fromiter((zlib.crc32(self.memory[slot]) for slot in fresh), np.uint32, len(fresh))
         self.summed = self.stamp
         self.mapped.flush()

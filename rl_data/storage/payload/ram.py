@@ -25,6 +25,10 @@ class RamPayload:
         """Replace the rows at `slots`."""
         torch.from_numpy(self.memory)[slots] = rows
 
+    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
+        """Replace that `part` of the rows at `slots`."""
+        self.memory[slots if isinstance(slots, slice) else slots.numpy(), part] = rows.numpy()
+
     def state_dict(self, spans: list[slice]) -> State:
         """Views, so that saving copies nothing."""
         return {"payload": [self.memory[span] for span in spans]}
