@@ -11,6 +11,7 @@ import lightning as L
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_only
 
 from rl_data.averages import Averages
 from rl_data.batch import Samples, Sequences, Transitions
@@ -79,7 +80,7 @@ class RLDataModule(L.LightningDataModule):
     """A round takes `collect_steps` steps in each environment, then serves batches. The fit stops by itself.
 
     Args:
-        env: a Gymnasium id, or a function that returns an `Env` or a `VectorEnv`.
+        env: a Gymnasium id, or a function that returns an `Env`, a `VectorEnv` or a batched simulator.
         buffer: holds the steps, and sets the kind of batch: `Transitions`, `Samples` or `Sequences`.
         estimator: turns steps into the batches' returns.
         total_steps: environment steps in the run, over all environments and ranks.
@@ -92,7 +93,7 @@ class RLDataModule(L.LightningDataModule):
         seed: of the environments and the buffer.
         eval_every: environment steps between evaluations; 0 means none.
         eval_episodes: greedy episodes in an evaluation, over all ranks.
-        eval_env: like `env`, which is the default.
+        eval_env: like `env`, which is the default. Without one, a batched simulator is borrowed from training.
         eval_max_steps: cuts off an evaluation episode that does not end.
         offline_updates: batches of demonstrations alone, before any acting. With `total_steps=0` they are the
             whole run, and `eval_every` counts updates.
@@ -143,17 +144,21 @@ class RLDataModule(L.LightningDataModule):
         self.background = background
         self.save_buffer = save_buffer
         self.ranks = Ranks()
+        recipe = _recipe(env)
         self._task = Task(
-            recipe=_recipe(env),
-            eval_recipe=_recipe(env if eval_env is None else eval_env),
+            recipe=recipe,
+            eval_recipe=recipe if eval_env is None else _recipe(eval_env),
             num_envs=1,
             evaluates=bool(eval_every),
             eval_episodes=count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES),
             eval_max_steps=count("eval_max_steps", eval_max_steps, 1, MAX_STEPS),
             info_keys=[info_keys] if isinstance(info_keys, str) else list(dict.fromkeys(info_keys)),
             life_key=life_key,
+            seed=count("seed", seed, 0),
+            rank=rank_zero_only.rank,  # type: ignore[attr-defined]  # The launcher's word, until `setup` knows.
         )
-        self.num_envs = self._probe[0] if num_envs is None else count("num_envs", num_envs, 1, envs.MAX_ENVS)
+        self._asked_envs = None if num_envs is None else count("num_envs", num_envs, 1, envs.MAX_ENVS)
+        self.num_envs = self._asked_envs or self._probe[0]
         self._task.num_envs = self.num_envs
         collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
         offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)
@@ -268,6 +273,8 @@ class RLDataModule(L.LightningDataModule):
         if trainer is None or stage == "predict":
             return
         self.ranks.join(trainer.global_rank, trainer.world_size, trainer_settings.timeout(trainer))
+        self._task.seed = self.seed
+        self._task.rank = trainer.global_rank
         self._schedule.envs = self.num_envs * trainer.world_size
         self._stage.enter_context(loggers.one_axis(trainer, self._schedule))
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
@@ -383,9 +390,7 @@ class RLDataModule(L.LightningDataModule):
 
     @cached_property
     def _probe(self) -> tuple[int, Space, Space]:
-        probe = self.recipe.build(1, exact=False, in_process=True)
-        envs.close(probe)
-        return probe.num_envs, probe.single_observation_space, probe.single_action_space
+        return self._task.probe(self._asked_envs)
 
 
 def _recipe(env: EnvSource) -> EnvRecipe:

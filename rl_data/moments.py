@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gymnasium import Space
 
 EPSILON = 1e-8
+_MANY_FLOATS = 1 << 17  # From here on, a simulator's float32 rows are not widened: that would cost more than acting.
 
 
 class Moments(nn.Module):
@@ -42,12 +43,9 @@ class Moments(nn.Module):
     def update(self, rows: Tensor, weight: Tensor | None = None) -> None:
         """Add `rows`, `[N, *shape]`; a 0 in `weight`, `[N]`, leaves one out. All ranks must call."""
         self._follow()
-        rows = nest.to_device(rows, self.mean.device).double().reshape(len(rows), *self.mean.shape)
-        weight = rows.new_ones(len(rows)) if weight is None else nest.to_device(weight, rows.device).double()
-        weight = weight.reshape(-1, *[1] * self.mean.ndim)
-        added = _sum_over_ranks(weight.sum())
-        mean = _sum_over_ranks((weight * rows).sum(0)) / added.clamp(min=1)
-        squares = _sum_over_ranks((weight * (rows - mean) ** 2).sum(0))
+        rows = nest.to_device(rows, self.mean.device).reshape(len(rows), *self.mean.shape)
+        many = weight is None and self.mean.ndim and _is_large(rows)
+        added, mean, squares = _sums_in_float32(rows) if many else _weighted_sums(rows.double(), weight)
         total = self.count + added
         shift = mean - self.mean
         merged = (self.variance * self.count + squares + shift**2 * self.count * added / total) / total
@@ -84,6 +82,32 @@ class Moments(nn.Module):
             self.count = self.count.to(device)
             self.mean = self.mean.to(device)
             self.variance = self.variance.to(device)
+
+
+def _weighted_sums(rows: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Over all ranks: the rows' number, their mean, and the sum of their squared distances from it."""
+    weight = rows.new_ones(len(rows)) if weight is None else nest.to_device(weight, rows.device).double()
+    weight = weight.reshape(-1, *[1] * (rows.ndim - 1))
+    added = _sum_over_ranks(weight.sum())
+    mean = _sum_over_ranks((weight * rows).sum(0)) / added.clamp(min=1)
+    return added, mean, _sum_over_ranks((weight * (rows - mean) ** 2).sum(0))
+
+
+def _sums_in_float32(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same. Only distances from a rough mean are summed, so a large offset still loses nothing."""
+    rough = rows.mean(0)
+    distances = rows - rough
+    shift = distances.mean(0).double()
+    squares = distances.square_().sum(0) - len(rows) * shift**2
+    own_mean = rough + shift
+    added = _sum_over_ranks(shift.new_full((), len(rows)))
+    mean = _sum_over_ranks(len(rows) * own_mean) / added
+    return added, mean, _sum_over_ranks(squares.clamp(min=0) + len(rows) * (own_mean - mean) ** 2)
+
+
+def _is_large(values: Tensor) -> bool:
+    # A traced program must not branch on its batch's size.
+    return not torch.compiler.is_compiling() and values.dtype == torch.float32 and values.numel() >= _MANY_FLOATS
 
 
 def _save(moments: Moments, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
@@ -141,6 +165,8 @@ class ObservationNormalizer(nn.Module):
         for path, moments in zip(self.paths, self.moments, strict=True):
             if path in leaves or not isinstance(obs, Mapping):
                 mean, scale = cast(Moments, moments).mean_and_scale()
+                if _is_large(leaves[path]):
+                    mean, scale = mean.float(), scale.float()
                 leaves[path] = (leaves[path] - mean).mul_(scale).clamp_(-self.clip, self.clip).float()
         ordered = iter(leaves.values())
         return nest.apply(lambda _: next(ordered), obs)

@@ -67,8 +67,8 @@ def leaves(nest: Nest) -> list[Any]:
     return [leaf for _, leaf in named_leaves(nest)]
 
 
-def where(mask: np.ndarray, chosen: Nest, other: Nest) -> Nest:
-    """Row by row, `chosen` where the host array `mask`, `[B]`, is set. The leaves are `[B, ...]`."""
+def where(mask: np.ndarray | Tensor, chosen: Nest, other: Nest) -> Nest:
+    """Row by row, `chosen` where `mask`, `[B]`, is set. The leaves are `[B, ...]`."""
 
     def select(left: Rows, right: Rows) -> Rows:
         rows = mask.reshape(-1, *[1] * (left.ndim - 1))

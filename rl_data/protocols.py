@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -16,8 +17,11 @@ from rl_data.transfer import Deferred
 if TYPE_CHECKING:
     from gymnasium import Space
 
+Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
 Outputs = Mapping[str, object]  # What `training_step` returned.
+Log = Mapping[str, float | Tensor]  # Figures that a simulator reports. A tensor is `[]`, and the receiver's own.
+_NO_LOG: Log = MappingProxyType({})
 
 
 @runtime_checkable
@@ -84,19 +88,22 @@ class Outcome(NamedTuple):
     """What one vector step of `Envs` gave, each `[num_envs, ...]` and the receiver's own."""
 
     next_obs: Nest  # the true successor
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+    reward: Array
+    terminated: Array
+    truncated: Array
     active: np.ndarray | None  # False where this was a reset step and no transition; None: all were transitions
     info: dict[str, Nest]  # the entries that were asked for, and no others
-    success: np.ndarray | None = None  # bool; None unless a key of `info` that was asked for tells
+    success: Array | None = None  # bool; None where the environments report none
+    log: Log = _NO_LOG
 
 
 class Envs(Protocol):
     """A vector of environments. It hides their autoreset mode and array type, and checks what they return."""
 
     num_envs: int
+    num_seeds: int  # How many its `reset` uses: one, or one for each environment.
     obs: Nest  # What to act on next, `[num_envs, ...]`. Never changed in place.
+    device: torch.device | None  # Where a simulator's tensors are, once it is reset. None: arrays on the host.
 
     @property
     def action_space(self) -> "Space[Any]":
@@ -107,8 +114,12 @@ class Envs(Protocol):
         """Start an episode in every environment, and give `obs`."""
         ...
 
-    def step(self, action: np.ndarray) -> Outcome:
+    def step(self, action: Array) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
+        ...
+
+    def deferred(self) -> list[Deferred]:
+        """The checks that were put off because looking would make a device wait."""
         ...
 
     def state_dict(self) -> State:
@@ -127,7 +138,7 @@ class Envs(Protocol):
 class Decision(NamedTuple):
     """What an `Actor` chose, each `[num_envs, ...]` and as the agent gave it, so perhaps not the receiver's own."""
 
-    action: np.ndarray | Tensor
+    action: Array
     extras: dict[str, Nest]  # the other keys that `act` gave
     state: Nest  # for the next step
 
@@ -166,7 +177,7 @@ class Actor(Protocol):
         """Choose actions for `obs`, `[num_envs, ...]`, changing neither argument."""
         ...
 
-    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
+    def restart(self, state: Nest, starting: Array) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
         ...
 
@@ -176,18 +187,29 @@ class Actor(Protocol):
 
 
 class Experience(NamedTuple):
-    """One vector step, each field `[num_envs, ...]`, on the host."""
+    """One vector step, each field `[num_envs, ...]`: arrays on the host, or tensors on a simulator's device."""
 
     lanes: np.ndarray | None  # each row's lane, or -1 if it took no part; None: row i is lane i
     obs: Nest
-    action: np.ndarray
-    reward: np.ndarray
+    action: Array
+    reward: Array
     next_obs: Nest
-    terminated: np.ndarray
-    truncated: np.ndarray
+    terminated: Array
+    truncated: Array
     extras: dict[str, Nest]  # from `act` and `info`; a recurrent agent's `state` and `next_state`
-    game_over: np.ndarray  # The episode that is logged has ended; a lost life sets only `terminated`.
-    success: np.ndarray | None = None
+    game_over: Array  # The episode that is logged has ended; a lost life sets only `terminated`.
+    success: Array | None = None
+    log: Log = _NO_LOG
+    paid: dict[str, Array] | None = None  # by name, what `Payments` gave
+    restarted: bool = False  # Evaluation has used the environments since the step before, whose episodes are cut.
+
+
+class Payments(Protocol):
+    """Further amounts to total over each episode, like its reward."""
+
+    def __call__(self, actor: Actor, obs: Nest, action: Array, extras: Nest, outcome: Outcome, /) -> dict[str, Array]:
+        """Each `[num_envs]`, under the same names at every step. `extras` are the other keys that `act` gave."""
+        ...
 
 
 class Episodes(NamedTuple):
@@ -196,6 +218,7 @@ class Episodes(NamedTuple):
     returns: list[float]
     lengths: list[int]
     successes: list[bool]  # empty if the environment reports none
+    paid: dict[str, list[float]]  # by name, the totals of `Payments`
 
 
 class Seeds(Protocol):
@@ -228,6 +251,10 @@ class Source(Protocol):
 
     def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
         """Play greedy episodes, apart from those of training."""
+        ...
+
+    def deferred(self) -> list[Deferred]:
+        """The checks that were put off because looking would make a device wait. One that fails comes again."""
         ...
 
     def state_dict(self) -> State | None:

@@ -20,6 +20,16 @@ class Deferred(NamedTuple):
     then: Callable[[Nest], None]
 
 
+def device_for(name: str | torch.device, rank: int) -> torch.device:
+    """The device `name`. `auto` is the `rank`'s own among this machine's accelerators, or the CPU if there is none."""
+    if name != "auto":
+        return torch.device(name)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, rank % torch.accelerator.device_count())
+
+
 def settle(deferred: Iterable[Deferred]) -> None:
     """Read all the values with one wait, and hand them over in order."""
     if items := list(deferred):
@@ -50,6 +60,15 @@ def upload(values: Nest, device: torch.device) -> Nest:
         [arrived[n] if n in arrived else nest.to_device(leaf, device).clone() for n, leaf in enumerate(leaves)]
     )
     return nest.apply(lambda _: next(tensors), values)
+
+
+def beside(values: Nest, device: torch.device | None) -> Nest:
+    """A copy of `values` as tensors on `device`, or as arrays if that is None. Half precision becomes float32."""
+    if device is None:
+        return download(values)
+    if device.type == "cpu":
+        return nest.apply(torch.from_numpy, download(values))
+    return upload(nest.apply(_widened, values), device)
 
 
 @runtime_checkable

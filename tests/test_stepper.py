@@ -336,7 +336,11 @@ class PaysInPlace(gym.vector.VectorWrapper):
         return obs, reward, *rest
 
 
-gymnax_like = type("GymnaxToVectorGymWrapper", (Counters,), {"__module__": "gymnax.wrappers.gym"})
+def wrapped_gymnax():
+    kind = type("GymnaxToVectorGymWrapper", (Counters,), {"__module__": "gymnax.wrappers.gym"})
+    return gym.vector.VectorWrapper(kind("same_step", final_key="final_observation"))
+
+
 AUTORESETS = {  # the environment and env.autoreset
     "set_next_step": (partial(Counters, "next_step"), "next_step"),
     "set_disabled": (partial(Counters, "disabled", lengths=(3, 2)), "disabled"),
@@ -344,8 +348,8 @@ AUTORESETS = {  # the environment and env.autoreset
     "declared_in_inherited_metadata": (Shared, None),
     "old_default": (partial(Counters, "same_step", AutoresetMode.SAME_STEP), "next_step"),
     "wrongly_declared": (partial(Counters, "disabled", AutoresetMode.SAME_STEP), "disabled"),
-    "known_class": (partial(gymnax_like, "same_step", final_key="final_observation"), None),
-    "known_class_old_default": (partial(gymnax_like, "same_step", final_key="final_observation"), "next_step"),
+    "known_class": (wrapped_gymnax, None),
+    "known_class_old_default": (wrapped_gymnax, "next_step"),
     "no_shared_memory": (lambda: forked(Counter(), Counter(), shared_memory=False), None),
     "wrapper_pays": (lambda: gym.wrappers.vector.TransformReward(sync(Counter(), Counter()), lambda r: r + 1), None),
     "wrapper_pays_in_place": (lambda: PaysInPlace(sync(Counter(), Counter())), None),

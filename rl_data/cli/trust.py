@@ -160,7 +160,8 @@ def _belongs(target: Any, kind: _Kind) -> bool:
     if inspect.isclass(target):
         return _is_of(target, kind) or (users and kind.open and (kind is _ARGUMENT or _has_methods(target, kind)))
     if origin is _Origin.FRAMEWORK:
-        makes_env = kind is _KINDS["env"] and target in (gym.make, gym.make_vec)
+        is_preset = module == "rl_data.collect.presets" and not target.__name__.startswith("_")
+        makes_env = kind is _KINDS["env"] and (is_preset or target in (gym.make, gym.make_vec))
         return makes_env or (kind is _ARGUMENT and _only_computes(target, module))
     if not inspect.isfunction(target):
         return users

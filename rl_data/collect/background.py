@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from rl_data.collect.local import LocalSource, Task
 from rl_data.collect.stopwatch import Stopwatch
-from rl_data.protocols import Actor, Experience, Progress, Seeds, State
-from rl_data.transfer import SideStream
+from rl_data.protocols import Actor, Episodes, Experience, Progress, Seeds, State
+from rl_data.transfer import Deferred, SideStream
 
 
 class BackgroundSource(LocalSource):
@@ -41,6 +41,17 @@ class BackgroundSource(LocalSource):
         self.worker.queue.follow_caller()
         self.worker.job = self.worker.thread.submit(self._fill, self.worker, steps)
 
+    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
+        """Beside the thread, unless it has to borrow the thread's environments."""
+        if self.eval_envs is None:
+            self._wait()
+        return super().evaluate(actor, episodes, seeds)
+
+    def deferred(self) -> list[Deferred]:
+        """While the thread is collecting, only the checks of the rounds before."""
+        busy = self.worker is not None and self.worker.job is not None
+        return self._unread() if busy else super().deferred()
+
     def state_dict(self) -> State | None:
         """The open episodes and the steps that are ready, once the thread has ended its round."""
         self._wait()
@@ -63,7 +74,8 @@ class BackgroundSource(LocalSource):
         job = self.worker.job
         self.worker.job = None
         job.result()
-        self.worker.queue.lead_caller()
+        self._take_checks()
+        self.worker.queue.lead_caller((tuple(self.ready), [check.values for check in self.checks]))
 
     def _fill(self, worker: "_Worker", steps: int) -> None:
         with worker.queue.entered(), worker.actor.inference():

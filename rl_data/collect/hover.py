@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.protocols import State
 from rl_data.settings import count
+from rl_data.transfer import device_for
 
 Groups = dict[str, Tensor]
 
@@ -28,6 +29,7 @@ class Hover(gym.Env[Any, Any]):
     An episode succeeds if it ends within 0.1 of the goal. A step never waits for the device.
 
     Args:
+        device: `auto` is the accelerator of `rank`, or the CPU if there is none.
         policy_size: floats in the group `policy`: position, velocity and the way to the goal, then mixtures of them.
         critic_size: floats in the group `critic`, which also has the wind. 48 and 235 are a legged robot's sizes.
         max_steps: an episode is truncated after this many.
@@ -42,9 +44,10 @@ class Hover(gym.Env[Any, Any]):
         critic_size: int = 8,
         max_steps: int = 50,
         final_obs: bool = True,
+        rank: int = 0,
     ) -> None:
         self.num_envs = count("num_envs", num_envs)
-        self.device = torch.device(device)
+        self.device = device_for(device, rank)
         self.max_steps = count("max_steps", max_steps)
         self.final_obs = final_obs
         sizes = {"policy": count("policy_size", policy_size, 6), "critic": count("critic_size", critic_size, 8)}

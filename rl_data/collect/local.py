@@ -4,22 +4,25 @@ import contextlib
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+import torch
+from gymnasium.spaces import Box, Space
 
 from rl_data import nest, transfer
 from rl_data.boundary import ends
 from rl_data.collect import evaluation
 from rl_data.collect.envs import EnvRecipe, Stepper
-from rl_data.collect.envs.stepper import SUCCESS_KEYS
-from rl_data.collect.seeds import generators_kept
+from rl_data.collect.envs.info import SUCCESS_KEYS, Defaults
+from rl_data.collect.seeds import FACTORY, TRAIN, derive, for_envs, generators_kept
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Envs, Episodes, Experience, Progress, Seeds, State
+from rl_data.protocols import Actor, Array, Episodes, Experience, Payments, Progress, Seeds, State
 from rl_data.settings import SettingError
+from rl_data.transfer import Deferred
 
 # Stored under these names, an entry would be taken for a field of the step or of the batch.
 _OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
@@ -30,13 +33,17 @@ class Task:
     """Which environments a source steps, and what it takes from them. `RLDataModule` describes the fields."""
 
     recipe: EnvRecipe
-    eval_recipe: EnvRecipe
+    eval_recipe: EnvRecipe  # If it is `recipe` itself, evaluation may borrow the training environments.
     num_envs: int
     evaluates: bool  # during the fit
     eval_episodes: int
     eval_max_steps: int
     info_keys: Sequence[str]
     life_key: str | None
+    stream_keys: Defaults = field(default_factory=dict)  # Entries of `info` that evaluation needs too.
+    payments: Payments | None = None
+    seed: int = 0
+    rank: int = 0
 
     def __post_init__(self) -> None:
         for key in self.info_keys:
@@ -45,6 +52,22 @@ class Task:
                     f"info_keys names {key!r}, which would replace the batch's own {key}. Give that entry another "
                     "name, in the environment or in a wrapper"
                 )
+
+    def probe(self, num_envs: int | None) -> tuple[int, Space[Any], Space[Any]]:
+        """As `EnvRecipe.probe`, with what the training environments will be built with."""
+        return self.recipe.probe(num_envs, derive(self.seed, self.rank, FACTORY), self.rank)
+
+    def training_envs(self) -> Stepper:
+        """New ones, or those that `probe` built."""
+        seed = derive(self.seed, self.rank, FACTORY)
+        keys = self.info_keys, self.life_key, self.stream_keys
+        return Stepper(self.recipe, self.num_envs, True, *keys, seed, self.rank)
+
+    def evaluation_envs(self) -> Stepper:
+        """No more than there are episodes to play."""
+        seed = derive(self.seed, self.rank, FACTORY, 1)
+        size = min(self.num_envs, self.eval_episodes)
+        return Stepper(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
 
 
 class LocalSource:
@@ -55,10 +78,13 @@ class LocalSource:
     def __init__(self, task: Task, stopwatch: Stopwatch) -> None:
         self.task = task
         self.stopwatch = stopwatch
-        self.envs: Envs | None = None
-        self.eval_envs: Envs | None = None
+        self.envs: Stepper | None = None
+        self.eval_envs: Stepper | None = None
+        self.lends = False  # Whether evaluation borrows `envs`.
+        self.restarted = False  # It has done so since the last step, and new episodes have begun.
+        self.checks: list[Deferred] = []  # Taken from `envs`, and not yet passed.
         self.state: Nest = None
-        self.lives = np.zeros(task.num_envs)
+        self.lives: Nest = np.zeros(task.num_envs)
         self.ready: deque[Experience] = deque()  # Taken ahead of time, and not yet asked for.
         self.saved: State | None = None  # Empty: there were episodes, but they cannot go on.
         self.whole = True  # False in mid-step, when the environments are in no state to be saved.
@@ -77,11 +103,12 @@ class LocalSource:
         chosen, extras, next_state = actor.act(obs, self.state, explore=True)
         if self.state is not None:
             extras |= {"state": self.state, "next_state": next_state}
-        action, extras = transfer.download((chosen, extras))
+        action, extras = transfer.beside((chosen, extras), self.envs.device)
         acted = self.stopwatch.add("acting", started)
         outcome = self.envs.step(action)
         self.stopwatch.add("environment", acted)
 
+        paid = self.task.payments(actor, obs, action, extras, outcome) if self.task.payments else None
         game_over = ends(outcome.terminated, outcome.truncated)
         terminated = outcome.terminated
         if self.task.life_key:
@@ -95,13 +122,13 @@ class LocalSource:
         if self.state is not None:
             ended = ends(terminated, outcome.truncated)
             self.state = actor.restart(next_state, ended if outcome.active is None else ended | ~outcome.active)
-        if action.dtype.kind == "f" and not isinstance(self.envs.action_space, Box):
-            action = action.astype(self.envs.action_space.dtype)  # Whole numbers, as `step` has checked.
+        restarted = self.restarted
+        self.restarted = False
         self.whole = True
         return Experience(
             lanes=None if outcome.active is None else np.where(outcome.active, np.arange(len(action)), -1),
             obs=obs,
-            action=action,
+            action=_as_stored(action, self.envs.action_space),
             reward=outcome.reward,
             next_obs=outcome.next_obs,
             terminated=terminated,
@@ -109,28 +136,42 @@ class LocalSource:
             extras=extras,
             game_over=game_over,
             success=outcome.success,
+            log=outcome.log,
+            paid=paid,
+            restarted=restarted,
         )
 
     def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
         """Steps wait until they are asked for, and so are taken with the newest weights."""
 
     def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
-        """Play greedy episodes on environments of their own, which stay open for the next time."""
+        """Play greedy episodes, on environments of their own that stay open for the next time, or on borrowed ones."""
         envs = self._open_evaluation(actor)
-        return evaluation.play(actor, envs, episodes, seeds(envs.num_envs), self.task.eval_max_steps)
+        task = self.task
+        own_seeds = seeds(envs.num_seeds)
+        with self._lent(envs, actor, own_seeds[0]) if envs is self.envs else contextlib.nullcontext():
+            return evaluation.play(actor, envs, episodes, own_seeds, task.eval_max_steps, payments=task.payments)
+
+    def deferred(self) -> list[Deferred]:
+        """The environments' checks that were put off. One that fails comes again, so its steps are never saved."""
+        self._take_checks()
+        return self._unread()
 
     def open(self, actor: Actor, seeds: Seeds) -> bool:
         """Build the environments. True if saved episodes go on in them, and False if new ones begin."""
         task = self.task
         self.whole = False
-        self.envs = Stepper(task.recipe, task.num_envs, info_keys=task.info_keys, life_key=task.life_key)
+        if self.eval_envs is not None and self.eval_envs.batched and task.eval_recipe is task.recipe:
+            self.eval_envs.close()  # From an evaluation before the fit.
+            self.eval_envs = None
+        self.envs = task.training_envs()
+        self.lends = self.envs.batched and task.eval_recipe is task.recipe
         if task.evaluates:
             self._open_evaluation(actor)  # Now, so that a fault in them shows at once.
-        self.state = actor.initial_state(task.num_envs)
-        self.lives = np.zeros(task.num_envs)
-        restored = self.saved is not None and self._restore(self.envs, self.saved)
+        self.restarted = False
+        restored = self.saved is not None and self._restore(self.envs, actor, self.saved)
         if not restored:
-            self.envs.reset(seeds(task.num_envs))
+            self._reset(self.envs, actor, seeds(self.envs.num_seeds))
         self.saved = None
         self.whole = True
         return restored
@@ -141,13 +182,19 @@ class LocalSource:
             return self.saved
         if not self.whole:
             return self.saved or {}
-        ready = [experience._asdict() for experience in self.ready]
-        return {"envs": self.envs.state_dict(), "state": self.state, "lives": self.lives, "ready": ready}
+        return {
+            "envs": self.envs.state_dict(),
+            "state": self.state,
+            "lives": self.lives,
+            "ready": [{**experience._asdict(), "log": dict(experience.log)} for experience in self.ready],
+            "restarted": self.restarted,
+        }
 
     def load_state_dict(self, state: State | None) -> None:
         """Have the next `open` go on from `state`."""
         self.close()
         self.saved = state
+        self.checks = []
 
     def close(self) -> None:
         """Release all environments, keeping what `state_dict` needs."""
@@ -158,6 +205,7 @@ class LocalSource:
             if self.envs is None:
                 return
             closing.callback(self.envs.close)
+            self._take_checks()
             saved: State | None = {}  # It stays so if a worker has died.
             try:
                 saved = self.state_dict()
@@ -166,15 +214,50 @@ class LocalSource:
                 self.envs = None
                 self.ready.clear()
 
-    def _open_evaluation(self, actor: Actor) -> Envs:
-        task = self.task
+    def _open_evaluation(self, actor: Actor) -> Stepper:
+        if self.envs is not None and self.lends:
+            return self.envs
         if self.eval_envs is None:
-            num_envs = min(task.num_envs, task.eval_episodes)
-            with generators_kept(actor.device):
-                self.eval_envs = Stepper(task.eval_recipe, num_envs, exact=False, info_keys=SUCCESS_KEYS)
+            try:
+                with generators_kept(actor.device):
+                    self.eval_envs = self.task.evaluation_envs()
+            except Exception as error:
+                # Nothing but this failure says that an environment allows only one of itself.
+                is_second = self.envs is not None and self.task.eval_recipe is self.task.recipe
+                if self.envs is None or not is_second or isinstance(error, SettingError):
+                    raise
+                message = f"A second env could not be built ({error!r}), so evaluation borrows the training one."
+                warnings.warn(message, stacklevel=1)
+                self.lends = True
+                return self.envs
         return self.eval_envs
 
-    def _restore(self, envs: Envs, saved: State) -> bool:
+    @contextlib.contextmanager
+    def _lent(self, envs: Stepper, actor: Actor, seed: int) -> Iterator[None]:
+        """Afterwards a simulator that saves itself goes on where it was. In any other, new episodes begin."""
+        self._take_checks()
+        before = envs.state_dict() if envs.saver else None
+        self.whole = False
+        yield
+        with generators_kept(actor.device), actor.inference():
+            if before is None or not envs.restore(before):
+                self._reset(envs, actor, for_envs(envs.num_seeds, seed, 0, TRAIN, 0))
+                self.restarted = True
+        self.whole = True
+
+    def _reset(self, envs: Stepper, actor: Actor, seeds: Sequence[int]) -> None:
+        self.state = actor.initial_state(envs.num_envs)
+        envs.reset(seeds)
+        self.lives = transfer.beside(np.zeros(envs.num_envs, np.float32), envs.device)
+
+    def _take_checks(self) -> None:
+        if self.envs is not None:
+            self.checks += self.envs.deferred()
+
+    def _unread(self) -> list[Deferred]:
+        return [*self.checks, Deferred(None, lambda _: self.checks.clear())] if self.checks else []
+
+    def _restore(self, envs: Stepper, actor: Actor, saved: State) -> bool:
         if not saved or not envs.restore(saved["envs"]):
             warnings.warn(
                 "The environments could not be restored by replaying their actions. Their open episodes are "
@@ -182,7 +265,22 @@ class LocalSource:
                 stacklevel=1,
             )
             return False
-        self.state = nest.apply(lambda like, leaf: leaf.to(like, copy=True), self.state, saved["state"])
-        self.lives = saved["lives"].copy()
-        self.ready.extend(Experience(**fields) for fields in saved["ready"])
+        initial = actor.initial_state(envs.num_envs)
+        self.state = nest.apply(lambda like, leaf: leaf.to(like, copy=True), initial, saved["state"])
+        self.lives = transfer.beside(saved["lives"], envs.device)
+        self.restarted = saved.get("restarted", False)
+        for fields in saved["ready"]:
+            # Only a simulator's steps hold tensors, which a checkpoint may have moved.
+            self.ready.append(Experience(**nest.apply(lambda leaf: _moved(leaf, envs.device), fields)))
         return True
+
+
+def _moved(leaf: object, device: torch.device | None) -> object:
+    return nest.to_device(leaf, device) if device and isinstance(leaf, torch.Tensor) else leaf
+
+
+def _as_stored(action: Array, space: Space[Any]) -> Array:
+    """A discrete action that came as floats, which `Envs.step` checks to be whole, is stored as integers."""
+    if isinstance(action, np.ndarray):
+        return action.astype(space.dtype) if action.dtype.kind == "f" and not isinstance(space, Box) else action
+    return action.long() if action.is_floating_point() and not isinstance(space, Box) else action

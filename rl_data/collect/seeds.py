@@ -9,7 +9,7 @@ import torch
 
 from rl_data.protocols import State
 
-TRAIN, EVALUATION, FINAL_EVALUATION, BUFFER, EXPLORATION = range(5)
+TRAIN, EVALUATION, FINAL_EVALUATION, BUFFER, EXPLORATION, FACTORY = range(6)
 
 
 def derive(seed: int, rank: int, purpose: int, *key: int) -> int:

@@ -1,45 +1,108 @@
-"""Raw returns and lengths of the training episodes."""
+"""Raw returns and lengths of the training episodes, and what a simulator logs."""
+
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from rl_data import nest, transfer
 from rl_data.averages import Averages
+from rl_data.devices import widest_float
 from rl_data.jit import kernel
 from rl_data.protocols import Experience, State
+from rl_data.transfer import Deferred
 
 _COLUMNS = ("return", "length", "discounted_return")
 
 
 class EpisodeStatistics:
-    """Adds each episode that ends to `averages`."""
+    """Adds each episode that ends to `averages`. Steps on a device are counted there, without a wait.
+
+    Attributes:
+        open: `[len(names), num_envs]`, the totals of the open episodes.
+    """
 
     def __init__(self, num_envs: int, gamma: float, averages: Averages) -> None:
         self.gamma = gamma
         self.averages = averages
-        self.open = np.zeros((len(_COLUMNS), num_envs))
+        self.names = list(_COLUMNS)
+        self.open: np.ndarray | Tensor = np.zeros((len(_COLUMNS), num_envs))
+        self._ended: dict[str, Tensor] = {}  # On a device: the ended episodes' number, successes and totals.
 
     def add(self, experience: Experience) -> None:
         """Count one vector step."""
-        over = experience.game_over
-        reward = experience.reward.astype(np.float64, copy=False)
-        ended = _accumulate(self.open, reward, experience.lanes, self.gamma, over)
-        if ended:
-            for name, total in zip(_COLUMNS, self.open[:, over].sum(1).tolist(), strict=True):
-                self.averages.add(f"train/{name}", total, ended)
-            self.open[:, over] = 0
-            if experience.success is not None:
-                self.averages.add("train/success_rate", float(experience.success[over].sum()), ended)
+        paid = {f"{name}_return": amounts for name, amounts in experience.paid.items()} if experience.paid else {}
+        if paid or len(self.names) > len(_COLUMNS):
+            self._name_rows([*_COLUMNS, *paid])
+        if isinstance(experience.reward, Tensor) and not experience.reward.is_cpu:
+            self._add_on_device(experience, experience.reward, list(paid.values()))
+        else:
+            self._add_on_host(experience, list(paid.values()))
+        for name, value in experience.log.items():
+            self.averages.add(f"env/{name}", value)
+
+    def deferred(self) -> list[Deferred]:
+        """The episodes that ended on a device."""
+        ended = self._ended
+        self._ended = {}
+        return [Deferred(ended, partial(self._count, self.names))] if ended else []
 
     def cut(self) -> None:
         """Forget the open episodes."""
-        self.open[:] = 0
+        self.open = np.zeros(tuple(self.open.shape))
 
     def state_dict(self) -> State:
         """The open episodes' totals."""
-        return {"open": self.open.copy()}
+        return {"open": nest.to_numpy(self.open).astype(np.float64), "names": self.names}
 
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
         self.open = state["open"].copy()
+        self.names = list(state.get("names", _COLUMNS))
+        self._ended = {}
+
+    def _name_rows(self, names: list[str]) -> None:
+        if names != self.names:
+            rows = dict(zip(self.names, nest.to_numpy(self.open).astype(np.float64), strict=True))
+            self.open = np.stack([rows.get(name, 0 * rows["length"]) for name in names])
+            self.names = names
+
+    def _add_on_host(self, experience: Experience, paid: Sequence[object]) -> None:
+        assert isinstance(self.open, np.ndarray)
+        over = np.asarray(experience.game_over)
+        reward = np.asarray(experience.reward).astype(np.float64, copy=False)
+        if paid:
+            active = True if experience.lanes is None else experience.lanes >= 0
+            self.open[len(_COLUMNS) :] += np.where(active, transfer.download(tuple(paid)), 0)
+        if episodes := _accumulate(self.open, reward, experience.lanes, self.gamma, over):
+            ended = {"episodes": episodes, "totals": self.open[:, over].sum(1)}
+            if experience.success is not None:
+                ended["successes"] = np.asarray(experience.success)[over].sum()
+            self._count(self.names, ended)
+            self.open[:, over] = 0
+
+    def _add_on_device(self, experience: Experience, reward: Tensor, paid: Sequence[object]) -> None:
+        device = reward.device
+        if isinstance(self.open, np.ndarray):
+            self.open = nest.to_device(torch.from_numpy(self.open).to(widest_float(device)), device)
+        over = torch.as_tensor(experience.game_over)
+        steps = reward, torch.ones_like(reward), self.gamma ** self.open[1] * reward
+        totals = self.open + torch.stack([*steps, *transfer.upload(tuple(paid), device)])
+        self.open = totals.masked_fill(over, 0)
+        ended = {"episodes": over.sum(), "totals": totals.where(over, 0).sum(1)}
+        if experience.success is not None:
+            ended["successes"] = (over & torch.as_tensor(experience.success)).sum()
+        for name, value in ended.items():
+            self._ended[name] = self._ended[name] + value if name in self._ended else value
+
+    def _count(self, names: Sequence[str], ended: State) -> None:
+        if episodes := int(ended["episodes"]):
+            for name, total in zip(names, ended["totals"].tolist(), strict=True):
+                self.averages.add(f"train/{name}", total, episodes)
+            if "successes" in ended:
+                self.averages.add("train/success_rate", float(ended["successes"]), episodes)
 
 
 @kernel

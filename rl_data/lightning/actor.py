@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self, cast
 
-import numpy as np
 import torch
 from lightning import LightningModule
 
 from rl_data import nest, transfer
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
-from rl_data.protocols import Acts, Decision, Recurrent
+from rl_data.protocols import Acts, Array, Decision, Recurrent
 
 
 class ModuleActor:
@@ -49,7 +48,7 @@ class ModuleActor:
         if not self.has("initial_state"):
             return None
         state = cast(Recurrent, self.module).initial_state(num_envs)
-        return nest.apply(lambda leaf: leaf.detach().to(self.device), state)
+        return nest.apply(lambda leaf: nest.to_device(leaf.detach(), self.device), state)
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
         """Choose actions for `obs`, `[num_envs, ...]`."""
@@ -64,9 +63,10 @@ class ModuleActor:
             state = nest.apply(lambda before, after: after.to(before.dtype), state, next_state)
         return Decision(given.pop("action"), given, state)
 
-    def restart(self, state: Nest, starting: np.ndarray) -> Nest:
+    def restart(self, state: Nest, starting: Array) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
-        if state is None or not starting.any():
+        on_host = not isinstance(starting, torch.Tensor) or starting.is_cpu
+        if state is None or (on_host and not starting.any()):
             return state
         return nest.where(starting, self.initial_state(len(starting)), state)
 

@@ -73,7 +73,7 @@ class Metrics:
     def deferred(self) -> list[Deferred]:
         """The sums that are still on a device, and the check of the loss among them."""
         sums = self.averages.deferred()
-        return [*sums, Deferred(None, lambda _: self.check_loss())] if sums else []
+        return [*self.episodes.deferred(), *([*sums, Deferred(None, lambda _: self.check_loss())] if sums else [])]
 
     def check_loss(self) -> None:
         """Stop a run whose loss has not been finite."""

@@ -59,16 +59,24 @@ class UnseenObservations:
         if self.ahead is not None:
             nn.ModuleList(normalizers).load_state_dict(self.ahead)
         if self.steps:
-            obs = nest.apply(_joined, *(obs for obs, _ in self.steps))
-            rows = [np.ones(len(nest.leaves(each)[0]), bool) if kept is None else kept for each, kept in self.steps]
-            obs, weight = transfer.upload((obs, np.concatenate(rows)), self.device)
+            obs, weight = self._joined_steps()
             for normalizer in normalizers:
                 normalizer.update(obs, weight)
         self.steps = []
         self.nbytes = 0
         self.ahead = None
 
+    def _joined_steps(self) -> tuple[Nest, torch.Tensor | None]:
+        """On the agent's device, with each row's weight. A simulator's rows all count, and need no copy."""
+        obs = nest.apply(_joined, *(obs for obs, _ in self.steps))
+        if all(kept is None and isinstance(nest.leaves(each)[0], torch.Tensor) for each, kept in self.steps):
+            return nest.apply(lambda leaf: nest.to_device(leaf, self.device), obs), None
+        rows = [np.ones(len(nest.leaves(each)[0]), bool) if kept is None else kept for each, kept in self.steps]
+        return transfer.upload((obs, np.concatenate(rows)), self.device)  # type: ignore[no-any-return]
+
 
 def _joined(*parts: Nest) -> torch.Tensor:
     tensors = [torch.as_tensor(part) for part in parts]
+    if len(tensors) == 1:
+        return tensors[0]
     return torch.cat([tensor.to(tensors[-1].device) for tensor in tensors])  # Those from a checkpoint are on the host.

@@ -60,7 +60,12 @@ class Rounds:
 
     def settle(self, round_over: bool = False) -> None:
         """Read, with one wait, all that the parts left on a device. The likeliest cause of a fault comes first."""
-        transfer.settle([*self.metrics.deferred(), *self.feed.deferred(round_over)])
+        transfer.settle([*self.source.deferred(), *self.metrics.deferred(), *self.feed.deferred(round_over)])
+
+    def cut(self) -> None:
+        """Truncate the open episodes, because new ones begin."""
+        self.feed.cut()
+        self.metrics.episodes.cut()
 
     def _collect_round(self, actor: Actor) -> int:
         """Gives the number of batches to serve: none during the warm-up."""
@@ -77,6 +82,7 @@ class Rounds:
         self.metrics.lag = self.source.lag
         if schedule.warm and self.feed.ready():
             return schedule.batches_per_round
+        self.settle()
         self.metrics.report(evaluate=schedule.evaluation_due and schedule.out_of_rounds)
         self.position.evaluated_at = schedule.clock
         return 0
@@ -88,6 +94,8 @@ class Rounds:
             self.metrics.report(evaluate=False)
             experience = next(experiences)
             started = perf_counter()
+            if experience.restarted:
+                self.cut()
             self.feed.add(experience)
             self.metrics.episodes.add(experience)
             self.metrics.stopwatch.add("drawing", started)

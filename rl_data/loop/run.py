@@ -57,11 +57,12 @@ class Run:
     def state_dict(self, device: torch.device, with_buffer: bool) -> State:
         """Tensors and plain values. `device` is the agent's, whose generator is saved too."""
         rounds = self.rounds
+        source = rounds.source.state_dict()  # First: it waits for steps under way, whose checks are then made too.
         rounds.settle()
         rounds.metrics.check_loss()  # Lightning can be asked to save after an exception.
         loop = {
             "position": dict(vars(rounds.position)),
-            "source": rounds.source.state_dict(),
+            "source": source,
             "metrics": rounds.metrics.state_dict(),
             "random": self.loaded_random_state or seeds.random_state(device),
         }
@@ -97,8 +98,7 @@ class Run:
         with actor.inference():
             episodes_go_on = rounds.source.open(actor, env_seeds)
         if not episodes_go_on:
-            rounds.feed.cut()
-            rounds.metrics.episodes.cut()
+            rounds.cut()
 
     def _restore_generators(self, state: State, device: torch.device) -> None:
         seeds.set_random_state(state, device)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from rl_data.settings import suggestion
 
 Info = Mapping[str, Any]
 Path = tuple[Any, ...]  # The keys that lead to one array of a nest.
+Defaults = Mapping[str, float | None]  # For each key, what stands in where it is absent.
 Leaf = tuple[Path, np.ndarray, np.ndarray]  # With its values `[num_envs, ...]`, and which rows were given.
 
 FINAL_OBS = ("final_obs", "final_observation")
 FINAL_INFO = "final_info"
+SUCCESS_KEYS = ("is_success", "success")
+NO_DEFAULTS: Defaults = MappingProxyType({})
 
 # A key may come at only some ends, so its absence takes this long to mean that it does not exist.
 PATIENCE_EPISODES = 100
@@ -103,9 +107,13 @@ class Columns:
     Args:
         optional: leave a key out, and never refuse it, until it comes as a single number.
         life_key: one of `keys` that every step must give, because a zero would pass for a lost life.
+        defaults: those of `keys` that are always given. One with a number is that where absent, and never refused.
     """
 
-    def __init__(self, keys: Sequence[str], merger: Merger, optional: bool, life_key: str | None = None) -> None:
+    def __init__(
+        self, keys: Sequence[str], merger: Merger, optional: bool, life_key: str | None, defaults: Defaults
+    ) -> None:
+        self.defaults = defaults
         self.life_key = life_key
         self.keys = keys
         self.merger = merger
@@ -141,7 +149,7 @@ class Columns:
                 leaves += self._read(last, key, ended)
             if key == self.life_key:
                 self._require(key, leaves, rows)
-            if leaves or not self.optional or (key,) in self._layout:
+            if leaves or not self.optional or key in self.defaults or (key,) in self._layout:
                 asked[key] = self._assemble(key, leaves)
         return asked
 
@@ -164,8 +172,9 @@ class Columns:
     def warn_of_missing(self) -> None:
         """Name the keys that no step has given, if there has been a step."""
         for key in sorted(self.missing) if self._steps else ():
-            message = f"No step's info has given {key!r} yet, so it is stored as 0. The keys are {self._known()}."
-            warnings.warn(message, stacklevel=1)
+            default = self.defaults.get(key) or 0
+            message = f"No step's info has given {key!r} yet, so it is stored as {default:g}."
+            warnings.warn(f"{message} The keys are {self._known()}.", stacklevel=1)
 
     def state_dict(self) -> State:
         """The layout so far, so that a resumed run does not narrow it."""
@@ -180,7 +189,7 @@ class Columns:
         self._steps = state.get("steps", 0)
 
     def _read(self, info: Info, key: str, rows: np.ndarray) -> list[Leaf]:
-        if not self.optional:
+        if not self.optional or key in self.defaults:
             return list(_entry(info, key, rows))
         try:
             return [leaf for leaf in _entry(info, key, rows) if leaf[0] == (key,) and leaf[1].ndim == 1]
@@ -219,6 +228,8 @@ class Columns:
             for path, empty in self._layout.items()
             if path[0] == key
         }
+        if default := self.defaults.get(key):
+            arrays = {path: zeros + np.float32(default) for path, zeros in arrays.items()}
         for path, values, rows in leaves:
             arrays[path][rows] = values[rows]
         return _as_nest(arrays)[key]
@@ -240,7 +251,8 @@ class Columns:
 
     def _unknown(self) -> list[str]:
         """The missing keys that have not even come as None, or in a reset's `info`."""
-        return sorted(self.missing - self._names - self.merger.names - self._at_reset.keys())
+        unnamed = self.missing - self._names - self.merger.names - self._at_reset.keys()
+        return sorted(key for key in unnamed if self.defaults.get(key) is None)
 
     def _absence(self, key: str) -> str:
         known = self._known()

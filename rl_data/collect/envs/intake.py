@@ -1,7 +1,7 @@
 """What passes between an environment and us: values are taken as they are meant, or refused by name."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import NoneType
 from typing import Any
 
@@ -37,17 +37,22 @@ def fit(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype, lane:
         return value
     array = as_numbers(name, value, lane)
     if array.shape != shape:
-        if array.squeeze().shape != tuple(size for size in shape if size != 1):
-            expected = f"shape {list(shape)}" if shape else "one number"
-            raise EnvError(f"{_whose(name, lane)} has shape {list(array.shape)}; expected {expected}")
+        check_shape(_whose(name, lane), array.shape, shape)
         array = array.reshape(shape)
-    if array.dtype == dtype or np.can_cast(array.dtype, dtype) or (dtype == FLOAT32 and _is_small(array)):
+    if array.dtype == dtype or np.can_cast(array.dtype, dtype) or (dtype == FLOAT32 and is_small(array)):
         return array.astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype)
     lost = np.isinf(cast) > np.isinf(array) if dtype.kind == "f" else cast != array
     refuse(name, array, lost, "True or False" if dtype == BOOL else f"a value that {dtype} can hold", lane)
     return cast
+
+
+def check_shape(name: str, given: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    """Refuse a `given` shape that differs in more than axes of size 1."""
+    if given != shape and [size for size in given if size != 1] != [size for size in shape if size != 1]:
+        expected = f"shape {list(shape)}" if shape else "one number"
+        raise EnvError(f"{name} has shape {list(given)}; expected {expected}")
 
 
 def as_numbers(name: str, value: object, lane: int | None = None) -> np.ndarray:
@@ -106,25 +111,37 @@ def explain_old_api(error: Exception) -> None:
 
 
 def fit_observation(
-    parts: Nest, value: Nest, rows: tuple[int, ...], lane: int | None = None, name: str = "the observation"
+    parts: Nest,
+    value: Nest,
+    rows: tuple[int, ...],
+    lane: int | None = None,
+    name: str = "the observation",
+    fit_leaf: Callable[[str, object, tuple[int, ...], np.dtype], Tensor] | None = None,
 ) -> Nest:
     """`value` with the structure, shapes and dtypes of its space. Tensors of a whole vector stay tensors.
 
     Args:
         parts: the space, from `spaces.leaf_spaces`.
         rows: `(num_envs,)` for a vector, or `()` for the one environment `lane`.
+        fit_leaf: stands in for `fit`.
     """
     if type(parts) is dict:
         # Gymnasium leaves a single environment's further keys out. In a vector, nothing says what they are.
         if not isinstance(value, Mapping) or parts.keys() - value.keys() or (rows and value.keys() - parts.keys()):
             raise EnvError(f"{_whose(name, lane)} is {_describe(value)}; expected the keys {list(parts)}")
         return {
-            key: fit_observation(parts[key], value[key], rows, lane, f"{name}.{key}") for key in value if key in parts
+            key: fit_observation(parts[key], value[key], rows, lane, f"{name}.{key}", fit_leaf)
+            for key in value
+            if key in parts
         }
     if type(parts) is tuple:
         if not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(parts):
             raise EnvError(f"{_whose(name, lane)} is {_describe(value)}; expected a tuple of {len(parts)}")
-        return tuple(fit_observation(part, value[i], rows, lane, f"{name}.{i}") for i, part in enumerate(parts))
+        return tuple(
+            fit_observation(part, value[i], rows, lane, f"{name}.{i}", fit_leaf) for i, part in enumerate(parts)
+        )
+    if fit_leaf:
+        return fit_leaf(name, value, rows + parts.shape, parts.dtype)
     array = fit(name, value, rows + parts.shape, parts.dtype, lane)
     if rows and isinstance(value, Tensor):
         same = value.shape == array.shape and str(value.dtype) == f"torch.{array.dtype}"
@@ -154,12 +171,12 @@ class Intake:
 
     def screen_reward(self, reward: np.ndarray) -> None:
         """Refuse NaN, infinity, and what would become infinite in a buffer's float32."""
-        if not _is_small(reward):
+        if not is_small(reward):
             refuse("the reward", reward, ~(np.abs(reward) <= MAX_FLOAT32), "a finite number that float32 can hold")
 
     def screen_observation(self, obs: Nest, terminated: np.ndarray | None = None) -> None:
         """Refuse NaN and warn of infinity. In the `terminated` rows, which nothing is learned from, both become 0."""
-        if not (_is_small(obs) if type(obs) is np.ndarray else all(map(_is_small, nest.leaves(obs)))):
+        if not (is_small(obs) if type(obs) is np.ndarray else all(map(is_small, nest.leaves(obs)))):
             for name, leaf in nest.named_leaves(obs, "the observation"):
                 self._screen(name, leaf, terminated)
 
@@ -199,7 +216,7 @@ class Actions:
         if action.shape != self.shape:
             raise EnvError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.shape)}")
         if action.dtype.kind == "f":
-            if not _is_small(action):
+            if not is_small(action):
                 refuse(_ACTION, action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
             if self.dtype.kind != "f" and np.count_nonzero(action != action.round()):
                 action = self._rounded(action)
@@ -241,7 +258,7 @@ def same(first: Nest, second: Nest) -> bool:
     return all(nest.leaves(nest.apply(equal, first, second)))
 
 
-def _is_small(leaf: np.ndarray | Tensor) -> bool:
+def is_small(leaf: np.ndarray | Tensor) -> bool:
     """A test in one call, for every step: if it holds, no entry is NaN, infinite, or too large for float32."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind != "f" or float(np.vdot(leaf, leaf)) < MAX_FLOAT32

@@ -1,13 +1,15 @@
 """Builds and closes vector environments."""
 
 import contextlib
+import inspect
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -15,6 +17,8 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_data.collect import spaces
+from rl_data.collect.envs import libraries
+from rl_data.collect.envs.batched import Batched, attribute
 from rl_data.collect.envs.intake import OLD_API
 from rl_data.collect.envs.lane import Env, Lane
 from rl_data.collect.envs.simulators import AUTORESET, Vector
@@ -25,6 +29,19 @@ MAX_ENVS = 2**20
 MAX_WORKERS = 1_024
 
 Wrap = Callable[[Any], Any]
+Space = gym.Space[Any]
+
+
+class _Spare(NamedTuple):
+    """A ready vector that was built to show its spaces, and waits for its run."""
+
+    recipe: "EnvRecipe"
+    identity: dict[str, int]  # What its factory was told, apart from the size.
+    envs: Vector
+
+
+# At most one for each process id: it may be a simulator that allows no other, and a fork cannot use its parent's.
+_SPARES: dict[int, _Spare] = {}
 
 
 @dataclass
@@ -32,7 +49,8 @@ class EnvRecipe:
     """How to build environments.
 
     Attributes:
-        source: a Gymnasium id, or a function that returns a new `Env` or `VectorEnv`.
+        source: a Gymnasium id, or a function that returns a new `Env`, `VectorEnv` or batched simulator. One with
+            a parameter `num_envs` gets the run's, and also its `seed` and `rank` if it has such parameters.
         kwargs: the arguments of `source`.
         wrappers: applied in turn to what `source` returns.
         vector: `sync`, `async` for a process each, or `native` for the id's own vector class.
@@ -59,31 +77,73 @@ class EnvRecipe:
         """The Gymnasium id, if `source` is one."""
         return self.source if isinstance(self.source, str) else None
 
-    def build(self, num_envs: int, exact: bool = True, in_process: bool = False) -> Vector:
+    def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0) -> tuple[int, Space, Space]:
+        """The size of a ready vector, or else 1, and one environment's spaces. The next `build` takes a ready one."""
+        envs = self._build(1, num_envs, False, seed, rank)
+        if isinstance(envs.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) or self.vector == "native" or is_held(envs):
+            close(envs)
+        else:
+            _SPARES[os.getpid()] = _Spare(self, self._told(None, seed, rank), envs)
+        return envs.num_envs, envs.single_observation_space, envs.single_action_space
+
+    def build(
+        self, num_envs: int, exact: bool = True, in_process: bool = False, seed: int = 0, rank: int = 0
+    ) -> Vector:
         """A vector of `num_envs` environments, to be given to `close` afterwards.
 
         Args:
             exact: False lets a ready vector environment have another size.
             in_process: True starts no workers, even for `vector="async"`.
+            seed, rank: for a factory that asks for them.
         """
         workers = self.vector == "async" and not in_process
         num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if workers else MAX_ENVS)
+        spare = _SPARES.get(os.getpid())
+        if spare and spare.recipe is self and (not exact or self._suits(spare, num_envs, seed, rank)):
+            return _SPARES.pop(os.getpid()).envs
+        envs = self._build(num_envs, num_envs, workers, seed, rank)
+        if exact and num_envs != envs.num_envs:
+            close(envs)
+            raise SettingError(f"num_envs is {num_envs}, but env returned a vector of {envs.num_envs}")
+        return envs
+
+    def _suits(self, spare: _Spare, num_envs: int, seed: int, rank: int) -> bool:
+        return spare.envs.num_envs == num_envs and spare.identity == self._told(None, seed, rank)
+
+    def _build(self, copies: int, size: int | None, workers: bool, seed: int, rank: int) -> Vector:
+        """`copies` of a single environment, or one ready vector, whose `size` None leaves to the factory."""
+        if spare := _SPARES.pop(os.getpid(), None):
+            close(spare.envs)
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
-        make = partial(_make, source, self.kwargs, self.wrappers)
+        make = partial(_make, source, self.kwargs | self._told(size, seed, rank), self.wrappers)
         # A vector class that writes to the metadata it inherits would declare its mode for all other classes too.
         with patch.dict(VectorEnv.metadata, clear=True):
-            made = self._native(source, num_envs) if self.vector == "native" else make()
+            made = self._native(source, copies) if self.vector == "native" else make()
             if isinstance(made, VectorEnv) and made.unwrapped.metadata is VectorEnv.metadata and VectorEnv.metadata:
                 made.unwrapped.metadata = dict(VectorEnv.metadata)
-        envs = made if isinstance(made, VectorEnv) else self._vectorize(made, make, num_envs, workers)
+        made = libraries.adapt(made, size, self.autoreset)
+        _check_class(made)
+        envs = made if isinstance(made, VectorEnv) else self._vectorize(made, make, copies, workers)
         try:
             spaces.check(envs.single_observation_space, envs.single_action_space)
-            if exact and num_envs != envs.num_envs:
-                raise SettingError(f"num_envs is {num_envs}, but env returned a vector of {envs.num_envs}")
         except SettingError:
             close(envs)
             raise
         return envs
+
+    def _told(self, num_envs: int | None, seed: int, rank: int) -> dict[str, int]:
+        """Those of the three that the factory asks for. A single environment's `seed` keeps its default."""
+        try:
+            parameters = {} if isinstance(self.source, str) else inspect.signature(self.source).parameters
+        except ValueError:  # A compiled function may have no signature.
+            return {}
+        given = {*self.kwargs, *(self.source.keywords if isinstance(self.source, partial) else ())}
+        return {
+            name: value
+            for name, value in {"num_envs": num_envs, "seed": seed, "rank": rank}.items()
+            if value is not None and name in parameters.keys() - given
+            if "num_envs" in parameters or parameters[name].default is inspect.Parameter.empty
+        }
 
     def _native(self, spec: object, num_envs: int) -> Vector:
         if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
@@ -147,7 +207,7 @@ def method_of(envs: Vector, name: str) -> Callable[..., Any] | None:
         if inner.call("has_wrapper_attr", name)[0]:
             method = partial(_call_first, inner, name)
     else:
-        method = getattr(inner, name, None)
+        method = attribute(inner.simulator if isinstance(inner, Batched) else inner, name)
     return method
 
 
@@ -180,7 +240,7 @@ def _call_first(envs: "AsyncVectorEnv[Any, Any]", name: str, *arguments: object)
     return envs.call(name, *arguments)[0]
 
 
-def _make(source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any], wrappers: Sequence[Wrap]) -> Env | Vector:
+def _make(source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any], wrappers: Sequence[Wrap]) -> Any:
     try:
         env = source(**kwargs) if callable(source) else gym.make(source, **kwargs)
     except gym.error.DependencyNotInstalled as error:
@@ -188,14 +248,26 @@ def _make(source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any], wrappers
     except TypeError as error:
         if any(f"unexpected keyword argument {key!r}" in str(error) for key in kwargs):
             raise SettingError(f"env.kwargs: {str(error).partition(' was raised')[0]}") from error
+        if "required" in str(error) and str(error).endswith("'num_envs'"):
+            raise SettingError("env asks for num_envs: set it") from error
         raise
+    for wrap in wrappers:
+        try:
+            env = wrap(env)
+        except (AssertionError, TypeError, AttributeError):
+            _check_class(env, "for its wrappers, ")
+            raise
+    return env
+
+
+def _check_class(env: object, purpose: str = "") -> None:
     if not isinstance(env, (gym.Env, VectorEnv)):
         is_old = any(base.__module__.startswith("gym.") for base in type(env).__mro__)
         hint = f". {OLD_API}" if is_old else ""
-        raise SettingError(f"env must return a gymnasium Env or VectorEnv; got {type(env).__name__}{hint}")
-    for wrap in wrappers:
-        env = wrap(env)
-    return env
+        other = "" if purpose else ", or a batched simulator"
+        raise SettingError(
+            f"{purpose}env must return a gymnasium Env or VectorEnv{other}; got {type(env).__name__}{hint}"
+        )
 
 
 def _in_worker(make: Callable[[], Any], lane: int) -> Lane:

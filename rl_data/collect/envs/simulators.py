@@ -49,6 +49,10 @@ class Simulator:
     mode: AutoresetMode | None = None
     last_info: Callable[[Info, Info, np.ndarray], Info] | None = None
 
+    def seeds_taken(self, num_envs: int) -> int:
+        """How many seeds its `reset` uses."""
+        return 1 if self.seed is _first else num_envs
+
 
 # By name, so that none of these packages is imported.
 KNOWN = {
@@ -61,11 +65,15 @@ KNOWN = {
 
 def recognise(envs: Vector) -> Simulator:
     """The entry of the innermost environment's class, or of a base class."""
-    names = map(_qualified, type(envs.unwrapped).__mro__)
-    return next((KNOWN[name] for name in names if name in KNOWN), Simulator())
+    return next((KNOWN[name] for name in class_names(envs.unwrapped) if name in KNOWN), Simulator())
 
 
-def layers(env: gym.Env[Any, Any] | Vector) -> Iterator[object]:
+def class_names(env: object) -> list[str]:
+    """The dotted names of its class and of the base classes, by which no package has to be imported."""
+    return [_qualified(kind) for kind in type(env).__mro__]
+
+
+def layers(env: object) -> Iterator[object]:
     """`env` and all that it wraps, from the outside in."""
     yield env
     if isinstance(env, (gym.Wrapper, VectorWrapper)):

@@ -1,9 +1,11 @@
 """One way to step a vector environment, whatever its autoreset mode, and the one place that takes in its results."""
 
 import contextlib
+import copy
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,35 +13,43 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import nest, transfer
 from rl_data.boundary import ends
 from rl_data.collect.envs import intake, simulators
-from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, Columns, Info, Merger
+from rl_data.collect.envs.batched import Batched
+from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, NO_DEFAULTS, SUCCESS_KEYS, Columns, Defaults, Info, Merger
 from rl_data.collect.envs.intake import Actions, EnvError, Intake
 from rl_data.collect.envs.journal import ActionLog
 from rl_data.collect.envs.recipe import EnvRecipe, close
+from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.tenancy import Tenancy
+from rl_data.collect.envs.tensors import TensorSteps
 from rl_data.collect.spaces import ArraySpace
 from rl_data.nest import Nest
-from rl_data.protocols import Outcome, State
+from rl_data.protocols import Array, Outcome, State
+from rl_data.transfer import Deferred
 
-SUCCESS_KEYS = ("is_success", "success")
+__all__ = ["SUCCESS_KEYS", "Stepper"]
 _SET_THE_MODE = "Set env.autoreset to its real mode, which `rl-data check` shows"
 
 
 class Stepper:
-    """Gymnasium's environments as `rl_data.protocols.Envs`.
+    """Gymnasium's environments and batched simulators as `rl_data.protocols.Envs`.
 
     Args:
         exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and
             `info_keys` are only wishes: one is left out of `Outcome.info` until it comes as a single number.
         info_keys: the entries of each step's `info` to give in `Outcome.info`.
         life_key: one more, which no step may lack.
+        defaults: further keys, which are never left out, with what stands in for them in a step that lacks them.
+        seed, rank: for a factory that asks for them.
 
     Attributes:
         envs: the vector environment.
         action_space: of one environment.
         mode: the autoreset mode that `envs` is stepped in.
+        device: known after a reset. That of a simulator whose steps stay tensors; None for the host's arrays.
+        saver: saves and restores the simulator without a replay, if anything can.
         obs: what to act on next, `[num_envs, ...]`. It is never changed in place.
     """
 
@@ -50,38 +60,50 @@ class Stepper:
         exact: bool = True,
         info_keys: Sequence[str] = (),
         life_key: str | None = None,
+        defaults: Defaults = NO_DEFAULTS,
+        seed: int = 0,
+        rank: int = 0,
     ) -> None:
         self.recipe = recipe
         self.exact = exact
-        self.info_keys = list(dict.fromkeys([*info_keys, life_key] if life_key else info_keys))
+        self.info_keys = list(dict.fromkeys([*info_keys, *defaults, *([life_key] if life_key else [])]))
+        self.defaults = defaults
+        self._build = partial(recipe.build, exact=exact, seed=seed, rank=rank)
         self.life_key = life_key
         self._open(num_envs)
 
     def _open(self, num_envs: int) -> None:
-        self.envs = envs = self.recipe.build(num_envs, self.exact)
+        self.envs = envs = self._build(num_envs)
         self.num_envs: int = envs.num_envs
         self.action_space = cast(ArraySpace, envs.single_action_space)  # The recipe has checked it.
         bare = type(envs) in (SyncVectorEnv, AsyncVectorEnv)
+        batched = envs if isinstance(envs, Batched) else None
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
             self._merger = Merger(self.num_envs, self.info_keys if bare else None)  # A wrapper may read any entry.
             self._tenancy = closing.enter_context(Tenancy(envs, self._merger))
-            self.mode = simulators.autoreset_mode(envs, self.recipe.autoreset)
+            self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
             if not self.exact:
                 _warn_of_fresh_statistics(envs)
             self._closing = closing.pop_all()
         self._simulator = simulators.recognise(envs)
+        self.num_seeds = self._simulator.seeds_taken(self.num_envs)
+        self.batched = batched is not None
+        self.saver = batched.saver if batched else None
+        self._replayable = batched is None or (batched.replayable and self.saver is None)
         self._undeclared = simulators.declared_mode(envs) is None
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
         self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what `lane.Checks` has let through.
         self._intake = Intake(envs.single_observation_space, self.num_envs)
         self._actions = Actions(self.action_space, self.num_envs)
-        self._columns = Columns(self.info_keys, self._merger, optional=not self.exact, life_key=self.life_key)
+        self._columns = Columns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
         self._log = ActionLog(self._actions.shape, self._actions.dtype)
         self._seeds: list[int] = []
         self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
         self._resetting: np.ndarray | None = None  # Where the next step is a reset step.
-        self._device: torch.device | None = None
+        self.device: torch.device | None = None
+        self._tensors: TensorSteps | None = None
+        self._takes: torch.device | None = None  # Where the environments want their actions; None: as arrays.
         self._info_before: Info = {}
         self.obs: Nest = None
 
@@ -91,13 +113,17 @@ class Stepper:
         if sys.exception() is None:
             self._columns.warn_of_missing()
 
+    def deferred(self) -> list[Deferred]:
+        """The checks of a simulator's steps that are still on its device."""
+        return self._tensors.screen.deferred() if self._tensors else []
+
     def absences(self) -> list[str]:
         """A sentence for each of `info_keys` that nothing has shown to exist."""
         return self._columns.absences()
 
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start an episode in every environment, and give `obs`."""
-        self._seeds = list(seeds)
+        self._seeds = list(seeds[: self.num_seeds])
         self._log.clear()
         self._paid = np.zeros(self.num_envs)
         self._resetting = None
@@ -107,21 +133,43 @@ class Stepper:
         self._columns.start(info)
         self._remember(info)
         leaf = nest.leaves(obs)[0]
-        self._device = leaf.device if isinstance(leaf, Tensor) else None
+        self._takes = leaf.device if isinstance(leaf, Tensor) else None
+        stock = isinstance(self.envs.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+        if self.mode == AutoresetMode.SAME_STEP and (self.batched or self._takes) and not stock:
+            self.device = self._takes or nest.CPU
+            self._tensors = self._tensors or self._tensor_steps(self.device, info)
+            obs = transfer.beside(obs, self.device)
+        if not self._replayable or self.device not in (None, nest.CPU):  # A device's actions would have to be read.
+            self._log.load(None)
         self.obs = obs
         return obs
 
-    def step(self, action: np.ndarray) -> Outcome:
+    def step(self, action: Array) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
-        outcome = self._advance(self._actions.take(action))
+        if self._tensors:
+            return self._advance_tensors(self._tensors, action)
+        outcome = self._advance(self._actions.take(nest.to_numpy(action)))
         if self._columns.missing:
             self._columns.look_for_missing(int(np.count_nonzero(ends(outcome.terminated, outcome.truncated))))
+        return outcome
+
+    def _tensor_steps(self, device: torch.device, reset_info: Info) -> TensorSteps:
+        keys = self.info_keys if self.exact else self.defaults
+        defaults = {key: self.defaults.get(key) for key in keys}
+        return TensorSteps(Screen(self._actions, device), self._intake.parts, defaults, reset_info)
+
+    def _advance_tensors(self, tensors: TensorSteps, action: Array) -> Outcome:
+        taken = tensors.screen.action(nest.to_device(action, tensors.screen.device))
+        self._log.append(nest.cheapest(taken))
+        outcome, self.obs = tensors.outcome(self.obs, self.envs.step(taken if self._takes else taken.numpy()))
+        if self._log.data is not None:
+            self._paid += nest.to_numpy(outcome.reward)
         return outcome
 
     def _advance(self, action: np.ndarray) -> Outcome:
         self._log.append(action)
         try:
-            result = self.envs.step(action if self._device is None else nest.to_device(action, self._device))
+            result = self.envs.step(action if self._takes is None else nest.to_device(action, self._takes))
         except ValueError as error:
             intake.explain_old_api(error)
             raise
@@ -247,6 +295,7 @@ class Stepper:
             "actions": self._log.actions(),
             "paid": self._paid.copy(),
             "info": self._columns.state_dict(),
+            "simulator": copy.deepcopy(self.saver.state_dict()) if self.saver else None,
         }
 
     def restore(self, state: State) -> bool:
@@ -255,6 +304,11 @@ class Stepper:
         Returns:
             False if no replay leads to the saved `obs`. If one does, but something else differs, a warning names it.
         """
+        if self.saver and state.get("simulator") is not None:
+            self.reset(state["seeds"])
+            self.saver.load_state_dict(copy.deepcopy(state["simulator"]))
+            self.obs = transfer.beside(state["obs"], self.device)
+            return True
         differences = self._replay_episodes(state)
         if differences != [] and state["actions"] is not None:
             shows_obs = differences is not None
@@ -293,7 +347,10 @@ class Stepper:
         self._reopen_if_used()
         self.reset(state["seeds"])
         for action in state["actions"]:
-            self._advance(action.copy())
+            if self._tensors:
+                self._advance_tensors(self._tensors, action)
+            else:
+                self._advance(action.copy())
         if not intake.same(self.obs, state["obs"]):
             return None
         paid = state.get("paid", np.nan)  # NaN stands for a total that was not saved.

@@ -10,9 +10,10 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_data import nest
 from rl_data.collect.envs import intake
+from rl_data.collect.envs.batched import Batched
 from rl_data.collect.envs.info import Merger
 from rl_data.collect.envs.lane import Checks, Lane
-from rl_data.collect.envs.simulators import Vector
+from rl_data.collect.envs.simulators import Vector, layers
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
@@ -103,4 +104,6 @@ class Tenancy(ExitStack):
 
 def _members(envs: Vector) -> list[object]:
     inner = envs.unwrapped
+    if isinstance(inner, Batched):
+        return list(layers(inner.simulator))[-1:]
     return [env.unwrapped for env in inner.envs] if isinstance(inner, SyncVectorEnv) else [inner]
