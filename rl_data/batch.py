@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.nest import Nest
 
-VECTOR_REWARD = "vector_reward"  # The extra that holds a reward `[N, K]`. The step's own reward is its sum.
+VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The step's own reward is its sum.
 
 
 class Batch:

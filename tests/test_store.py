@@ -64,4 +64,4 @@ def test_only_the_states_that_are_held_are_overwritten(storage):
 def test_a_vector_reward_is_held_beside_its_sum(storage):
     [episode] = feed(NStepBuffer(8, **storage), [[1, 2], [3, 5], [0, 1]]).episodes()
     assert episode["rewards"].tolist() == [3, 8, 1]
-    assert episode["extras"]["vector_reward"].tolist() == [[1, 2], [3, 5], [0, 1]]
+    assert episode["extras"]["reward_vector"].tolist() == [[1, 2], [3, 5], [0, 1]]

@@ -92,7 +92,7 @@ class Buffer(ABC):
     ) -> None:
         """Copy in one step of every environment: arrays, tensors or lists, each `[num_envs, ...]`.
 
-        A reward `[num_envs, K]` is held as the extra `vector_reward`, and its sum is the step's reward.
+        A reward `[num_envs, K]` is held as the extra `reward_vector`, and its sum is the step's reward.
 
         `next_obs` is the true successor, never a reset observation. An `obs` that differs from the previous
         `next_obs` marks a cut, which counts as a truncation. The first step fixes the fields and their dtypes, but an
