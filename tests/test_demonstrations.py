@@ -40,8 +40,8 @@ def test_a_fixed_share_of_sequences(storage):
     buffer = with_demos(SequenceBuffer(30, 4, burn_in=1, sampler=Prioritized(), **storage), share=0.25)
     batch = feed(buffer, [0] * 20, state=[5.0] * 20).sample(8, NStep(2, 1))
     buffer.update_priorities(batch.index, batch.returns)
-    assert batch.extras["demo"].any(0).tolist() == [True] * 2 + [False] * 6
-    assert (batch.mask.sum(0).tolist(), batch.state.tolist()) == ([3] * 2 + [4] * 6, [0] * 2 + [5] * 6)
+    columns = zip(batch.extras["demo"].any(0).tolist(), batch.mask.sum(0).tolist(), batch.state.tolist(), strict=True)
+    assert sorted(columns) == [(False, 4, 5)] * 6 + [(True, 3, 0)] * 2
 
 
 def test_a_priority_bonus():

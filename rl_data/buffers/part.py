@@ -1,6 +1,7 @@
 """A ring that replay draws from: a store, with the priorities and recurrent states of its slots."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -33,28 +34,45 @@ class Part:
     items: Items
     tree: Masses | None  # Without one, every held step is drawable and equally likely.
     states: States | None
+    others: Mapping[str, tuple[Items, Masses]] = field(default_factory=dict)  # Of draws with their own priorities.
 
     @classmethod
     def around(cls, store: Store, items: Items, with_tree: bool, state: Nest = None) -> Self:
         """A part with nothing drawable yet. `state` is an example of a recurrent state, `[rows, ...]`."""
-        slots = len(store.index.marks)
-        tree: Masses | None = None
-        if with_tree:
-            tree = Tree(slots) if store.on_host else DeviceTree(slots, store.device)
+        slots = store.index.slots
+        tree = _empty_tree(store) if with_tree else None
         return cls(store, items, tree, None if state is None else States(state, slots, store.device))
-
-    @property
-    def mass(self) -> float:
-        """Its weight against another part. A device is waited for."""
-        return len(self.store) if self.tree is None else float(self.tree.total)
 
     @property
     def empty(self) -> bool:
         """Whether nothing can be drawn."""
         return not self.store.index.any_held() if self.tree is None else self.tree.empty
 
-    def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None) -> None:
-        """As `Store.write`, with one step a lane. The extra `state` goes to `states`."""
+    def tree_named(self, name: str) -> Masses:
+        """One of `others`, or with no name its own tree."""
+        tree = self.others[name][1] if name else self.tree
+        assert tree is not None
+        return tree
+
+    def with_trees(self, wanted: Mapping[str, Items]) -> "Part":
+        """This part, whose `others` are those `wanted`. In a new one, all that is held has the same priority."""
+        others = {}
+        for name, items in wanted.items():
+            if name in self.others and self.others[name][0] == items:
+                others[name] = self.others[name]
+                continue
+            index = self.store.index
+            steps = index.host_index(np.arange(index.slots))
+            whole = (index.host_slots(steps) >= 0) & (index.host_slots(steps + (items.length - 1) * index.lanes) >= 0)
+            others[name] = items, _empty_tree(self.store)
+            others[name][1].load_state_dict({"slots": np.flatnonzero(whole), "masses": np.ones(whole.sum())})
+        return replace(self, others=others)
+
+    def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None, all_states: bool) -> np.ndarray:
+        """As `Store.write`, with one step a lane. Gives their indices.
+
+        The extra `state` goes to `states`: where an item can begin, or with `all_states` at every step.
+        """
         index = self.store.index
         leaves = []
         if self.states is not None:
@@ -63,19 +81,24 @@ class Part:
         self.store.write(step, extras, targets)
         active = slice(None) if targets is None else targets >= 0
         written = index.cursor[kernels.WRITTEN][active]
-        begins = self.renew(written)
+        begins = self.renew(written) | all_states
         if self.states is not None:
             self.states.put(index.host_slots(written), begins, [leaf[active] for leaf in leaves])
+        return written
 
     def renew(self, written: np.ndarray) -> np.ndarray:
-        """Let the tree follow the steps just `written`, `[N]`. Gives whether an item's first row can lie at each."""
+        """Let the trees follow the steps just `written`, `[N]`. Gives whether an item's first row can lie at each."""
+        for items, tree in self.others.values():
+            self._renew(items, tree, written)
+        return self._renew(self.items, self.tree, written)
+
+    def _renew(self, items: Items, tree: Masses | None, written: np.ndarray) -> np.ndarray:
         index = self.store.index
-        items = self.items
         expired, complete, begins = kernels.sequence_events(
             index.marks, index.cursor, written, items[:3], items.across, index.keep
         )
-        if self.tree is not None:
-            self.tree.renew(expired, complete)
+        if tree is not None:
+            tree.renew(expired, complete)
         return begins
 
     def rebuilt(self, schema: Schema, place: Place) -> "Part":
@@ -101,19 +124,33 @@ class Part:
         if part.states is not None:
             part.states.load_state_dict(saved["states"])
         if part.tree is not None:
-            index = store.index
-            slots = expect_places(saved["tree"]["slots"], 0, len(index.marks), "tree slots")
-            masses = expect_array(saved["tree"]["masses"], slots.shape, np.float64, "priorities")
-            expect(((masses > 0) & (masses <= LARGEST)).all(), "priorities")
-            # A memmap store may have lost its oldest steps, and with them the first rows of some items.
-            starts = index.host_index(slots)
-            before = items.burn_in if items.across else np.minimum(index.marks[slots, kernels.AGE], items.burn_in)
-            intact = (index.host_slots(starts) >= 0) & (index.host_slots(starts - before * index.lanes) >= 0)
-            part.tree.load_state_dict({"slots": slots[intact], "masses": masses[intact]})
-        return part
+            _load_tree(part.tree, store, items, saved["tree"])
+        others = {}
+        for name, (shape, table) in saved.get("others", {}).items():
+            others[name] = Items(*shape), _empty_tree(store)
+            _load_tree(others[name][1], store, others[name][0], table)
+        return replace(part, others=others)
 
     def _tables(self) -> State:
         return {
             "tree": None if self.tree is None else self.tree.state_dict(),
             "states": None if self.states is None else self.states.state_dict(),
+            "others": {name: (tuple(items), tree.state_dict()) for name, (items, tree) in self.others.items()},
         }
+
+
+def _empty_tree(store: Store) -> Masses:
+    slots = store.index.slots
+    return Tree(slots) if store.on_host else DeviceTree(slots, store.device)
+
+
+def _load_tree(tree: Masses, store: Store, items: Items, saved: State) -> None:
+    index = store.index
+    slots = expect_places(saved["slots"], 0, index.slots, "tree slots")
+    masses = expect_array(saved["masses"], slots.shape, np.float64, "priorities")
+    expect(((masses > 0) & (masses <= LARGEST)).all(), "priorities")
+    # A memmap store may have lost its oldest steps, and with them the first rows of some items.
+    starts = index.host_index(slots)
+    before = items.burn_in if items.across else np.minimum(index.marks[slots, kernels.AGE], items.burn_in)
+    intact = (index.host_slots(starts) >= 0) & (index.host_slots(starts - before * index.lanes) >= 0)
+    tree.load_state_dict({"slots": slots[intact], "masses": masses[intact]})

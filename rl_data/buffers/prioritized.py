@@ -1,4 +1,4 @@
-"""The settings of prioritized replay."""
+"""The sampler of prioritized replay. The buffer keeps the priorities, beside its steps."""
 
 import math
 
@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_data.buffers.samplers import Held
 from rl_data.nest import Rows
 from rl_data.settings import positive, within
+
+ETA = 0.9
 
 
 class Prioritized:
@@ -20,7 +23,7 @@ class Prioritized:
     """
 
     def __init__(
-        self, alpha: float = 0.6, beta: float = 0.4, *, final_beta: float = 1.0, eps: float = 1e-6, eta: float = 0.9
+        self, alpha: float = 0.6, beta: float = 0.4, *, final_beta: float = 1.0, eps: float = 1e-6, eta: float = ETA
     ) -> None:
         self.alpha = within("alpha", alpha, 0, math.inf)
         self.eps = positive("eps", eps)
@@ -33,6 +36,11 @@ class Prioritized:
     def beta(self) -> float:
         """The exponent at the present `progress`."""
         return self.first_beta + self.progress * (self.final_beta - self.first_beta)
+
+    def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Tensor]:
+        """See `Sampler.draw`."""
+        index, masses = held.by_priority(rng.random(n))
+        return index, self.weights(masses)
 
     def weights(self, masses: Rows) -> Tensor:
         """float32 `[B]`: the importance weights of rows drawn with `masses` `[B]`."""

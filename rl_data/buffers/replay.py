@@ -1,9 +1,10 @@
-"""What the two replay buffers share: choosing rows, priorities and demonstrations."""
+"""What the two replay buffers share: their parts, the draws from them, and what comes back."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,20 @@ import torch
 from torch import Tensor
 
 from rl_data import nest
-from rl_data.batch import Sequences, Steps, Transitions
+from rl_data.batch import Sequences, Transitions
+from rl_data.buffers import feedback
 from rl_data.buffers.base import Buffer
-from rl_data.buffers.demonstrations import Episode, checked_episodes, join, like_live, same_episodes
+from rl_data.buffers.choice import Choice, Chooser
+from rl_data.buffers.demonstrations import same_episodes
+from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, Needs, Stateful, form_of, starts_of
+from rl_data.buffers.estimators import misfit
+from rl_data.buffers.hindsight import Hindsight
+from rl_data.buffers.mixing import check_extras, stacked
 from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.devices import widest_float
+from rl_data.buffers.reading import Form, Reader
+from rl_data.buffers.recorded import Episode, Recorded
+from rl_data.buffers.samplers import HearsOfSteps, Sampler, checked_sampler
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator
@@ -24,21 +33,10 @@ from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.payload.ram import Ram
-from rl_data.storage.room import require_draw_room
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred, settle
 
-MAX_BATCH_SIZE = 2**31 - 1
 _SMALL_BATCH = 1024  # Single steps up to this many are drawn without asking for room.
-
-
-@dataclass
-class Draw:
-    """Rows chosen from each part, demonstrations first. `masses` is None unless priorities are used."""
-
-    rows: list[tuple[Part, Tensor]]
-    index: Tensor
-    masses: Rows | None
 
 
 class Replay(Buffer):
@@ -48,16 +46,24 @@ class Replay(Buffer):
 
     Args:
         capacity: steps held, demonstrations included. The live ones are split evenly over the environments.
-        sampler: `Prioritized(...)`, or None for uniform draws.
+        sampler: `Prioritized(...)`, `Recent(...)` or another `Sampler`; None for uniform draws.
+
+    Attributes:
+        rewritten: the parts, "live" and "demos", that `write` has changed.
+        last_drawn: the indices that were chosen last, for a look at their `age`.
     """
 
     cross_episodes = False
     replace = True
+    hindsight: Hindsight | None = None
+    rewritten: frozenset[str] = frozenset()
+    last_drawn: Rows = None
+    _shuffles = True  # A run of format 1 goes on with its rows in the order that it had.
 
     def __init__(
         self,
         capacity: int,
-        sampler: Prioritized | None,
+        sampler: Sampler | None,
         *,
         frame_stack: int | None = 1,
         seed: int | None = None,
@@ -69,10 +75,8 @@ class Replay(Buffer):
         super().__init__(
             frame_stack=frame_stack, seed=seed, steps=steps, storage=storage, directory=directory, device=device
         )
-        if sampler is not None and not isinstance(sampler, Prioritized):
-            raise SettingError(f"sampler must be Prioritized(...), or None for uniform draws; got {sampler!r}")
         self.capacity = count("capacity", capacity)
-        self.sampler = sampler
+        self.sampler = checked_sampler(sampler)
         self.live: Part | None = None
         self.demos: Part | None = None
         self.demo_share: float | None = None
@@ -87,7 +91,12 @@ class Replay(Buffer):
         return self._items[:3]
 
     def add_demonstrations(
-        self, episodes: Iterable[Episode], *, share: float | None = None, bonus: float = 0.0
+        self,
+        episodes: Iterable[Episode] | Recorded,
+        *,
+        share: float | None = None,
+        bonus: float = 0.0,
+        info_keys: Sequence[str] = (),
     ) -> None:
         """Hold `episodes` for good, within `capacity`. Call it once, before `add`.
 
@@ -96,33 +105,28 @@ class Replay(Buffer):
                 and `truncations` `[T, ...]`, as in Minari. An episode with an open end counts as truncated.
             share: this part of each batch is demonstrations. By default they are drawn like any other row.
             bonus: added to a demonstration's error before it becomes a priority.
+            info_keys: these entries of each episode's `infos`, `[T, ...]` or `[T + 1, ...]`, become extras.
         """
         if self.store is not None or self.demos:
             raise SettingError("add_demonstrations must be called once, before the first add")
-        if bonus and self.sampler is None:
+        if bonus and not self._needs.trees:
             raise SettingError("a demonstration bonus needs sampler=prioritized; use share with uniform draws")
         share = None if share is None else within("share", share)
         bonus = within("bonus", bonus, 0, math.inf)
-        checked = checked_episodes(episodes)
-        total = sum(len(step[2]) for step in checked)
+        recorded = episodes if isinstance(episodes, Recorded) else Recorded(episodes, info_keys, self.directory)
+        total = recorded.steps
         if total > self.capacity:
             raise SettingError(f"the {total:,} demonstration steps do not fit in buffer.capacity={self.capacity:,}")
         # Until a run has chosen its device, touching any would start it in every process.
         place = Ram() if self.storage == "device" and self.device is None else self._place()
-        schema = Schema(checked[0][0], {"action": checked[0][1]}, self.frame_stack)
-        part = Part.around(Store(schema, 1, total, place), self._items, self._has_tree)
-        for number, step in enumerate(checked):
-            before = len(part.store)
-            try:
-                part.store.write(step, {}, np.zeros(len(step[2]), np.int64))
-            except ValueError as error:
-                raise SettingError(f"demonstration episode {number}: {error}") from None
-            part.renew(np.arange(before, len(part.store)))
+        part = recorded.stored(place, self.frame_stack, self._items, self._has_tree)
         if part.empty:
             raise SettingError(f"the {total:,} demonstration steps are too few for one sequence")
         self.demos = part
         self.demo_share = share
         self.demo_bonus = bonus
+        self._track()
+        self._announce(part, self._needs.listeners)
 
     def check_demonstrations(self, obs: Nest, action: np.ndarray) -> np.ndarray:
         """Refuse demonstrations unlike the environment's `obs` and `action`, `[rows, ...]`, and take on their dtypes.
@@ -138,15 +142,86 @@ class Replay(Buffer):
         store = self.demos.store  # Its one lane is full, so a step's index is its slot.
         return nest.to_numpy(store.gather(torch.arange(len(store), device=store.device))[0]["action"])
 
-    def can_serve(self, batch_size: int) -> bool:
-        """Whether `sample(batch_size, ...)` would give a batch now."""
-        live = self.live
-        if self.replace:
-            return (live is not None and not live.empty) or self.demos is not None
-        if self.demos is None or self.demo_share is None or live is None or live.empty:
-            return len(self) >= batch_size
-        demos = round(self.demo_share * batch_size)
-        return demos <= len(self.demos.store) and batch_size - demos <= len(live.store)
+    def set_draws(self, draws: Mapping[str, Draw]) -> None:
+        """Keep what `draws` need from now on: their samplers' priorities and states, which are saved by their names.
+
+        `RLDataModule` calls it. Without one, call it before `load_state_dict`, and before a draw with such a sampler.
+        """
+        for name, draw in draws.items():
+            if not (isinstance(name, str) and name and isinstance(draw, Draw)):
+                raise SettingError(f"draws must map names to Draw(...); got {name!r}: {draw!r}")
+            if reason := self.draw_refusal(draw):
+                raise SettingError(f"draws.{name}: {reason}")
+        needs = Needs(self.sampler, self._items, draws)
+        if self.store is not None and self.store.index.keep < needs.longest:
+            raise SettingError(f"a draw needs {needs.longest:,} steps in each environment: raise buffer.capacity")
+        unaware = [each for each in needs.listeners if all(each is not other for other in self._needs.listeners)]
+        self._needs = needs
+        self._track()
+        self._announce(self.demos, unaware)
+        self._announce(self.live, unaware)
+
+    def draw_refusal(self, draw: Draw) -> str | None:
+        """Why this buffer cannot serve `draw`, if it cannot."""
+        if draw.estimator is None:
+            return None
+        return self.refusal(draw.estimator) if draw.length is None else misfit(draw.estimator, "sequence")
+
+    def can_serve(self, batch_size: int | Draw) -> bool:
+        """Whether `sample(batch_size, ...)` would give a batch now; or, given a `Draw`, whether `draw` would."""
+        if isinstance(batch_size, Draw):
+            return self._chooser(batch_size).can_serve(batch_size.size)
+        return self._chooser().can_serve(batch_size)
+
+    def draw(self, draw: Draw, agent: object = None) -> Transitions | Sequences:
+        """The batch that `draw` describes. `agent` is for an estimator that needs its values."""
+        if reason := self.draw_refusal(draw):
+            raise SettingError(reason)
+        choice = self._choose(self._chooser(draw), draw.size, draw.repeat or 1)
+        batch = self._batch(self._reader(), choice, draw, agent)
+        return batch if draw.repeat is None else stacked(batch, draw.repeat)
+
+    def read(
+        self,
+        index: Nest,
+        estimator: Estimator | None = None,
+        length: int | None = None,
+        *,
+        cross_episodes: bool = False,
+        last_obs: bool = False,
+        agent: object = None,
+    ) -> Transitions | Sequences:
+        """The batch that a `Draw` with these arguments gives if it chooses the steps `index`, `[B]`.
+
+        The steps come as they are stored, with no hindsight, and their weights are 1. A sequence that runs past the
+        newest step is padded. A step that is not held raises `ValueError`; that check waits for a device.
+        """
+        chosen = feedback.held_index(index, self.live, self.demos)
+        draw = Draw(len(chosen), estimator, length=length, cross_episodes=cross_episodes, last_obs=last_obs)
+        if reason := self.draw_refusal(draw):
+            raise SettingError(reason)
+        reader = self._reader()._replace(hindsight=None)
+        return self._batch(reader, Choice.of(chosen, self.live, self.demos), draw, agent)
+
+    def write(self, step_index: Nest, values: Mapping[str, Nest], mask: Nest = None) -> int | Tensor:
+        """Replace what is stored with some steps. Gives the number of steps written: on a device, as a tensor `[]`.
+
+        A step that has since been overwritten is skipped, and of several rows for one step the last wins. Bad input
+        raises `ValueError` and changes nothing.
+
+        Args:
+            step_index: `batch.step_index`, of any shape.
+            values: by name, extras that the steps were added with, or `state`. Each is `[*step_index.shape, ...]`.
+            mask: bool, like `step_index`: only these rows are written.
+        """
+        parts = {name: part for name, part in (("live", self.live), ("demos", self.demos)) if part is not None}
+        written = feedback.write_back(parts, step_index, values, mask)
+        self.rewritten |= written.keys()
+        return sum(written.values())
+
+    def age(self, index: Rows) -> tuple[Rows, Rows]:
+        """Of the live steps among `index`, `[B]`: the sum of how many were added after each, and their number."""
+        return (0, 0) if self.live is None else feedback.age(self.live.store.index, index)
 
     @abstractmethod
     def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions | Sequences:
@@ -158,33 +233,18 @@ class Replay(Buffer):
         """At least one of the next `batches` batches: more where drawing them at once changes nothing."""
         return [self.sample(batch_size, estimator, agent)]
 
-    def update_priorities(self, index: Nest, errors: Nest) -> None:
+    def update_priorities(self, index: Nest, errors: Nest, draw: Draw | None = None) -> None:
         """Set the priorities of `batch.index` from `errors`, both `[B]`. A sequence's errors may be `[T, B]`.
 
-        Rows overwritten since are skipped; without a sampler, all are. NaN or infinity raises `ValueError` and changes
+        Give the `draw` that served the batch, if one did; with its `repeat`, both have that axis first. Rows
+        overwritten since are skipped; without a sampler, all are. NaN or infinity raises `ValueError` and changes
         nothing. On a device, where that check would wait, such rows are skipped and `check_priorities` raises later.
         """
-        sampler = self.sampler
-        part = self.live or self.demos
-        if sampler is None or part is None:
-            return
-        store = part.store
-        chosen: Rows = _as_tensor(index, (torch.int64,), store)
-        values: Rows = self._reduce(chosen, _as_tensor(errors, (widest_float(store.device), torch.float32), store))
-        if chosen.ndim != 1 or values.shape != chosen.shape:
-            raise ValueError(f"priorities have shape {list(values.shape)}, but index has {list(chosen.shape)}")
-        if store.on_host:
-            chosen = chosen.numpy()
-            values = values.numpy()
-            if np.count_nonzero(finite := np.isfinite(values)) < len(finite):
-                raise ValueError(f"priorities must be finite; row {finite.argmin()} is {values[finite.argmin()]}")
-        else:
-            self.skipped_priorities = self.skipped_priorities + (~values.isfinite()).sum()
-        if self.live and self.live.tree:
-            self.live.tree.update(self.live.store.index.slots_of(chosen), values, sampler.eps, sampler.alpha)
-        if self.demos and self.demos.tree:
-            slots = self.demos.store.index.slots_of(~chosen)
-            self.demos.tree.update(slots, values, sampler.eps + self.demo_bonus, sampler.alpha)
+        form = self._form_of(draw)
+        repeated = draw is not None and draw.repeat is not None
+        skipped = feedback.set_priorities(self._chooser(draw), index, errors, form, repeated, self.demo_bonus)
+        if skipped is not None:
+            self.skipped_priorities = self.skipped_priorities + skipped
 
     def check_priorities(self) -> None:
         """Raise `ValueError` if a device has skipped priorities since the last call. It waits for the device."""
@@ -205,22 +265,26 @@ class Replay(Buffer):
 
     def settings(self) -> dict[str, object]:
         """What must match for saved steps to mean the same."""
-        sampler = "uniform" if self.sampler is None else f"prioritized with alpha={self.sampler.alpha}"
-        return {**super().settings(), "buffer.capacity": self.capacity, "sampler": sampler}
+        needs = Needs(self.sampler, self._items, self._needs.draws)  # A sampler's settings may have been changed.
+        return {**super().settings(), "buffer.capacity": self.capacity, **needs.settings()}
 
     # Adding
 
     def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
         live = self.live
-        if live is not None and (live.tree or live.states):
-            return live.write(step, extras, targets)
-        store.write(step, extras, targets)
-        self._bare_store = store
+        needs = self._needs
+        if live is None or not (live.tree or live.states or live.others or needs.listeners):
+            store.write(step, extras, targets)
+            self._bare_store = store
+            return
+        written = live.write(step, extras, targets, needs.all_states)
+        for listener in needs.listeners:
+            listener.added(written.copy())
 
     def _open(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
         demos = len(self)
         keep = (self.capacity - demos) // lanes
-        needed = self._items.burn_in + self._items.length
+        needed = self._needs.longest
         if keep < needed:
             raise SettingError(
                 f"buffer.capacity={self.capacity:,}{f', less {demos:,} demonstration steps,' * bool(demos)} leaves "
@@ -233,10 +297,12 @@ class Replay(Buffer):
         schema = Schema(obs, columns, self.frame_stack)
         if self.demos is not None:
             self.demos.store.schema.check_like(schema, "the demonstrations")
+            check_extras(self.demos.store.schema, schema)
         if self._environment is not None:
             schema = schema.typed_like(self._environment)
         store = Store(schema, lanes, keep, self._place())
         self._hold(Part.around(store, self._items, self._has_tree, state))
+        self._track()
         self._settle()
         return store
 
@@ -278,97 +344,84 @@ class Replay(Buffer):
 
     @property
     def _has_tree(self) -> bool:
-        return self.sampler is not None or self.sequential
+        return isinstance(self.sampler, Prioritized) or self.sequential
 
     def _stores(self) -> list[Store]:
         return [part.store for part in (self.demos, self.live) if part is not None]
 
     # Drawing
 
-    def _ready_for(self, batch_size: int) -> int:
-        small = type(batch_size) is int and 0 < batch_size <= _SMALL_BATCH
+    @cached_property
+    def _needs(self) -> Needs:
+        return Needs(self.sampler, self._items, {})
+
+    @property
+    def _form(self) -> Form:
+        return Form(self._items.burn_in, self._items.length, self._items.across)
+
+    def _form_of(self, draw: Draw | None) -> Form | None:
+        own = self._form if self.sequential else None
+        return own if draw is None else form_of(draw, own)
+
+    def _track(self) -> None:
+        """Give the parts the priorities that the draws need."""
+        wanted = {name: items for (_, items), name in self._needs.trees.items() if name}
+        self._hold(self.live and self.live.with_trees(wanted))
+        self.demos = self.demos and self.demos.with_trees(wanted)
+
+    def _announce(self, part: Part | None, listeners: Sequence[HearsOfSteps]) -> None:
+        """Tell `listeners` of all the steps of `part`."""
+        if part is not None:
+            for listener in listeners:
+                held = feedback.all_held(part.store.index)
+                listener.added(~held if part is self.demos else held)
+
+    def _chooser(self, draw: Draw | None = None) -> Chooser:
+        if self.demos is not None and self.storage == "device" and self.demos.store.on_host:
+            self._settle()  # No run has come to choose their device.
+        if draw is None:
+            own = "" if self._has_tree else None
+            options = self.sampler, self.demo_share, self.replace, self._shuffles
+            return Chooser(self.live, self.demos, self._items, own, *options)
+        sampler = draw.sampler or self.sampler
+        items = starts_of(draw, self._items)
+        tree = "" if self.sequential and draw.length is None else None
+        if isinstance(sampler, Prioritized):
+            tree = self._needs.trees.get((sampler, items))
+            lost = tree is None
+        else:
+            lost = draw not in self._needs.draws.values() and isinstance(draw.sampler, (Stateful, HearsOfSteps))
+        if lost:
+            raise SettingError(f"{type(sampler).__name__} has a state: first call buffer.set_draws({{name: draw}})")
+        share = self.demo_share if draw.share is None else draw.share
+        return Chooser(self.live, self.demos, items, tree, sampler, share, self.replace or sampler is not None)
+
+    def _choose(self, chooser: Chooser, batch_size: int, batches: int = 1) -> Choice:
+        small = type(batch_size) is int and 0 < batches * batch_size <= _SMALL_BATCH
         if not small:
             batch_size = count("batch_size", batch_size, maximum=MAX_BATCH_SIZE)
-        if not self.can_serve(batch_size):
-            if not self.replace:
-                shared = "" if self.demo_share is None else f", and demos.share is {self.demo_share}"
+        if not chooser.can_serve(batch_size):
+            if not chooser.replace:
+                shared = "" if chooser.share is None else f", and demos.share is {chooser.share}"
                 raise ValueError(
                     f"cannot draw {batch_size} steps without replacement: the buffer holds {len(self)}{shared}"
                 )
             reason = "no sequence is complete yet" if len(self) else "the buffer is empty"
             raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
         if not small:
-            self._require_room(batch_size, 1, with_obs=True)
-        return batch_size
+            self._reader().require_room(batches * batch_size, 1)
+        choice = chooser.choose(batch_size, self.rng, batches)
+        self.last_drawn = choice.index
+        return choice
 
-    def _require_room(self, batch_size: int, rows: int, with_obs: bool) -> None:
-        store = self._stores()[-1]
-        schema = store.schema
-        width = schema.read_width if with_obs else schema.width - schema.obs.stop
-        require_draw_room(batch_size, rows, width, store.device)
+    def _reader(self) -> Reader:
+        return Reader(self.live, self.demos, self.serve_steps, self.capacity, self.hindsight, self.rng)
 
-    def _draw(self, batch_size: int) -> Draw:
-        """`batch_size` must have passed `_ready_for`."""
-        if self.demos is not None and self.demos.store.on_host and self.storage == "device":
-            self._settle()  # No run has come to choose their device.
-        demos = self._count_demos(batch_size)
-        rows = []
-        masses = []
-        for part, wanted in ((self.demos, demos), (self.live, batch_size - demos)):
-            if part is not None and wanted:
-                found, own_masses = self._choose(part, wanted)
-                rows.append((part, nest.as_tensor(found)))
-                if own_masses is not None and part.tree and self.demo_share is not None:
-                    # Weights correct the priorities within each part. A fixed share is meant, and is not undone.
-                    own_masses = own_masses * (len(part.store) / part.tree.total)
-                masses.append(own_masses)
-        signed = [~index if part is self.demos else index for part, index in rows]
-        if len(rows) == 1:
-            return Draw(rows, signed[0], masses[0])
-        return Draw(rows, torch.cat(signed), self.sampler and torch.cat([nest.as_tensor(each) for each in masses]))
-
-    def _count_demos(self, batch_size: int) -> int:
-        if self.demos is None:
-            return 0
-        if self.live is None or self.live.empty:
-            return batch_size
-        if self.demo_share is not None:
-            return round(self.demo_share * batch_size)
-        if not self.replace:
-            return int(self.rng.hypergeometric(len(self.demos.store), len(self.live.store), batch_size))
-        demos = self.demos.mass
-        return int(self.rng.binomial(batch_size, demos / (demos + self.live.mass)))
-
-    def _choose(self, part: Part, rows: int) -> tuple[Rows, Rows | None]:
-        """The indices of `rows` items of `part`, and their masses if priorities are used."""
-        index = part.store.index
-        if part.tree is not None:
-            slots, masses = part.tree.find(self.rng.random(rows))
-            return index.index_of(slots), masses if self.sampler else None
-        if self.replace:
-            fractions = self.rng.random(rows)
-        else:
-            fractions = (self.rng.choice(len(index), rows, replace=False) + 0.5) / len(index)
-        return index.draw(fractions), None
-
-    def _read(self, draw: Draw, read: Callable[[Part, Tensor], Steps]) -> Steps:
-        """`read` of each part's rows, side by side, in one layout whichever were drawn."""
-        parts = [read(part, index) for part, index in draw.rows]
-        if self.live is not None and draw.rows[0][0] is self.demos:
-            parts[0] = like_live(parts[0], self.live)
-        steps = parts[0] if len(parts) == 1 else join(*parts)
-        steps.replayed = True
-        if self.demos is not None:
-            steps.extras["demo"] = steps.valid & (draw.index < 0)
-        return steps
-
-    def _weights(self, draw: Draw) -> Tensor:
-        if self.sampler is not None and draw.masses is not None:
-            return self.sampler.weights(draw.masses)
-        return torch.ones_like(draw.index, dtype=torch.float32)
-
-    def _reduce(self, index: Tensor, errors: Tensor) -> Tensor:
-        return errors
+    def _batch(self, reader: Reader, choice: Choice, draw: Draw, agent: object) -> Transitions | Sequences:
+        form = self._form_of(draw)
+        if form is None:
+            return reader.transitions(choice, draw.estimator, agent)
+        return reader.sequences(choice, form, draw.estimator, agent)
 
     # Saving
 
@@ -377,6 +430,9 @@ class Replay(Buffer):
             "demo": (self.demo_share, self.demo_bonus),
             "live": self.live and self.live.state_dict(),
             "demos": self.demos and self.demos.state_dict(),
+            "shuffles": self._shuffles,
+            "rewritten": sorted(self.rewritten),
+            "samplers": {name: sampler.state_dict() for name, sampler in self._needs.stateful.items()},
         }
 
     def _load(self, state: State) -> None:
@@ -400,20 +456,25 @@ class Replay(Buffer):
             expect(not self.demos.empty, "demonstrations")
         if self.store is not None:
             expect(self.store.index.keep == (self.capacity - demos) // self.store.lanes, "size")
+        self._shuffles = bool(state.get("shuffles", False))
+        self.rewritten = frozenset(state.get("rewritten", ()))
+        self._track()
         self._settle()
+        saved = state.get("samplers", {})
+        for name, sampler in self._needs.stateful.items():
+            if name in saved:
+                sampler.load_state_dict(saved[name])
+        restored = [sampler for name, sampler in self._needs.stateful.items() if name in saved]
+        unaware = [each for each in self._needs.listeners if all(each is not other for other in restored)]
+        if given is None:
+            self._announce(self.demos, unaware)
+        self._announce(self.live, unaware)
 
     def _load_part(self, saved: State | None) -> Part | None:
         if saved is None:
             return None
         expect((saved["tree"] is not None) == self._has_tree, "priorities")
         return Part.restored(self._load_store(saved["store"]), self._items, saved)
-
-
-def _as_tensor(values: Nest, dtypes: tuple[torch.dtype, ...], store: Store) -> Tensor:
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-    if tensor.requires_grad or not (store.on_host and tensor.is_cpu):
-        tensor = nest.to_device(tensor.detach(), store.device)
-    return (tensor if tensor.dtype in dtypes else tensor.to(dtypes[0])).contiguous()
 
 
 def _refuse_skipped(skipped: int) -> None:

@@ -3,34 +3,49 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from rl_data import batch as batches
 from rl_data import nest
-from rl_data.batch import Batch
+from rl_data.averages import Averages
+from rl_data.batch import Batch, Sequences, Transitions
 from rl_data.buffers.base import Buffer
+from rl_data.buffers.draw import Draw, Stateful
+from rl_data.buffers.estimators import fusable
 from rl_data.buffers.on_policy import OnPolicy, batches_per_pass
+from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.replay import Replay
+from rl_data.buffers.samplers import Sampler
 from rl_data.loop import pairing
 from rl_data.loop.observations import UnseenObservations
 from rl_data.loop.ranks import Ranks
+from rl_data.nest import Nest
 from rl_data.protocols import Actor, Experience, Outputs, Progress, State
 from rl_data.returns import Estimator, MonteCarlo, NStep
-from rl_data.settings import SettingError, count
+from rl_data.settings import RunError, SettingError, count, suggestion
 from rl_data.transfer import Deferred, settle
 
 MAX_COUNT = 2**31 - 1  # Of anything in one round: steps, rows of a batch, batches or passes.
-_MOST_WAITING_PRIORITIES = 32  # Batches. Bounds how stale the draws of a long round get.
+_MOST_WAITING = 32  # Batches' feedback. Bounds how stale the draws of a long round get.
+_MEASURE_EVERY = 16  # Draws between two looks at the age of what is served.
+_LONE = "batch"  # The name of a draw that was given none.
 HeldBuffer = TypeVar("HeldBuffer", bound=Buffer)
+Draws = Draw | Mapping[str, Draw]
+Served = Batch | dict[str, Batch | None]
 
 
-@runtime_checkable
-class _Stateful(Protocol):
-    def state_dict(self) -> State: ...
-    def load_state_dict(self, state: State, /) -> None: ...
+class _Feedback(NamedTuple):
+    """What `training_step` returned under `key` for the draw `name`."""
+
+    key: str
+    name: str
+    steps: Nest
+    mask: Nest
+    values: Nest
 
 
 class BufferFeed(ABC, Generic[HeldBuffer]):
@@ -39,14 +54,19 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
     batches_per_round: int
     warms_up: bool
 
-    def __init__(self, buffer: HeldBuffer, estimator: Estimator, ranks: Ranks, batch_size: int) -> None:
+    def __init__(self, buffer: HeldBuffer, estimator: Estimator | None, ranks: Ranks, batch_size: int) -> None:
         self.buffer = buffer
         self.estimator = estimator
         self.ranks = ranks
         self.batch_size = count("batch_size", batch_size, 1, MAX_COUNT)
-        self.queue: deque[Batch] = deque()  # Drawn, and not yet learned from. The first may be with the agent now.
+        self.queue: deque[Served] = deque()  # Drawn, and not yet learned from. The first may be with the agent now.
         self.unseen = UnseenObservations()
         self.begun = False
+
+    @property
+    def estimators(self) -> dict[str, Estimator]:
+        """Each draw's, by its name."""
+        return {} if self.estimator is None else {_LONE: self.estimator}
 
     def add(self, experience: Experience) -> None:
         """Store one vector step."""
@@ -54,7 +74,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         self.buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras)
         self.unseen.add(obs, None if lanes is None else lanes >= 0)
 
-    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Batch:
+    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Served:
         """The first of the round's `left` batches. It stays the next one until it gets its `feedback`."""
         if not self.queue:
             self.queue.extend(self._draw(actor, left, progress))
@@ -87,10 +107,12 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
 
     def state_dict(self, with_buffer: bool) -> State:
         """Tensors and plain values."""
+        states = {name: each.state_dict() for name, each in self.estimators.items() if isinstance(each, Stateful)}
         return {
-            "estimator": nest.pack(self.estimator.state_dict()) if isinstance(self.estimator, _Stateful) else None,
+            "estimator": nest.pack(states.pop(_LONE, None)),
+            "estimators": nest.pack(states),
             "buffer": self.buffer.state_dict() if with_buffer else None,
-            "queue": nest.pack([batches.to_plain(batch) for batch in self.queue if with_buffer]),
+            "queue": nest.pack([_to_plain(served) for served in self.queue if with_buffer]),
             "unseen_obs": nest.pack(self.unseen.state_dict()),
             "begun": self.begun,
         }
@@ -99,30 +121,57 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         """The inverse of `state_dict`."""
         if state["buffer"] is not None:
             self.buffer.load_state_dict(state["buffer"])
-        if state["estimator"] is not None and isinstance(self.estimator, _Stateful):
-            self.estimator.load_state_dict(nest.unpack(state["estimator"]))
-        self.queue = deque(map(batches.from_plain, nest.unpack(state["queue"])))
+        states = {_LONE: state["estimator"], **state.get("estimators", {})}
+        for name, estimator in self.estimators.items():
+            if states.get(name) is not None and isinstance(estimator, Stateful):
+                estimator.load_state_dict(nest.unpack(states[name]))
+        self.queue = deque(map(_from_plain, nest.unpack(state["queue"])))
         self.unseen.load_state_dict(nest.unpack(state["unseen_obs"]))
         self.begun = state["begun"]
 
     @abstractmethod
-    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Batch]:
+    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:
         """At least one of the round's `left` batches."""
 
 
 class ReplayFeed(BufferFeed[Replay]):
-    """Serves `updates` batches a round, drawn from everything held."""
+    """Serves `updates` batches a round, drawn from everything held: by `estimator` and `batch_size`, or by `draws`."""
 
     warms_up = True
 
     def __init__(
-        self, buffer: Replay, estimator: Estimator, ranks: Ranks, batch_size: int, num_envs: int, updates: int
+        self,
+        buffer: Replay,
+        estimator: Estimator | None,
+        ranks: Ranks,
+        batch_size: int,
+        num_envs: int,
+        updates: int,
+        draws: Draws | None,
+        averages: Averages,
     ) -> None:
         super().__init__(buffer, estimator, ranks, batch_size)
         self.batches_per_round = count("updates", updates, 1, MAX_COUNT)
-        self.priorities: list[tuple[Tensor, Tensor]] = []  # Each batch's index, and its errors on a device.
-        if not buffer.replace and self.batch_size > buffer.capacity // num_envs * num_envs:
-            raise SettingError(f"batch_size={batch_size} without replacement needs a larger buffer.capacity")
+        self.averages = averages
+        self.named = isinstance(draws, Mapping)  # Whether a batch is a dict.
+        self.draws = dict(draws) if isinstance(draws, Mapping) else {} if draws is None else {_LONE: draws}
+        self.waiting: list[_Feedback] = []  # Its values are on a device, and its steps on the host.
+        self.drawn_under: Sequence[object] | None = None  # Of the queue. None: not known.
+        if draws is not None:
+            buffer.set_draws(self.draws)
+        keep = buffer.capacity // num_envs
+        for name, draw in self.draws.items():
+            if draw.cross_episodes and keep < (draw.length or 0):
+                raise SettingError(f"draws.{name}.length needs a buffer.capacity of that many for each environment")
+        sizes = [draw.size for draw in self.draws.values() if draw.sampler is None] if self.draws else [self.batch_size]
+        if not buffer.replace and max(sizes, default=0) > keep * num_envs:
+            raise SettingError(f"batch_size={max(sizes)} without replacement needs a larger buffer.capacity")
+
+    @property
+    def estimators(self) -> dict[str, Estimator]:
+        """Each draw's, by its name."""
+        given = {name: draw.estimator for name, draw in self.draws.items() if draw.estimator is not None}
+        return super().estimators | given
 
     def before_collecting(self, actor: Actor) -> None:
         """Replay keeps everything from round to round."""
@@ -141,63 +190,161 @@ class ReplayFeed(BufferFeed[Replay]):
         self.unseen.show()
 
     def ready(self) -> bool:
-        """Whether every rank can draw a batch. If not, batches from before a loss of steps are dropped too."""
-        ready = self.ranks.all(self.buffer.can_serve(self.batch_size))
+        """Whether every rank can serve every draw. If not, batches from before a loss of steps are dropped too."""
+        ready = self.ranks.all(all(map(self.buffer.can_serve, self.draws.values() or [self.batch_size])))
         if not ready:
             self.queue.clear()
         return ready
 
+    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Served:
+        """As `BufferFeed.next_batch`. Batches that were drawn ahead go once what they were read from has changed."""
+        conditions = [bool(self.buffer.rewritten)]
+        if self.drawn_under not in (None, conditions):
+            self.queue.clear()
+        self.drawn_under = conditions
+        return super().next_batch(actor, left, progress)
+
     def feedback(self, outputs: Outputs) -> None:
-        """Set the batch's priorities. Those that would have to leave a device wait for the round's end."""
-        batch = self.queue.popleft()
-        errors = outputs.get("priority")
-        if self.buffer.sampler is None or errors is None:
-            return
-        assert isinstance(batch, (batches.Transitions, batches.Sequences))
-        if isinstance(errors, Tensor) and not errors.is_cpu and batch.index.is_cpu:
-            self.priorities.append((batch.index, errors.detach().clone()))
-            if len(self.priorities) == _MOST_WAITING_PRIORITIES:
-                settle(self._waiting_priorities())
-        else:
-            self.buffer.update_priorities(batch.index, errors)
+        """Set priorities, and write back. What would have to leave a device waits for the round's end."""
+        served = self.queue.popleft()
+        for key in ("priority", "write"):
+            if outputs.get(key) is not None:
+                for name, batch, values in self._by_draw(key, served, outputs[key]):
+                    self._take(key, name, batch, values)
 
     def deferred(self, round_over: bool) -> list[Deferred]:
-        """The buffer's checks and, with `round_over`, the priorities that wait."""
-        return super().deferred(round_over) + (self._waiting_priorities() if round_over else [])
+        """The buffer's checks and, with `round_over`, the feedback that waits."""
+        return super().deferred(round_over) + (self._waiting_feedback() if round_over else [])
 
     def state_dict(self, with_buffer: bool) -> State:
         """Tensors and plain values."""
-        return {**super().state_dict(with_buffer), "priorities": list(self.priorities) if with_buffer else []}
+        waiting = nest.pack([tuple(each) for each in self.waiting if with_buffer])
+        return {**super().state_dict(with_buffer), "priorities": waiting, "drawn_under": self.drawn_under}
 
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
         super().load_state_dict(state)
-        self.priorities = list(state["priorities"])
+        self.waiting = [_Feedback(*each) for each in nest.unpack(state["priorities"])]
+        self.drawn_under = state.get("drawn_under")
+
+    def settings(self) -> dict[str, object]:
+        """What must match for a saved run to go on."""
+        return {**super().settings(), "the names of the draws": sorted(self.draws) if self.named else None}
 
     def refusal(self, actor: Actor, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. Replay takes steps of any age."""
         # Replay keeps a recurrent state only where a sequence begins, so a step's value takes an unroll.
         unrolls = actor.initial_state(1) is not None
-        needs = ["evaluate" if unrolls and method == "value" else method for method in self.estimator.needs]
-        return pairing.missing_method(actor, needs, self.estimator, self.buffer)
+        for estimator in self.estimators.values():
+            needs = ["evaluate" if unrolls and method == "value" else method for method in estimator.needs]
+            if missing := pairing.missing_method(actor, needs, estimator, self.buffer):
+                return missing
+        return None
 
-    def _waiting_priorities(self) -> list[Deferred]:
-        waiting = self.priorities
-        self.priorities = []
-        return [Deferred(errors, partial(self.buffer.update_priorities, index)) for index, errors in waiting]
+    def _by_draw(self, key: str, served: Served, given: object) -> list[tuple[str, Batch, Nest]]:
+        """What `training_step` returned under `key`, with the name and the batch of the draw that it is for."""
+        if not isinstance(served, dict):
+            return [(_LONE, served, given)]
+        if not isinstance(given, Mapping):
+            raise RunError(f"training_step must return {key!r} as a dict by draw, such as {{{min(served)!r}: ...}}")
+        found = []
+        for name, values in given.items():
+            if name not in served:
+                raise RunError(f"training_step returned {key!r} for {name!r}, no draw.{suggestion(str(name), served)}")
+            if values is not None:
+                if (batch := served[name]) is None:
+                    raise RunError(f"training_step returned {key!r} for {name!r}, which was not due at this update")
+                found.append((name, batch, values))
+        return found
 
-    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Batch]:
-        if self.buffer.sampler is not None:
-            self.buffer.sampler.progress = progress.progress
-        only_sums = isinstance(self.estimator, NStep) and self.estimator.fusable
-        with contextlib.nullcontext() if only_sums else actor.inference():
-            return list(self.buffer.sample_many(left, self.batch_size, self.estimator, actor.module))
+    def _take(self, key: str, name: str, batch: Batch, values: Nest) -> None:
+        assert isinstance(batch, (Transitions, Sequences))
+        if key == "write":
+            mask = batch.mask if isinstance(batch, Sequences) else None
+            feedback = _Feedback(key, name, batch.step_index, mask, values)
+        elif self._sampler(name) is not None:
+            feedback = _Feedback(key, name, batch.index, None, values)
+        else:
+            return
+        store = self.buffer.store or (self.buffer.demos and self.buffer.demos.store)
+        leaves = [leaf for leaf in nest.leaves(values) if isinstance(leaf, Tensor)]
+        if store is not None and store.device.type == "cpu" and not all(leaf.is_cpu for leaf in leaves):
+            self.waiting.append(feedback._replace(values=nest.apply(_detached, values)))
+            if len(self.waiting) == _MOST_WAITING:
+                settle(self._waiting_feedback())
+        else:
+            self._apply(feedback)
+
+    def _apply(self, feedback: "_Feedback") -> None:
+        key, name, index, mask, values = feedback
+        if key == "write":
+            self.buffer.write(index, values, mask)
+        elif self.draws:
+            self.buffer.update_priorities(index, values, self.draws[name])
+        else:
+            self.buffer.update_priorities(index, values)
+
+    def _waiting_feedback(self) -> list[Deferred]:
+        waiting = self.waiting
+        self.waiting = []
+        return [Deferred(each[2:], partial(self._arrived, each)) for each in waiting]
+
+    def _arrived(self, feedback: "_Feedback", arrays: Nest) -> None:
+        self._apply(_Feedback(*feedback[:2], *arrays))
+
+    def _sampler(self, name: str) -> Sampler | None:
+        return (self.draws[name].sampler if self.draws else None) or self.buffer.sampler
+
+    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:
+        if self.draws:
+            served = {name: self._draw_named(name, actor, progress) for name in self.draws}
+            return [served if self.named else served[_LONE]]  # type: ignore[list-item]
+        assert self.estimator is not None
+        with self._drawing(_LONE, self.estimator, actor, progress):
+            ahead = 1 if self.buffer.rewritten else left
+            drawn: list[Served] = list(self.buffer.sample_many(ahead, self.batch_size, self.estimator, actor.module))
+        if -progress.updates_done % _MEASURE_EVERY < len(drawn):
+            self._measure("", self.batch_size * self.buffer.shape[1], progress)
+        return drawn
+
+    def _draw_named(self, name: str, actor: Actor, progress: Progress) -> Batch | None:
+        draw = self.draws[name]
+        if progress.updates_done % draw.every:
+            return None
+        with self._drawing(name, draw.estimator, actor, progress):
+            batch = self.buffer.draw(draw, actor.module)
+        if progress.updates_done % (draw.every * _MEASURE_EVERY) == 0:
+            steps = draw.size * (draw.repeat or 1) * (draw.length or self.buffer.shape[1])
+            self._measure(f"{name}/" if self.named else "", steps / draw.every, progress)
+        return batch
+
+    def _drawing(
+        self, name: str, estimator: Estimator | None, actor: Actor, progress: Progress
+    ) -> contextlib.AbstractContextManager[None]:
+        """Around a draw, whose sampler and estimator are brought up to date first."""
+        if isinstance(sampler := self._sampler(name), Prioritized):
+            sampler.progress = progress.progress
+        return contextlib.nullcontext() if estimator is None or fusable(estimator) else actor.inference()
+
+    def _measure(self, prefix: str, steps_per_update: float, progress: Progress) -> None:
+        """Log the age of the steps just drawn, and how many have been served for each one collected."""
+        drawn = self.buffer.last_drawn
+        if not progress.env_steps or drawn is None:
+            return
+        total, rows = self.buffer.age(nest.cheapest(drawn) if isinstance(drawn, Tensor) else drawn)
+        if isinstance(total, Tensor):  # Its count cannot be looked at, so a batch with no live step counts as one.
+            self.averages.add(f"replay/{prefix}age", total * self.ranks.count / rows.clamp(min=1))
+        elif rows:
+            self.averages.add(f"replay/{prefix}age", float(total * self.ranks.count / rows))
+        served = (progress.updates_done + 1) * steps_per_update * self.ranks.count
+        self.averages.add(f"replay/{prefix}ratio", served / progress.env_steps)
 
 
 class OnPolicyFeed(BufferFeed[OnPolicy]):
     """Serves each round's steps once a pass, and then drops them."""
 
     warms_up = False
+    estimator: Estimator
 
     def __init__(
         self,
@@ -248,14 +395,14 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         """What must match for a saved run to go on."""
         return {**super().settings(), "batches a round (passes, batch_size, collect_steps)": self.batches_per_round}
 
-    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Batch]:
+    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:
         with actor.inference() if self.buffer.recompute else contextlib.nullcontext():
             return [self.buffer.next_batch(self.batches_per_pass, self.estimator, actor.module)]
 
 
 def make_feed(
     buffer: Buffer,
-    estimator: Estimator,
+    estimator: Estimator | None,
     ranks: Ranks,
     *,
     batch_size: int,
@@ -263,9 +410,21 @@ def make_feed(
     collect_steps: int,
     updates: int | None,
     passes: int | None,
+    draws: Draws | None = None,
+    averages: Averages | None = None,
 ) -> ReplayFeed | OnPolicyFeed:
-    """The feed that suits `buffer`."""
+    """The feed that suits `buffer`. It serves by `estimator` and `batch_size`, or `draws`, and logs to `averages`."""
+    if draws is None:
+        pairing.check_estimator(buffer, estimator)
+    elif estimator is not None:
+        raise SettingError("estimator and draws exclude each other: give each Draw its estimator")
+    elif not (isinstance(draws, (Draw, Mapping)) and draws):
+        raise SettingError(f"draws must be a Draw, or map names to one or more; got {draws!r}")
+    elif isinstance(draws, Draw) and draws.every > 1:
+        raise SettingError("every needs several draws, by name: an update with no batch has nothing to learn from")
     if isinstance(buffer, OnPolicy):
+        if estimator is None:
+            raise SettingError("draws need a replay buffer: buffer=nstep or buffer=sequence")
         if updates is not None:
             raise SettingError(f"updates does not apply to buffer={buffer.kind}: set passes")
         passes = 1 if passes is None else passes
@@ -274,4 +433,22 @@ def make_feed(
         raise SettingError(f"buffer must be one of rl_data's four buffers, or a subclass; got {buffer!r}")
     if passes is not None:
         raise SettingError(f"passes does not apply to buffer={buffer.kind}: set updates")
-    return ReplayFeed(buffer, estimator, ranks, batch_size, num_envs, 1 if updates is None else updates)
+    updates = 1 if updates is None else updates
+    return ReplayFeed(buffer, estimator, ranks, batch_size, num_envs, updates, draws, averages or Averages())
+
+
+def _detached(leaf: Nest) -> Nest:
+    return nest.copy(leaf.detach() if isinstance(leaf, Tensor) else leaf)
+
+
+def _to_plain(served: Served) -> State:
+    if isinstance(served, dict):
+        return {"draws": {name: batch and batches.to_plain(batch) for name, batch in served.items()}}
+    return batches.to_plain(served)
+
+
+def _from_plain(plain: State) -> Served:
+    if "draws" in plain:
+        return {name: batch and batches.from_plain(batch) for name, batch in plain["draws"].items()}
+    batch: Batch = batches.from_plain(plain)
+    return batch

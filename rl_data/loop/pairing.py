@@ -1,9 +1,10 @@
 """Refuses a buffer, estimator and agent that do not belong together, before the first step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Protocol, runtime_checkable
 
 from rl_data.buffers.base import Buffer
+from rl_data.buffers.draw import Draw
 from rl_data.buffers.sequence import SequenceBuffer
 from rl_data.protocols import Actor
 from rl_data.returns import Estimator
@@ -49,22 +50,30 @@ def check_kind(buffer: Buffer, agent_class: type) -> None:
         refuse(_wrong_buffer(agent_class, kinds, buffer))
 
 
-def agent_refusal(actor: Actor, buffer: Buffer) -> str | None:
-    """Why the agent cannot act, or cannot learn from the buffer's batches, if so."""
+def agent_refusal(
+    actor: Actor, buffer: Buffer, acts: bool = True, draws: Draw | Mapping[str, Draw] | None = None
+) -> str | None:
+    """Why the agent cannot act, if it `acts`, or cannot learn from the batches of the buffer or of `draws`, if so."""
     name = type(actor.module).__name__
-    if not actor.has("act"):
+    if acts and not actor.has("act"):
         return f"{name} has no act(obs, state, explore), which the collector needs"
+    if isinstance(draws, Mapping):
+        ours = type(actor.module).__module__.startswith("rl_data.")
+        return f"{name} learns from one batch, not from a dict of draws: they are for your own agent" if ours else None
+    length = None if draws is None else draws.length
+    sequential = buffer.sequential or length is not None
     recurrent = actor.initial_state(1) is not None
-    if recurrent and not buffer.sequential:
+    if recurrent and not sequential:
         return f"{name} is recurrent, so it needs buffer=sequence, or an on-policy buffer with buffer.length"
     kinds = _learns_from(actor.module)
     if not kinds:
         return None
-    if buffer.sequential and not recurrent:
+    if sequential and not recurrent:
         return f"{name} is feed-forward, but the buffer serves sequences: use agent=r2d2, or ppo with agent.memory"
-    if buffer.kind not in kinds:
+    if (buffer.kind if length is None else "sequence") not in kinds:
         return _wrong_buffer(type(actor.module), kinds, buffer)
-    if isinstance(buffer, SequenceBuffer) and buffer.cross_episodes:
+    own_crosses = isinstance(buffer, SequenceBuffer) and buffer.cross_episodes
+    if draws.cross_episodes if draws and length else own_crosses:
         return f"{name} cannot unroll across episodes: buffer.cross_episodes is for your own world model"
     return None
 

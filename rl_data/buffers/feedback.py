@@ -1,0 +1,171 @@
+"""What comes back to a replay buffer by a step's index: priorities, and new values for what is stored."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.buffers.choice import Chooser
+from rl_data.buffers.part import Part
+from rl_data.buffers.prioritized import ETA, Prioritized
+from rl_data.buffers.reading import Form
+from rl_data.buffers.samplers import HearsOfErrors
+from rl_data.devices import widest_float
+from rl_data.nest import Nest, Rows
+from rl_data.settings import suggestion
+from rl_data.storage.index import Index
+from rl_data.storage.kernels import COUNT
+from rl_data.storage.store import Store
+
+
+def set_priorities(
+    chooser: Chooser, index: Nest, errors: Nest, form: Form | None, repeated: bool, bonus: float
+) -> Tensor | None:
+    """Hand `errors` to the sampler that drew `index`. On a device, gives how many were not finite, and so skipped."""
+    live, demos, _, name, sampler, *_ = chooser
+    part = live or demos
+    if part is None or sampler is None or not isinstance(sampler, (Prioritized, HearsOfErrors)):
+        return None
+    store = part.store
+    chosen: Rows = _as_tensor(index, (torch.int64,), store)
+    values: Rows = _as_tensor(errors, (widest_float(store.device), torch.float32), store)
+    if repeated and values.ndim > 1 and (len(values), values.shape[-1]) == chosen.shape:
+        chosen = chosen.flatten()
+        values = values.movedim(0, -2).flatten(-2)
+    if form is not None and values.ndim == 2 and values.shape[1:] == chosen.shape:
+        values = _of_sequences(chooser, chosen, values, form)
+    if chosen.ndim != 1 or values.shape != chosen.shape:
+        raise ValueError(f"priorities have shape {list(values.shape)}, but index has {list(chosen.shape)}")
+    skipped = None
+    if store.on_host:
+        chosen = chosen.numpy()
+        values = values.numpy()
+        if np.count_nonzero(finite := np.isfinite(values)) < len(finite):
+            raise ValueError(f"priorities must be finite; row {finite.argmin()} is {values[finite.argmin()]}")
+    else:
+        skipped = (~values.isfinite()).sum()
+    if not isinstance(sampler, Prioritized):
+        sampler.update(nest.as_tensor(chosen), nest.as_tensor(values))
+    elif name is not None:
+        if live is not None:
+            live.tree_named(name).update(live.store.index.slots_of(chosen), values, sampler.eps, sampler.alpha)
+        if demos is not None:
+            slots = demos.store.index.slots_of(~chosen)
+            demos.tree_named(name).update(slots, values, sampler.eps + bonus, sampler.alpha)
+    return skipped
+
+
+def write_back(
+    parts: Mapping[str, Part], step_index: Nest, values: Mapping[str, Nest], mask: Nest
+) -> dict[str, int | Tensor]:
+    """As `Replay.write`. Gives the number of steps written in each of the `parts` that has one of the `values`."""
+    if not isinstance(values, Mapping):
+        raise ValueError(f"what is written must be a dict by name; got {type(values).__name__}")
+    stored = {name: _writable(part) for name, part in parts.items()}
+    known = sorted(set().union(*stored.values()))
+    for name in values.keys() - set(known):
+        raise ValueError(
+            f"{name!r} cannot be written, since the steps were not added with it.{suggestion(str(name), known)} They "
+            f"have: {', '.join(known) or 'no extras'}. Return a first value from act"
+        )
+    if not values:
+        return {}
+    index = _tensor(step_index)
+    wanted = torch.ones_like(index, dtype=torch.bool) if mask is None else _tensor(mask)
+    if index.is_floating_point() or wanted.dtype != torch.bool or wanted.shape != index.shape:
+        raise ValueError(f"step_index must be whole numbers, and mask bool of the same shape, {list(index.shape)}")
+    rows = {name: nest.apply(partial(_flat, name, index.shape), value) for name, value in values.items()}
+    writes = []
+    for name, part in parts.items():
+        if own := {key: rows[key] for key in rows if key in stored[name]}:
+            store = part.store
+            steps, taken = (nest.to_device(each.flatten(), store.device) for each in (index.long(), wanted))
+            slots = torch.where(taken, store.index.slots_of(~steps if name == "demos" else steps), -1)
+            state = own.pop("state") if part.states is not None and "state" in own else None
+            for field, leaf in store.schema.columns.paired(own):  # So that no part is written if another refuses.
+                field.as_tensor(leaf, len(slots), store.faults)
+            writes.append((name, part, slots, state, own))
+    for _, part, slots, state, extras in writes:
+        if part.states is not None and state is not None:
+            part.states.overwrite(slots, state, part.store.faults)
+        part.store.overwrite(slots, extras)
+    return {name: _distinct(slots) for name, _, slots, _, _ in writes}
+
+
+def held_index(index: Nest, live: Part | None, demos: Part | None) -> Tensor:
+    """int64 `[B]`: `index` beside the steps, or a `ValueError` if one of them is not held."""
+    given = nest.to_numpy(index)
+    if given.ndim != 1 or not len(given) or given.dtype.kind not in "iu":
+        raise ValueError(f"index must be whole numbers of shape [B]; got {given.dtype} of shape {list(given.shape)}")
+    given = given.astype(np.int64)
+    held = np.zeros(len(given), bool)
+    for part, own in ((live, given), (demos, ~given)):
+        if part is not None:
+            held |= part.store.index.host_slots(own) >= 0
+    some = live or demos
+    if some is None or not held.all():
+        raise ValueError(f"step {given[held.argmin()]} is not held: it has been overwritten, or was never added")
+    return nest.to_device(given, some.store.device)
+
+
+def all_held(index: Index) -> np.ndarray:
+    """int64 `[N]`: every step that is held, oldest first."""
+    steps = index.host_index(np.arange(index.slots))
+    return np.sort(steps[index.host_slots(steps) >= 0])
+
+
+def age(index: Index, steps: Rows) -> tuple[Rows, Rows]:
+    """As `Replay.age`. Each lane is taken to have added as many steps since as the step's own."""
+    counts: Rows = index.cursor[COUNT]
+    if isinstance(steps, Tensor):
+        counts = nest.to_device(counts.copy(), steps.device)
+    is_live = steps >= 0
+    since = counts[steps % index.lanes] - 1 - steps // index.lanes
+    return (since * is_live).sum() * index.lanes, is_live.sum()
+
+
+def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, form: Form) -> Tensor:
+    """`[B]` from errors that are `[T, B]`, like the batch, or `[length, B]`, the learning part alone."""
+    if len(errors) != form.length:
+        errors = errors[form.burn_in : form.burn_in + form.length]
+    if len(errors) != form.length:
+        raise ValueError(f"priorities must have the batch's rows, or the {form.length} of its learning part")
+    mask = torch.zeros_like(errors, dtype=torch.bool)
+    for part, own in ((chooser.live, index), (chooser.demos, ~index)):
+        if part:
+            valid = form._replace(burn_in=0).window(part.store.index, own).valid[: form.length]
+            mask |= valid & (part.store.index.slots_of(own) >= 0)
+    errors = torch.where(mask, errors.abs(), 0.0)
+    eta = chooser.sampler.eta if isinstance(chooser.sampler, Prioritized) else ETA
+    return eta * errors.amax(0) + (1 - eta) * errors.sum(0) / mask.sum(0).clamp(min=1)
+
+
+def _writable(part: Part) -> set[str]:
+    return (part.store.schema.columns.template.keys() - {"action"}) | ({"state"} if part.states else set())
+
+
+def _flat(name: str, shape: torch.Size, leaf: Nest) -> Tensor:
+    tensor = _tensor(leaf).detach()
+    if tensor.shape[: len(shape)] != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, which must begin like step_index: {list(shape)}")
+    return tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
+
+
+def _distinct(slots: Tensor) -> int | Tensor:
+    """How many different slots there are, beside -1."""
+    found = (slots.sort().values.diff(prepend=slots.new_full((1,), -1)) > 0).sum()
+    return int(found) if found.is_cpu else found
+
+
+def _tensor(values: Nest) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+
+
+def _as_tensor(values: Nest, dtypes: tuple[torch.dtype, ...], store: Store) -> Tensor:
+    tensor = _tensor(values)
+    if tensor.requires_grad or not (store.on_host and tensor.is_cpu):
+        tensor = nest.to_device(tensor.detach(), store.device)
+    return (tensor if tensor.dtype in dtypes else tensor.to(dtypes[0])).contiguous()

@@ -1,0 +1,168 @@
+"""What a sampler is, what it chooses from, and the sampler of recent steps."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol, Self, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.buffers.part import Items
+from rl_data.nest import Rows
+from rl_data.settings import SettingError, count
+from rl_data.storage import kernels
+from rl_data.storage.index import Index
+from rl_data.storage.kernels import COUNT, OLDEST
+from rl_data.storage.tree import Masses
+
+
+@dataclass(slots=True)
+class Held:
+    """The steps that a draw can serve, or start a sequence at: live ones, or else demonstrations.
+
+    They are known by their `batch.index`, which comes as an array, or as a tensor with `storage=device`.
+
+    Attributes:
+        demonstrations: whether these are the demonstrations, whose indices are negative.
+    """
+
+    demonstrations: bool
+    _index: Index
+    _items: Items
+    _tree: Masses | None
+    _newest: int | None = None  # in each lane
+
+    def __len__(self) -> int:
+        if self._on_grid:
+            return int(self._candidates()[1].sum())
+        return int((self._spans()[COUNT] - self._spans()[OLDEST]).sum())
+
+    def at(self, fractions: np.ndarray) -> Rows:
+        """int64 `[B]`: the step at each of `fractions`, `[B]` in [0, 1), of all. Uniform fractions draw uniformly."""
+        index = self._index
+        if self._newest is None and self._items == _SINGLE_STEPS:
+            return self._signed(index.draw(fractions))
+        if not self._on_grid:
+            return self._signed(self._placed(kernels.draw(fractions, self._spans())))
+        steps, drawable = self._candidates()
+        through = drawable.cumsum(0)
+        ranks = nest.to_device(fractions, index.device) * through[-1]
+        found = torch.searchsorted(through, torch.minimum(ranks.long(), through[-1] - 1), right=True)
+        return self._signed(self._placed(steps[found]))
+
+    def newest(self, steps: int) -> Self:
+        """Only those among the newest `steps`, which are shared evenly between the environments."""
+        items = self._items
+        fewest = items.burn_in + items.length + items.stride if self._on_grid else 1  # So that one of them is a start.
+        return replace(self, _newest=max(-(-steps // self._index.lanes), fewest))
+
+    def has(self, index: Rows) -> Rows:
+        """bool `[B]`: whether each of `index`, `[B]`, is among them."""
+        own = nest.to_device(torch.as_tensor(self._signed(index)), self._index.device)
+        ends, starts = nest.to_device(self._spans(), own.device)[:, own % self._index.lanes]
+        step = own // self._index.lanes
+        return self._placed((starts <= step) & (step < ends) & self._drawable(own))
+
+    def by_priority(self, fractions: np.ndarray) -> tuple[Rows, Rows]:
+        """Like `at`, by the priorities that the buffer keeps for a `Prioritized`. Also gives each step's, `[B]`."""
+        assert self._tree is not None
+        slots, masses = self._tree.find(fractions)
+        return self._signed(self._index.index_of(slots)), masses
+
+    @property
+    def _on_grid(self) -> bool:
+        """Whether only the tree knows where sequences start."""
+        items = self._items
+        return items.burn_in > 0 or items.stride > 1 or (items.length > 1 and not items.across)
+
+    def _spans(self) -> np.ndarray:
+        """`[2, lanes]`, as the first two rows of a cursor: where each lane's starts end, and where they begin."""
+        spans: np.ndarray = self._index.cursor[:2].copy()
+        if not self._on_grid:
+            spans[COUNT] = np.maximum(spans[COUNT] - (self._items.length - 1), spans[OLDEST])
+        if self._newest is not None:
+            spans[OLDEST] = np.maximum(spans[OLDEST], spans[COUNT] - self._newest)
+        return spans
+
+    def _candidates(self) -> tuple[Tensor, Tensor]:
+        """`[N]` each: every step of the spans, and whether a sequence starts there."""
+        spans = self._spans()
+        steps = spans[OLDEST] + np.arange((spans[COUNT] - spans[OLDEST]).max())[:, None]
+        index = (steps * self._index.lanes + self._index.all_lanes)[steps < spans[COUNT]]
+        candidates = nest.to_device(index, self._index.device)
+        return candidates, self._drawable(candidates)
+
+    def _drawable(self, index: Tensor) -> Tensor:
+        slots = self._index.slots_of(index)
+        held: Tensor = slots >= 0
+        return held if self._tree is None else held & (nest.as_tensor(self._tree.sums)[slots] > 0)
+
+    def _signed(self, index: Rows) -> Rows:
+        return ~index if self.demonstrations else index
+
+    def _placed(self, rows: Rows) -> Rows:
+        return nest.to_numpy(rows) if type(self._index) is Index else nest.to_device(rows, self._index.device)
+
+
+_SINGLE_STEPS = Items()
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    """Chooses the steps of a batch. Any object with `draw` is one. It may also have these methods:
+
+    - `added(index)`: hears of the steps that were stored, as an int64 array `[N]`.
+    - `update(index, errors)`: hears of the errors of those that it drew, as tensors `[B]`.
+    - `state_dict()` and `load_state_dict(state)`: checkpoints then hold its state.
+    """
+
+    def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
+        """The indices of `n` of the steps `held`, and their weights or None: arrays or tensors, `[n]`.
+
+        A batch that mixes demonstrations with live steps makes one call for each. Only `rng` is restored on a resume.
+        """
+        ...
+
+
+@runtime_checkable
+class HearsOfSteps(Protocol):
+    """A sampler that follows what is stored."""
+
+    def added(self, index: np.ndarray, /) -> None:
+        """The steps at `index`, `[N]`, have been stored."""
+        ...
+
+
+@runtime_checkable
+class HearsOfErrors(Protocol):
+    """A sampler that follows what is learned."""
+
+    def update(self, index: Tensor, errors: Tensor, /) -> None:
+        """The steps at `index` had these `errors`, both `[B]`."""
+        ...
+
+
+class Recent:
+    """Draws uniformly from the newest steps. Demonstrations have no age, so it draws from all of them.
+
+    Args:
+        window: how many steps, over all of a rank's environments.
+    """
+
+    def __init__(self, window: int) -> None:
+        self.window = count("window", window, maximum=2**62)
+
+    def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, None]:
+        """See `Sampler.draw`."""
+        return (held if held.demonstrations else held.newest(self.window)).at(rng.random(n)), None
+
+
+def checked_sampler(sampler: object) -> Sampler | None:
+    """`sampler`, if it is one, or None."""
+    if sampler is None or (isinstance(sampler, Sampler) and not isinstance(sampler, type)):
+        return sampler
+    raise SettingError(
+        f"sampler must be Prioritized(...), Recent(...), an object with draw(held, n, rng), or None for uniform draws; "
+        f"got {sampler!r}"
+    )
