@@ -18,7 +18,7 @@ from rl_data.agents.distributions import (
     masked,
     pick,
 )
-from rl_data.agents.networks import Encoder, Pair, QHead, Target
+from rl_data.agents.networks import Encoder, Keys, Pair, QHead, Target, observation_group
 from rl_data.batch import Steps, Transitions
 from rl_data.nest import Nest
 from rl_data.settings import count, within
@@ -31,6 +31,7 @@ class DQN(Agent):
 
     Args:
         hidden: the layers after the encoder.
+        actor_obs: the keys of a Dict observation that Q reads; None is all.
         double: the online network chooses a'. Otherwise the target network does.
         dueling: Q = V + A - mean(A).
         target_every: updates between moves of the target network.
@@ -47,6 +48,7 @@ class DQN(Agent):
         action_space: Space[Any],
         *,
         hidden: Sequence[int] = (128, 128),
+        actor_obs: Keys = None,
         double: bool = True,
         dueling: bool = False,
         target_every: int = 100,
@@ -78,7 +80,7 @@ class DQN(Agent):
         self.exploration = within("exploration", exploration)
         self.double_q = double
 
-        encoder = Encoder(observation_space)
+        encoder = Encoder(observation_space, observation_group("actor_obs", actor_obs, observation_space))
         self.online = nn.Sequential(encoder, QHead(encoder.size, hidden, self.actions, dueling))
         self.target = Target(self.online)
 
