@@ -10,11 +10,15 @@ if TYPE_CHECKING:
     from rl_data.batch import Steps as Steps
     from rl_data.batch import Transitions as Transitions
     from rl_data.buffers.base import Buffer as Buffer
+    from rl_data.buffers.draw import Draw as Draw
     from rl_data.buffers.hindsight import Hindsight as Hindsight
     from rl_data.buffers.nstep import NStepBuffer as NStepBuffer
     from rl_data.buffers.on_policy import EpisodeBuffer as EpisodeBuffer
     from rl_data.buffers.on_policy import RolloutBuffer as RolloutBuffer
     from rl_data.buffers.prioritized import Prioritized as Prioritized
+    from rl_data.buffers.samplers import Held as Held
+    from rl_data.buffers.samplers import Recent as Recent
+    from rl_data.buffers.samplers import Sampler as Sampler
     from rl_data.buffers.sequence import SequenceBuffer as SequenceBuffer
     from rl_data.cli.saved import load_agent as load_agent
     from rl_data.collect.envs.check import check_env as check_env
@@ -42,10 +46,12 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "batch": ["Samples", "Sequences", "Steps", "Transitions"],
     "buffers.base": ["Buffer"],
+    "buffers.draw": ["Draw"],
     "buffers.hindsight": ["Hindsight"],
     "buffers.nstep": ["NStepBuffer"],
     "buffers.on_policy": ["EpisodeBuffer", "RolloutBuffer"],
     "buffers.prioritized": ["Prioritized"],
+    "buffers.samplers": ["Held", "Recent", "Sampler"],
     "buffers.sequence": ["SequenceBuffer"],
     "cli.saved": ["load_agent"],
     "collect.envs.check": ["check_env"],
