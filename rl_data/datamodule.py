@@ -1,7 +1,7 @@
 """`RLDataModule`: arguments in, parts wired, Lightning's hooks passed on."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, cast, runtime_checkable
@@ -16,6 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from rl_data.averages import Averages
 from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.buffers.base import Buffer
+from rl_data.buffers.draw import Draw
 from rl_data.buffers.replay import Replay
 from rl_data.collect import envs, evaluation, seeds, spaces
 from rl_data.collect.background import BackgroundSource
@@ -83,6 +84,8 @@ class RLDataModule(L.LightningDataModule):
         env: a Gymnasium id, or a function that returns an `Env`, a `VectorEnv` or a batched simulator.
         buffer: holds the steps, and sets the kind of batch: `Transitions`, `Samples` or `Sequences`.
         estimator: turns steps into the batches' returns.
+        draws: for replay, in the place of `estimator` and `batch_size`: a `Draw`, or several by name. Each update then
+            gets a dict with those names.
         total_steps: environment steps in the run, over all environments and ranks.
         num_envs: for each rank. The default is 1, or the size of a ready vector environment.
         batch_size: rows or sequences in a batch, `B`, for each rank.
@@ -117,8 +120,9 @@ class RLDataModule(L.LightningDataModule):
         self,
         env: EnvSource,
         buffer: Buffer,
-        estimator: Estimator,
+        estimator: Estimator | None = None,
         *,
+        draws: Draw | Mapping[str, Draw] | None = None,
         total_steps: int,
         num_envs: int | None = None,
         batch_size: int = 64,
@@ -139,8 +143,10 @@ class RLDataModule(L.LightningDataModule):
     ) -> None:
         self._stage = contextlib.ExitStack()  # What lasts for one call of the Trainer.
         super().__init__()
-        pairing.check_estimator(buffer, estimator)
+        if draws is None:
+            pairing.check_estimator(buffer, estimator)
         self.buffer = buffer
+        self.draws = draws
         self.background = background
         self.save_buffer = save_buffer
         self.ranks = Ranks()
@@ -163,6 +169,7 @@ class RLDataModule(L.LightningDataModule):
         collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
         offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)
         warmup_steps = count("warmup_steps", warmup_steps, 0, MAX_STEPS)
+        averages = Averages()
         self._feed = make_feed(
             buffer,
             estimator,
@@ -172,6 +179,8 @@ class RLDataModule(L.LightningDataModule):
             collect_steps=collect_steps,
             updates=updates,
             passes=passes,
+            draws=draws,
+            averages=averages,
         )
         self.passes = 1 if passes is None else int(passes)
         self._schedule = Schedule(
@@ -185,8 +194,10 @@ class RLDataModule(L.LightningDataModule):
         )
         stopwatch = Stopwatch()
         source = (BackgroundSource if background else LocalSource)(self._task, stopwatch)
-        gamma = float(estimator.gamma) if isinstance(estimator, _Discounts) else 1.0
-        episodes = EpisodeStatistics(self.num_envs, gamma, Averages())
+        gamma = next(
+            (float(each.gamma) for each in self._feed.estimators.values() if isinstance(each, _Discounts)), 1.0
+        )
+        episodes = EpisodeStatistics(self.num_envs, gamma, averages)
         self.metrics = Metrics(self._schedule, self.ranks, episodes, stopwatch, self._figures, self._publish)
         self.rounds = Rounds(source, self._feed, self._schedule, self.metrics)
         self._run = Run(self.rounds, self.ranks, count("seed", seed, 0))
@@ -236,7 +247,8 @@ class RLDataModule(L.LightningDataModule):
     def check(self, agent: L.LightningModule) -> None:
         """Refuse what cannot work, before any step."""
         actor = ModuleActor(agent)
-        pairing.refuse(pairing.agent_refusal(actor, self.buffer) or self._feed.refusal(actor, self.background))
+        refusal = pairing.agent_refusal(actor, self.buffer, draws=self.draws)
+        pairing.refuse(refusal or self._feed.refusal(actor, self.background))
         if isinstance(self.buffer, Replay) and self.buffer.demos:
             spaces.check_demonstrations(self.buffer, self.observation_space, self.action_space)
         elif self._schedule.offline_updates:
@@ -292,6 +304,8 @@ class RLDataModule(L.LightningDataModule):
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Copy a batch beside the updates that are still queued. Batches of other loaders go Lightning's way."""
+        if isinstance(self.draws, Mapping) and isinstance(batch, dict):
+            return {name: self.transfer_batch_to_device(each, device, dataloader_idx) for name, each in batch.items()}
         if not isinstance(batch, (Transitions, Samples, Sequences)):
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
         if batch.returns.device == device:
