@@ -18,6 +18,7 @@ from rl_data.buffers.extras import checked_extras
 from rl_data.buffers.part import Items, Part
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, suggestion
+from rl_data.storage.faults import Faults
 from rl_data.storage.layout import Schema
 from rl_data.storage.payload import Place
 from rl_data.storage.store import Step, Store
@@ -206,7 +207,7 @@ def _extras(title: str, infos: Mapping[str, Nest], info_keys: Sequence[str], ste
         if len(leaf) not in (steps, steps + 1):
             raise SettingError(f"{title} has {steps} actions and {len(leaf)} {name}; expected {steps} or {steps + 1}")
     try:
-        return checked_extras(nest.apply(itemgetter(slice(-steps, None)), extras), steps, None)
+        return checked_extras(nest.apply(itemgetter(slice(-steps, None)), extras), steps, None, Faults())
     except ValueError as error:
         raise SettingError(f"{title}: {error}") from None
 
