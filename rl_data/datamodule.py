@@ -1,10 +1,11 @@
 """`RLDataModule`: arguments in, parts wired, Lightning's hooks passed on."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, Generic, Protocol, Self, TypeVar, cast, runtime_checkable
 
 import gymnasium as gym
 import lightning as L
@@ -17,6 +18,7 @@ from rl_data.averages import Averages
 from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw
+from rl_data.buffers.nstep import NStepBuffer
 from rl_data.buffers.replay import Replay
 from rl_data.collect import envs, evaluation, seeds, spaces
 from rl_data.collect.background import BackgroundSource
@@ -29,10 +31,11 @@ from rl_data.lightning import loggers, trainer_settings, validation
 from rl_data.lightning.actor import ModuleActor
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
-from rl_data.loop import format1, pairing
-from rl_data.loop.feeds import MAX_COUNT, make_feed
+from rl_data.loop import format1, offline, pairing
+from rl_data.loop.feeds import MAX_COUNT, ReplayFeed, make_feed
 from rl_data.loop.goals import GoalFunctions
 from rl_data.loop.metrics import Metrics
+from rl_data.loop.offline import Dataset, Episodes, HeldOut, HeldOutBatches, Spaces, no_environment
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
 from rl_data.loop.run import Run
@@ -81,7 +84,8 @@ class RLDataModule(L.LightningDataModule):
     """A round takes `collect_steps` steps in each environment, then serves batches. The fit stops by itself.
 
     Args:
-        env: a Gymnasium id, or a function that returns an `Env`, a `VectorEnv` or a batched simulator.
+        env: a Gymnasium id, or a function that returns an `Env`, a `VectorEnv` or a batched simulator. None, with
+            `total_steps=0`, learns from a dataset alone: see `offline`.
         buffer: holds the steps, and sets the kind of batch: `Transitions`, `Samples` or `Sequences`.
         estimator: turns steps into the batches' returns.
         draws: for replay, in the place of `estimator` and `batch_size`: a `Draw`, or several by name. Each update then
@@ -118,7 +122,7 @@ class RLDataModule(L.LightningDataModule):
 
     def __init__(
         self,
-        env: EnvSource,
+        env: EnvSource | None,
         buffer: Buffer,
         estimator: Estimator | None = None,
         *,
@@ -150,6 +154,12 @@ class RLDataModule(L.LightningDataModule):
         self.background = background
         self.save_buffer = save_buffer
         self.ranks = Ranks()
+        self.held_out: HeldOut | None = None
+        if env is None:
+            if total_steps:
+                raise SettingError("total_steps needs an environment to take them in. With none, set total_steps=0")
+            env = no_environment if eval_env is None else eval_env
+            eval_env = None
         recipe = _recipe(env)
         self._task = Task(
             recipe=recipe,
@@ -164,7 +174,7 @@ class RLDataModule(L.LightningDataModule):
             rank=rank_zero_only.rank,  # type: ignore[attr-defined]  # The launcher's word, until `setup` knows.
         )
         self._asked_envs = None if num_envs is None else count("num_envs", num_envs, 1, envs.MAX_ENVS)
-        self.num_envs = self._asked_envs or self._probe[0]
+        self.num_envs = self._asked_envs or (self._probe[0] if self.has_env else 1)
         self._task.num_envs = self.num_envs
         collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
         offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)
@@ -204,6 +214,73 @@ class RLDataModule(L.LightningDataModule):
         self._copies: SideStream | None = None
         self._goals = GoalFunctions()
         self._evaluation: dict[str, float] = {}
+
+    @classmethod
+    def offline(
+        cls,
+        episodes: Episodes,
+        draws: Draw | Mapping[str, Draw] | Estimator,
+        *,
+        updates: int,
+        holdout: float = 0.0,
+        info_keys: Sequence[str] = (),
+        eval_env: EnvSource | None = None,
+        buffer: Replay | None = None,
+        spaces: Spaces | None = None,
+        **options: Any,
+    ) -> Self:
+        """A run that learns from `episodes` alone. `add_dataset` describes them, `holdout`, `info_keys` and `spaces`.
+
+        Args:
+            draws: a `Draw`, or several by name; or an estimator, for batches of `batch_size`.
+            updates: batches in the whole run.
+            eval_env: where to play greedy episodes. Without one, the agent needs no `act`.
+            buffer: an empty one, to choose the storage, the sampler or the kind of batch. The data sets its capacity.
+            options: others of the constructor, such as `seed`, and `eval_every`, which counts updates.
+        """
+        options["draws" if isinstance(draws, (Draw, Mapping)) else "estimator"] = draws
+        buffer = NStepBuffer() if buffer is None else buffer
+        updates = count("updates", updates, 1, MAX_STEPS)
+        data = cls(None, buffer, total_steps=0, offline_updates=updates, eval_env=eval_env, **options)
+        data.add_dataset(episodes, holdout=holdout, info_keys=info_keys, spaces=spaces)
+        return data
+
+    def add_dataset(
+        self,
+        episodes: Episodes,
+        *,
+        share: float | None = 0.5,
+        holdout: float = 0.0,
+        info_keys: Sequence[str] = (),
+        bonus: float = 0.0,
+        spaces: Spaces | None = None,
+    ) -> None:
+        """Make `episodes` the replay buffer's demonstrations. Checkpoints hold only their digest. Call it once.
+
+        Args:
+            episodes: a local Minari id or folder; or any iterable of what `buffer.add_demonstrations` takes.
+            share: of each batch, once there are live steps. None draws the dataset's steps like any others.
+            holdout: this part of the episodes goes to `validation_step`, and is never trained on.
+            info_keys: these entries of each episode's `infos` become extras. So do the run's own, if it has them.
+            bonus: added to a dataset step's error before it becomes a priority.
+            spaces: of observations and of actions, for a run with no environment. Default: from the data.
+        """
+        if not isinstance(self._feed, ReplayFeed):
+            raise SettingError("a dataset needs a replay buffer: buffer=nstep or buffer=sequence")
+        if spaces is not None and self.has_env:
+            raise SettingError("spaces is for a run with no environment: this one has its environment's")
+        own_keys = [*self._task.info_keys, *self._task.stream_keys]
+        dataset = Dataset(episodes, holdout, info_keys, self.buffer.directory, own_keys)
+        for key in set(self._task.info_keys) - dataset.training.example.keys():
+            warnings.warn(f"The dataset has no {key!r} in its infos, so its steps hold zeros there.", stacklevel=2)
+        if not self.has_env:
+            self._probe = 1, *(spaces or dataset.spaces)
+        self.held_out = dataset.add_to(self._feed, self._schedule, self._probe[1:], share, bonus)
+
+    @property
+    def has_env(self) -> bool:
+        """Whether there is an environment, if only for evaluation."""
+        return self.recipe.source is not no_environment
 
     @property
     def observation_space(self) -> Space:
@@ -247,7 +324,7 @@ class RLDataModule(L.LightningDataModule):
     def check(self, agent: L.LightningModule) -> None:
         """Refuse what cannot work, before any step."""
         actor = ModuleActor(agent)
-        refusal = pairing.agent_refusal(actor, self.buffer, draws=self.draws)
+        refusal = pairing.agent_refusal(actor, self.buffer, self.has_env, self.draws)
         pairing.refuse(refusal or self._feed.refusal(actor, self.background))
         if isinstance(self.buffer, Replay) and self.buffer.demos:
             spaces.check_demonstrations(self.buffer, self.observation_space, self.action_space)
@@ -277,6 +354,8 @@ class RLDataModule(L.LightningDataModule):
         self._trainer = trainer
         self._stage.close()
         if trainer is not None:
+            if self.held_out is not None:
+                self._stage.enter_context(validation.held_out_loop(trainer, self, self._held_out_batches))
             self._stage.enter_context(validation.idle_loop(trainer, self))
 
     def setup(self, stage: str) -> None:
@@ -343,6 +422,7 @@ class RLDataModule(L.LightningDataModule):
         self.check_state(state_dict)
         if state_dict[VERSION_KEY] == 1:
             state_dict = format1.upgrade(state_dict, self.warmup_steps)
+        state_dict = offline.unbound(state_dict, self._schedule, self.metrics.episodes.state_dict())
         if self.trainer is not None and self.trainer.ckpt_path:
             self.buffer.resumed_from = Path(self.trainer.ckpt_path)
         self._run.load_state_dict(state_dict["ranks"][self.ranks.rank])
@@ -350,7 +430,7 @@ class RLDataModule(L.LightningDataModule):
     def check_state(self, state: State, ranks: int | None = None) -> None:
         """Refuse a state from a later release, or from a run with other settings or another number of `ranks`."""
         check_version(state[VERSION_KEY])
-        check_same(state["settings"], self._settings(ranks))
+        check_same(offline.tied_settings(state), self._settings(ranks))
 
     def _set_up_fit(self, trainer: L.Trainer) -> None:
         trainer_settings.check(trainer)
@@ -390,9 +470,19 @@ class RLDataModule(L.LightningDataModule):
 
     def _figures(self, final: bool = False) -> dict[str, float]:
         """An evaluation with its spread. It goes through `evaluate`, which a subclass may replace."""
+        if not self.has_env and type(self).evaluate is RLDataModule.evaluate:
+            if final or (self.held_out is None and self._attached().state.fn != TrainerFn.FITTING):
+                no_environment()
+            return {}
         self._evaluation = {}
         mean = self.evaluate(self.agent, final=True) if final else self.evaluate(self.agent)
         return {**self._evaluation, "return": mean}
+
+    def _held_out_batches(self) -> HeldOutBatches:
+        assert self.held_out is not None and isinstance(self._feed, ReplayFeed)
+        trainer = self._attached()
+        self.held_out.buffer.attach(None, Path(trainer.default_root_dir, "buffer"), trainer.strategy.root_device)
+        return HeldOutBatches(self.held_out.buffer, self._feed, ModuleActor(self.agent), self._schedule)
 
     def _publish(self, report: dict[str, float]) -> None:
         loggers.publish(self._attached(), report, self._schedule.clock)

@@ -89,13 +89,20 @@ class _Entry(NamedTuple):
 class Recorded:
     """The `episodes` that have steps. Unless they are a list or a tuple, they wait in a temporary file in `folder`.
 
-    A store must know its size before its first step, and a generator can be read only once.
+    A store must know its size before its first step, and a generator can be read only once. Of the episodes' `infos`,
+    the `info_keys` become extras, and so do the `optional_keys` that they have.
 
     Attributes:
         example: zero rows of `obs`, `action` and the extras, in dtypes that hold those of every episode.
     """
 
-    def __init__(self, episodes: Iterable[Episode], info_keys: Sequence[str] = (), folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        episodes: Iterable[Episode],
+        info_keys: Sequence[str] = (),
+        folder: Path | None = None,
+        optional_keys: Sequence[str] = (),
+    ) -> None:
         if isinstance(episodes, (Mapping, str, Path)) or not isinstance(episodes, Iterable):
             raise SettingError(f"episodes must be a list or an iterable of episodes; got {type(episodes).__name__}")
         keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
@@ -105,7 +112,7 @@ class Recorded:
         self._entries: list[_Entry] = []
         self.example: dict[str, Nest] = {}
         for number, episode in enumerate(episodes):
-            if (checked := _checked(f"demonstration episode {number}", episode, keys)) is None:
+            if (checked := _checked(f"demonstration episode {number}", episode, keys, optional_keys)) is None:
                 continue
             self._widen(number, {"obs": checked.observations, "action": checked.action, **checked.extras})
             content = checked if isinstance(episodes, (list, tuple)) else self._spool.put(checked)
@@ -172,7 +179,7 @@ def _holding_both(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.empty((0, *first.shape[1:]), np.result_type(first.dtype, second.dtype))
 
 
-def _checked(title: str, episode: Episode, info_keys: Sequence[str]) -> Checked | None:
+def _checked(title: str, episode: Episode, info_keys: Sequence[str], optional_keys: Sequence[str]) -> Checked | None:
     """None for an episode without steps."""
     given = episode
     if not isinstance(given, Mapping):
@@ -189,7 +196,8 @@ def _checked(title: str, episode: Episode, info_keys: Sequence[str]) -> Checked 
         return None
     observations, action, reward, terminated, truncated = parts.values()
     truncated = np.append(truncated[:-1], truncated[-1] or not terminated[-1])
-    extras = _extras(title, given.get("infos") or given.get("extras") or {}, info_keys, steps)
+    infos = given.get("infos") or given.get("extras") or {}
+    extras = _extras(title, infos, [*info_keys, *(key for key in optional_keys if key in infos)], steps)
     return Checked(observations, action, reward, terminated, truncated, extras)
 
 

@@ -1,19 +1,51 @@
-"""Has `trainer.validate` and `trainer.test` play evaluation episodes, with any agent."""
+"""Has Lightning validate on held-out batches, and `validate` and `test` play evaluation episodes, with any agent."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Protocol, runtime_checkable
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from rl_data.averages import scalar
 from rl_data.lightning.lending import lent
+from rl_data.protocols import Outputs
 
 _HOOKS = {
     TrainerFn.VALIDATING: ("val_dataloader", "validation_step"),
     TrainerFn.TESTING: ("test_dataloader", "test_step"),
 }
+
+
+@runtime_checkable
+class _ReferenceAgent(Protocol):
+    learns_from: tuple[str, ...]
+
+    def loss(self, batch: object, /) -> Outputs: ...
+
+    def log(self, name: str, value: float | torch.Tensor, *, batch_size: int, sync_dist: bool) -> None: ...
+
+
+@contextmanager
+def held_out_loop(
+    trainer: Trainer, data: LightningDataModule, batches: Callable[[], Iterable[object]]
+) -> Iterator[None]:
+    """Lend `batches` as the `val_dataloader`, unless there is one, and a reference agent a step that logs its loss."""
+    with ExitStack() as loans:
+        if trainer.state.fn in (TrainerFn.FITTING, TrainerFn.VALIDATING) and not is_overridden("val_dataloader", data):
+            agent = _agent(trainer)
+            if not is_overridden("validation_step", agent) and isinstance(agent, _ReferenceAgent):
+                loans.enter_context(lent(agent, "validation_step", partial(_log_loss, agent)))
+            if is_overridden("validation_step", agent):
+                loans.enter_context(lent(data, "val_dataloader", batches))
+            else:
+                name = type(agent).__name__
+                warnings.warn(f"{name} has no validation_step, so the held-out episodes are not used.", stacklevel=1)
+        yield
 
 
 @contextmanager
@@ -26,11 +58,8 @@ def idle_loop(trainer: Trainer, data: LightningDataModule) -> Iterator[None]:
         if trainer.state.fn in _HOOKS:
             loader, step = _HOOKS[trainer.state.fn]
             if not is_overridden(loader, data):
-                # Lightning asks for the step before any hook runs, and before `trainer.lightning_module` is set.
-                selector = trainer._data_connector._datahook_selector
-                assert selector is not None
                 loans.enter_context(lent(data, loader, _one_item))
-                loans.enter_context(lent(selector.model, step, _idle_step))
+                loans.enter_context(lent(_agent(trainer), step, _idle_step))
         yield
 
 
@@ -52,6 +81,19 @@ class EvaluationHooks(Callback):
         with torch.inference_mode(False):  # Or tensors that an agent or a simulator caches could not be trained with.
             figures = self.evaluate(final)
         agent.log_dict({f"{group}/{name}": value for name, value in figures.items()}, sync_dist=True)
+
+
+def _agent(trainer: Trainer) -> LightningModule:
+    """Lightning asks for a step before any hook runs, and before `trainer.lightning_module` is set."""
+    selector = trainer._data_connector._datahook_selector
+    assert selector is not None
+    return selector.model
+
+
+def _log_loss(agent: _ReferenceAgent, batch: object, batch_idx: int) -> None:
+    for name, value in agent.loss(batch).items():
+        if name != "priority" and (number := scalar(value)) is not None:
+            agent.log(f"val/{name}", number, batch_size=1, sync_dist=True)  # All batches have the same size.
 
 
 def _one_item() -> list[int]:
