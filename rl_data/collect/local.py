@@ -26,6 +26,10 @@ from rl_data.transfer import Deferred
 
 # Stored under these names, an entry would be taken for a field of the step or of the batch.
 _OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
+_CUT_BY_EVALUATION = (
+    "Evaluation borrows the training environments, so each evaluation truncates their open episodes. Keep eval.every "
+    "far above num_envs times an episode's length, set it to 0, or give an eval_env."
+)
 
 
 @dataclass
@@ -168,6 +172,8 @@ class LocalSource:
         self.lends = self.envs.batched and task.eval_recipe is task.recipe
         if task.evaluates:
             self._open_evaluation(actor)  # Now, so that a fault in them shows at once.
+            if self.lends and self.envs.saver is None:
+                warnings.warn(_CUT_BY_EVALUATION, stacklevel=1)
         self.restarted = False
         restored = self.saved is not None and self._restore(self.envs, actor, self.saved)
         if not restored:

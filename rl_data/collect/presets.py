@@ -18,7 +18,7 @@ from rl_data.transfer import device_for
 
 def isaaclab(task: str, num_envs: int, seed: int = 0, rank: int = 0, device: str = "auto") -> object:
     """Starts the runtime that the task needs, which stays until the process ends."""
-    _installed("isaaclab_tasks", "isaaclab")
+    _installed("isaaclab_tasks", "Isaac Lab")
     spec = _registered(task)
     place = str(device_for(device, rank))
     cfg = import_module("isaaclab_tasks.utils").parse_env_cfg(task, device=place, num_envs=num_envs)
@@ -34,7 +34,7 @@ def mjlab(
     task: str, num_envs: int, seed: int = 0, rank: int = 0, device: str = "auto", render_mode: str | None = None
 ) -> object:
     """With `auto_reset=False`, so that last observations are true."""
-    require("mjlab.tasks", "mjlab")
+    _installed("mjlab.tasks", "mjlab")
     registry = import_module("mjlab.tasks.registry")
     _check_task(task, registry.list_tasks())
     cfg = registry.load_env_cfg(task)
@@ -46,7 +46,7 @@ def mjlab(
 
 def maniskill(task: str, num_envs: int, ignore_terminations: bool = False, **kwargs: Any) -> object:
     """Success terminates, unless `ignore_terminations`. The `kwargs`, such as `obs_mode`, are the task's."""
-    require("mani_skill.envs", "maniskill")
+    _installed("mani_skill.envs", "mani_skill")
     env = gym.make(_registered(task), num_envs=num_envs, **kwargs)
     vector = import_module("mani_skill.vector.wrappers.gymnasium").ManiSkillVectorEnv
     return vector(env, ignore_terminations=ignore_terminations)
@@ -54,7 +54,7 @@ def maniskill(task: str, num_envs: int, ignore_terminations: bool = False, **kwa
 
 def gymnax(task: str, **kwargs: Any) -> object:
     """The `kwargs` replace fields of the task's default parameters, such as `max_steps_in_episode`."""
-    library = require("gymnax", "gymnax")
+    library = _installed("gymnax", "gymnax")
     _check_task(task, library.registered_envs)
     env, params = library.make(task)
     return env, params.replace(**kwargs)
@@ -63,7 +63,7 @@ def gymnax(task: str, **kwargs: Any) -> object:
 def brax(task: str, **kwargs: Any) -> object:
     """The `kwargs`, such as `backend` and `episode_length`, are those of `brax.envs.create`."""
     try:
-        return require("brax.envs", "brax").create(task, **kwargs)
+        return _installed("brax.envs", "brax").create(task, **kwargs)
     except KeyError as error:
         if error.args == (task,):
             _check_task(task, ())
@@ -78,6 +78,7 @@ def envpool(task: str, num_envs: int, **kwargs: Any) -> object:
 
 
 def _installed(module: str, package: str) -> ModuleType:
+    """These libraries pin their own CUDA, MuJoCo or Gymnasium, so no extra of ours could install them."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -3,21 +3,23 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import nest, transfer
 from rl_data.boundary import ends
 from rl_data.collect import seeds, spaces
 from rl_data.collect.envs import intake, simulators
 from rl_data.collect.envs.info import FINAL_OBS
 from rl_data.collect.envs.intake import EnvError
+from rl_data.collect.envs.libraries import ADAPTED
 from rl_data.collect.envs.recipe import MAX_ENVS, EnvRecipe
 from rl_data.collect.envs.stepper import Stepper
 from rl_data.nest import Nest
@@ -73,7 +75,9 @@ def check_env(
     seed: int = 0,
     info_keys: Sequence[str] = (),
 ) -> EnvReport:
-    """Step `env` with random actions, as training would, and report on it. One vector is open at a time.
+    """Step `env` with random actions, as training would, and report on it.
+
+    One vector is open at a time. A batched simulator is built again only to try a replay.
 
     Args:
         env: as for `RLDataModule`.
@@ -85,10 +89,11 @@ def check_env(
     keys = [info_keys] if isinstance(info_keys, str) else info_keys
     num_envs = count("num_envs", num_envs, maximum=MAX_ENVS)
     checker = _Checker(recipe, num_envs, count("steps", steps, maximum=MAX_STEPS), count("seed", seed, 0), keys)
-    with checker.noting():
-        checker.run_and_resume()
-    with checker.noting():
-        checker.watch_unchecked()
+    with checker.kept:
+        with checker.noting():
+            checker.run_and_resume()
+        with checker.noting():
+            checker.watch_unchecked()
     return checker.report
 
 
@@ -101,6 +106,8 @@ class _Checker:
         self.info_keys = info_keys
         self.report = EnvReport()
         self.outside: set[str] = set()
+        self.simulator: Stepper | None = None  # A batched one, which stays open in `kept`.
+        self.kept = ExitStack()
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -116,9 +123,8 @@ class _Checker:
 
     def run_and_resume(self) -> None:
         """Step as training does, save, go on, and see whether a restored environment goes on in the same way."""
-        with self._open(self.recipe) as stepper:
-            num_envs = stepper.num_envs
-        with closing(Stepper(self.recipe, num_envs, info_keys=self.info_keys)) as stepper:
+        num_envs = self.recipe.probe(self.num_envs, self.seed, copies=self.num_envs)[0]
+        with self._held(Stepper(self.recipe, num_envs, info_keys=self.info_keys, seed=self.seed)) as stepper:
             policy = self._policy(stepper)
             self._check_bounds(stepper, stepper.reset(self._seeds(stepper)))
             self._run(stepper, policy)
@@ -130,7 +136,14 @@ class _Checker:
                 actions.append(policy(stepper.obs))
                 outcomes.append(stepper.step(actions[-1]))
         self.report.exact_resume = self._resumes(state, actions, outcomes)
-        if not self.report.exact_resume:
+        if not (stepper.replayable or stepper.saver):
+            self.report.notes.append(
+                "This simulator cannot be replayed, so a resume truncates its open episodes. One with the methods "
+                "state_dict and load_state_dict resumes exactly."
+            )
+        elif stepper.saver and not self.report.exact_resume:
+            self.report.notes.append("state_dict() leaves out something that later steps depend on.")
+        elif not self.report.exact_resume:
             self.report.notes.append(
                 "The same seed and actions give other steps, so a resume cannot be exact. Draw all randomness from "
                 "self.np_random, after super().reset(seed=seed)."
@@ -143,6 +156,7 @@ class _Checker:
         for _ in range(self.steps):
             before = stepper.obs
             outcome = stepper.step(policy(before))
+            transfer.settle(stepper.deferred())
             ended = ends(outcome.terminated, outcome.truncated)
             episodes += int(ended.sum())
             overwritten &= intake.same(outcome.next_obs, stepper.obs)
@@ -185,8 +199,9 @@ class _Checker:
             policy = self._policy(stepper)
             self.report.reuses_arrays = self._reuses_arrays(stepper, policy)
             taken = stepper.mode.name.lower()
-            stock = type(stepper.envs) in (SyncVectorEnv, AsyncVectorEnv)
-            seen = taken if stock else self._watch_reset(stepper, policy)
+            # The adapter of a library knows its mode.
+            known = type(stepper.envs) in (SyncVectorEnv, AsyncVectorEnv) or isinstance(stepper.envs, ADAPTED)
+            seen = taken if known else self._watch_reset(stepper, policy)
         self.report.autoreset = seen
         if seen not in (None, taken):
             self.report.faults.append(f"it is taken as {taken}, but behaves as {seen}. Set env.autoreset={seen}")
@@ -227,17 +242,29 @@ class _Checker:
         if _ended(stepper, terminated, truncated)[ended].all():
             return "disabled"
         if stepper.pays(nest.to_numpy(reward))[ended].any():
-            self.report.faults.append("it seems to reset within the step, but gives no info['final_obs']")
+            if stepper.device is None:  # Tensor steps do without, and have said so.
+                self.report.faults.append("it seems to reset within the step, but gives no info['final_obs']")
             return "same_step"
-        return "next_step"
+        if stepper.device is None:
+            return "next_step"
+        self.report.notes.append("The step after an end paid 0. If that is a reset step, set env.autoreset=next_step.")
+        return None
 
     def _check_masked_reset(self, stepper: Stepper, obs: Nest, ended: np.ndarray) -> None:
         after, _ = stepper.envs.reset(options={"reset_mask": ended.copy()})
         if not intake.same(nest.where(ended, obs, nest.copy(after)), obs):
             self.report.faults.append("a reset with options['reset_mask'] also changed environments outside the mask")
 
-    def _open(self, recipe: EnvRecipe) -> closing[Stepper]:
-        return closing(Stepper(recipe, self.num_envs, exact=False))
+    def _open(self, recipe: EnvRecipe) -> AbstractContextManager[Stepper]:
+        if self.simulator:
+            return nullcontext(self.simulator)
+        return self._held(Stepper(recipe, self.num_envs, exact=False, seed=self.seed))
+
+    def _held(self, stepper: Stepper) -> AbstractContextManager[Stepper]:
+        if not stepper.batched:
+            return closing(stepper)
+        self.simulator = self.kept.enter_context(closing(stepper))
+        return nullcontext(stepper)
 
     def _seeds(self, stepper: Stepper) -> list[int]:
         return seeds.for_envs(stepper.num_envs, self.seed, 0, seeds.TRAIN, 0)
@@ -248,22 +275,26 @@ class _Checker:
     def _policy(self, stepper: Stepper) -> Callable[[Nest], np.ndarray]:
         space = copy.deepcopy(stepper.action_space)
         space.seed(self.seed)
-        return lambda obs: np.stack([_sample(space, obs, lane) for lane in range(stepper.num_envs)])
+        batch = batch_space(space, stepper.num_envs)
+
+        def policy(obs: Nest) -> np.ndarray:
+            if isinstance(obs, dict) and "action_mask" in obs:
+                return np.stack([_sample(space, mask) for mask in nest.to_numpy(obs["action_mask"])])
+            return np.asarray(batch.sample())
+
+        return policy
 
 
-def _sample(space: gym.Space[Any], obs: Nest, lane: int) -> np.ndarray:
-    """A random action, among those that the observation's `action_mask` allows."""
-    if not isinstance(obs, dict) or "action_mask" not in obs:
-        return np.asarray(space.sample())
-    mask = (nest.to_numpy(obs["action_mask"][lane]) != 0).astype(np.int8).ravel()
+def _sample(space: gym.Space[Any], allowed: np.ndarray) -> np.ndarray:
+    """A random action, among those that one environment's action mask allows."""
+    mask = (allowed != 0).astype(np.int8).ravel()
     if isinstance(space, gym.spaces.MultiDiscrete) and space.nvec.ndim == 1:
         return space.sample(tuple(np.split(mask, np.cumsum(space.nvec)[:-1])))
     return np.asarray(space.sample(mask if isinstance(space, gym.spaces.Discrete) else None))
 
 
 def _for(stepper: Stepper, action: np.ndarray) -> np.ndarray | Tensor:
-    leaf = nest.leaves(stepper.obs)[0]
-    return nest.to_device(action, leaf.device) if isinstance(leaf, Tensor) else action
+    return nest.to_device(action, stepper.takes) if stepper.takes else action
 
 
 def _ended(stepper: Stepper, terminated: object, truncated: object) -> np.ndarray:

@@ -149,6 +149,25 @@ def fit_observation(
     return array
 
 
+def is_listed(entry: object) -> bool:
+    """Whether an entry of `info` has one object for each environment, as Gymnasium's `final_obs` does."""
+    return isinstance(entry, list) or (isinstance(entry, np.ndarray) and entry.dtype == object)
+
+
+def with_listed_last(parts: Nest, obs: Nest, final: Nest, ended: np.ndarray) -> Nest:
+    """A copy of `obs`, `[num_envs, ...]`, with the listed last observations `final` in the rows that `ended`."""
+    merged = nest.copy(obs)
+    for lane in np.flatnonzero(ended).tolist():
+        last = fit_observation(parts, final[lane], (), lane, "info['final_obs']")
+        nest.apply(lambda leaf, row, lane=lane: leaf.__setitem__(lane, like(leaf, row)), merged, last)
+    return merged
+
+
+def like(leaf: np.ndarray | Tensor, value: np.ndarray | Tensor) -> np.ndarray | Tensor:
+    """`value` as a tensor on the device of `leaf`, or as an array if `leaf` is one."""
+    return nest.to_device(value, leaf.device) if isinstance(leaf, Tensor) else nest.to_numpy(value)
+
+
 class Intake:
     """Checks the observations and rewards of a whole vector, each `[num_envs, ...]`."""
 

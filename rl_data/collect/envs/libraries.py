@@ -85,6 +85,9 @@ class EnvPool(VectorWrapper):
         return self.env.reset(options=options)
 
 
+ADAPTED = IsaacLab, ManiSkill
+
+
 def adapt(made: Any, num_envs: int | None, autoreset: str | None) -> Any:
     """What a factory has `made`, as a vector environment if it is a batched simulator, and otherwise unchanged.
 

@@ -77,9 +77,9 @@ class EnvRecipe:
         """The Gymnasium id, if `source` is one."""
         return self.source if isinstance(self.source, str) else None
 
-    def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0) -> tuple[int, Space, Space]:
-        """The size of a ready vector, or else 1, and one environment's spaces. The next `build` takes a ready one."""
-        envs = self._build(1, num_envs, False, seed, rank)
+    def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0, copies: int = 1) -> tuple[int, Space, Space]:
+        """A ready vector's size, or else `copies`, and one environment's spaces. The next `build` takes a ready one."""
+        envs = self._build(copies, num_envs, False, seed, rank)
         if isinstance(envs.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) or self.vector == "native" or is_held(envs):
             close(envs)
         else:

@@ -49,6 +49,8 @@ class Stepper:
         action_space: of one environment.
         mode: the autoreset mode that `envs` is stepped in.
         device: known after a reset. That of a simulator whose steps stay tensors; None for the host's arrays.
+        takes: the device on which the environments want their actions; None: as arrays.
+        replayable: whether a resume can restore them by repeating their actions.
         saver: saves and restores the simulator without a replay, if anything can.
         obs: what to act on next, `[num_envs, ...]`. It is never changed in place.
     """
@@ -90,7 +92,7 @@ class Stepper:
         self.num_seeds = self._simulator.seeds_taken(self.num_envs)
         self.batched = batched is not None
         self.saver = batched.saver if batched else None
-        self._replayable = batched is None or (batched.replayable and self.saver is None)
+        self.replayable = batched is None or (batched.replayable and self.saver is None)
         self._undeclared = simulators.declared_mode(envs) is None
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
         self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what `lane.Checks` has let through.
@@ -103,7 +105,7 @@ class Stepper:
         self._resetting: np.ndarray | None = None  # Where the next step is a reset step.
         self.device: torch.device | None = None
         self._tensors: TensorSteps | None = None
-        self._takes: torch.device | None = None  # Where the environments want their actions; None: as arrays.
+        self.takes: torch.device | None = None
         self._info_before: Info = {}
         self.obs: Nest = None
 
@@ -133,13 +135,15 @@ class Stepper:
         self._columns.start(info)
         self._remember(info)
         leaf = nest.leaves(obs)[0]
-        self._takes = leaf.device if isinstance(leaf, Tensor) else None
+        self.takes = leaf.device if isinstance(leaf, Tensor) else None
         stock = isinstance(self.envs.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
-        if self.mode == AutoresetMode.SAME_STEP and (self.batched or self._takes) and not stock:
-            self.device = self._takes or nest.CPU
+        wraps_arrays = stock or self._simulator.last_info is not None  # Only a wrapper has made tensors of them.
+        if self.mode == AutoresetMode.SAME_STEP and (self.batched or self.takes) and not wraps_arrays:
+            self.device = self.takes or nest.CPU
             self._tensors = self._tensors or self._tensor_steps(self.device, info)
             obs = transfer.beside(obs, self.device)
-        if not self._replayable or self.device not in (None, nest.CPU):  # A device's actions would have to be read.
+        self.replayable &= self.device in (None, nest.CPU)  # A device's actions would have to be read.
+        if not self.replayable:
             self._log.load(None)
         self.obs = obs
         return obs
@@ -156,12 +160,12 @@ class Stepper:
     def _tensor_steps(self, device: torch.device, reset_info: Info) -> TensorSteps:
         keys = self.info_keys if self.exact else self.defaults
         defaults = {key: self.defaults.get(key) for key in keys}
-        return TensorSteps(Screen(self._actions, device), self._intake.parts, defaults, reset_info)
+        return TensorSteps(Screen(self._actions, device), self._intake.parts, self._merger, defaults, reset_info)
 
     def _advance_tensors(self, tensors: TensorSteps, action: Array) -> Outcome:
         taken = tensors.screen.action(nest.to_device(action, tensors.screen.device))
         self._log.append(nest.cheapest(taken))
-        outcome, self.obs = tensors.outcome(self.obs, self.envs.step(taken if self._takes else taken.numpy()))
+        outcome, self.obs = tensors.outcome(self.obs, self.envs.step(taken if self.takes else taken.numpy()))
         if self._log.data is not None:
             self._paid += nest.to_numpy(outcome.reward)
         return outcome
@@ -169,7 +173,7 @@ class Stepper:
     def _advance(self, action: np.ndarray) -> Outcome:
         self._log.append(action)
         try:
-            result = self.envs.step(action if self._takes is None else nest.to_device(action, self._takes))
+            result = self.envs.step(action if self.takes is None else nest.to_device(action, self.takes))
         except ValueError as error:
             intake.explain_old_api(error)
             raise
@@ -252,14 +256,10 @@ class Stepper:
                 "env is taken to reset within the step (same_step), but its info has no 'final_obs' at an episode's "
                 f"end. {_SET_THE_MODE}"
             )
-        if not isinstance(final, list) and not (isinstance(final, np.ndarray) and final.dtype == object):
+        if not intake.is_listed(final):
             dense = intake.fit_observation(self._intake.parts, final, self._intake.rows, None, "info['final_obs']")
-            return nest.apply(lambda leaf, last: nest.where(ended, _like(leaf, last), leaf), obs, dense)
-        merged = nest.copy(obs)
-        for lane in np.flatnonzero(ended).tolist():
-            last = intake.fit_observation(self._intake.parts, final[lane], (), lane, "info['final_obs']")
-            nest.apply(lambda leaf, row, lane=lane: leaf.__setitem__(lane, _like(leaf, row)), merged, last)
-        return merged
+            return nest.apply(lambda leaf, last: nest.where(ended, intake.like(leaf, last), leaf), obs, dense)
+        return intake.with_listed_last(self._intake.parts, obs, final, ended)
 
     def _check_not_reset(self, obs: Nest, given: object, ended: np.ndarray) -> None:
         info = self._merger.joined(given)
@@ -388,7 +388,3 @@ def _warn_of_fresh_statistics(envs: simulators.Vector) -> None:
             "rewards in the estimator (transforms=scale_by_return), or give an eval_env.",
             stacklevel=1,
         )
-
-
-def _like(leaf: np.ndarray | Tensor, value: np.ndarray | Tensor) -> np.ndarray | Tensor:
-    return nest.to_device(value, leaf.device) if isinstance(leaf, Tensor) else nest.to_numpy(value)

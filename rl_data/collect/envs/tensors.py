@@ -10,7 +10,7 @@ from rl_data import nest
 from rl_data.averages import scalar
 from rl_data.boundary import ends
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Info
+from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, Merger
 from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.screen import Screen
 from rl_data.nest import Nest
@@ -33,9 +33,10 @@ class TensorSteps:
             is 0, and the entry must be there at the first step or in `reset_info`.
     """
 
-    def __init__(self, screen: Screen, parts: Nest, info_keys: Mapping[str, float | None], reset_info: Info) -> None:
+    def __init__(self, screen: Screen, parts: Nest, merger: Merger, info_keys: Defaults, reset_info: Info) -> None:
         self.screen = screen
         self._parts = parts
+        self._merger = merger
         self._info_keys = info_keys
         self._blanks = {key: self._blank(key, reset_info) for key in info_keys if reset_info.get(key) is not None}
 
@@ -43,7 +44,8 @@ class TensorSteps:
         """With what to act on next."""
         screen = self.screen
         obs, reward, terminated, truncated, given = intake.unpack_step(result)
-        info: Info = given if isinstance(given, Mapping) else {}
+        info = self._merger.joined(given)
+        last_info = self._merger.joined(info.get(FINAL_INFO))
         reward = screen.reward(reward)
         terminated = screen.fit("terminated", terminated, screen.rows, intake.BOOL).clone()
         truncated = screen.fit("truncated", truncated, screen.rows, intake.BOOL).clone()
@@ -59,18 +61,21 @@ class TensorSteps:
         elif final is None:
             screen.warn(ended, HIDDEN)
             next_obs = nest.where(ended, acted_on, obs)
+        elif intake.is_listed(final):
+            next_obs = intake.with_listed_last(self._parts, obs, final, nest.to_numpy(ended))
+            next_obs = screen.observation(next_obs, terminated)
         else:
             last = self._observation(final, "info['final_obs']")
             next_obs = screen.observation(nest.where(ended, last, obs), terminated)
-        asked = {key: self._asked(key, info, ended) for key in self._info_keys}
-        return Outcome(next_obs, reward, terminated, truncated, None, asked, self._success(info), self._log(info)), obs
+        asked = {key: self._asked(key, info, last_info, ended) for key in self._info_keys}
+        success = self._success(last_info, info)
+        return Outcome(next_obs, reward, terminated, truncated, None, asked, success, self._log(info)), obs
 
     def _observation(self, value: Nest, name: str) -> Nest:
         return intake.fit_observation(self._parts, value, self.screen.rows, None, name, self.screen.fit)
 
-    def _asked(self, key: str, info: Info, ended: Tensor) -> Nest:
+    def _asked(self, key: str, info: Info, last: Info, ended: Tensor) -> Nest:
         """An ended row's entry is its last step's, never the reset's."""
-        last = _last_info(info)
         if key not in self._blanks:
             self._blanks[key] = self._blank(key, {**info, **last})
         entry = self._given(key, info)
@@ -108,15 +113,13 @@ class TensorSteps:
         array = value.detach() if isinstance(value, Tensor) else np.array(intake.as_numbers(name, value))
         return nest.to_device(array, self.screen.device)
 
-    def _success(self, info: Info) -> Tensor | None:
+    def _success(self, last: Info, info: Info) -> Tensor | None:
         """Only the rows that ended are read, so the last steps' `info` serves for all."""
-        for holder in (_last_info(info), info):
+        shapes = self.screen.rows, (*self.screen.rows, 1)
+        for holder in (last, info):
             for key in SUCCESS_KEYS:
                 flags = holder.get(key)
-                if isinstance(flags, (Tensor, np.ndarray)) and flags.shape in (
-                    self.screen.rows,
-                    (*self.screen.rows, 1),
-                ):
+                if isinstance(flags, (Tensor, np.ndarray)) and flags.shape in shapes and not intake.is_listed(flags):
                     return self._tensor(f"info[{key!r}]", flags).flatten() != 0
         return None
 
@@ -129,8 +132,3 @@ class TensorSteps:
             if (number := scalar(value)) is not None:
                 log[str(name)] = number.clone() if isinstance(number, Tensor) else number
         return log
-
-
-def _last_info(info: Info) -> Info:
-    last = info.get(FINAL_INFO)
-    return last if isinstance(last, Mapping) else {}

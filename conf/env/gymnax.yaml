@@ -1,0 +1,3 @@
+# Needs gymnax.
+_target_: rl_data.collect.presets.gymnax
+task: CartPole-v1

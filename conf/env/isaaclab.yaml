@@ -1,0 +1,7 @@
+# @package _global_
+# Needs Isaac Lab 3, installed as its own manual says.
+env:
+  _target_: rl_data.collect.presets.isaaclab
+  task: Isaac-Cartpole
+eval:
+  every: 0  # an evaluation would truncate the open episodes

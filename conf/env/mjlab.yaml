@@ -1,0 +1,7 @@
+# @package _global_
+# Needs mjlab. Its observation groups are actor and critic.
+env:
+  _target_: rl_data.collect.presets.mjlab
+  task: Mjlab-Cartpole-Balance
+eval:
+  every: 0  # an evaluation would truncate the open episodes

@@ -1,0 +1,386 @@
+"""Batched simulators, through stand-ins whose every step is known. The real libraries are in `test_libraries.py`."""
+
+import re
+import sys
+import warnings
+from collections import Counter
+from contextlib import closing, nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import gymnasium as gym
+import lightning as L
+import numpy as np
+import pytest
+import stand_ins as sims
+import torch
+from commands import Command, assert_same_weights, metrics, ranks, result, train
+from lightning.pytorch.callbacks import LambdaCallback
+from reference import STORAGES, nstep_of
+from stand_ins import Player, Script, scripted_steps
+from toys import fit
+
+from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer, check_env
+from rl_data.agents import PPO, SAC
+from rl_data.collect import presets
+from rl_data.collect.envs import EnvError, EnvRecipe, Stepper
+from rl_data.collect.hover import Hover
+from rl_data.settings import SettingError
+
+SHAPES = {  # The simulator, and how its steps depart from the script.
+    "same_step": (sims.SameStep, {}),
+    "hidden": (partial(sims.SameStep, final_obs=False), {"hidden": True}),
+    "wrapped": (lambda: gym.wrappers.OrderEnforcing(sims.SameStep()), {}),
+    "only_batched_spaces": (sims.OnlyBatchedSpaces, {}),
+    "never_resets": (EnvRecipe(sims.NeverResets, autoreset="disabled"), {}),
+    "next_step": (EnvRecipe(sims.NextStep, autoreset="next_step"), {}),
+    "numpy": (sims.InNumPy, {}),
+    "vector_of_tensors": (sims.TensorVector, {}),
+    "isaaclab": (sims.IsaacLab, {}),
+    "isaaclab_hidden": (partial(sims.IsaacLab, compute_final_obs=False), {"hidden": True}),
+    "isaaclab_finite": (partial(sims.IsaacLab, is_finite_horizon=True), {"finite_horizon": True}),
+    "mjlab": (sims.MjLab, {}),
+    "mjlab_auto_reset": (partial(sims.MjLab, auto_reset=True), {"hidden": True}),
+    "maniskill": (sims.ManiSkillVector, {}),
+    "maniskill_no_auto_reset": (partial(sims.ManiSkillVector, auto_reset=False), {}),
+    "maniskill_task": (sims.ManiSkillTask, {}),
+}
+shapes = pytest.mark.parametrize("env, departures", SHAPES.values(), ids=SHAPES)
+storages = pytest.mark.parametrize("storage", STORAGES[::2], ids=lambda options: options["storage"])
+pytestmark = pytest.mark.filterwarnings("ignore:env is taken to reset within the step")
+
+
+@pytest.fixture(autouse=True)
+def counts():
+    EnvRecipe("CartPole-v1").probe(None)  # Closes a simulator that an earlier test built and never ran.
+    Script.built = Script.open = 0
+
+
+def windows(count, limit, reset_steps=False, **departures):
+    """By its observation, each scripted step with those after it in its episode."""
+    found = {}
+    for lane in range(3):
+        steps = [s for s in scripted_steps(lane, count, **departures) if s.id + reset_steps * s.obs[1] < count]
+        for t, step in enumerate(steps):
+            window = steps[t : t + limit]
+            end = next((k for k, later in enumerate(window) if later.ends), limit)
+            found[tuple(step.obs)] = window[: end + 1]
+    return found
+
+
+def replay(env, buffer=None, **options):
+    settings = {"num_envs": 3, "total_steps": 60, "collect_steps": 20, "batch_size": 4}
+    return RLDataModule(env, NStepBuffer(300) if buffer is None else buffer, NStep(2, 0.5), **settings | options)
+
+
+def opened(env, **options):
+    return closing(Stepper(env if isinstance(env, EnvRecipe) else EnvRecipe(env), 3, **options))
+
+
+@shapes
+@storages
+def test_replayed_rows_equal_the_reference(env, departures, storage):
+    data = replay(env, NStepBuffer(300, **storage), info_keys=["t"])
+    fit(Player(), data)
+    batch = data.buffer.sample(1500, data.estimator)
+    rows = {tuple(obs): row for row, obs in enumerate(batch.obs["policy"].tolist())}
+    expected = windows(20, 2, reset_steps=env is SHAPES["next_step"][0], **departures)
+    assert rows.keys() == expected.keys()
+    for obs, row in rows.items():
+        returns, discount, next_obs = nstep_of(expected[obs], 0.5)
+        assert (batch.returns[row], batch.discount[row]) == (returns, discount)
+        assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
+        assert (batch.action[row], batch.extras["t"][row]) == (obs[2] / 4, obs[2] + 1)
+    assert (Script.built, Script.open) == (1, 0)
+
+
+@storages
+@pytest.mark.parametrize("name", ["same_step", "hidden", "isaaclab_finite", "mjlab", "maniskill"])
+def test_advantages_equal_the_reference(name, storage):
+    env, departures = SHAPES[name]
+    data = RLDataModule(env, RolloutBuffer(**storage), GAE(0.5, 0.5), total_steps=42, collect_steps=7, batch_size=21)
+    fit(agent := Player(), data)
+    assert len(agent.batches) == 2
+    for number, batch in enumerate(agent.batches):
+        expected = windows(7 * (number + 1), 3, **departures)
+        assert len(batch.obs["policy"].unique(dim=0)) == 21
+        for obs, advantage in zip(batch.obs["policy"].tolist(), batch.advantage.tolist(), strict=True):
+            deltas = [s.reward + (not s.terminated) * s.next_obs[2] / 2 - s.obs[2] for s in expected[tuple(obs)]]
+            assert advantage == pytest.approx(sum(delta / 4**k for k, delta in enumerate(deltas)))
+
+
+@pytest.mark.parametrize("name", ["same_step", "numpy", "mjlab", "maniskill", "maniskill_task"])
+def test_metrics_count_every_episode_and_carry_the_log(name):
+    data = replay(SHAPES[name][0], num_envs=30, total_steps=180, collect_steps=6)
+    reports = []
+    data.metrics.publish = reports.append
+    fit(Player(), data)
+    lanes = [scripted_steps(lane, 6) for lane in range(30)]
+    reports = [report for report in reports if report["env_steps"]]
+    assert len(reports) == 6
+    for t, report in enumerate(reports):
+        ended = [(lane, steps[t - steps[t].age : t + 1]) for lane, steps in enumerate(lanes) if steps[t].ends]
+        assert report["train/return"] == pytest.approx(np.mean([sum(s.reward for s in e) for _, e in ended]))
+        assert report["train/length"] == pytest.approx(np.mean([len(episode) for _, episode in ended]))
+        assert report["train/success_rate"] == pytest.approx(np.mean([lane == 0 for lane, _ in ended]))
+        assert (report["env/height"], report["env/level"]) == (14.5, 7)
+
+
+class ResetsTo50(gym.Env):
+    """Two environments with tensor flags. Overwrites its observation, truncates at 2, and hides that."""
+
+    num_envs = 2
+    observation_space = gym.spaces.Box(0, 99, (2, 1))
+    action_space = gym.spaces.Box(-1, 1, (2, 1))
+
+    def reset(self, *, seed=None, options=None):
+        self.obs = torch.zeros(2, 1)
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs += 1
+        truncated = self.obs[:, 0] == 2
+        self.obs[truncated] = 50
+        return self.obs, torch.ones(2), torch.zeros(2, dtype=torch.bool), truncated, {}
+
+
+def test_a_hidden_last_observation_is_the_one_acted_on_and_is_said_once():
+    data = RLDataModule(ResetsTo50, NStepBuffer(20), NStep(1, 0.5), total_steps=8, collect_steps=4, batch_size=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(SAC(data.observation_space, data.action_space, hidden=[4]), data)
+    assert sum("final_obs" in str(warning.message) for warning in caught) == 1
+    batch = data.buffer.sample(200, data.estimator)
+    assert set(zip(batch.obs[:, 0].tolist(), batch.next_obs[:, 0].tolist(), strict=True)) == {
+        (0, 1),
+        (1, 1),
+        (50, 51),
+        (51, 52),
+    }
+    assert data.num_envs == 2 and (batch.discount == 0.5).all()
+
+
+class Spoiled(sims.SameStep):
+    def __init__(self, spoil, device="cpu"):
+        super().__init__(device=device)
+        self.spoil = spoil
+
+    def step(self, action):
+        results = list(super().step(action))
+        self.spoil(results)
+        return results
+
+
+SPOILS = {
+    "the reward of environment 1 is NaN": lambda results: results[1][1:2].fill_(torch.nan),
+    "the observation.policy of environment 2 is NaN": lambda results: results[0]["policy"][2:, 1].fill_(torch.nan),
+    "the reward has shape .2.; expected shape .3.": lambda results: results.__setitem__(1, results[1][:2]),
+    "terminated of environment 0 is not True or False": lambda results: results.__setitem__(2, results[2] * 0.5),
+    "expected the keys .'policy'.": lambda results: results.__setitem__(0, {"actor": results[0]["policy"]}),
+}
+
+
+@pytest.mark.parametrize("message", SPOILS)
+def test_bad_data_is_refused_by_name(message):
+    with pytest.raises(EnvError, match=message):
+        fit(Player(), replay(partial(Spoiled, SPOILS[message])))
+    assert Script.open == 0
+
+
+def test_an_unknown_info_key_is_refused_at_the_first_step():
+    with pytest.raises(EnvError, match=r"no 'succes' at the first step.*success"):
+        fit(Player(), replay(sims.SameStep, info_keys=["succes"]))
+
+
+def test_a_wrapper_for_one_environment_is_refused():
+    stack = partial(gym.wrappers.FrameStackObservation, stack_size=2)
+    with pytest.raises(SettingError, match="does not fit a batched simulator"):
+        Stepper(EnvRecipe(sims.SameStep, wrappers=[stack]), 3)
+
+
+def test_a_factory_learns_its_size_seed_and_rank():
+    told = []
+
+    def make(num_envs, seed, rank):
+        told.append((num_envs, seed, rank))
+        return sims.SameStep(num_envs)
+
+    for seed in (1, 2, 1):
+        fit(Player(), replay(make, num_envs=5, seed=seed))
+    assert told[0] == told[2] != told[1] and {(size, rank) for size, _, rank in told} == {(5, 0)}
+    with pytest.raises(SettingError, match="env asks for num_envs"):
+        replay(make, num_envs=None)
+
+
+def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
+    data = replay(sims.Lonely, collect_steps=4, total_steps=36, eval_every=12, eval_episodes=6)
+    with pytest.warns(UserWarning, match="each evaluation truncates"):
+        fit(Player(), data)
+    assert Script.built == 1
+    first_two = [step for lane in range(3) for step in scripted_steps(lane, 6) if step.obs[1] < 2]
+    assert data.metrics.latest["eval/return"] == pytest.approx(sum(step.reward for step in first_two) / 6)
+    assert data.metrics.latest["eval/success_rate"] == pytest.approx(1 / 3)
+    batch, expected = data.buffer.sample(500, data.estimator), windows(4, 2)
+    for row, obs in enumerate(batch.obs["policy"].tolist()):
+        returns, discount, next_obs = nstep_of(expected[tuple(obs)], 0.5)
+        assert (batch.returns[row], batch.discount[row]) == (returns, discount)
+        assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
+
+
+def hovering(kind, seed=0, storage="ram", capacity=200, **options):
+    if kind is PPO:
+        parts, schedule = (RolloutBuffer(storage=storage), GAE(0.9, 0.9)), {"passes": 1}
+    else:
+        parts, schedule = (NStepBuffer(capacity, storage=storage), NStep(3, 0.9)), {"updates": 2}
+    schedule |= {"num_envs": 4, "total_steps": 80, "collect_steps": 4, "batch_size": 8, "eval_episodes": 3}
+    data = RLDataModule(partial(Hover, max_steps=7), *parts, **schedule | options)
+    L.seed_everything(seed, verbose=False)
+    groups = {"actor_obs": ["policy"], "critic_obs": ["critic"]}
+    return kind(data.observation_space, data.action_space, hidden=[4], normalize_obs=True, **groups), data
+
+
+@pytest.mark.parametrize("storage", ["ram", "device"])
+@pytest.mark.parametrize("kind", [PPO, SAC])
+def test_a_simulator_that_saves_itself_resumes_exactly_and_evaluation_leaves_no_trace(kind, storage):
+    def save(trainer, *_):
+        if trainer.datamodule.updates_done == 5:
+            trainer.save_checkpoint("saved.ckpt")
+
+    whole, data = hovering(kind, storage=storage)
+    fit(whole, data, callbacks=[LambdaCallback(on_train_batch_end=save)])
+    resumed, data = hovering(kind, 1, storage, eval_every=16)
+    fit(resumed, data, "saved.ckpt")
+    assert "eval/return" in data.metrics.latest
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_background_collection_shares_the_simulator_with_evaluation():
+    data = replay(sims.Saving, collect_steps=4, eval_every=12, eval_episodes=3, background=True)
+    fit(Player(), data)
+    held = {tuple(obs) for obs in data.buffer.sample(1500, data.estimator).obs["policy"].tolist()}
+    assert held == set(windows(20, 1)) and Script.built == 1 and "eval/return" in data.metrics.latest
+
+
+@pytest.mark.parametrize("env, exact", [(sims.SameStep, True), (sims.Saving, True), (sims.IsaacLab, False)])
+def test_only_a_simulator_that_needs_a_replay_and_allows_it_keeps_an_action_log(env, exact):
+    with opened(env) as stepper:
+        stepper.reset([0])
+        for _ in range(4):
+            stepper.step(torch.zeros(3, 1))
+        state = stepper.state_dict()
+    assert (state["actions"] is not None) == (env is sims.SameStep)
+    with opened(env) as stepper:
+        assert stepper.restore(state) == exact
+        assert not exact or stepper.obs["policy"].tolist() == [scripted_steps(n, 5)[4].obs.tolist() for n in range(3)]
+
+
+def test_a_resume_without_a_replay_truncates_the_open_episodes():
+    fit(Player(), replay(sims.IsaacLab, total_steps=12, collect_steps=4)).save_checkpoint("saved.ckpt")
+    data = replay(sims.IsaacLab, total_steps=24, collect_steps=4)
+    with pytest.warns(UserWarning, match="could not be restored"):
+        fit(Player(), data, "saved.ckpt")
+    batch, expected = data.buffer.sample(300, data.estimator), windows(4, 2)
+    for row, obs in enumerate(batch.obs["policy"].tolist()):
+        assert (batch.returns[row], batch.discount[row]) == nstep_of(expected[tuple(obs)], 0.5)[:2]
+
+
+@pytest.mark.parametrize("kind", [PPO, SAC])
+def test_no_python_loop_runs_over_the_environments(kind):
+    def lines_run(num_envs):
+        lines = Counter()
+
+        def trace(frame, event, argument):
+            if not re.search("/rl_data/(collect|loop)/", frame.f_code.co_filename):
+                return None
+            lines[frame.f_code.co_filename, frame.f_lineno] += 1
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            sizes = {"num_envs": num_envs, "total_steps": 8 * num_envs, "batch_size": 2 * num_envs}
+            agent, data = hovering(kind, eval_every=8 * num_envs, capacity=8 * num_envs, **sizes)
+            fit(agent, data).save_checkpoint("saved.ckpt")
+            fit(*hovering(kind, capacity=8 * num_envs, **sizes | {"total_steps": 12 * num_envs}), "saved.ckpt")
+        finally:
+            sys.settrace(before)
+        return lines
+
+    few, many = lines_run(16), lines_run(400)
+    assert not {place: times for place, times in (many - few).items() if times > 300}
+
+
+@shapes
+def test_check_env_passes_each_shape(env, departures):
+    report = check_env(env, num_envs=3, steps=12, info_keys=["t"])
+    assert report.faults == [] and report.reuses_arrays
+    assert report.autoreset == ("next_step" if env is SHAPES["next_step"][0] else "same_step")
+    assert ("stands in for the last one" in str(report)) == ("hidden" in departures)
+    assert report.exact_resume != ("cannot be replayed" in str(report))
+    assert Script.open == 0 and (report.exact_resume or Script.built == 1)
+
+
+def test_check_env_finds_a_wrong_mode_and_an_incomplete_state():
+    assert "Set env.autoreset=disabled" in check_env(sims.NeverResets, steps=12).faults[0]
+    assert "set env.autoreset=next_step" in str(check_env(sims.NextStep, steps=12))
+    forgetful = type("Forgetful", (sims.Saving,), {"load_state_dict": lambda self, state: None})
+    assert "state_dict() leaves out" in str(check_env(forgetful, steps=12))
+
+
+def test_the_isaaclab_preset_starts_the_runtime_and_asks_for_last_observations(monkeypatch):
+    calls = []
+
+    def parse_env_cfg(task, device, num_envs):
+        return SimpleNamespace(compute_final_obs=False, num_envs=num_envs)
+
+    def launch_simulation(cfg, launcher_args):
+        calls.append(launcher_args)
+        return nullcontext()
+
+    monkeypatch.setitem(sys.modules, "isaaclab_tasks", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "isaaclab_tasks.utils", SimpleNamespace(parse_env_cfg=parse_env_cfg))
+    monkeypatch.setitem(sys.modules, "isaaclab.app", SimpleNamespace(launch_simulation=launch_simulation))
+    spec = gym.envs.registration.EnvSpec(
+        "Isaac-Script", lambda cfg: sims.IsaacLab(**vars(cfg)), disable_env_checker=True
+    )
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with opened(EnvRecipe(presets.isaaclab, {"task": spec.id, "device": "cpu"}), seed=5) as stepper:
+        stepper.reset([0])
+        assert stepper.step(torch.zeros(3, 1)).next_obs["policy"][0].tolist() == [0, 0, 1]
+        assert stepper.envs.simulator.unwrapped.cfg.seed == 5 and calls == [{"device": "cpu"}]
+    with pytest.raises(SettingError, match="Did you mean Isaac-Script"):
+        presets.isaaclab("Isaac-Scrpt", 3)
+
+
+SMALL = "num_envs=8", "batch_size=16", "env.device=cpu", "env.max_steps=5"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["Lonely", "LonelyAndSingle"])
+def test_a_simulator_that_allows_one_instance_ends_with_a_result(env):
+    arguments = "buffer=rollout", f"env._target_=stand_ins.{env}", "num_envs=1", "collect_steps=4", "passes=1"
+    train("run", *arguments, "total_steps=8", "eval.every=0")
+    assert result("run")["eval_return"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment, more", [("ppo", "collect_steps=4"), ("sac", "warmup_steps=0")])
+def test_the_experiments_train_resume_and_evaluate(experiment, more):
+    arguments = f"experiment={experiment}_batched", more, *SMALL
+    train("whole", *arguments, "total_steps=96")
+    train("parts", *arguments, "total_steps=64")
+    Command("resume=parts", "total_steps=96").wait()
+    assert_same_weights("whole", "parts")
+    assert all(any(row[key] for row in metrics("whole")) for key in ("env/distance", "train/success_rate"))
+    assert "success rate" in Command("eval", "whole", "--episodes", "2").wait()
+    assert "Resume: exact\nNo fault" in Command("check", *arguments, "total_steps=96").wait()
+
+
+@pytest.mark.slow
+def test_two_ranks_step_different_episodes_and_share_their_weights():
+    watch = "+callbacks.fingerprint._target_=toys.Fingerprint"
+    for command in ranks("run", "experiment=ppo_batched", "collect_steps=4", *SMALL, "total_steps=128", watch):
+        command.wait()
+    first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert not torch.isin(first["obs"]["critic"][:, 6], second["obs"]["critic"][:, 6]).any()  # Each episode's wind.
