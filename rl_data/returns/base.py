@@ -12,12 +12,13 @@ from rl_data.boundary import close
 from rl_data.protocols import State
 from rl_data.returns.critic import Critic
 from rl_data.returns.scan import bootstrapped
+from rl_data.returns.schedules import Checks as Checks
+from rl_data.returns.schedules import Schedule, Tunable
 from rl_data.returns.transforms import BUFFER_KINDS, Transform
 from rl_data.settings import SettingError, within
 
 Targets = dict[str, Tensor]
 Transforms = Iterable[Transform] | Mapping[str, Transform]
-Checks = dict[str, Callable[[str, Any], object]]
 Value = TypeVar("Value")
 
 
@@ -45,10 +46,11 @@ def _listed(transforms: Transforms) -> list[Transform]:
     return list(transforms.values() if isinstance(transforms, Mapping) else transforms)
 
 
-class BuiltIn:
+class BuiltIn(Tunable):
     """Runs the reward transforms, then `targets`, then the other transforms in their order.
 
     A setting may be changed at any time, and so may the list `transforms`. It applies from the next call.
+    `gamma`, `lam`, `n` and `horizon` also take a schedule: `Anneal`, or any function of the run's `Progress`.
 
     Args:
         gamma: the discount, from 0 to 1.
@@ -59,17 +61,14 @@ class BuiltIn:
         serves: the kinds of buffer that it works with.
     """
 
+    gamma: float
     horizon: int | None = None
     serves: tuple[str, ...] = BUFFER_KINDS
     _checks: ClassVar[Checks] = {"gamma": within, "transforms": _checked_transforms}
 
-    def __init__(self, gamma: float, transforms: Transforms = ()) -> None:
-        self.gamma = gamma
+    def __init__(self, gamma: float | Schedule, transforms: Transforms = ()) -> None:
+        self.gamma = gamma  # type: ignore[assignment]
         self.transforms = _listed(transforms)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        check = self._checks.get(name)
-        super().__setattr__(name, value if check is None else check(name, value))
 
     @derived
     def needs(self) -> tuple[str, ...]:
@@ -111,8 +110,9 @@ class BuiltIn:
         return completed(targets, steps, critic)
 
     def state_dict(self) -> State:
-        """The running statistics of its transforms."""
-        return {"transforms": [transform.state_dict() for transform in self.transforms]}
+        """The running statistics of its transforms, and the settings that changed since it was built."""
+        transforms = [transform.state_dict() for transform in self.transforms]
+        return {"transforms": transforms, "settings": self._saved_settings()}
 
     def load_state_dict(self, state: State) -> None:
         """Restore what `state_dict` gave, into the same transforms."""
@@ -120,6 +120,10 @@ class BuiltIn:
             raise SettingError("the checkpoint's estimator had other transforms")
         for transform, saved in zip(self.transforms, state["transforms"], strict=True):
             transform.load_state_dict(saved)
+        self._load_settings(state.get("settings", {}))
+
+    def _tuning(self) -> tuple[object, ...]:
+        return *self._numbers, len(self.transforms), self.fusable
 
     def _own_needs(self) -> tuple[str, ...]:
         return ("value",)

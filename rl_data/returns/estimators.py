@@ -11,6 +11,7 @@ from rl_data.returns.base import BuiltIn as BuiltIn
 from rl_data.returns.base import Checks, Targets, Transforms, bootstrap, derived
 from rl_data.returns.critic import Critic
 from rl_data.returns.scan import window_sums
+from rl_data.returns.schedules import Schedule
 from rl_data.returns.transforms import ON_POLICY
 from rl_data.settings import choice, count, positive, within
 
@@ -56,12 +57,19 @@ class NStep(BuiltIn):
 
     _checks: ClassVar[Checks] = BuiltIn._checks | {"n": _look_ahead}
     _critic: str | None = None
+    n: int
 
     def __init__(
-        self, n: int, gamma: float, transforms: Transforms = (), *, critic: str | None = None, one_step: bool = False
+        self,
+        n: int | Schedule,
+        gamma: float | Schedule,
+        transforms: Transforms = (),
+        *,
+        critic: str | None = None,
+        one_step: bool = False,
     ) -> None:
         super().__init__(gamma, transforms)
-        self.n = n
+        self.n = n  # type: ignore[assignment]
         self.critic = critic
         self.one_step = one_step
 
@@ -114,10 +122,11 @@ class Traced(BuiltIn):
     """An estimator with a trace, which decays by `lam` at each step."""
 
     _checks: ClassVar[Checks] = BuiltIn._checks | {"lam": within}
+    lam: float
 
-    def __init__(self, gamma: float, lam: float, transforms: Transforms = ()) -> None:
+    def __init__(self, gamma: float | Schedule, lam: float | Schedule, transforms: Transforms = ()) -> None:
         super().__init__(gamma, transforms)
-        self.lam = lam
+        self.lam = lam  # type: ignore[assignment]
 
 
 def _horizon(name: str, value: object) -> int | None:
@@ -129,9 +138,16 @@ class Windowed(Traced):
 
     _checks: ClassVar[Checks] = Traced._checks | {"horizon": _horizon}
 
-    def __init__(self, gamma: float, lam: float, transforms: Transforms = (), *, horizon: int = 8) -> None:
+    def __init__(
+        self,
+        gamma: float | Schedule,
+        lam: float | Schedule,
+        transforms: Transforms = (),
+        *,
+        horizon: int | Schedule = 8,
+    ) -> None:
         super().__init__(gamma, lam, transforms)
-        self.horizon = horizon
+        self.horizon = horizon  # type: ignore[assignment]
 
 
 class TDLambda(Windowed):
@@ -228,8 +244,8 @@ class VTrace(Traced):
 
     def __init__(
         self,
-        gamma: float,
-        lam: float,
+        gamma: float | Schedule,
+        lam: float | Schedule,
         transforms: Transforms = (),
         *,
         clip_rho: float = 1.0,
