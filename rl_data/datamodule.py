@@ -36,12 +36,14 @@ from rl_data.loop.feeds import MAX_COUNT, ReplayFeed, make_feed
 from rl_data.loop.goals import GoalFunctions
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.offline import Dataset, Episodes, HeldOut, HeldOutBatches, Spaces, no_environment
+from rl_data.loop.payments import StreamPayments
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
 from rl_data.loop.run import Run
 from rl_data.loop.schedule import Schedule
 from rl_data.protocols import State
 from rl_data.returns import Estimator
+from rl_data.returns.streams import info_defaults
 from rl_data.settings import SettingError, count
 from rl_data.transfer import SideStream
 
@@ -192,6 +194,9 @@ class RLDataModule(L.LightningDataModule):
             draws=draws,
             averages=averages,
         )
+        self._task.stream_keys = info_defaults(self._feed.estimators.values())
+        self._task.info_keys = list(dict.fromkeys([*self._task.info_keys, *self._task.stream_keys]))
+        self._task.payments = StreamPayments(self._feed.estimators.values())
         self.passes = 1 if passes is None else int(passes)
         self._schedule = Schedule(
             total_steps=count("total_steps", total_steps, 0 if offline_updates else 1, MAX_STEPS),

@@ -12,6 +12,7 @@ from rl_data.buffers.base import MAX_LENGTH, Buffer
 from rl_data.buffers.estimators import settings_of
 from rl_data.buffers.round import Round
 from rl_data.buffers.sequence import row_numbers
+from rl_data.buffers.streams import lifted, timed, to_the_end
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator, Targets, estimate
@@ -82,8 +83,7 @@ class OnPolicy(Buffer):
         current = self._current(agent)
         settings = settings_of(estimator)
         if self._estimated_with not in (None, settings):
-            self._require(estimator)
-            self._estimate_again(current, estimator, agent)
+            self.estimate_again(estimator, agent)
         self._estimated_with = settings
         return self.next_batch(batches_per_pass(len(current), batch_size), estimator, agent)
 
@@ -117,23 +117,30 @@ class OnPolicy(Buffer):
             raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
         taken = self._servable(self.store)
         steps = _read(self.store, taken, agent)
-        self.targets = estimate(estimator, steps, agent)
+        self.targets = _estimate(self.store, estimator, steps, agent)
         self.taken = taken
         self._round = Round(steps, self.length)
+
+    def estimate_again(self, estimator: Estimator, agent: object) -> None:
+        """Replace the targets of the round under way, with the agent's present values."""
+        self._require(estimator)
+        steps = self._current(agent).replayed()
+        assert self.store is not None
+        self.targets = _estimate(self.store, estimator, steps, agent)
 
     def next_batch(self, batches: int, estimator: Estimator, agent: object) -> Samples | Sequences:
         """The next batch of the round, whose passes each have `batches` of them."""
         current = self._current(agent)
         if not self.order:
             if self.recompute and self.passes:
-                self._estimate_again(current, estimator, agent)
+                self.estimate_again(estimator, agent)
             order = self.rng.permutation(len(current))
             self.order = [order[part::batches] for part in range(batches)]
             self.passes += 1
         chosen = nest.to_device(self.order.pop(), current.steps.reward.device)
         batch = current.batch(chosen, self.targets)
         batch.steps = current.steps if self.serve_steps else None
-        return batch
+        return lifted(batch)
 
     def settings(self) -> dict[str, object]:
         """What must match for saved steps to mean the same."""
@@ -152,9 +159,6 @@ class OnPolicy(Buffer):
             self.targets = nest.apply(lambda leaf: nest.to_device(leaf, steps.reward.device), self.targets)
             self._round = Round(steps, self.length)
         return self._round
-
-    def _estimate_again(self, current: Round, estimator: Estimator, agent: object) -> None:
-        self.targets = estimate(estimator, current.replayed(), agent)
 
     def _clear_round(self) -> None:
         self.taken = None
@@ -271,6 +275,15 @@ class EpisodeBuffer(OnPolicy):
 def batches_per_pass(items: int, batch_size: int) -> int:
     """As many as `batch_size` asks for, but never so many that one is a lone row."""
     return max(1, min(-(-items // count("batch_size", batch_size)), items // 2))
+
+
+def _estimate(store: Store, estimator: Estimator, steps: Steps, agent: object) -> Targets:
+    """The targets of `steps`, which are the oldest of each lane."""
+    if to_the_end(estimator):
+        rows = len(steps.valid)
+        window = store.index.window(nest.to_device(store.index.oldest, store.device), 0, rows, rows, across=True)
+        steps = timed(steps, store.index.ages(window.slots).to(steps.valid.device))
+    return estimate(estimator, steps, agent)
 
 
 def _read(store: Store, taken: np.ndarray, agent: object) -> Steps:

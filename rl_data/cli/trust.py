@@ -28,6 +28,9 @@ from rl_data.buffers.base import Buffer
 from rl_data.cli.build import locate
 from rl_data.cli.config import Section, flatten
 from rl_data.lightning.run.folder import folder_of
+from rl_data.returns import Anneal, Info
+from rl_data.returns.base import BuiltIn
+from rl_data.returns.protocol import Composite
 from rl_data.returns.transforms import Transform
 from rl_data.settings import SettingError
 
@@ -70,6 +73,7 @@ _ARGUMENT = _Kind(
     "a part of a network, an environment or a Trainer",
     (
         *(base for kind in _KINDS.values() for base in kind.bases),
+        *(BuiltIn, Composite, Anneal, Info),
         *(Hindsight, gym.Space, torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
         *(torch.distributions.Distribution, accelerators.Accelerator, profilers.Profiler, strategies.Strategy),
         *(plugins.Precision, plugins.CheckpointIO, ClusterEnvironment, plugins.LayerSync),

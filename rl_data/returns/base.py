@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rl_data.batch import Steps
 from rl_data.boundary import close
+from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.critic import Critic
 from rl_data.returns.scan import bootstrapped
@@ -17,7 +18,8 @@ from rl_data.returns.schedules import Schedule, Tunable
 from rl_data.returns.transforms import BUFFER_KINDS, Transform
 from rl_data.settings import SettingError, within
 
-Targets = dict[str, Tensor]
+TIME = "_time"  # The target that becomes `batch.time`.
+Targets = dict[str, Nest]
 Transforms = Iterable[Transform] | Mapping[str, Transform]
 Value = TypeVar("Value")
 
@@ -116,6 +118,8 @@ class BuiltIn(Tunable):
 
     def load_state_dict(self, state: State) -> None:
         """Restore what `state_dict` gave, into the same transforms."""
+        if "transforms" not in state:
+            raise SettingError("cannot resume: the checkpoint's estimator had streams, or was not a built-in one")
         if len(state["transforms"]) != len(self.transforms):
             raise SettingError("the checkpoint's estimator had other transforms")
         for transform, saved in zip(self.transforms, state["transforms"], strict=True):

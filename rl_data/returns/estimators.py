@@ -1,5 +1,6 @@
 """The built-in estimators. Each docstring of `functions` has the formula and the paper."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -7,8 +8,8 @@ import torch
 from rl_data.batch import Steps
 from rl_data.boundary import bootstraps
 from rl_data.returns import functions
+from rl_data.returns.base import TIME, Checks, Targets, Transforms, bootstrap, derived
 from rl_data.returns.base import BuiltIn as BuiltIn
-from rl_data.returns.base import Checks, Targets, Transforms, bootstrap, derived
 from rl_data.returns.critic import Critic
 from rl_data.returns.scan import window_sums
 from rl_data.returns.schedules import Schedule
@@ -20,6 +21,48 @@ MAX_HORIZON = 1_000_000_000
 
 def _look_ahead(name: str, value: object) -> int:
     return count(name, value, maximum=MAX_HORIZON)
+
+
+def _ours(estimator: BuiltIn) -> bool:
+    return all(type(part).__module__.startswith("rl_data.") for part in (estimator, *estimator.transforms))
+
+
+class ReturnToGo(BuiltIn):
+    """The rewards from each step to its episode's end, however few steps the batch has. It never bootstraps.
+
+    The batch also gets `time`, and `extras["ended"]`: False where the episode's end is not held yet, so that the sum
+    is only of the rewards so far. On-policy, `advantage` is the return itself, unless a `Baseline` is subtracted.
+
+    Args:
+        gamma: the discount, from 0 to 1.
+        transforms: of the rewards, the returns or the advantage.
+    """
+
+    horizon = 1  # Buffers read on to the episode's end by themselves.
+
+    def __init__(self, gamma: float | Schedule = 1.0, transforms: Transforms = ()) -> None:
+        super().__init__(gamma, transforms)
+
+    @derived
+    def reads_obs(self) -> bool:
+        """Whether it may look at observations."""
+        return not _ours(self) or bool(self.needs)
+
+    def __call__(self, steps: Steps, agent: object = None) -> Targets:
+        """As any estimator. No value is asked for or subtracted unless a transform needs one."""
+        return super().__call__(steps, agent) if self.needs else super().__call__(replace(steps, value=None), None)
+
+    def targets(self, steps: Steps, critic: Critic) -> Targets:
+        """`returns`, `[T, B]`. With `steps.around`, also the time and `ended`."""
+        reward = torch.where(steps.valid, steps.reward, 0.0)  # A transform may have paid the padding.
+        targets = {"returns": functions.discounted(reward, steps.terminated, steps.truncated, gamma=self.gamma)}
+        if steps.around and "time" in steps.around:
+            ended = functions.discounted(steps.around["ends"].float(), steps.terminated, steps.truncated, gamma=1.0)
+            targets |= {TIME: steps.around["time"], "ended": (ended > 0) & steps.valid}
+        return targets
+
+    def _own_needs(self) -> tuple[str, ...]:
+        return ()
 
 
 class MonteCarlo(BuiltIn):
@@ -92,8 +135,7 @@ class NStep(BuiltIn):
     @derived
     def reads_obs(self) -> bool:
         """Whether it may look at observations, as any subclass or transform of the user's may."""
-        ours = all(type(part).__module__.startswith("rl_data.") for part in (self, *self.transforms))
-        return not ours or self.one_step or self.critic is not None
+        return not _ours(self) or self.one_step or self.critic is not None
 
     @derived
     def fusable(self) -> bool:

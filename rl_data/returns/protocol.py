@@ -1,50 +1,141 @@
 """What an estimator is, and how buffers call one."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from rl_data import nest
-from rl_data.batch import Steps, device_of
+from rl_data.batch import VECTOR_REWARD, Steps, device_of
+from rl_data.protocols import Progress
 from rl_data.returns.base import BuiltIn, Targets, closed, completed
 from rl_data.returns.critic import Critic
+from rl_data.returns.heads import Head, part_of, remembering
+from rl_data.returns.schedules import Tunable, follow, tuning, varies
+from rl_data.returns.transforms import Normalize, Running, Transform
+from rl_data.settings import SettingError
 
-__all__ = ["Estimator", "Targets", "estimate"]
+__all__ = ["Composite", "Estimator", "Targets", "estimate", "parts_of", "running_transforms"]
 
 _REAL_TARGETS = ("returns", "advantage", "discount")
 
 
 @runtime_checkable
 class Estimator(Protocol):
-    """Turns raw steps into targets. Any callable with these two attributes is one.
+    """Turns raw steps into targets. Any callable with these two attributes is one."""
 
-    Attributes:
-        horizon: steps of look-ahead in replay. None: the whole rollout, episode or sequence.
-        needs: the agent's methods that it calls.
-    """
+    @property
+    def horizon(self) -> int | None:
+        """Steps of look-ahead in replay. None: the whole rollout, episode or sequence."""
+        ...
 
-    horizon: int | None
-    needs: tuple[str, ...]
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The agent's methods that it calls."""
+        ...
 
     def __call__(self, steps: Steps, agent: Any) -> Targets:
         """`returns`; optionally `advantage`, and `discount` with `span`: each `[T, B]`. Other keys become extras."""
         ...
 
 
+class Composite(Tunable):
+    """An estimator that runs others through `estimate`, so that its targets need no further check."""
+
+    @property
+    def parts(self) -> list[Estimator]:
+        """The estimators within it, the one that gives the batch's own fields first."""
+        raise NotImplementedError
+
+    @property
+    def horizon(self) -> int | None:
+        """The longest of its parts'."""
+        horizons = [part.horizon for part in self.parts]
+        return None if None in horizons else max(filter(None, horizons))
+
+    @property
+    def gamma(self) -> float:
+        """The discount of its first part, for `train/discounted_return`."""
+        first = self.parts[0]
+        return first.gamma if isinstance(first, BuiltIn) else 1.0
+
+    def follow(self, progress: Progress) -> None:
+        """Give the scheduled settings of each part their values at `progress`."""
+        for part in self.parts:
+            follow(part, progress)
+
+    def _tuning(self) -> tuple[object, ...]:
+        return tuple(map(tuning, self.parts))
+
+    def _varies(self) -> bool:
+        return any(map(varies, self.parts))
+
+
+def parts_of(estimator: Estimator) -> list[Estimator]:
+    """The estimators within it, or else itself."""
+    return estimator.parts if isinstance(estimator, Composite) else [estimator]
+
+
+def running_transforms(estimator: Estimator) -> list[Transform]:
+    """Those of its transforms that gather statistics from call to call."""
+    kept = (
+        [each for each in estimator.transforms if isinstance(each, Running)] if isinstance(estimator, BuiltIn) else []
+    )
+    return [each for each in kept if not isinstance(each, Normalize) or each.running]
+
+
 def estimate(estimator: Estimator, steps: Steps, agent: object) -> Targets:
-    """Run any estimator on the agent's device, check its `[T, B]` targets, and bring them back beside the steps."""
-    if isinstance(estimator, BuiltIn) and estimator.fusable and not steps.on_policy:
+    """Run any estimator on the agent's device, check its `[T, B]` targets, and bring them back beside the steps.
+
+    A vector reward is estimated part by part, and its targets are `[T, B, K]`.
+    """
+    vector = steps.extras.get(VECTOR_REWARD)
+    if isinstance(estimator, BuiltIn) and estimator.fusable and not steps.on_policy and vector is None:
         return estimator.targets(steps, Critic(steps, None))  # Plain sums need no agent, and no check.
     home = steps.reward.device
     device = device_of(agent, home)
     steps = closed(steps if device == home else steps.to(device))
     with torch.no_grad():
-        targets = dict(estimator(steps, agent))
-        _check(type(estimator).__name__, targets, steps)
-        targets = completed(targets, steps, Critic(steps, agent))
+        if isinstance(estimator, Composite):
+            targets = estimator(steps, agent)
+        elif isinstance(steps.value, Mapping) and steps.on_policy:
+            raise SettingError(f"act() gave a value for each of {list(steps.value)}, which needs Streams(...)")
+        else:
+            targets = (_of_one if vector is None else _of_vector)(estimator, steps, agent)
+    return {key: nest.apply(lambda leaf: leaf.to(home), target) for key, target in targets.items()}
+
+
+def _of_one(estimator: Estimator, steps: Steps, agent: object) -> Targets:
+    targets = dict(estimator(steps, agent))
+    _check(type(estimator).__name__, targets, steps)
+    targets = completed(targets, steps, Critic(steps, agent))
     for key in targets.keys() & _REAL_TARGETS:
         targets[key] = targets[key].float()
-    return {key: nest.apply(lambda leaf: leaf.to(home), target) for key, target in targets.items()}
+    return targets
+
+
+def _of_vector(estimator: Estimator, steps: Steps, agent: object) -> Targets:
+    for transform in running_transforms(estimator):
+        raise SettingError(
+            f"{type(transform).__name__} keeps the statistics of one reward, and this is a vector. Give each entry a "
+            "stream of its own: Stream(estimator, source=0)"
+        )
+    rewards = steps.extras[VECTOR_REWARD].float().unbind(2)
+    agent = remembering(agent, steps)
+    each = []
+    for part, reward in enumerate(rewards):
+        which = part, len(rewards)
+        stored = None if steps.value is None or not steps.on_policy else part_of("act()'s value", steps.value, *which)
+        own = replace(steps, reward=reward.contiguous(), value=stored)
+        each.append(_of_one(estimator, own, None if agent is None else Head(agent, which, steps)))
+    # Spans, flags and observations are the same for all parts.
+    real = [key for key, target in each[0].items() if _is_amount(target) and not key.endswith("next_obs")]
+    return each[0] | {key: torch.stack([targets[key] for targets in each], 2) for key in real}
+
+
+def _is_amount(target: object) -> bool:
+    return isinstance(target, torch.Tensor) and target.is_floating_point()
 
 
 def _check(name: str, targets: Targets, steps: Steps) -> None:

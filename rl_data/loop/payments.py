@@ -1,0 +1,59 @@
+"""What each reward stream pays at a step as it is taken, for the episode totals that are logged."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from rl_data import nest, transfer
+from rl_data.batch import VECTOR_REWARD, Steps
+from rl_data.nest import Nest
+from rl_data.protocols import Actor, Array, Outcome
+from rl_data.returns import Estimator, Info
+from rl_data.returns.heads import MAIN
+from rl_data.returns.streams import Stream, streams_of
+
+
+class StreamPayments:
+    """`Payments` for the streams of `estimators`, and for a vector reward, whose entries are numbered.
+
+    A stream that pays the reward itself is left out: that is `return`. Of two with one name, the first counts.
+    """
+
+    def __init__(self, estimators: Iterable[Estimator]) -> None:
+        streams = [stream for estimator in estimators for stream in streams_of(estimator)]
+        self.streams = {each.name: each for each in reversed(streams) if each.log and each.source != MAIN}
+
+    def __call__(self, actor: Actor, obs: Nest, action: Array, extras: Nest, outcome: Outcome) -> dict[str, Array]:
+        """Each `[num_envs]`."""
+        paid = _numbered(MAIN, outcome.info[VECTOR_REWARD]) if VECTOR_REWARD in outcome.info else {}
+        steps = None
+        for name, stream in self.streams.items():
+            amounts = _stored(stream, outcome)
+            if amounts is None:
+                steps = steps or _one_row(actor.device, obs, action, extras, outcome)
+                amounts = stream.paid(steps, actor.module)[0]
+            paid |= _numbered(name, amounts)
+        return paid
+
+
+def _stored(stream: Stream, outcome: Outcome) -> Array | None:
+    """An entry of `info` that is one number needs no tensors, which would cost more than a simple step."""
+    entry = outcome.info.get(stream.source.key) if isinstance(stream.source, Info) else None
+    return entry * 1.0 if entry is not None and not isinstance(entry, Mapping) and entry.ndim == 1 else None
+
+
+def _numbered(name: str, amounts: Array) -> dict[str, Array]:
+    return {name: amounts} if amounts.ndim == 1 else {f"{name}_{k}": amounts[:, k] for k in range(amounts.shape[1])}
+
+
+def _one_row(device: torch.device, obs: Nest, action: Array, extras: Nest, outcome: Outcome) -> Steps:
+    """The vector step as `Steps`, `[1, num_envs]`. It does not know which episodes start."""
+    fields = obs, action, outcome.reward, outcome.next_obs, outcome.terminated, outcome.truncated
+    given = {name: extra for name, extra in {**extras, **outcome.info}.items() if extra is not None}
+    rows, given = nest.apply(lambda leaf: leaf[None], transfer.upload((fields, given), device))
+    never: Tensor = torch.zeros_like(rows[4])
+    log_prob = given.pop("log_prob", None)
+    value = given.pop("value", None)
+    state = nest.apply(lambda leaf: leaf[0], given.get("state"))
+    return Steps(rows[0], rows[1], rows[2].float(), *rows[3:], never, ~never, given, log_prob, value, state)

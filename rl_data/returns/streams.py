@@ -1,0 +1,260 @@
+"""Several rewards at once, each with its own source, estimator and value."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from operator import itemgetter
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.batch import VECTOR_REWARD, Steps
+from rl_data.boundary import ends
+from rl_data.nest import Nest
+from rl_data.protocols import State
+from rl_data.returns.base import TIME, closed
+from rl_data.returns.estimators import ReturnToGo
+from rl_data.returns.heads import MAIN, Head, of_stream, remembering
+from rl_data.returns.protocol import Composite, Estimator, Targets, estimate, running_transforms
+from rl_data.returns.scan import window_ends
+from rl_data.settings import SettingError, count, suggestion, within
+
+STREAMS = "_streams"  # The target that holds each stream's, until they become `batch.streams`.
+
+
+@dataclass(frozen=True)
+class Info:
+    """A stream's source: an entry of each step's `info`, which is then stored as an extra.
+
+    Args:
+        key: the entry's name. It is a number or a vector.
+        default: stands in where the entry is absent. Without one, an entry that never comes is refused.
+    """
+
+    key: str
+    default: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str):
+            raise SettingError(f"key must be the name of an entry of info; got {self.key!r}")
+        if self.default is not None:
+            within("default", self.default, -1e38, 1e38)
+
+    def __call__(self, steps: Steps) -> Tensor:
+        """The stored entry, `[T, B]` or `[T, B, K]`."""
+        if self.key in steps.extras:
+            entry: Tensor = steps.extras[self.key]
+            return entry
+        if self.default is None:
+            known = list(steps.extras)
+            raise SettingError(f"the steps have no extra {self.key!r}, only {known}.{suggestion(self.key, known)}")
+        return torch.full_like(steps.reward, self.default)
+
+
+@dataclass(frozen=True, eq=False)
+class Stream(Composite):
+    """One of `Streams`. On its own, it is the stream "reward".
+
+    Args:
+        estimator: turns what the stream pays into targets.
+        source: what it pays. `"reward"`; a number, for that entry of a vector reward; `Info(...)`; the name of a method
+            of the agent; or a function. The last two take `Steps` and give `[T, B]` or `[T, B, K]`, at each draw.
+        episodic: False sums and bootstraps across episode ends, as if the environment's steps were one episode.
+        log: report each episode's total. A method or function is then also called at each step that is taken.
+    """
+
+    estimator: Estimator
+    source: str | int | Info | Callable[[Steps], Tensor] = MAIN
+    _: KW_ONLY
+    episodic: bool = True
+    log: bool = True
+    name: str = field(default=MAIN, init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.estimator, Estimator) or isinstance(self.estimator, Composite):
+            raise SettingError(f"estimator must be one estimator, such as GAE(...); got {self.estimator!r}")
+        if not isinstance(self.source, str) and not callable(self.source):
+            vars(self)["source"] = count("source, as an entry of a vector reward,", self.source, 0)
+        if isinstance(self.estimator, ReturnToGo) and not self.episodic:
+            raise SettingError("episodic=False does not apply to ReturnToGo, which sums to the episode's end")
+
+    @property
+    def parts(self) -> list[Estimator]:
+        """Its one estimator."""
+        return [self.estimator]
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The agent's methods that its estimator and its source call."""
+        method = [self.source] if isinstance(self.source, str) and self.source != MAIN else []
+        return (*self.estimator.needs, *method)
+
+    @property
+    def computed(self) -> bool:
+        """Whether its source is the user's code, which may look at anything."""
+        return not isinstance(self.source, (int, Info)) and self.source != MAIN
+
+    def paid(self, steps: Steps, agent: object) -> Tensor:
+        """What each of `steps` pays in this stream, float32 `[T, B]` or `[T, B, K]`, and 0 on padding."""
+        amounts = self._read(steps, agent)
+        shape = steps.valid.shape
+        if not isinstance(amounts, Tensor) or amounts.shape[:2] != shape or amounts.ndim > 3:
+            gave = f"shape {list(amounts.shape)}" if isinstance(amounts, Tensor) else f"a {type(amounts).__name__}"
+            raise SettingError(f"the source of stream {self.name!r} must give a tensor {list(shape)}; got {gave}")
+        amounts = amounts.to(steps.reward).squeeze(2) if amounts.ndim == 3 else amounts.to(steps.reward)
+        return torch.where(_rows(steps.valid, amounts), amounts, 0.0)
+
+    @torch.no_grad()
+    def __call__(self, steps: Steps, agent: object = None) -> Targets:
+        """Its estimator's targets, and the same again as what will be `batch.streams[name]`."""
+        paid = self.paid(steps, agent)
+        stored = of_stream(steps.value, self.name)
+        extras = {name: extra for name, extra in steps.extras.items() if name != VECTOR_REWARD}
+        if paid.ndim == 3:
+            extras[VECTOR_REWARD] = paid
+        joins = None
+        if not self.episodic:
+            known = steps.around or {}
+            steps = replace(steps, next_obs=known["successor"] if "successor" in known else successors(steps))
+            joins = None if steps.state is None else _joins(steps)
+        own = replace(steps, reward=paid.sum(2) if paid.ndim == 3 else paid, value=stored, extras=extras)
+        if not self.episodic:
+            never = torch.zeros_like(steps.valid)
+            own = closed(replace(own, terminated=never, truncated=never, first=never))
+        targets = estimate(self.estimator, own, None if agent is None else Head(agent, self.name, steps, joins))
+        kept = {"span": steps.valid.long(), **targets, "value": stored, "reward": paid}
+        kept.pop(TIME, None)
+        if not self.episodic and not steps.on_policy:
+            columns = torch.arange(paid.shape[1], device=paid.device)
+            kept["next_obs"] = nest.apply(itemgetter((window_ends(kept["span"]), columns)), steps.next_obs)
+        return {**targets, STREAMS: {self.name: kept}}
+
+    def state_dict(self) -> State:
+        """That of its estimator."""
+        return {"stream": self.estimator.state_dict() if isinstance(self.estimator, _Stateful) else None}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore what `state_dict` gave."""
+        if "stream" not in state:
+            raise SettingError("cannot resume: the checkpoint's estimator was not a Stream")
+        if state["stream"] is not None and isinstance(self.estimator, _Stateful):
+            self.estimator.load_state_dict(state["stream"])
+
+    def _read(self, steps: Steps, agent: object) -> object:
+        source = self.source
+        vector = steps.extras.get(VECTOR_REWARD)
+        if source == MAIN:
+            return steps.reward if vector is None else vector
+        if isinstance(source, int):
+            if vector is None or source >= vector.shape[2]:
+                has = "is one number" if vector is None else f"has {vector.shape[2]}"
+                raise SettingError(f"stream {self.name!r} takes entry {source} of the reward, which {has}")
+            return vector[..., source]
+        function = getattr(agent, source, None) if isinstance(source, str) else source
+        if not callable(function):
+            raise SettingError(f"stream {self.name!r} needs an agent with {source}(steps). For info, use Info(...)")
+        return function(steps)
+
+
+class Streams(Composite):
+    """An estimator that gives each named stream its own targets, in `batch.streams[name]`.
+
+    The agent's `value` gives a dict with the same names. `streams[name]` is that stream's estimator.
+
+    Args:
+        reward: an estimator or a `Stream`. Its targets are also the batch's own fields.
+        others: a `Stream` for each further name.
+    """
+
+    def __init__(self, reward: Estimator, **others: Stream) -> None:
+        self.streams: dict[str, Stream] = {}
+        for name, stream in {MAIN: reward if isinstance(reward, Stream) else Stream(reward), **others}.items():
+            if not isinstance(stream, Stream):
+                raise SettingError(f"{name} must be a Stream(estimator, source), to say what it pays; got {stream!r}")
+            if name == "discounted":
+                raise SettingError("a stream cannot be named discounted: train/discounted_return is the run's own")
+            self.streams[name] = copy.copy(stream)
+            vars(self.streams[name])["name"] = name
+        running = [id(transform) for part in self.parts for transform in running_transforms(part)]
+        if len(set(running)) < len(running):
+            raise SettingError("two streams share a transform that keeps statistics: give each its own")
+
+    def __getitem__(self, name: str) -> Estimator:
+        return self.streams[name].estimator
+
+    @property
+    def parts(self) -> list[Estimator]:
+        """Each stream's estimator, that of "reward" first."""
+        return [stream.estimator for stream in self.streams.values()]
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The agent's methods that any stream calls."""
+        return tuple(dict.fromkeys(method for stream in self.streams.values() for method in stream.needs))
+
+    def __call__(self, steps: Steps, agent: object = None) -> Targets:
+        """The targets of "reward", and what will be `batch.streams`."""
+        agent = remembering(agent, steps)
+        return merged([stream(steps, agent) for stream in self.streams.values()])
+
+    def state_dict(self) -> State:
+        """That of each stream."""
+        return {"streams": {name: stream.state_dict() for name, stream in self.streams.items()}}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore what `state_dict` gave, into streams of the same names."""
+        saved = state.get("streams", {})
+        if saved.keys() != self.streams.keys():
+            raise SettingError(f"cannot resume with the streams {list(self.streams)}: the checkpoint has {list(saved)}")
+        for name, stream in self.streams.items():
+            stream.load_state_dict(saved[name])
+
+
+@runtime_checkable
+class _Stateful(Protocol):
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State, /) -> None: ...
+
+
+def streams_of(estimator: object) -> list[Stream]:
+    """The streams of any estimator, that of "reward" first. A plain one has none."""
+    if isinstance(estimator, Streams):
+        return list(estimator.streams.values())
+    return [estimator] if isinstance(estimator, Stream) else []
+
+
+def info_defaults(estimators: Iterable[object]) -> dict[str, float | None]:
+    """The entries of `info` that streams are paid from, with what stands in where each is absent."""
+    defaults: dict[str, float | None] = {}
+    for source in (stream.source for estimator in estimators for stream in streams_of(estimator)):
+        if isinstance(source, Info) and defaults.setdefault(source.key, source.default) != source.default:
+            raise SettingError(f"Info({source.key!r}) is stored once, so it cannot have two defaults")
+    return defaults
+
+
+def merged(each: list[Targets]) -> Targets:
+    """One set of targets from those of single streams, that of "reward" first."""
+    streams = {name: own for targets in each for name, own in targets[STREAMS].items()}
+    time = [(TIME, targets[TIME]) for targets in each if TIME in targets]
+    return {**each[0], **dict(time), STREAMS: streams}
+
+
+def successors(steps: Steps) -> Nest:
+    """`next_obs`, `[T, B, ...]`, with the next episode's first observation at each end that a valid row follows."""
+    joins = _joins(steps)
+    return nest.apply(
+        lambda obs, last: torch.where(_rows(joins, obs), obs.roll(-1, 0), last), steps.obs, steps.next_obs
+    )
+
+
+def _joins(steps: Steps) -> Tensor:
+    joins: Tensor = ends(steps.terminated, steps.truncated) & steps.valid.roll(-1, 0)
+    joins[-1].fill_(False)
+    return joins
+
+
+def _rows(mask: Tensor, like: Tensor) -> Tensor:
+    return mask.reshape(*mask.shape, *[1] * (like.ndim - 2))
