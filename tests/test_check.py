@@ -72,7 +72,9 @@ def test_the_command(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["rl-data", "check", "env.id=Pendulum-v1", "total_steps=420"])
     main()
     assert capsys.readouterr().out.endswith("Resume: exact\nNo fault found.\n")
-    monkeypatch.setattr(sys, "argv", ["rl-data", "check", "env._target_=odd_envs.Counter", "env.kwargs.reward=[1,2]"])
+    monkeypatch.setattr(
+        sys, "argv", ["rl-data", "check", "env._target_=odd_envs.Counter", "env.kwargs.reward=[[1,2],[3,4]]"]
+    )
     with pytest.raises(SystemExit, match="1"):
         main()
-    assert "Fault: the reward of environment 0 has shape [2]" in capsys.readouterr().out
+    assert "Fault: the reward of environment 0 has shape [2, 2]" in capsys.readouterr().out

@@ -70,7 +70,7 @@ REFUSED = {
     "large_as_byte": ({"space": BYTES, "obs": np.uint16([300])}, "300 at"),
     "missing_key": ({"space": GOALS, "first": {"a": [0]}}, r"expected the keys \['a', 'b'\]"),
     "nan_in_a_key": ({"space": GOALS, "first": FIRST, "obs": {"a": [np.nan], "b": 1}}, r"observation\.a of .* NaN"),
-    "vector_reward": ({"reward": [1, -1]}, r"reward of environment . has shape \[2\]; expected one number"),
+    "matrix_reward": ({"reward": [[1, -1], [0, 0]]}, r"reward of environment . has shape \[2, 2\]; expected one"),
     "text_reward": ({"reward": "1.5"}, "reward of environment . is '1.5'"),
     "no_reward": ({"reward": None}, "reward of environment . is None"),
     "nan_reward": ({"reward": np.nan}, "reward of environment . is NaN"),

@@ -13,6 +13,7 @@ import torch
 from gymnasium.spaces import Box, Space
 
 from rl_data import nest, transfer
+from rl_data.batch import VECTOR_REWARD
 from rl_data.boundary import ends
 from rl_data.collect import evaluation
 from rl_data.collect.envs import EnvRecipe, Stepper
@@ -123,6 +124,8 @@ class LocalSource:
             if key in extras:
                 raise SettingError(f"both act() and info_keys give {key!r}")
             extras[key] = outcome.info[key]
+        if VECTOR_REWARD in outcome.info:
+            extras[VECTOR_REWARD] = outcome.info[VECTOR_REWARD]
         if self.state is not None:
             ended = ends(terminated, outcome.truncated)
             self.state = actor.restart(next_state, ended if outcome.active is None else ended | ~outcome.active)

@@ -181,8 +181,10 @@ class Intake:
         return fit_observation(self.parts, value, self.rows)
 
     def reward(self, value: object) -> np.ndarray:
-        """A float64 copy."""
-        return fit("the reward", value, self.rows, FLOAT).copy()
+        """A float64 copy: `[num_envs]`, or `[num_envs, K]` for a vector reward."""
+        array = as_numbers("the reward", value)
+        vector = array.ndim == 2 and array.shape[:1] == self.rows and array.shape[1] > 1
+        return fit("the reward", array, array.shape if vector else self.rows, FLOAT).copy()
 
     def flag(self, name: str, value: object) -> np.ndarray:
         """A bool copy."""

@@ -12,6 +12,7 @@ import numpy as np
 from rl_data import nest
 from rl_data.collect import spaces
 from rl_data.collect.envs import intake, journal
+from rl_data.collect.envs.vector_rewards import CARRIED, is_vector
 from rl_data.nest import Nest
 from rl_data.protocols import State
 
@@ -24,10 +25,15 @@ _FLAGS = frozenset((bool, np.bool_))
 
 
 class Checks:
-    """The `step` and `reset` of `env`, with results that Gymnasium can stack without loss."""
+    """The `step` and `reset` of `env`, with results that Gymnasium can stack without loss.
 
-    def __init__(self, env: Env, lane: int) -> None:
+    Args:
+        stacks_vectors: the vector environment takes a reward that is a vector as it is, as MO-Gymnasium's do.
+    """
+
+    def __init__(self, env: Env, lane: int, stacks_vectors: bool = False) -> None:
         self.lane = lane
+        self._stacks_vectors = stacks_vectors
         self._step = env.step
         self._reset = env.reset
         self._parts = spaces.leaf_spaces(env.observation_space)
@@ -50,7 +56,7 @@ class Checks:
         if not fits and type(obs) not in self._whole_numbers:
             obs = intake.fit_observation(self._parts, obs, (), self.lane)
         if type(reward) not in _NUMBERS:
-            reward = self._reward(reward)
+            reward, info = self._reward(reward, info)
         if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
             terminated = self._flag("terminated", terminated)
             truncated = self._flag("truncated", truncated)
@@ -70,10 +76,14 @@ class Checks:
         obs, info = intake.unpack_reset(result)
         return intake.fit_observation(self._parts, obs, (), self.lane), self._info(info)
 
-    def _reward(self, reward: object) -> float:
+    def _reward(self, reward: object, info: object) -> tuple[float | np.ndarray, object]:
         if isinstance(reward, (Real, Decimal)):
-            return float(reward)
-        return float(intake.fit("the reward", reward, (), intake.FLOAT, self.lane))
+            return float(reward), info
+        array = intake.as_numbers("the reward", reward, self.lane)
+        if not is_vector(array, 1):
+            return float(intake.fit("the reward", array, (), intake.FLOAT, self.lane)), info
+        vector = array.astype(intake.FLOAT)
+        return (vector, info) if self._stacks_vectors else (float(vector.sum()), {**self._info(info), CARRIED: vector})
 
     def _flag(self, name: str, flag: object) -> bool:
         # None is what `limit and steps >= limit` gives without a limit.

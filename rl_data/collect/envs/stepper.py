@@ -14,6 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
 from rl_data import nest, transfer
+from rl_data.batch import VECTOR_REWARD
 from rl_data.boundary import ends
 from rl_data.collect.envs import intake, simulators
 from rl_data.collect.envs.batched import Batched
@@ -24,6 +25,7 @@ from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.tenancy import Tenancy
 from rl_data.collect.envs.tensors import TensorSteps
+from rl_data.collect.envs.vector_rewards import CARRIED, VectorRewards
 from rl_data.collect.spaces import ArraySpace
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Outcome, State
@@ -82,7 +84,8 @@ class Stepper:
         batched = envs if isinstance(envs, Batched) else None
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
-            self._merger = Merger(self.num_envs, self.info_keys if bare else None)  # A wrapper may read any entry.
+            # A wrapper may read any entry.
+            self._merger = Merger(self.num_envs, [*self.info_keys, CARRIED] if bare else None)
             self._tenancy = closing.enter_context(Tenancy(envs, self._merger))
             self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
             if not self.exact:
@@ -97,6 +100,7 @@ class Stepper:
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
         self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what `lane.Checks` has let through.
         self._intake = Intake(envs.single_observation_space, self.num_envs)
+        self._vectors = VectorRewards(self.num_envs)
         self._actions = Actions(self.action_space, self.num_envs)
         self._columns = Columns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
         self._log = ActionLog(self._actions.shape, self._actions.dtype)
@@ -179,6 +183,10 @@ class Stepper:
             raise
         obs, reward, terminated, truncated, info = result if self._checked_by_lane else self._conformed(result)
         obs = self._own(obs)
+        vector = None
+        if (type(info) is dict and info) or self._vectors.parts or reward.ndim > 1:
+            vector = self._vectors.take(reward, info, self._resetting)
+            reward = reward if vector is None else vector.sum(1)
         ended = ends(terminated, truncated)
         any_ended = bool(np.count_nonzero(ended))
 
@@ -196,6 +204,8 @@ class Stepper:
         next_obs = self._last_observations(obs, info, ended) if has_reset else obs
         self._intake.screen_observation(next_obs, terminated)
         asked = self._asked(info, active, ended if has_reset else None, terminated) if self.info_keys else {}
+        if vector is not None:
+            asked[VECTOR_REWARD] = vector.astype(np.float32)
 
         if has_reset:
             self._intake.screen_observation(obs)
@@ -272,7 +282,7 @@ class Stepper:
 
     def pays(self, reward: np.ndarray) -> np.ndarray:
         """Where the newest step's `reward` `[num_envs]` is not 0, apart from what the vector's wrappers added."""
-        paid = reward.reshape(-1).astype(bool)
+        paid = np.asarray(reward.reshape(self.num_envs, -1).any(1))
         return paid & self._tenancy.unwrapped_pays(reward) if np.count_nonzero(paid) else paid
 
     def _check_reset_steps(self, resetting: np.ndarray, reward: np.ndarray, ended: np.ndarray) -> None:

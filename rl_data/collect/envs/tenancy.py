@@ -92,7 +92,7 @@ class Tenancy(ExitStack):
             if isinstance(env, Lane):
                 continue
             with suppress(SettingError):  # Its space is one that only the vector's wrappers make storable.
-                checks = Checks(env, lane)
+                checks = Checks(env, lane, stacks_vectors="reward_space" in vars(envs))
                 self.enter_context(patch.object(env, "step", checks.step))
                 self.enter_context(patch.object(env, "reset", checks.reset))
 
