@@ -1,6 +1,7 @@
 # Each target sets up the environment that it needs. Pass overrides with ARGS: make train ARGS="buffer=rollout"
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := pip install --quiet --disable-pip-version-check
 
 .PHONY: train test test-all lint docs learn bench
 
@@ -31,15 +32,19 @@ bench: .venv-bench/.bench
 # $(call install,environment,extras)
 define install
 	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
-	$(1)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".$(2)"
-	touch $@
+	$(1)/bin/python -m $(PIP) -c constraints.txt -e ".$(2)"
 endef
 
 .venv/.train: pyproject.toml constraints.txt
 	$(call install,.venv,)
+	touch $@
 
+# gymnax would hold Gymnasium back for all other tests, though it runs on the newest.
 .venv/.dev: pyproject.toml constraints.txt
 	$(call install,.venv,[dev])
+	$(BIN)/python -m $(PIP) --no-deps gymnax==1.1.0
+	touch $@
 
 .venv-bench/.bench: pyproject.toml constraints.txt
 	$(call install,.venv-bench,[bench])
+	touch $@

@@ -48,6 +48,8 @@ CHECKS = {
     "hindsight": Check("experiment=her_bitflip", 1, -9),
     "no_hindsight": Check("experiment=her_bitflip buffer.hindsight=null", 1, -14, control=True),
     "ppo_mujoco": Check("experiment=ppo_mujoco total_steps=100_000", 1, 950),
+    "ppo_batched": Check("experiment=ppo_batched", 3, 42),
+    "sac_batched": Check("experiment=sac_batched", 3, 39),
 }
 
 
