@@ -285,7 +285,7 @@ class Feed(Protocol):
         """Whether the round must go on for another step. All ranks call, and get one answer."""
         ...
 
-    def after_collecting(self, actor: Actor) -> None:
+    def after_collecting(self, actor: Actor, progress: Progress) -> None:
         """The round's steps are all in."""
         ...
 

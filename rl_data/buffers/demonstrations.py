@@ -10,10 +10,15 @@ from rl_data.storage.store import Store
 
 
 def same_episodes(first: Store, second: Store) -> bool:
-    """Whether two stores hold the same steps. Either may have been rounded to the environment's floats."""
+    """Whether two stores hold the same steps, apart from extras, which `write` may have changed.
+
+    Either may have been rounded to the environment's floats.
+    """
     for ours, theirs in zip_longest(episodes_of(first), episodes_of(second)):
-        left = dict(nest.named_leaves(ours))
-        right = dict(nest.named_leaves(theirs))
+        if ours is None or theirs is None:
+            return False
+        left = dict(nest.named_leaves({**ours, "extras": {}}))
+        right = dict(nest.named_leaves({**theirs, "extras": {}}))
         if left.keys() != right.keys() or not all(_same_values(left[name], right[name]) for name in left):
             return False
     return True

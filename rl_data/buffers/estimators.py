@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol, TypeGuard, runtime_checkable
 
 from rl_data.returns.estimators import BuiltIn, NStep, VTrace
-from rl_data.returns.protocol import Estimator
+from rl_data.returns.protocol import Composite, Estimator, parts_of
+from rl_data.returns.streams import streams_of
 from rl_data.returns.transforms import Transform
 
 
@@ -27,12 +28,15 @@ def fusable(estimator: Estimator) -> TypeGuard[NStep]:
 
 def reads_obs(estimator: Estimator) -> bool:
     """Whether it may look at a window's observations."""
+    if isinstance(estimator, Composite):
+        looks = any(stream.computed or not stream.episodic for stream in streams_of(estimator))
+        return looks or any(map(reads_obs, estimator.parts))
     return not isinstance(estimator, BuiltIn) or estimator.reads_obs
 
 
 def misfit(estimator: Estimator, kind: str) -> str | None:
     """Why it, or one of its transforms, does not work with buffers of this `kind`."""
-    for part in (estimator, *_transforms(estimator)):
+    for part in (each for own in parts_of(estimator) for each in (own, *_transforms(own))):
         if isinstance(part, (BuiltIn, Transform, _NamesBuffers)) and part.serves and kind not in part.serves:
             return f"{type(part).__name__} works only with buffer={' or buffer='.join(part.serves)}"
     return None
@@ -40,6 +44,8 @@ def misfit(estimator: Estimator, kind: str) -> str | None:
 
 def settings_of(part: object) -> tuple[object, ...]:
     """Equal for two estimators that are set up alike, so that one made anew for each call keeps a round's targets."""
+    if streams := streams_of(part):
+        return tuple((each.name, each.episodic, settings_of(each.estimator)) for each in streams)
     state = object.__getstate__(part)  # Unlike `vars`, it takes any object.
     attributes = state if isinstance(state, dict) else {}
     plain = {name: value for name, value in attributes.items() if isinstance(value, (int, float, str))}

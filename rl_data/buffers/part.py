@@ -113,9 +113,9 @@ class Part:
         states.load_state_dict(self.states.state_dict())
         return replace(self, states=states)
 
-    def state_dict(self) -> State:
-        """The state of `store`, `tree` and `states`."""
-        return {"store": saving.save(self.store), **self._tables()}
+    def state_dict(self, stand_in: State | None = None) -> State:
+        """The state of `store`, or a `stand_in` for it, and those of `tree` and `states`."""
+        return {"store": stand_in or saving.save(self.store), **self._tables()}
 
     @classmethod
     def restored(cls, store: Store, items: Items, saved: State) -> Self:

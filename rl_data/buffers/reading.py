@@ -1,5 +1,6 @@
 """From chosen steps to a batch: `Transitions` of single steps, or `Sequences` that start at them."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from rl_data import nest
-from rl_data.batch import Sequences, Steps, Transitions
+from rl_data.batch import VECTOR_REWARD, Sequences, Steps, Transitions
 from rl_data.boundary import ends
 from rl_data.buffers.choice import Choice, ones_if_none
 from rl_data.buffers.estimators import fusable, reads_obs
@@ -19,10 +20,13 @@ from rl_data.buffers.extras import with_targets
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.mixing import fill_in, joined
 from rl_data.buffers.part import Part
+from rl_data.buffers.streams import crosses, cut_to, first_rows, lifted, reach, require_infos, timed, to_the_end
 from rl_data.nest import Rows
 from rl_data.returns.estimators import NStep
 from rl_data.returns.protocol import Estimator, Targets, estimate
 from rl_data.returns.scan import window_ends
+from rl_data.returns.streams import Streams, merged, successors
+from rl_data.settings import SettingError
 from rl_data.storage.index import Index, Window
 from rl_data.storage.room import require_draw_room
 
@@ -63,6 +67,8 @@ class Reader(NamedTuple):
         """Each field `[B, ...]`."""
         if estimator is not None and fusable(estimator) and self.plain and choice.parts[0][0].store.on_host:
             batch = self._summed(choice, estimator)
+        elif isinstance(estimator, Streams):
+            batch = self._stream_by_stream(choice, estimator, agent)
         else:
             batch = self._estimated(choice, estimator, agent)
         if "weight" in batch.extras:
@@ -76,23 +82,14 @@ class Reader(NamedTuple):
         look_ahead = min(estimator.horizon or 1, self.capacity) - 1
         serves_next_obs = form.across and not (raw and form.last_obs)
         with_next_obs = self.with_steps or serves_next_obs or reads_obs(estimator)
-        self.require_room(len(choice.index), form.burn_in + form.length + (0 if form.across else look_ahead + 1))
-
-        def read(part: Part, index: Tensor) -> Steps:
-            window = form.window(part.store.index, index, look_ahead)
-            steps = part.store.steps(window, next_obs=with_next_obs)
-            if part.states:
-                padding = (window.slots[: form.burn_in] < 0).sum(0, keepdim=True)
-                steps.state = part.states.get(window.slots.gather(0, padding)[0])
-            return steps
-
-        steps = self._steps(choice, read)
+        steps = self._columns(choice, form, look_ahead, True, with_next_obs)
         index = nest.as_tensor(choice.index)
         learns = nest.cheapest(steps.valid) & True  # A copy, in NumPy or torch.
         learns[: form.burn_in] = False
         learns[form.burn_in + form.length :] = False
         mask = nest.as_tensor(learns)
-        batch = sequences(steps, estimate(estimator, steps, agent), mask, ones_if_none(choice.weight, index), index)
+        targets = self._sequence_targets(choice, form, estimator, steps, agent)
+        batch = sequences(steps, targets, mask, ones_if_none(choice.weight, index), index)
         batch.step_index = self._step_index(steps.valid, index, form)
         if form.across and batch.next_index is not None:
             if serves_next_obs:
@@ -101,12 +98,17 @@ class Reader(NamedTuple):
                 batch.next_obs = nest.apply(itemgetter((last, columns)), steps.next_obs)
             batch.next_index = None
         batch.steps = steps if self.with_steps else None
-        return batch
+        return lifted(batch, steps.next_obs if form.across else None)
 
     @property
     def plain(self) -> bool:
         """Whether a batch of single steps is nothing more than their stored rows."""
-        return not (self.hindsight or self.with_steps or (self.live and self.live.states))
+        return not (self.hindsight or self.with_steps or (self.live and self.live.states) or self._vector)
+
+    @property
+    def _vector(self) -> bool:
+        part = self.live or self.demos
+        return part is not None and VECTOR_REWARD in part.store.schema.columns.template
 
     def require_room(self, batch_size: int, rows: int, with_obs: bool = True) -> None:
         """Refuse a read of `[rows, batch_size]` steps that would not fit in memory."""
@@ -115,6 +117,66 @@ class Reader(NamedTuple):
         schema = part.store.schema
         width = schema.read_width if with_obs else schema.width - schema.obs.stop
         require_draw_room(batch_size, rows, width, part.store.device)
+
+    def _columns(
+        self, choice: Choice, form: Form, look_ahead: int, obs: bool, next_obs: bool, time: bool = False
+    ) -> Steps:
+        """The steps of the chosen sequences, `[T, B]`."""
+        self.require_room(len(choice.index), form.burn_in + form.length + (0 if form.across else look_ahead + 1), obs)
+
+        def read(part: Part, index: Tensor) -> Steps:
+            window = form.window(part.store.index, index, look_ahead)
+            steps = part.store.steps(window, obs, next_obs)
+            if part.states:
+                padding = (window.slots[: form.burn_in] < 0).sum(0, keepdim=True)
+                steps.state = part.states.get(window.slots.gather(0, padding)[0])
+            return timed(steps, part.store.index.ages(window.slots)) if time else steps
+
+        return self._steps(choice, read)
+
+    def _sequence_targets(
+        self, choice: Choice, form: Form, estimator: Estimator, steps: Steps, agent: object
+    ) -> Targets:
+        """The targets of `steps`, the batch's. Some estimators need to see later ones too."""
+        self._check(estimator)
+        rows = len(steps.valid)
+        if not (to_the_end(estimator) or crosses(estimator)):
+            return estimate(estimator, steps, agent)
+        if isinstance(estimator, Streams):
+            streams = estimator.streams.values()
+            return merged([self._sequence_targets(choice, form, stream, steps, agent) for stream in streams])
+        if crosses(estimator):
+            longer = self._columns(choice, form._replace(length=form.length + 1), 0, True, True)
+            return estimate(
+                estimator, first_rows(replace(longer, around={"successor": successors(longer)}), rows), agent
+            )
+        # The last step that a sequence across episodes can have may begin a long one. Rows of `last_obs` push it back.
+        last = (form.length - 1) * form.across
+        more = max(reach(part.store.index, index, last) for part, index in choice.parts) + 2 * last
+        with_obs = reads_obs(estimator)
+        longer = self._columns(choice, form._replace(length=max(more, rows)), 0, with_obs, with_obs, time=True)
+        return cut_to(estimate(estimator, longer, agent), steps.valid)
+
+    def _stream_by_stream(self, choice: Choice, estimator: Streams, agent: object) -> Transitions:
+        """Each stream reads a window of its own. With hindsight, all draw the same goals."""
+        main, *others = estimator.streams.values()
+        batches = []
+        for stream in others:
+            reader = self._replace(with_steps=False, rng=copy.deepcopy(self.rng) if self.hindsight else self.rng)
+            batches.append(reader._estimated(choice, stream, agent))
+        batch = self._estimated(choice, main, agent)
+        for other in batches:
+            batch.streams = (batch.streams or {}) | (other.streams or {})
+            batch.time = other.time if batch.time is None else batch.time
+        return batch
+
+    def _check(self, estimator: Estimator) -> None:
+        if self.demos is not None:
+            require_infos(estimator, self.demos.store, self.live.store if self.live else None)
+        if self.hindsight and (self._vector or crosses(estimator)):
+            raise SettingError(
+                "hindsight relabels one reward within an episode: no vector reward, and no episodic=False"
+            )
 
     def _summed(self, choice: Choice, estimator: NStep) -> Transitions:
         """Plain n-step sums, which a store on the host computes as it gathers."""
@@ -140,22 +202,32 @@ class Reader(NamedTuple):
         """Read each step's window, `[horizon, B]`, let the estimator see it, and serve its first row."""
         raw = estimator is None
         estimator = estimator or _RAW
-        horizon = estimator.horizon or 1
-        rows = horizon + 1 if self.with_steps else min(horizon, self.capacity)
+        self._check(estimator)
+        across = crosses(estimator)
+        whole = to_the_end(estimator)
+        horizon = (
+            max(reach(part.store.index, index) for part, index in choice.parts) if whole else estimator.horizon or 1
+        )
+        horizon = horizon if self.with_steps else min(horizon, self.capacity)
+        rows = horizon + (self.with_steps or across)
         with_obs = bool(self.with_steps or self.hindsight or len(choice.parts) > 1) or reads_obs(estimator)
         self.require_room(len(choice.index), rows, with_obs)
 
         def read(part: Part, index: Tensor) -> Steps:
-            steps = part.store.steps(part.store.index.window(index, 0, rows, rows), with_obs, with_obs)
+            window = part.store.index.window(index, 0, rows, rows, across)
+            steps = part.store.steps(window, with_obs, with_obs)
             if part.states:
                 steps.state = part.states.get(part.store.index.slots_of(index))
-            return self.hindsight.relabel(steps, part.store, index, self.rng) if self.hindsight else steps
+            if self.hindsight:
+                steps = self.hindsight.relabel(steps, part.store, index, self.rng)
+            return timed(steps, part.store.index.ages(window.slots)) if whole else steps
 
         steps = self._steps(choice, read)
         served = steps if self.with_steps else None
-        if self.with_steps:
-            window = nest.apply(lambda leaf: leaf[:horizon] if isinstance(leaf, Tensor) else leaf, steps)
-            steps = replace(window, state=steps.state)
+        if across:
+            steps = replace(steps, around={"successor": successors(steps)})
+        if rows > horizon:
+            steps = first_rows(steps, horizon)
         targets = nest.apply(_first_row, estimate(estimator, steps, agent))
         span = targets.pop("span") if "span" in targets else steps.valid.sum(0)
         returns = targets.pop("returns")
@@ -180,7 +252,7 @@ class Reader(NamedTuple):
         batch = Transitions(obs, steps.action[0], returns, discount, next_obs, weight, index, extras, served)
         if raw:
             batch.reward, batch.terminated, batch.truncated = returns.clone(), steps.terminated[0], steps.truncated[0]
-        return batch
+        return lifted(batch)
 
     def _steps(self, choice: Choice, read: Callable[[Part, Tensor], Steps]) -> Steps:
         """`read` of each part's rows, in the batch's order, and with the same fields whichever were drawn."""

@@ -26,6 +26,7 @@ from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.reading import Form, Reader
 from rl_data.buffers.recorded import Episode, Recorded
 from rl_data.buffers.samplers import HearsOfSteps, Sampler, checked_sampler
+from rl_data.buffers.streams import sequence_misfit
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator
@@ -33,6 +34,7 @@ from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.payload.ram import Ram
+from rl_data.storage.saving import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred, settle
 
@@ -50,6 +52,7 @@ class Replay(Buffer):
 
     Attributes:
         rewritten: the parts, "live" and "demos", that `write` has changed.
+        demos_stand_in: the `digest` and `summary` of the demonstrations, if checkpoints hold that in their place.
         last_drawn: the indices that were chosen last, for a look at their `age`.
     """
 
@@ -57,6 +60,7 @@ class Replay(Buffer):
     replace = True
     hindsight: Hindsight | None = None
     rewritten: frozenset[str] = frozenset()
+    demos_stand_in: State | None = None
     last_drawn: Rows = None
     _shuffles = True  # A run of format 1 goes on with its rows in the order that it had.
 
@@ -131,16 +135,19 @@ class Replay(Buffer):
     def check_demonstrations(self, obs: Nest, action: np.ndarray) -> np.ndarray:
         """Refuse demonstrations unlike the environment's `obs` and `action`, `[rows, ...]`, and take on their dtypes.
 
-        Batches then have the same dtypes before the first live step as after it. Gives the demonstrations' actions,
-        `[steps, ...]`, so that the caller can check their values.
+        Batches then have the same dtypes before the first live step as after it. Where an action is one number, gives
+        those of the demonstrations, `[steps]`, so that the caller can check their values.
         """
         if self.demos is None:
             return action[:0]
         with self._all_or_nothing():
             self._environment = Schema(obs, {"action": action}, self.frame_stack)
             self.demos = self._in_batch_dtypes(self.demos)
+        if action.ndim > 1:
+            return action[:0]
         store = self.demos.store  # Its one lane is full, so a step's index is its slot.
-        return nest.to_numpy(store.gather(torch.arange(len(store), device=store.device))[0]["action"])
+        chunks = torch.arange(len(store), device=store.device).split(CHUNK_BYTES // store.schema.width + 1)
+        return np.concatenate([nest.to_numpy(store.gather(slots)[0]["action"]).copy() for slots in chunks])
 
     def set_draws(self, draws: Mapping[str, Draw]) -> None:
         """Keep what `draws` need from now on: their samplers' priorities and states, which are saved by their names.
@@ -165,7 +172,10 @@ class Replay(Buffer):
         """Why this buffer cannot serve `draw`, if it cannot."""
         if draw.estimator is None:
             return None
-        return self.refusal(draw.estimator) if draw.length is None else misfit(draw.estimator, "sequence")
+        if draw.length is None:
+            return self.refusal(draw.estimator)
+        unbroken = draw.cross_episodes and not draw.last_obs
+        return misfit(draw.estimator, "sequence") or sequence_misfit(draw.estimator, unbroken)
 
     def can_serve(self, batch_size: int | Draw) -> bool:
         """Whether `sample(batch_size, ...)` would give a batch now; or, given a `Draw`, whether `draw` would."""
@@ -426,10 +436,11 @@ class Replay(Buffer):
     # Saving
 
     def _state(self) -> State:
+        stand_in = None if "demos" in self.rewritten else self.demos_stand_in
         return {
             "demo": (self.demo_share, self.demo_bonus),
             "live": self.live and self.live.state_dict(),
-            "demos": self.demos and self.demos.state_dict(),
+            "demos": self.demos and self.demos.state_dict(stand_in),
             "shuffles": self._shuffles,
             "rewritten": sorted(self.rewritten),
             "samplers": {name: sampler.state_dict() for name, sampler in self._needs.stateful.items()},
@@ -437,12 +448,13 @@ class Replay(Buffer):
 
     def _load(self, state: State) -> None:
         given = self.demos
-        self.demos = self._load_part(state["demos"])
+        stood_in = state["demos"] is not None and "digest" in state["demos"]["store"]
+        self.demos = self._load_stood_in(state["demos"]) if stood_in else self._load_part(state["demos"])
         if given is None:
             share, bonus = state["demo"]
             self.demo_share = None if share is None else within("the saved demos.share", share)
             self.demo_bonus = within("the saved demos.bonus", bonus, 0, math.inf)
-        elif self.demos is None or not same_episodes(given.store, self.demos.store):
+        elif self.demos is None or not (stood_in or same_episodes(given.store, self.demos.store)):
             raise SettingError(
                 f"cannot resume: the checkpoint has {'other' if self.demos else 'no'} demonstrations. Restore "
                 "demos.dataset, or load the weights alone"
@@ -469,6 +481,20 @@ class Replay(Buffer):
         if given is None:
             self._announce(self.demos, unaware)
         self._announce(self.live, unaware)
+
+    def _load_stood_in(self, saved: State) -> Part:
+        if self.demos is None or self.demos_stand_in is None or "demos" in self.rewritten:
+            raise SettingError(
+                "cannot resume: the checkpoint leaves its dataset out. Give that to a new RLDataModule, by offline() "
+                "or add_dataset()"
+            )
+        if saved["store"]["digest"] != self.demos_stand_in["digest"]:
+            raise SettingError(
+                "cannot resume: the checkpoint has other demonstrations. Restore demos.dataset, its holdout and its "
+                "info_keys, or load the weights alone"
+            )
+        expect((saved["tree"] is not None) == self._has_tree, "priorities")
+        return Part.restored(self.demos.store, self._items, saved)
 
     def _load_part(self, saved: State | None) -> Part | None:
         if saved is None:

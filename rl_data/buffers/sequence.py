@@ -11,6 +11,7 @@ from rl_data.buffers.reading import row_numbers as row_numbers
 from rl_data.buffers.reading import sequences as sequences
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Sampler
+from rl_data.buffers.streams import sequence_misfit
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count
 
@@ -66,6 +67,10 @@ class SequenceBuffer(Replay):
         if self.overlap >= self.length:
             raise SettingError(f"overlap must be less than length ({self.length}); got {self.overlap}")
         self._items = Items(self.burn_in, self.length, self.length - self.overlap, self.cross_episodes)
+
+    def refusal(self, estimator: Estimator) -> str | None:
+        """Why this buffer cannot serve `estimator`, if it cannot."""
+        return super().refusal(estimator) or sequence_misfit(estimator, self.cross_episodes)
 
     def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Sequences:
         """Draw sequences, `[T, batch_size, ...]`. `agent` is for an estimator that needs its values."""

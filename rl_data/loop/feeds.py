@@ -26,6 +26,8 @@ from rl_data.loop.ranks import Ranks
 from rl_data.nest import Nest
 from rl_data.protocols import Actor, Experience, Outputs, Progress, State
 from rl_data.returns import Estimator, MonteCarlo, NStep
+from rl_data.returns.protocol import parts_of
+from rl_data.returns.schedules import follow, tuning, varies
 from rl_data.settings import RunError, SettingError, count, suggestion
 from rl_data.transfer import Deferred, settle
 
@@ -60,6 +62,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         self.ranks = ranks
         self.batch_size = count("batch_size", batch_size, 1, MAX_COUNT)
         self.queue: deque[Served] = deque()  # Drawn, and not yet learned from. The first may be with the agent now.
+        self.drawn_under: Sequence[object] | None = None  # Of the queue, or the round's targets. None: not known.
         self.unseen = UnseenObservations()
         self.begun = False
 
@@ -115,6 +118,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
             "queue": nest.pack([_to_plain(served) for served in self.queue if with_buffer]),
             "unseen_obs": nest.pack(self.unseen.state_dict()),
             "begun": self.begun,
+            "drawn_under": self.drawn_under,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -128,6 +132,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         self.queue = deque(map(_from_plain, nest.unpack(state["queue"])))
         self.unseen.load_state_dict(nest.unpack(state["unseen_obs"]))
         self.begun = state["begun"]
+        self.drawn_under = state.get("drawn_under")
 
     @abstractmethod
     def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:
@@ -156,7 +161,6 @@ class ReplayFeed(BufferFeed[Replay]):
         self.named = isinstance(draws, Mapping)  # Whether a batch is a dict.
         self.draws = dict(draws) if isinstance(draws, Mapping) else {} if draws is None else {_LONE: draws}
         self.waiting: list[_Feedback] = []  # Its values are on a device, and its steps on the host.
-        self.drawn_under: Sequence[object] | None = None  # Of the queue. None: not known.
         if draws is not None:
             buffer.set_draws(self.draws)
         keep = buffer.capacity // num_envs
@@ -185,7 +189,7 @@ class ReplayFeed(BufferFeed[Replay]):
         """A round has a fixed length."""
         return False
 
-    def after_collecting(self, actor: Actor) -> None:
+    def after_collecting(self, actor: Actor, progress: Progress) -> None:
         """Bring the agent's statistics up to date."""
         self.unseen.show()
 
@@ -198,7 +202,10 @@ class ReplayFeed(BufferFeed[Replay]):
 
     def next_batch(self, actor: Actor, left: int, progress: Progress) -> Served:
         """As `BufferFeed.next_batch`. Batches that were drawn ahead go once what they were read from has changed."""
-        conditions = [bool(self.buffer.rewritten)]
+        conditions: list[object] = [bool(self.buffer.rewritten)]
+        for estimator in self.estimators.values():
+            follow(estimator, progress)
+            conditions.append(tuning(estimator))
         if self.drawn_under not in (None, conditions):
             self.queue.clear()
         self.drawn_under = conditions
@@ -219,13 +226,12 @@ class ReplayFeed(BufferFeed[Replay]):
     def state_dict(self, with_buffer: bool) -> State:
         """Tensors and plain values."""
         waiting = nest.pack([tuple(each) for each in self.waiting if with_buffer])
-        return {**super().state_dict(with_buffer), "priorities": waiting, "drawn_under": self.drawn_under}
+        return {**super().state_dict(with_buffer), "priorities": waiting}
 
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
         super().load_state_dict(state)
         self.waiting = [_Feedback(*each) for each in nest.unpack(state["priorities"])]
-        self.drawn_under = state.get("drawn_under")
 
     def settings(self) -> dict[str, object]:
         """What must match for a saved run to go on."""
@@ -301,7 +307,7 @@ class ReplayFeed(BufferFeed[Replay]):
             return [served if self.named else served[_LONE]]  # type: ignore[list-item]
         assert self.estimator is not None
         with self._drawing(_LONE, self.estimator, actor, progress):
-            ahead = 1 if self.buffer.rewritten else left
+            ahead = 1 if self.buffer.rewritten or varies(self.estimator) else left
             drawn: list[Served] = list(self.buffer.sample_many(ahead, self.batch_size, self.estimator, actor.module))
         if -progress.updates_done % _MEASURE_EVERY < len(drawn):
             self._measure("", self.batch_size * self.buffer.shape[1], progress)
@@ -369,8 +375,10 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         """Whether some rank has too few steps, or too few of whole episodes, for its batches."""
         return not self.ranks.all(self.buffer.can_serve(self.batches_per_pass, self.planned_steps))
 
-    def after_collecting(self, actor: Actor) -> None:
-        """Estimate the round's targets."""
+    def after_collecting(self, actor: Actor, progress: Progress) -> None:
+        """Estimate the round's targets. Schedules move only here, so that a round is estimated once."""
+        follow(self.estimator, progress)
+        self.drawn_under = [tuning(self.estimator)]
         self.buffer.start_round(self.estimator, actor.module)
 
     def ready(self) -> bool:
@@ -381,12 +389,12 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         """Why the agent cannot learn from this feed, if it cannot. With `lags`, older weights act."""
         estimator = self.estimator
         needs = list(estimator.needs)
-        cuts_episodes = isinstance(estimator, MonteCarlo) and self.buffer.kind == "rollout"
-        if (cuts_episodes or isinstance(estimator, NStep)) and "evaluate" not in needs:
+        bootstrapping = (MonteCarlo, NStep) if self.buffer.kind == "rollout" else NStep
+        if any(isinstance(part, bootstrapping) and "evaluate" not in part.needs for part in parts_of(estimator)):
             needs.append("value")
         if actor.initial_state(1) is not None and actor.has("evaluate"):
             needs = [method for method in needs if method != "value"]
-        if lags and not pairing.corrects_lag(estimator) and not pairing.corrects_lag(actor.module):
+        if lags and not all(map(pairing.corrects_lag, parts_of(estimator))) and not pairing.corrects_lag(actor.module):
             name = type(actor.module).__name__
             return f"background collection acts with older weights, and {name} needs estimator=vtrace for that"
         return pairing.missing_method(actor, needs, estimator, self.buffer)
@@ -396,6 +404,11 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         return {**super().settings(), "batches a round (passes, batch_size, collect_steps)": self.batches_per_round}
 
     def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:
+        conditions = [tuning(self.estimator)]
+        if self.drawn_under not in (None, conditions):
+            with actor.inference():
+                self.buffer.estimate_again(self.estimator, actor.module)
+        self.drawn_under = conditions
         with actor.inference() if self.buffer.recompute else contextlib.nullcontext():
             return [self.buffer.next_batch(self.batches_per_pass, self.estimator, actor.module)]
 

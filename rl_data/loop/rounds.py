@@ -76,7 +76,7 @@ class Rounds:
             while self.feed.wants_more():
                 self._collect(actor, 1)
             started = perf_counter()
-            self.feed.after_collecting(actor)
+            self.feed.after_collecting(actor, schedule)
             self.metrics.stopwatch.add("drawing", started)
         self.source.expect(actor, 0 if schedule.out_of_rounds else schedule.collect_steps, schedule)
         self.metrics.lag = self.source.lag
