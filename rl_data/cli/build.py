@@ -13,6 +13,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from rl_data.buffers.base import MAX_FRAME_STACK
+from rl_data.buffers.draw import Draw
 from rl_data.cli.config import Config, Section, coerce, parameters_of, unknown_key
 from rl_data.collect import seeds
 from rl_data.collect.envs import EnvRecipe
@@ -20,6 +21,7 @@ from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
 from rl_data.datasets import load_minari
 from rl_data.loop import pairing
+from rl_data.returns import Estimator
 from rl_data.settings import SettingError, count
 
 logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # `get_object` would log each error before raising it.
@@ -75,22 +77,46 @@ class Builder:
         kwargs = _instantiate("env.kwargs", self._checked("env.kwargs", kwargs)) | more_kwargs
         return EnvRecipe(source, kwargs, self._wrappers(), env.vector, env.autoreset)
 
+    def estimator(self, name: str, section: Section | None) -> Estimator | None:
+        """An estimator, which gets `gamma` unless it has its own, and a set of the config's `transforms`."""
+        transforms = self.several("transforms", self.config.transforms)
+        estimator: Estimator | None = self.make(name, section, gamma=self.config.gamma, transforms=transforms)
+        if transforms and getattr(estimator, "transforms", None) != transforms:
+            raise SettingError(f"transforms= needs an estimator that takes them, and no {name}.transforms beside it")
+        return estimator
+
+    def draws(self) -> Draw | dict[str, Draw] | None:
+        """One draw, several by name, or None for batches by `estimator` and `batch_size`."""
+        config = self.config
+        sections = draw_sections(config.draws)
+        if not sections:
+            return None
+        draws = {key: self._draw(key, section) for key, section in sections.items()}
+        estimators = [section["estimator"] for section in sections.values() if section.get("estimator")]
+        typed = {key.split(".")[0] for key in self.typed_keys}
+        if "estimator" in typed and config.estimator not in estimators:
+            raise SettingError("estimator has no effect beside these draws: set draws.<name>.estimator")
+        if "batch_size" in typed and all(draw.size != config.batch_size for draw in draws.values()):
+            raise SettingError("batch_size has no effect beside these draws: set draws.<name>.size")
+        if members("transforms", config.transforms) and not estimators:
+            raise SettingError("transforms= has no effect beside these draws, of which none has an estimator")
+        return draws.get("draws") or {key.removeprefix("draws."): draw for key, draw in draws.items()}
+
     def datamodule(self) -> RLDataModule:
         """The DataModule, with its buffer, estimator and demonstrations."""
         config = self.config
         sampler = self.make("sampler", config.sampler)
-        transforms = self.several("transforms", config.transforms)
         buffer = self.make("buffer", config.buffer, sampler=sampler, frame_stack=config.frame_stack)
-        estimator = self.make("estimator", config.estimator, gamma=config.gamma, transforms=transforms)
+        draws = self.draws()
+        estimator = None if draws else self.estimator("estimator", config.estimator)
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
-            raise SettingError("sampler=prioritized needs a replay buffer: buffer=nstep or buffer=sequence")
-        if transforms and getattr(estimator, "transforms", None) != transforms:
-            raise SettingError("transforms= needs an estimator that takes them, and no estimator.transforms beside it")
+            raise SettingError("a sampler needs a replay buffer: buffer=nstep or buffer=sequence")
         plain = ("total_steps", "num_envs", "batch_size", "collect_steps", "updates", "passes", "warmup_steps", "seed")
         data = RLDataModule(
             self.env(),
             buffer,
             estimator,
+            draws=draws,
             **{name: getattr(config, name) for name in plain},
             eval_every=config.eval.every,
             eval_episodes=config.eval.episodes,
@@ -128,6 +154,16 @@ class Builder:
         agent = self.agent(*spaces)
         data.check(agent)
         return data, agent
+
+    def _draw(self, name: str, section: Section) -> Draw:
+        for key in ("estimator", "sampler"):
+            if section.get(key) is not None and not (isinstance(section[key], dict) and "_target_" in section[key]):
+                raise SettingError(f"{name}.{key} needs a _target_, or is ${{{key}}} for the one chosen with {key}=")
+        own = {"_target_": "rl_data.Draw", "size": self.config.batch_size, **section}
+        estimator = own.pop("estimator", None)
+        offered = {"estimator": self.estimator(f"{name}.estimator", estimator)} if estimator else {}
+        draw: Draw = self.make(name, own, **offered)
+        return draw
 
     def _wrappers(self) -> list[Callable[[Any], Any]]:
         env = self.config.env
@@ -197,6 +233,17 @@ def members(name: str, sections: Section | None) -> dict[str, Section]:
     for key, section in found.items():
         if not (isinstance(section, dict) and "_target_" in section):
             raise SettingError(f"{key} needs a _target_: choose it with {name}=<name>, or give one")
+    return found
+
+
+def draw_sections(draws: Section | None) -> dict[str, Section]:
+    """Each draw's section, by its dotted key. `draws` is itself the only one if it holds a draw's settings."""
+    if draws and draws.keys() & {"_target_", *Draw.__annotations__}:
+        return {"draws": draws}
+    found = {f"draws.{name}": section for name, section in (draws or {}).items() if section is not None}
+    for key, section in found.items():
+        if not isinstance(section, dict):
+            raise SettingError(f"{key} must be a group of settings, such as {key}.size=256; got {section!r}")
     return found
 
 

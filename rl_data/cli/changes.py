@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rl_data.cli import trust
-from rl_data.cli.build import Builder, members
+from rl_data.cli.build import Builder, draw_sections, members
 from rl_data.cli.config import Config, Section, flatten
 from rl_data.collect import seeds
 from rl_data.datamodule import RLDataModule
@@ -127,11 +127,13 @@ def _fixed(config: Config, saved: Config) -> dict[str, Any]:
     fixed = {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
     fixed["seed"] = config.seed
     fixed["buffer.seed"] = config.buffer.get("seed")
-    estimator = str(config.estimator.get("_target_"))
-    fixed["estimator._target_"] = "a built-in one" if estimator.startswith("rl_data.") else estimator
-    transforms = [*members("transforms", config.transforms).values(), *(config.estimator.get("transforms") or [])]
-    identity = ("_target_", "key", "running")  # What a transform's saved statistics are of.
-    fixed["transforms"] = [{key: section[key] for key in identity if key in section} for section in transforms]
+    drawn = {f"{key}.": section.get("estimator") or {} for key, section in draw_sections(config.draws).items()}
+    for prefix, estimator in (drawn or {"": config.estimator}).items():
+        target = str(estimator.get("_target_", "rl_data."))
+        fixed[f"{prefix}estimator._target_"] = "a built-in one" if target.startswith("rl_data.") else target
+        transforms = [*members("transforms", config.transforms).values(), *(estimator.get("transforms") or [])]
+        identity = ("_target_", "key", "running")  # What a transform's saved statistics are of.
+        fixed[f"{prefix}transforms"] = [{key: each[key] for key in identity if key in each} for each in transforms]
     if saved.checkpoint.buffer:  # Without its buffer, a run warms up again.
         fixed["warmup_steps"] = config.warmup_steps
         fixed["demos.dataset"] = "set" if config.demos.dataset else None

@@ -124,6 +124,7 @@ class Config:
     logger: Section | None = None
     transforms: Section | None = None
     callbacks: Section | None = None
+    draws: Section | None = None
     trust: bool = False
 
 
