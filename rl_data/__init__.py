@@ -33,10 +33,15 @@ if TYPE_CHECKING:
     from rl_data.protocols import HasValue as HasValue
     from rl_data.protocols import Recurrent as Recurrent
     from rl_data.returns import GAE as GAE
+    from rl_data.returns import Anneal as Anneal
     from rl_data.returns import Estimator as Estimator
+    from rl_data.returns import Info as Info
     from rl_data.returns import MonteCarlo as MonteCarlo
     from rl_data.returns import NStep as NStep
     from rl_data.returns import Retrace as Retrace
+    from rl_data.returns import ReturnToGo as ReturnToGo
+    from rl_data.returns import Stream as Stream
+    from rl_data.returns import Streams as Streams
     from rl_data.returns import TDLambda as TDLambda
     from rl_data.returns import VTrace as VTrace
     from rl_data.returns.transforms import Transform as Transform
@@ -60,7 +65,9 @@ _EXPORTS = {
     "datasets": ["export_minari", "load_minari"],
     "moments": ["ObservationNormalizer"],
     "protocols": ["Acts", "Evaluates", "HasValue", "Recurrent"],
-    "returns": ["Estimator", "GAE", "MonteCarlo", "NStep", "Retrace", "TDLambda", "VTrace"],
+    "returns": ["Estimator", "GAE", "MonteCarlo", "NStep", "Retrace", "ReturnToGo", "TDLambda", "VTrace"],
+    "returns.schedules": ["Anneal"],
+    "returns.streams": ["Info", "Stream", "Streams"],
     "returns.transforms": ["Transform"],
     "settings": ["RunError", "SettingError"],
 }
