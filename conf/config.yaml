@@ -26,6 +26,7 @@ batch_size: 64
 updates: null  # replay: batches a round
 passes: null  # on-policy: passes over the round
 warmup_steps: 0  # replay: steps before the first batch
+draws: null  # replay: several batches an update, by name, each with its own size and estimator
 
 frame_stack: 1  # observations are stacks of this many frames, each held once
 background: false  # collect the next round during this one's updates
