@@ -23,7 +23,7 @@ import torch
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch import accelerators, loggers, plugins, profilers, strategies
 
-from rl_data import Hindsight, Prioritized
+from rl_data import Draw, Hindsight, Prioritized, Recent
 from rl_data.buffers.base import Buffer
 from rl_data.cli.build import locate
 from rl_data.cli.config import Section, flatten
@@ -65,7 +65,7 @@ _KINDS = {
     "env.wrappers": _Kind("a wrapper", _ENVS),
     "estimator": _Kind("an estimator", (), open=True),
     "logger": _Kind("a logger", (loggers.Logger,)),
-    "sampler": _Kind("a sampler", (Prioritized,), open=True),
+    "sampler": _Kind("a sampler", (Prioritized, Recent), open=True),
     "trainer": _Kind("a Trainer", (L.Trainer,)),
     "transforms": _Kind("a transform", (Transform,), open=True),
 }
@@ -73,7 +73,7 @@ _ARGUMENT = _Kind(
     "a part of a network, an environment or a Trainer",
     (
         *(base for kind in _KINDS.values() for base in kind.bases),
-        *(BuiltIn, Composite, Anneal, Info),
+        *(BuiltIn, Composite, Anneal, Info, Draw),
         *(Hindsight, gym.Space, torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
         *(torch.distributions.Distribution, accelerators.Accelerator, profilers.Profiler, strategies.Strategy),
         *(plugins.Precision, plugins.CheckpointIO, ClusterEnvironment, plugins.LayerSync),
@@ -189,7 +189,7 @@ def _is_of(target: type, kind: _Kind) -> bool:
 
 
 def _has_methods(target: type, kind: _Kind) -> bool:
-    method = {_KINDS["env"]: "step", _KINDS["sampler"]: "weights"}.get(kind, "__call__")
+    method = {_KINDS["env"]: "step", _KINDS["sampler"]: "draw"}.get(kind, "__call__")
     return method in dir(target)
 
 
