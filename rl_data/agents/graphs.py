@@ -1,10 +1,11 @@
-"""Replays an agent's acting as one CUDA graph, which removes the cost of launching its kernels."""
+"""Replays an agent's acting as one CUDA graph, and compiles its loss. Where either fails, the run goes on without."""
 
+import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 from itertools import chain
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,29 @@ EAGER_CALLS = 2
 MAX_GRAPHS = 8
 
 Choose = Callable[..., dict[str, Nest]]
+Batch = TypeVar("Batch")
+
+
+class CompiledLoss(Generic[Batch]):
+    """`loss` through `torch.compile`. Once the compiler has failed, `loss` as it is."""
+
+    def __init__(self, loss: Callable[[Batch], dict[str, Tensor]]) -> None:
+        self.loss = loss
+        self.compiled: Callable[[Batch], dict[str, Tensor]] | None = torch.compile(loss)
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        if self.compiled is None:
+            return self.loss(batch)
+        try:
+            # Or the backward pass would be compiled when it runs, which is too late to do without it.
+            with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                return self.compiled(batch)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            reason = " ".join(str(error).strip().partition("\n\n")[0].split())
+        self.compiled = None
+        outputs = self.loss(batch)  # A mistake in the loss itself raises here, with its own traceback.
+        warnings.warn(f"Learning goes on without torch.compile, because it failed: {reason}", stacklevel=1)
+        return outputs
 
 
 class Captured(NamedTuple):
@@ -70,6 +94,7 @@ class Graphs:
             except RuntimeError as error:
                 warnings.warn(f"Acting goes on without CUDA graphs, because a capture failed: {error}", stacklevel=1)
                 self.given_up = True
+                self._free_the_generator()
                 return choose(*args)
         graph = self.captured[key]
         for static, given in zip(graph.inputs, _tensors(args), strict=True):
@@ -87,6 +112,12 @@ class Graphs:
         with self.backend.stream(self.stream), self.backend.graph(graph, stream=self.stream):
             result = choose(*args)
         return Captured(graph.replay, _tensors(args), result)
+
+    def _free_the_generator(self) -> None:
+        """In older releases of torch, every random draw raises after a failed capture, until one ends well."""
+        with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+            warnings.simplefilter("ignore")  # That the graph is empty.
+            self._capture(dict, ())
 
     def _on_own_stream(self, work: Callable[[], dict[str, Nest]]) -> dict[str, Nest]:
         """Libraries set themselves up once a stream, and that must happen before the capture."""
