@@ -10,7 +10,7 @@ from gymnasium import spaces
 from toys import Spaces, fit
 
 from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer, SequenceBuffer, VTrace
-from rl_data.agents import A2C, PPO, R2D2, REINFORCE, SAC
+from rl_data.agents import A2C, DQN, IQL, PPO, R2D2, REINFORCE, SAC, TD3
 from rl_data.settings import SettingError
 
 OBS = spaces.Dict(
@@ -28,6 +28,8 @@ SETUPS = {
     "ppo_lstm": lambda: (partial(PPO, memory=4), RolloutBuffer(4), GAE(0.9, 0.9)),
     "a2c": lambda: (A2C, RolloutBuffer(), VTrace(0.9, 0.9)),
     "sac": lambda: (SAC, NStepBuffer(99), NStep(2, 0.9)),
+    "td3": lambda: (TD3, NStepBuffer(99), NStep(2, 0.9)),
+    "iql": lambda: (IQL, NStepBuffer(99), NStep(2, 0.9)),
 }
 
 
@@ -69,7 +71,7 @@ def test_each_network_learns_and_reads_only_its_keys(setup):
         assert keys_that_change(agent.critics.encoder) == {"secret", "map"}
 
 
-@pytest.mark.parametrize("kind", [PPO, A2C, SAC])
+@pytest.mark.parametrize("kind", [PPO, A2C, SAC, TD3, IQL])
 def test_acting_needs_only_the_actors_keys(kind):
     agent = kind(OBS, BOX, normalize_obs=True, **GROUPS)
     few = observations(0, GROUPS["actor_obs"])
@@ -77,6 +79,7 @@ def test_acting_needs_only_the_actors_keys(kind):
 
 
 def test_q_reads_only_the_actors_keys():
+    assert keys_that_change(DQN(OBS, spaces.Discrete(3), actor_obs=["secret"]).value) == {"secret"}
     agent = R2D2(OBS, spaces.Discrete(3), actor_obs=["joints"])
     assert keys_that_change(lambda obs: agent.act(obs, agent.initial_state(6))["state"][0]) == {"joints"}
     data = RLDataModule(

@@ -4,9 +4,11 @@ from rl_data.agents.a2c import A2C
 from rl_data.agents.base import Agent
 from rl_data.agents.dqfd import DQfD
 from rl_data.agents.dqn import DQN
+from rl_data.agents.iql import IQL
 from rl_data.agents.ppo import PPO
 from rl_data.agents.r2d2 import R2D2
 from rl_data.agents.reinforce import REINFORCE
 from rl_data.agents.sac import SAC
+from rl_data.agents.td3 import TD3
 
-__all__ = ["A2C", "DQN", "PPO", "R2D2", "REINFORCE", "SAC", "Agent", "DQfD"]
+__all__ = ["A2C", "DQN", "IQL", "PPO", "R2D2", "REINFORCE", "SAC", "TD3", "Agent", "DQfD"]

@@ -168,7 +168,7 @@ class Encoder(nn.Module):
 
     def select(self, obs: Nest) -> Nest:
         """`obs`, with only the keys that this reads."""
-        return obs if self.keys is None else {key: obs[key] for key in self.keys}
+        return select(obs, self.keys)
 
     def forward(self, obs: Nest) -> Tensor:
         leaves = {"obs": obs} if isinstance(obs, Tensor) else dict(nest.named_leaves(obs, "obs"))
@@ -297,6 +297,11 @@ def observation_group(name: str, keys: Keys, space: spaces.Space[Any]) -> Keys:
     if not chosen:
         raise SettingError(f"{name} needs one or more of the observation's keys: {', '.join(known)}")
     return None if chosen == known else chosen
+
+
+def select(obs: Nest, keys: Keys) -> Nest:
+    """`obs`, with only the `keys` of a group. That saves normalising the others."""
+    return obs if keys is None else {key: obs[key] for key in keys}
 
 
 def with_frozen_weights(network: nn.Module, x: Tensor) -> Tensor:
