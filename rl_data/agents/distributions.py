@@ -70,7 +70,7 @@ class Categorical(nn.Module):
         # The Gumbel trick. Illegal actions stay out of reach, because the noise is bounded.
         noise = torch.empty_like(log_probs).exponential_().clamp_(min=1e-20).log_() if explore else 0.0
         index = (log_probs - noise).argmax(-1)
-        action = index.view(len(index), *self.shape) if self.shape else index
+        action = index.view(-1, *self.shape) if self.shape else index
         if self.shifted:
             action = action + self.start
         return action, self._total(pick(log_probs, index))

@@ -1,0 +1,42 @@
+"""`rl-data export`."""
+
+import argparse
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+from rl_data import nest
+from rl_data.cli.saved import load_agent, read_run
+from rl_data.collect import spaces
+from rl_data.lightning.export import ONNX_MODULES, export_policy
+from rl_data.lightning.run.folder import folder_of
+from rl_data.lightning.run.saver import RUN_KEY
+
+
+def export_command(argv: list[str]) -> None:
+    """Write a run's greedy policy, and list what the files take."""
+    parser = argparse.ArgumentParser("rl-data export", description="Write a run's greedy policy for deployment.")
+    parser.add_argument("run", type=Path, help="a checkpoint, or a run folder (its best.ckpt)")
+    parser.add_argument("files", type=Path, nargs="*", help="default: policy.pt2 and policy.onnx in the run's folder")
+    parser.add_argument("--batch-size", type=int, help="the only one that the files take; default: any")
+    parser.add_argument("--trust", action="store_true", help="let the checkpoint run any code")
+    args = parser.parse_intermixed_args(argv)
+    path, saved = read_run(args.run, "best.ckpt", args.trust)
+    observation_space, action_space = map(spaces.from_plain, nest.unpack(saved[RUN_KEY]["spaces"]))
+    agent = load_agent(path, trust=args.trust)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
+    warnings.simplefilter("ignore", FutureWarning)  # Of torch, about its own code.
+    for file in args.files or _default_files(folder_of(path) or path.parent):
+        inputs = export_policy(agent, file, observation_space, action_space, batch_size=args.batch_size)
+        print(f"Wrote {file}, which acts as {path} does. It takes:")
+        for name, example in inputs.items():
+            shape = ", ".join(map(str, [args.batch_size or "batch", *example.shape[1:]]))
+            print(f"  {name}: {example.numpy().dtype} [{shape}]")
+
+
+def _default_files(folder: Path) -> list[Path]:
+    if all(map(find_spec, ONNX_MODULES)):
+        return [folder / "policy.pt2", folder / "policy.onnx"]
+    print('For ONNX too, install the onnx extra, from the checkout: pip install ".[onnx]"')
+    return [folder / "policy.pt2"]
