@@ -24,6 +24,7 @@ _RUN_CURVES = {
     "eval/return": ("greedy evaluation", "o-"),
     "eval/final_return": ("final evaluation", "k*"),
 }
+_LOSS_CURVES = {"train/loss": ("training", "-"), "val/loss": ("held-out episodes", "o-")}  # With no environment.
 
 
 def default_axis(rows: list[Row]) -> str:
@@ -74,8 +75,9 @@ def plot_run(folder: Path) -> None:
     """Write a run's `curve.png`."""
     rows = read_metrics(folder)
     axis = default_axis(rows)
-    axes = new_axes(axis, "episode return")
-    for metric, (label, style) in _RUN_CURVES.items():
+    played = any(metric in row for row in rows for metric in _RUN_CURVES)
+    axes = new_axes(axis, "episode return" if played else "loss")
+    for metric, (label, style) in (_RUN_CURVES if played else _LOSS_CURVES).items():
         x, y = curve(rows, metric, axis)
         if len(x):
             axes.plot(x, y, style, label=label, markersize=10 if "*" in style else 4)

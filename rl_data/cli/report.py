@@ -30,7 +30,7 @@ class Run:
     folder: Path
     settings: dict[str, str]  # resolved
     typed: dict[str, str]  # as given on the command line
-    final_return: float
+    final_return: float | None  # None: the run had no environment
     rows: list[Row]
 
     def score(self, metric: str | None) -> float | None:
@@ -60,8 +60,8 @@ def report_command(argv: list[str]) -> None:
     parser.add_argument("--table", type=Path, metavar="FILE", help="the table (default: the plot's name, with .csv)")
     args = parser.parse_args(argv)
     runs = find_runs(args.folder.expanduser())
-    if args.metric:
-        runs = _having(runs, args.metric)
+    if args.metric or any(run.final_return is None for run in runs):
+        runs = _having(runs, args.metric or "eval/final_return")
     if args.x == "time":
         runs = _having(runs, curves.AXES["time"][0])
     groups = group(runs)

@@ -156,11 +156,12 @@ def _exit_after_signal(trainer: L.Trainer, number: int, folder: RunFolder) -> No
     sys.exit(0 if _CHILD_RANK in HydraConfig.get().job.name else 128 + number)
 
 
-def _finish(folder: RunFolder, result: dict[str, float]) -> None:
+def _finish(folder: RunFolder, result: dict[str, float | None]) -> None:
     checkpoint.write_atomically(folder.result, lambda file: file.write(json.dumps(result, indent=2).encode()))
     plot_run(folder.path)
+    score, best = result["eval_return"], result["best_eval_return"]
+    outcome = "Finished" if score is None else f"Greedy return {score:.1f} (best {best:.1f})"
     print(
-        f"Greedy return {result['eval_return']:.1f} (best {result['best_eval_return']:.1f}) after "
-        f"{result['env_steps']:,} steps and {result['updates']:,} updates, in {result['seconds']:.1f} s.\n"
-        f"Files: {folder.path}"
+        f"{outcome} after {result['env_steps']:,} steps and {result['updates']:,} updates, "
+        f"in {result['seconds']:.1f} s.\nFiles: {folder.path}"
     )

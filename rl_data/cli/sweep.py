@@ -77,7 +77,8 @@ def run_job(composed: DictConfig, command: Command) -> float:
         raise RunError(f"the job {' '.join(overrides)} failed with exit code {code}; see above. Its folder is {folder}")
     if is_later_rank() and not (folder / "result.json").exists():  # The first rank is still writing it.
         return math.nan
-    return float(json.loads((folder / "result.json").read_bytes())["eval_return"])
+    score = json.loads((folder / "result.json").read_bytes())["eval_return"]
+    return math.nan if score is None else float(score)  # A run with no environment has none.
 
 
 def is_later_rank() -> bool:

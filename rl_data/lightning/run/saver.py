@@ -75,7 +75,7 @@ class Saver(Callback):
         self.texts = texts
         self.signals = Signals(saving.grace)
         self.best_return = -math.inf
-        self.result: dict[str, float] = {}
+        self.result: dict[str, float | None] = {}
         self.began = time.perf_counter()
         self.moved_in = False
         self.in_own_save = False
@@ -99,19 +99,20 @@ class Saver(Callback):
             self.bar = ProgressBar(self.data)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Save, then evaluate the final weights."""
+        """Save, then evaluate the final weights, if there is an environment."""
         seconds = self._seconds()
         self._keep_best()
         self._save_last()
         self.signals.stop_listening()
-        score = self.data.evaluate(pl_module, final=True)
-        self._offer_best(score)
-        self.logger.log_metrics({"eval/final_return": score})
+        score = self.data.evaluate(pl_module, final=True) if self.data.has_env else None
+        if score is not None:
+            self._offer_best(score)
+            self.logger.log_metrics({"eval/final_return": score})
         self.result = {
             "env_steps": self.data.env_steps,
             "updates": self.data.updates_done,
             "eval_return": score,
-            "best_eval_return": self.best_return,
+            "best_eval_return": None if score is None else self.best_return,
             "seconds": seconds,
         }
         if self.bar is not None:
@@ -199,7 +200,7 @@ class Saver(Callback):
         return True
 
     def _keep_best(self) -> None:
-        if self.data.metrics.evaluations != self.seen_evaluations:
+        if self.data.has_env and self.data.metrics.evaluations != self.seen_evaluations:
             self.seen_evaluations = self.data.metrics.evaluations
             self._offer_best(self.data.metrics.latest["eval/return"])
 
