@@ -33,6 +33,7 @@ nav:
       - workloads.md
       - metrics.md
       - inspect.md
+      - export.md
       - resume.md
       - devices.md
       - clusters.md

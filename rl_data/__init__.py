@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rl_data.datamodule import RLDataModule as RLDataModule
     from rl_data.datasets import export_minari as export_minari
     from rl_data.datasets import load_minari as load_minari
+    from rl_data.lightning.export import export_policy as export_policy
     from rl_data.moments import ObservationNormalizer as ObservationNormalizer
     from rl_data.protocols import Acts as Acts
     from rl_data.protocols import Evaluates as Evaluates
@@ -63,6 +64,7 @@ _EXPORTS = {
     "collect.wrappers": ["ActionMask", "PreviousActionReward"],
     "datamodule": ["RLDataModule"],
     "datasets": ["export_minari", "load_minari"],
+    "lightning.export": ["export_policy"],
     "moments": ["ObservationNormalizer"],
     "protocols": ["Acts", "Evaluates", "HasValue", "Recurrent"],
     "returns": ["Estimator", "GAE", "MonteCarlo", "NStep", "Retrace", "ReturnToGo", "TDLambda", "VTrace"],

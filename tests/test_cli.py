@@ -143,7 +143,7 @@ def test_every_experiment_and_transform_builds(choice):
     needs = {"atari": "ale_py", "mujoco": "mujoco", "tune": "optuna"}
     for module in (module for word, module in needs.items() if word in choice):
         pytest.importorskip(module)
-    more = ["buffer=episode"] if "transforms" in choice else ["demos.dataset=null", "demos.updates=0"]
+    more = ["buffer=episode"] if "transforms" in choice else ["demos.dataset=null", "demos.updates=0", "total_steps=9"]
     with composer(None) as compose:
         data, agent = Builder(typed(to_plain(compose([choice, *more])))).run()
     assert data.buffer.kind in agent.learns_from

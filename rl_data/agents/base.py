@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rl_data.agents import legacy, saving, subnormals
-from rl_data.agents.graphs import Graphs
+from rl_data.agents.graphs import CompiledLoss, Graphs
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
 from rl_data.settings import choice, positive, within
@@ -148,7 +148,7 @@ class Agent(L.LightningModule):
             self.train()
         self.optimizer = self.optimizers()
         legacy.carry_over_steps(self.trainer)
-        self._compiled_loss = torch.compile(self.loss) if self.compile_mode is True else None
+        self._compiled_loss = CompiledLoss(self.loss) if self.compile_mode is True else None
         # A subclass may branch in Python, which a graph would freeze, so it must ask with compile=True.
         ours = type(self).__module__.startswith("rl_data.")
         wanted = self.compile_mode is True or (self.compile_mode == "auto" and ours)

@@ -22,6 +22,10 @@ def main() -> None:
             from rl_data.cli.inspect import inspect_command
 
             inspect_command(sys.argv[2:])
+        elif sys.argv[1:2] == ["export"]:
+            from rl_data.cli.export import export_command
+
+            export_command(sys.argv[2:])
         elif sys.argv[1:2] == ["report"]:
             from rl_data.cli.report import report_command
 

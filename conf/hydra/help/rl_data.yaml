@@ -16,6 +16,7 @@ template: |
     python train.py eval <run folder> --video agent.mp4      score a checkpoint
     python train.py check env.id=Pendulum-v1                 check an environment
     python train.py inspect <run folder>                     what its buffer holds
+    python train.py export <run folder>                      its policy, for torch and ONNX
     python train.py report <sweep folder>                    a table and curves
 
   Groups (choose with group=option):
