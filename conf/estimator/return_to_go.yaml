@@ -1,0 +1,2 @@
+_target_: rl_data.ReturnToGo
+gamma: ${gamma}

@@ -1,0 +1,6 @@
+# Add further streams beside `reward`: see docs/streams.md.
+_target_: rl_data.Streams
+reward:
+  _target_: rl_data.GAE
+  gamma: ${gamma}
+  lam: 0.95
