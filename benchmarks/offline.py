@@ -11,13 +11,14 @@ import numpy as np
 
 from benchmarks.race import interleave, print_header, print_row
 from benchmarks.workload import ENVS, EPISODE, Workload
-from rl_data import Draw, NStep, NStepBuffer, Prioritized, RLDataModule
+from rl_data import Draw, NStep, NStepBuffer, Prioritized, ReturnToGo, RLDataModule
 
 STEPS = 1_000_000
 DRAWS = {
     "256, 3-step": Draw(256, NStep(3, 0.99)),
     "256, raw steps": Draw(256),
     "64 sequences of 20, 3-step": Draw(64, NStep(3, 0.99), length=20),
+    "64 sequences of 20, returns-to-go": Draw(64, ReturnToGo(), length=20),
 }
 PRIORITIZED = {"256 by priority, 3-step": Draw(256, NStep(3, 0.99), sampler=Prioritized())}
 
@@ -53,7 +54,7 @@ def report(rounds: int, steps: int = STEPS) -> None:
     print_header("Bytes held, with the dataset", "Draws", "MB", "Bytes a step beyond one draw")
     one = _bytes_held(work, steps, dict(list(DRAWS.items())[:1]))
     print_row("one", f"{one / 1e6:.1f}", "")
-    for title, draws in (("the three uniform ones", DRAWS), ("those and the one by priority", DRAWS | PRIORITIZED)):
+    for title, draws in (("the four uniform ones", DRAWS), ("those and the one by priority", DRAWS | PRIORITIZED)):
         held = _bytes_held(work, steps, draws)
         print_row(title, f"{held / 1e6:.1f}", f"{(held - one) / steps:z.2f}")
 

@@ -274,9 +274,8 @@ class RLDataModule(L.LightningDataModule):
             raise SettingError("a dataset needs a replay buffer: buffer=nstep or buffer=sequence")
         if spaces is not None and self.has_env:
             raise SettingError("spaces is for a run with no environment: this one has its environment's")
-        own_keys = [*self._task.info_keys, *self._task.stream_keys]
-        dataset = Dataset(episodes, holdout, info_keys, self.buffer.directory, own_keys)
-        for key in set(self._task.info_keys) - dataset.training.example.keys():
+        dataset = Dataset(episodes, holdout, info_keys, self.buffer.directory, self._task.info_keys)
+        for key in sorted(set(self._task.info_keys) - dataset.training.example.keys()):
             warnings.warn(f"The dataset has no {key!r} in its infos, so its steps hold zeros there.", stacklevel=2)
         if not self.has_env:
             self._probe = 1, *(spaces or dataset.spaces)

@@ -11,9 +11,10 @@ import torch
 from commands import ROOT, SHORT, TINY, Command, contents, damage, refused, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import Counting, Probe
+from offline_toys import Learner, recorded
+from toys import Counting, Probe, fit
 
-from rl_data import EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer
+from rl_data import Draw, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer
 from rl_data.buffers.summary import summarise
 from rl_data.cli import inspect
 from rl_data.settings import SettingError
@@ -101,6 +102,25 @@ def test_on_policy_buffers(shown, kind):
 )
 def test_format_1(shown, name, expected):
     assert expected in shown(FORMAT1 / name)
+
+
+@pytest.mark.parametrize("storage", ["ram", "memmap", "device"])
+def test_a_dataset_and_the_priorities_of_each_draw(shown, storage):
+    class Erring(Learner):
+        def training_step(self, batch, batch_idx):
+            return {**super().training_step(batch, batch_idx), "priority": {"critic": torch.full((512,), 4.0)}}
+
+    draws = {"critic": Draw(512, sampler=Prioritized(alpha=0.5)), "actor": Draw(4)}
+    data = RLDataModule.offline(recorded(), draws, updates=3, info_keys="cost", buffer=NStepBuffer(storage=storage))
+    fit(Erring(), data).save_checkpoint("run.ckpt")
+    text = shown("run.ckpt")
+    returns = [episode["rewards"].sum() for episode in recorded()]
+    steps = sum(len(episode["rewards"]) for episode in recorded())
+    assert f"Demonstrations: {steps}, which the checkpoint leaves in their dataset" in text
+    assert "Episodes: 4 terminated, 8 truncated, 0 open" in text
+    assert f" return {np.mean(returns):.4g} {min(returns):g} " in text
+    assert " priority of critic 2 2 2 2 2 2\n" in text
+    assert f" cost float64 [] {8 * steps}.0 B\n" in text
 
 
 def test_what_holds_no_buffer_is_refused(shown):

@@ -1,5 +1,7 @@
 """A dataset trains with no environment: exact batches, a held-out part, resumes, and going on online."""
 
+import copy
+import pickle
 import tracemalloc
 from collections import Counter
 from functools import partial
@@ -17,12 +19,16 @@ from toys import Counting, fit, make_trainer
 from rl_data import (
     GAE,
     Draw,
+    Info,
     NStep,
     NStepBuffer,
     Prioritized,
+    ReturnToGo,
     RLDataModule,
     RolloutBuffer,
     SequenceBuffer,
+    Stream,
+    Streams,
     export_minari,
 )
 from rl_data.agents import DQN
@@ -63,13 +69,50 @@ def test_batches_equal_sums_by_hand(storage):
     assert seen == set(steps_of(range(12)))
 
 
+@storages
+def test_returns_to_go_and_times_reach_past_the_sequence(storage):
+    draw = Draw(16, ReturnToGo(1.0), length=2)
+    data = offline(draw, holdout=0.25, updates=4, buffer=NStepBuffer(**storage))
+    agent = Validating()
+    fit(agent, data)
+    for batch in [*agent.batches, *agent.passes[-1]]:
+        rows = places(batch.obs[batch.mask])
+        assert batch.returns[batch.mask].tolist() == [EPISODES[number]["rewards"][t:].sum() for number, t in rows]
+        assert batch.time[batch.mask].tolist() == [t for _, t in rows]
+
+
+def test_a_stream_is_paid_from_the_infos_without_naming_them_again():
+    estimator = Streams(reward=NStep(1, 0.5), cost=Stream(NStep(1, 0.5), source=Info("cost", default=0.0)))
+    agent = Validating()
+    fit(agent, offline(Draw(16, estimator), holdout=0.25))
+    for batch in [*agent.batches, *agent.passes[-1]]:
+        assert batch.streams["cost"].returns.tolist() == [100 * number + t for number, t in places(batch.obs)]
+
+
+@storages
+def test_vector_rewards(storage):
+    episodes = [{**episode, "rewards": episode["rewards"][:, None] * [1, -2]} for episode in EPISODES]
+    batch = offline(episodes=episodes, buffer=NStepBuffer(**storage)).buffer.sample(32, NStep(2, 0.5))
+    for returns, (number, t) in zip(batch.returns.tolist(), places(batch.obs), strict=True):
+        assert returns == sum(0.5**k * pair for k, pair in enumerate(episodes[number]["rewards"][t : t + 2])).tolist()
+
+
+def test_a_pickled_or_copied_datamodule_serves_the_same():
+    data = offline(episodes=recorded(), holdout=0.25)
+    agents = [Validating() for _ in range(3)]
+    for agent, each in zip(agents, [pickle.loads(pickle.dumps(data)), copy.deepcopy(data), data], strict=True):
+        torch.manual_seed(0)
+        fit(agent, each)
+    assert len({agent.weight.item() for agent in agents}) == 1
+
+
 def test_spaces_come_from_the_data():
     data = offline()
     assert data.observation_space == spaces.Box(-np.inf, np.inf, (3,))
     assert data.action_space == spaces.Discrete(2)
     episode = {
         "observations": {"pixels": np.zeros((3, 2, 2), np.uint8), "joints": (np.zeros((3, 1)),)},
-        "actions": [[-1.0, 0.5], [2.0, 0.75]],
+        "actions": [[-1.0, 0.5], [2.0, 0.5]],
         "rewards": [0, 1],
         "terminations": [False, True],
         "truncations": [False, False],
@@ -79,7 +122,7 @@ def test_spaces_come_from_the_data():
     assert data.observation_space == spaces.Dict(
         pixels=pixels, joints=spaces.Tuple([spaces.Box(-np.inf, np.inf, (1,))])
     )
-    assert data.action_space == spaces.Box(np.float32([-1, 0.5]), np.float32([2, 0.75]))
+    assert data.action_space == spaces.Box(np.float32([-1, -0.5]), np.float32([2, 1.5]))
     assert data.buffer.sample(1, NStep(1, 0.5)).action.dtype == torch.float32
     assert offline(spaces=(Counting.observation_space, spaces.Discrete(5))).action_space.n == 5
 
@@ -269,9 +312,8 @@ def test_a_dataset_on_disk_is_never_whole_in_memory(tmp_path):
     assert peak < 50e6
 
 
-def with_nan():
-    first = {**EPISODES[0], "observations": EPISODES[0]["observations"] * np.nan}
-    return offline(episodes=[first])
+def first_with(**arrays):
+    return offline(episodes=[{**EPISODES[0], **arrays}])
 
 
 REFUSALS = {
@@ -279,7 +321,10 @@ REFUSALS = {
     "holdout must be": lambda: offline(holdout=-0.1),
     "^updates must be": lambda: offline(updates=0),
     "has no 'cots' .* Did you mean cost": lambda: offline(info_keys=["cots"], eval_env=Counting),
-    "episode 0 has NaN in observations": with_nan,
+    "episode 0 has NaN in observations": lambda: first_with(observations=EPISODES[0]["observations"] * np.nan),
+    "episode 0: reward": lambda: first_with(rewards=EPISODES[0]["rewards"] + np.inf),
+    "actions must be one array": lambda: first_with(actions={"arm": EPISODES[0]["actions"]}),
+    "one flag for each step": lambda: first_with(terminations=EPISODES[0]["observations"][1:] > 0),
     "held-out steps are too few": lambda: offline(Draw(1, length=20, cross_episodes=True), holdout=0.01),
     "training steps are too few": lambda: offline(Draw(1, length=200, cross_episodes=True)),
     "outside the environment's Discrete": lambda: offline(spaces=(Counting.observation_space, spaces.Discrete(1))),

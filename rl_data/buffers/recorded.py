@@ -14,7 +14,8 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from rl_data import nest
-from rl_data.buffers.extras import checked_extras
+from rl_data.batch import VECTOR_REWARD
+from rl_data.buffers.extras import checked_extras, is_vector
 from rl_data.buffers.part import Items, Part
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, suggestion
@@ -187,6 +188,9 @@ def _checked(title: str, episode: Episode, info_keys: Sequence[str], optional_ke
     if missing := [name for name in _NAMES if given.get(name) is None]:
         raise SettingError(f"{title} has no {missing[0]}")
     parts = _arrays(title, {name: given[name] for name in _NAMES})
+    for name in _NAMES[1:]:
+        if not isinstance(parts[name], np.ndarray):
+            raise SettingError(f"{title}: {name} must be one array; got {type(parts[name]).__name__}")
     steps = len(parts["actions"])
     for name, leaf in nest.named_leaves(parts):
         expected = steps + name.startswith("observations")
@@ -195,9 +199,15 @@ def _checked(title: str, episode: Episode, info_keys: Sequence[str], optional_ke
     if not steps:
         return None
     observations, action, reward, terminated, truncated = parts.values()
+    if terminated.size != steps or truncated.size != steps:
+        raise SettingError(f"{title}: terminations and truncations must hold one flag for each step")
+    terminated, truncated = terminated.reshape(steps), truncated.reshape(steps)
     truncated = np.append(truncated[:-1], truncated[-1] or not terminated[-1])
     infos = given.get("infos") or given.get("extras") or {}
     extras = _extras(title, infos, [*info_keys, *(key for key in optional_keys if key in infos)], steps)
+    if is_vector("rewards", reward):
+        extras[VECTOR_REWARD] = reward.astype(np.float32)
+        reward = extras[VECTOR_REWARD].sum(1)
     return Checked(observations, action, reward, terminated, truncated, extras)
 
 

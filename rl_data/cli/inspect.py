@@ -93,6 +93,8 @@ def _part_lines(title: str, part: State | None, settings: State) -> Iterator[str
         del spreads["age"]
     if str(settings.get("sampler")).startswith("prioritized"):
         spreads["priority"] = spread(part["tree"]["masses"])
+    for name, (_, tree) in part.get("others", {}).items():
+        spreads[f"priority of {name}"] = spread(tree["masses"])
     if part.get("states"):
         fields["recurrent states"] = "", sum(pool.nbytes for pool in part["states"]["pools"])
     fields["all"] = "", sum(nbytes for _, nbytes in fields.values())

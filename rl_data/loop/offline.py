@@ -225,7 +225,8 @@ def _observation_space(example: Nest) -> Space[Any]:
 
 def _action_space(low: np.ndarray, high: np.ndarray) -> Space[Any]:
     if low.dtype.kind == "f":
-        return Box(np.asarray(low, np.float32), np.asarray(high, np.float32))
+        margin = low == high  # Agents divide by the range.
+        return Box(np.asarray(low - margin, np.float32), np.asarray(high + margin, np.float32))
     if low.dtype == bool and low.ndim:
         return MultiBinary(low.shape[0] if low.ndim == 1 else low.shape)
     start = np.minimum(low.astype(np.int64), 0)
