@@ -239,6 +239,9 @@ class ReplayFeed(BufferFeed[Replay]):
 
     def refusal(self, actor: Actor, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. Replay takes steps of any age."""
+        for name, draw in self.draws.items():
+            if draw.share and self.buffer.demos is None:
+                return f"draws{f'.{name}' * self.named}.share needs demonstrations: set demos.dataset"
         # Replay keeps a recurrent state only where a sequence begins, so a step's value takes an unroll.
         unrolls = actor.initial_state(1) is not None
         for estimator in self.estimators.values():
@@ -384,6 +387,12 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
     def ready(self) -> bool:
         """A round goes on until it can be served."""
         return True
+
+    def feedback(self, outputs: Outputs) -> None:
+        """The agent has learned from the batch."""
+        if outputs.get("write") is not None:
+            raise RunError("training_step returned 'write', which needs a replay buffer: a round's steps are dropped")
+        super().feedback(outputs)
 
     def refusal(self, actor: Actor, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. With `lags`, older weights act."""

@@ -57,23 +57,21 @@ def agent_refusal(
     name = type(actor.module).__name__
     if acts and not actor.has("act"):
         return f"{name} has no act(obs, state, explore), which the collector needs"
-    if isinstance(draws, Mapping):
+    if isinstance(draws, Mapping) or (draws is not None and (draws.repeat or draws.length or not draws.estimator)):
         ours = type(actor.module).__module__.startswith("rl_data.")
-        return f"{name} learns from one batch, not from a dict of draws: they are for your own agent" if ours else None
-    length = None if draws is None else draws.length
-    sequential = buffer.sequential or length is not None
+        plain = "one batch, with an estimator and no repeat or length"
+        return f"{name} learns from {plain}: other draws are for your own agent" if ours else None
     recurrent = actor.initial_state(1) is not None
-    if recurrent and not sequential:
+    if recurrent and not buffer.sequential:
         return f"{name} is recurrent, so it needs buffer=sequence, or an on-policy buffer with buffer.length"
     kinds = _learns_from(actor.module)
     if not kinds:
         return None
-    if sequential and not recurrent:
+    if buffer.sequential and not recurrent:
         return f"{name} is feed-forward, but the buffer serves sequences: use agent=r2d2, or ppo with agent.memory"
-    if (buffer.kind if length is None else "sequence") not in kinds:
+    if buffer.kind not in kinds:
         return _wrong_buffer(type(actor.module), kinds, buffer)
-    own_crosses = isinstance(buffer, SequenceBuffer) and buffer.cross_episodes
-    if draws.cross_episodes if draws and length else own_crosses:
+    if isinstance(buffer, SequenceBuffer) and buffer.cross_episodes:
         return f"{name} cannot unroll across episodes: buffer.cross_episodes is for your own world model"
     return None
 

@@ -1,0 +1,231 @@
+"""Draws, write-back and replay's logs in whole runs: from Python and from the config, resumed, and on two ranks."""
+
+from collections import defaultdict
+
+import lightning as L
+import pytest
+import torch
+from commands import assert_same_weights, metrics, ranks, result
+from draw_toys import Threefold, three_draws
+from lightning.pytorch.callbacks import LambdaCallback
+from reference import STORAGES
+from toys import Counting, Probe, fit
+
+from rl_data import Draw, NStep, NStepBuffer, Prioritized, Recent, RLDataModule, RolloutBuffer, SettingError
+from rl_data.agents import DQN
+from rl_data.cli.arguments import composer
+from rl_data.cli.build import Builder
+from rl_data.cli.config import to_plain, typed
+from rl_data.settings import RunError
+
+SCHEDULE = {"total_steps": 96, "num_envs": 2, "collect_steps": 8, "updates": 3}
+
+
+class Answering(Probe):
+    """Keeps its batches, and returns `answer` of each beside the loss."""
+
+    def __init__(self, answer=lambda batch: {}):
+        super().__init__()
+        self.answer = answer
+
+    def training_step(self, batch, batch_idx):
+        self.batches.append(batch)
+        return {"loss": -self.weight, **self.answer(batch)}
+
+
+def counting(draws, buffer=None, **options):
+    return RLDataModule(Counting, NStepBuffer(200) if buffer is None else buffer, draws=draws, **SCHEDULE | options)
+
+
+def test_each_update_gets_the_draws_that_are_due():
+    agent = Answering()
+    fit(agent, counting({"critic": Draw(4, NStep(2, 0.5), repeat=3), "slow": Draw(5, length=2, every=4)}))
+    assert [batch["slow"] is not None for batch in agent.batches] == [update % 4 == 0 for update in range(18)]
+    assert agent.batches[0]["slow"].obs.shape == (3, 5, 3)
+    for batch in (each["critic"] for each in agent.batches):
+        assert batch.obs.shape == (3, 4, 3)
+        t, episode = batch.obs[..., 2], batch.obs[..., 1]
+        two_steps = batch.next_obs[..., 2] == t + 2
+        assert torch.equal(batch.returns, t + 1 + 0.5 * (t + 2) * two_steps)
+        assert torch.equal(batch.discount == 0, (episode % 2 == 0) & (batch.next_obs[..., 2] == 2))
+
+
+@pytest.mark.parametrize("sampler", [lambda: None, Prioritized], ids=["uniform", "prioritized"])
+def test_estimator_and_batch_size_are_the_case_of_one_draw(sampler):
+    def weights(**reading):
+        data = RLDataModule("CartPole-v1", NStepBuffer(60, sampler()), **reading, **SCHEDULE)
+        L.seed_everything(0, verbose=False)
+        fit(agent := DQN(data.observation_space, data.action_space, hidden=[8]), data)
+        return agent.state_dict()
+
+    plain = weights(estimator=NStep(3, 0.9), batch_size=6)
+    torch.testing.assert_close(weights(draws=Draw(6, NStep(3, 0.9))), plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "draws", [{"a": Draw(1, NStep(1, 1))}, Draw(1), Draw(1, NStep(1, 1), repeat=2), Draw(1, NStep(1, 1), length=2)]
+)
+def test_a_reference_agent_refuses_batches_that_it_would_misread(draws):
+    with pytest.raises(SettingError, match="DQN learns from one batch"):
+        counting(draws).check(DQN(Counting.observation_space, Counting.action_space))
+
+
+@pytest.mark.parametrize("storage", STORAGES[:3], ids=str)
+@pytest.mark.parametrize("named", [False, True])
+def test_the_very_next_batch_has_what_was_written(storage, named):
+    def answer(batch):
+        own = batch["a"] if named else batch
+        values = {"version": torch.full((6,), -float(len(agent.batches)))}
+        for step, version in zip(own.step_index.tolist(), own.extras["version"].tolist(), strict=True):
+            assert version == written[step] if step in written else version >= 0
+        written.update(dict.fromkeys(own.step_index.tolist(), -len(agent.batches)))
+        return {"write": {"a": values} if named else values}
+
+    written, agent = {}, Answering(answer)
+    reading = {"draws": {"a": Draw(6)}} if named else {"draws": None, "estimator": NStep(1, 1), "batch_size": 6}
+    fit(agent, counting(buffer=NStepBuffer(8, **storage), **reading))
+    assert len(written) < 6 * len(agent.batches) == 6 * 18
+
+
+@pytest.mark.filterwarnings("error:The environments could not be restored")
+@pytest.mark.parametrize("storage", STORAGES[:3], ids=str)
+def test_a_resumed_run_ends_with_the_same_bits(storage):
+    def run(seed, path=None, stop=None, hook="on_train_batch_end"):
+        def save_and_stop(trainer, *_):
+            if data.updates_done == stop:
+                trainer.save_checkpoint("stop.ckpt")
+                raise InterruptedError
+
+        buffer = NStepBuffer(60, **storage)
+        episode = {"observations": torch.ones(7, 4).cumsum(0), "actions": [0] * 6, "rewards": [2] * 6}
+        buffer.add_demonstrations([episode | dict.fromkeys(["terminations", "truncations"], [False] * 6)], share=0.4)
+        data = RLDataModule("CartPole-v1", buffer, draws=three_draws(), **SCHEDULE)
+        L.seed_everything(seed, verbose=False)
+        agent = Threefold(data.observation_space, data.action_space)
+        fit(agent, data, path, callbacks=[LambdaCallback(**{hook: save_and_stop})])
+        return agent.state_dict()
+
+    whole = run(0)
+    for stop, hook in ((7, "on_train_batch_start"), (12, "on_train_batch_end")):
+        with pytest.raises(InterruptedError):
+            run(0, stop=stop, hook=hook)
+        torch.testing.assert_close(run(1, "stop.ckpt"), whole, rtol=0, atol=0)
+    with pytest.raises(SettingError, match="cannot resume"):
+        other = RLDataModule("CartPole-v1", NStepBuffer(60), draws={"other": Draw(1)}, **SCHEDULE)
+        fit(Threefold(other.observation_space, other.action_space), other, "stop.ckpt")
+
+
+class Logged(L.pytorch.loggers.logger.DummyLogger):
+    def __init__(self):
+        super().__init__()
+        self.values = defaultdict(list)
+
+    def log_metrics(self, metrics, step=None):
+        for name, value in metrics.items():
+            self.values[name].append(value)
+
+
+@pytest.mark.parametrize("storage", STORAGES[::2], ids=str)
+def test_replay_logs_ages_and_ratios(storage):
+    draws = {"new": Draw(500, sampler=Recent(6), every=2), "any": Draw(500, length=3)}
+    for reading, expected in (
+        ({"draws": draws}, {"new/age": 2, "new/ratio": 250 / 16, "any/age": 7, "any/ratio": 1500 / 16}),
+        ({"draws": None, "estimator": NStep(1, 1), "batch_size": 500}, {"age": 7, "ratio": 500 / 16}),
+    ):
+        logger = Logged()
+        fit(Answering(), counting(buffer=NStepBuffer(16, **storage), **reading, updates=1), logger=logger)
+        logged = {name.removeprefix("replay/"): each[0] for name, each in logger.values.items() if "replay/" in name}
+        assert logged == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "answer, message",
+    [
+        (lambda batch: {"priority": batch["a"].returns}, "as a dict by draw"),
+        (lambda batch: {"priority": {"slw": batch["a"].returns}}, "Did you mean slow"),
+        (lambda batch: {"write": {"slow": {"version": torch.zeros(2)}}}, "was not due"),
+        (lambda batch: {"write": {"a": {"latent": torch.zeros(2)}}}, "Return a first value from act"),
+    ],
+)
+def test_misaddressed_feedback_is_refused(answer, message):
+    with pytest.raises((RunError, ValueError), match=message):
+        fit(Answering(answer), counting({"a": Draw(2), "slow": Draw(2, every=2)}))
+
+
+def test_a_write_to_an_on_policy_buffer_is_refused():
+    data = RLDataModule(Counting, RolloutBuffer(), NStep(1, 1), total_steps=8, collect_steps=4)
+    with pytest.raises(RunError, match="needs a replay buffer"):
+        fit(Answering(lambda batch: {"write": {"version": batch.returns}}), data)
+
+
+@pytest.mark.parametrize(
+    "attempt, message",
+    [
+        (lambda: counting({"a": Draw(1)}, estimator=NStep(1, 1)), "exclude each other"),
+        (lambda: counting({}), "draws must be"),
+        (lambda: counting({"a": 5}), "must map names to Draw"),
+        (lambda: counting(Draw(1, every=2)), "every needs several draws"),
+        (lambda: counting({"a": Draw(1)}, RolloutBuffer()), "need a replay buffer"),
+        (lambda: counting({"a": Draw(1, length=101, cross_episodes=True)}), r"draws\.a\.length needs"),
+        (lambda: fit(Answering(), counting({"a": Draw(1, share=0.5)})), r"draws\.a\.share needs demonstrations"),
+    ],
+)
+def test_refusals(attempt, message):
+    with pytest.raises(SettingError, match=message):
+        attempt()
+
+
+# The config
+
+
+def built(*overrides):
+    with composer(None) as compose:
+        return Builder(typed(to_plain(compose(list(overrides)))), [text.split("=")[0].lstrip("+") for text in overrides])
+
+
+def test_the_config_gives_each_draw_the_defaults_that_it_leaves_open():
+    own = "{_target_: rl_data.NStep, n: 2}"
+    overrides = f"+draws.a.estimator={own}", "+draws.b.estimator=${estimator}", "+draws.b.size=1e3", "+draws.c.every=2"
+    a, b, c = built(*overrides, "gamma=0.5", "estimator.n=7", "transforms=normalize_reward").datamodule().draws.values()
+    assert [(each.estimator.n, each.estimator.gamma, each.size) for each in (a, b)] == [(2, 0.5, 128), (7, 0.5, 1000)]
+    assert a.estimator.transforms[0] is not b.estimator.transforms[0] and c.estimator is None
+    data = built("+draws.length=5", "sampler=recent", "sampler.window=9").datamodule()
+    assert (data.draws.length, data.buffer.sampler.window) == (5, 9)
+
+
+@pytest.mark.parametrize(
+    "overrides, message",
+    [
+        ("+draws.a.lenght=3", r"draws\.a\.lenght is not a setting\. Did you mean length"),
+        ("+draws.a.size=0", r"draws\.a\.size must be"),
+        ("+draws.a.repeat=many", r"draws\.a\.repeat must be a whole number"),
+        ("+draws.a=3", r"draws\.a must be a group"),
+        ("+draws.a.estimator=nstep", r"draws\.a\.estimator needs a _target_"),
+        ("+draws.a.sampler={_target_:rl_data.Recent,window:0}", r"draws\.a\.sampler\.window must be"),
+        ("+draws.a.size=3 estimator.n=2", "estimator has no effect"),
+        ("+draws.a.size=3 batch_size=2", "batch_size has no effect"),
+        ("+draws.a.size=3 transforms=clip_reward", "transforms= has no effect"),
+    ],
+)
+def test_a_faulty_config_is_refused(overrides, message):
+    with pytest.raises(SettingError, match=message):
+        built(*overrides.split()).datamodule()
+
+
+@pytest.mark.slow
+def test_two_ranks_run_from_the_config_and_resume_exactly():
+    def run(folder, *arguments):
+        for rank in ranks(folder, *arguments):
+            rank.wait()
+
+    arguments = [
+        *("agent._target_=draw_toys.Threefold", "warmup_steps=0", "num_envs=2", "updates=3", "estimator.n=2"),
+        "+draws.critic={estimator: '${estimator}', repeat: 2, sampler: {_target_: rl_data.Prioritized, beta: 1}}",
+        "+draws.actor={_target_: rl_data.Draw, every: 2}",
+        "+draws.model={length: 4, cross_episodes: true, last_obs: true, sampler: {_target_: rl_data.Recent, window: 9}}",
+    ]
+    run("whole", *arguments, "total_steps=192")
+    run("parts", *arguments, "total_steps=96")
+    run("parts", "resume=parts", "total_steps=192")
+    assert_same_weights("whole", "parts")
+    assert result("parts")["updates"] == 18 and any(row["replay/model/age"] for row in metrics("parts"))
