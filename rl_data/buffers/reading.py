@@ -262,7 +262,8 @@ class Reader(NamedTuple):
         steps = parts[0] if choice.order is None else joined(parts, choice.order)
         steps.replayed = True
         if self.demos is not None:
-            steps.extras["demo"] = steps.valid & (nest.as_tensor(choice.index) < 0)
+            index = nest.cheapest(nest.as_tensor(choice.index))
+            steps.extras["demo"] = nest.as_tensor(nest.cheapest(steps.valid) & (index < 0))
         return steps
 
     def _step_index(self, has_step: Tensor, index: Tensor, form: Form) -> Tensor:

@@ -19,7 +19,6 @@ from rl_data.collect import seeds
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
-from rl_data.datasets import load_minari
 from rl_data.loop import pairing
 from rl_data.returns import Estimator
 from rl_data.settings import SettingError, count
@@ -112,8 +111,12 @@ class Builder:
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
             raise SettingError("a sampler needs a replay buffer: buffer=nstep or buffer=sequence")
         plain = ("total_steps", "num_envs", "batch_size", "collect_steps", "updates", "passes", "warmup_steps", "seed")
+        demos = config.demos
+        has_env = config.env.named or config.total_steps
+        if not (has_env or (demos.dataset and demos.updates)):
+            raise SettingError("a run with no environment needs demos.dataset and demos.updates")
         data = RLDataModule(
-            self.env(),
+            self.env() if has_env else None,
             buffer,
             estimator,
             draws=draws,
@@ -127,12 +130,14 @@ class Builder:
             background=config.background,
             save_buffer=config.checkpoint.buffer,
         )
-        if config.demos.dataset:
+        if demos.dataset:
             if buffer.on_policy:
                 raise SettingError("demos.dataset needs a replay buffer: buffer=nstep or buffer=sequence")
-            episodes = load_minari(config.demos.dataset)
-            buffer.add_demonstrations(episodes, share=config.demos.share, bonus=config.demos.bonus)
-        elif unused := {"demos.share", "demos.bonus"} & self.typed_keys:
+            needed = () if has_env else config.env.info_keys
+            data.add_dataset(
+                demos.dataset, share=demos.share, holdout=demos.holdout, info_keys=needed, bonus=demos.bonus
+            )
+        elif unused := {"demos.share", "demos.holdout", "demos.bonus"} & self.typed_keys:
             raise SettingError(f"{min(unused)} has no effect without demos.dataset")
         return data
 

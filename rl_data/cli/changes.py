@@ -125,6 +125,7 @@ class Changes(L.Callback):
 def _fixed(config: Config, saved: Config) -> dict[str, Any]:
     """The settings that saved state stands in for, or depends on."""
     fixed = {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
+    fixed = fixed if saved.env.named else {}  # A run that had none can go on in any.
     fixed["seed"] = config.seed
     fixed["buffer.seed"] = config.buffer.get("seed")
     drawn = {f"{key}.": section.get("estimator") or {} for key, section in draw_sections(config.draws).items()}
@@ -135,7 +136,7 @@ def _fixed(config: Config, saved: Config) -> dict[str, Any]:
         identity = ("_target_", "key", "running")  # What a transform's saved statistics are of.
         fixed[f"{prefix}transforms"] = [{key: each[key] for key in identity if key in each} for each in transforms]
     if saved.checkpoint.buffer:  # Without its buffer, a run warms up again.
-        fixed["warmup_steps"] = config.warmup_steps
+        fixed["warmup_steps"] = config.warmup_steps if saved.total_steps else None
         fixed["demos.dataset"] = "set" if config.demos.dataset else None
     return fixed
 

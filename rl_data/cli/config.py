@@ -63,6 +63,11 @@ class EnvConfig:
     life_key: str | None = None
     action_mask: bool = False
 
+    @property
+    def named(self) -> bool:
+        """Whether there is an environment. A run on a dataset needs none."""
+        return bool(self.id or self._target_)
+
 
 @dataclass
 class EvalConfig:
@@ -91,6 +96,7 @@ class DemosConfig:
     share: float | None
     bonus: float
     updates: int
+    holdout: float = 0.0
 
 
 @dataclass
@@ -157,6 +163,7 @@ def typed(plain: Section) -> Config:
     count("eval.every", config.eval.every, 0)
     count("eval.max_steps", config.eval.max_steps)
     count("demos.updates", config.demos.updates, 0)
+    within("demos.holdout", config.demos.holdout)
     count("checkpoint.every", config.checkpoint.every, 0)
     within("checkpoint.seconds", config.checkpoint.seconds, 0, math.inf)
     within("checkpoint.grace", config.checkpoint.grace, 0, math.inf)
