@@ -11,7 +11,7 @@ from rl_data.returns import Estimator
 from rl_data.settings import SettingError
 
 PAIRINGS = """These work together:
-  buffer=nstep     estimator=nstep|td_lambda|retrace                 agent=dqn|dqfd|sac (sac: no retrace)
+  buffer=nstep     estimator=nstep|td_lambda|retrace                 agent=dqn|dqfd|sac|td3|iql (retrace: dqn|dqfd)
   buffer=sequence  estimator=nstep|td_lambda|retrace|vtrace          agent=r2d2
   buffer=rollout   estimator=gae|monte_carlo|nstep|td_lambda|vtrace  agent=ppo|a2c|reinforce
   buffer=episode   estimator=monte_carlo|nstep|td_lambda|gae|vtrace  agent=reinforce|ppo|a2c"""
