@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 
 from rl_data.agents import legacy, saving, subnormals
 from rl_data.agents.graphs import CompiledLoss, Graphs
+from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
-from rl_data.settings import choice, positive, within
+from rl_data.settings import SettingError, choice, positive, within
 
 if TYPE_CHECKING:
     from rl_data.datamodule import RLDataModule
@@ -161,6 +162,8 @@ class Agent(L.LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
         """What `loss` gives. Lightning takes the step, unless a subclass has turned `automatic_optimization` off."""
+        if not self._latest_outputs:
+            self._require_one_reward(batch)
         self._follow_schedules()
         outputs = (self._compiled_loss or self.loss)(batch)
         detached = {key: value.detach() if isinstance(value, Tensor) else value for key, value in outputs.items()}
@@ -226,6 +229,16 @@ class Agent(L.LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "graphs": None, "optimizer": None, "_compiled_loss": None}
+
+    def _require_one_reward(self, batch: object) -> None:
+        """Returns `[B, K]` might broadcast against values `[B]` without an error."""
+        if not isinstance(batch, (Transitions, Samples, Sequences)) or not self.loss.__module__.startswith("rl_data."):
+            return
+        if batch.returns.ndim > (2 if isinstance(batch, Sequences) else 1):
+            raise SettingError(
+                f"the reward is a vector, and {type(self).__name__} learns from one number. Scalarise it in a wrapper, "
+                "or choose an entry with Stream(estimator, source=0)"
+            )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
     def _follow_schedules(self) -> None:
