@@ -7,10 +7,12 @@ import torch
 from agent_toys import build, weights
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
 from torch.overrides import TorchFunctionMode
 from toys import fit
 
-from rl_data.agents import DQN
+from rl_data.agents import DQN, PPO
 
 
 class Recording(TorchFunctionMode):
@@ -60,6 +62,57 @@ def test_a_failed_capture_falls_back_with_one_warning(monkeypatch):
     with pytest.warns(UserWarning, match="without CUDA graphs.*not permitted") as caught:
         assert torch.equal(trained("auto"), trained(False))
     assert sum("CUDA graphs" in str(each.message) for each in caught) == 1
+
+
+def test_random_draws_work_after_a_failed_capture(monkeypatch):
+    """As in torch 2.11, the generator refuses to draw from the start of a capture until one has ended well."""
+    captures = []
+    draw = torch.Tensor.exponential_
+
+    @contextlib.contextmanager
+    def capture(graph, stream):
+        captures.append("open")
+        yield
+        captures[-1] = "ended"
+
+    def guarded(tensor):
+        if captures[-1:] == ["open"]:
+            raise RuntimeError("Offset increment outside graph capture")
+        return draw(tensor)
+
+    expected = weights(fit(*build(PPO)).lightning_module)
+    monkeypatch.setattr(torch.cpu, "graph", capture)
+    monkeypatch.setattr(torch.Tensor, "exponential_", guarded)
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert torch.equal(weights(fit(*build(PPO, compile="auto")).lightning_module), expected)
+
+
+def broken(graph, inputs):
+    raise OSError("no compiler here")
+
+
+BROKEN = {"forward": broken, "backward": aot_autograd(fw_compiler=nop, bw_compiler=broken)}
+
+
+@pytest.mark.parametrize("backend", BROKEN.values(), ids=BROKEN)
+def test_a_failed_compilation_falls_back_with_one_warning(backend):
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend), pytest.warns(UserWarning) as caught:
+        actual = trained(True)
+    (message,) = [str(each.message) for each in caught if "without torch.compile" in str(each.message)]
+    assert "no compiler here" in message
+    assert torch.equal(actual, trained(False))
+
+
+def test_a_mistake_in_a_compiled_loss_is_raised_as_it_is(recwarn):
+    class Mistaken(DQN):
+        def loss(self, batch):
+            return {"loss": (batch.obs + batch.returns).sum()}
+
+    with pytest.raises(RuntimeError, match=r"^The size of tensor a") as raised:
+        fit(*build(Mistaken, compile=True))
+    assert raised.type is RuntimeError
+    assert not any("without torch.compile" in str(each.message) for each in recwarn)
 
 
 def test_no_graph_is_replayed_once_a_failed_fit_has_moved_the_weights():
