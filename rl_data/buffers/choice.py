@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.samplers import Held, Sampler
+from rl_data.buffers.samplers import Held, Recent, Sampler
 from rl_data.nest import Rows
 
 
@@ -122,7 +122,7 @@ class Chooser(NamedTuple):
     def _draw(self, part: Part, size: int, rng: np.random.Generator) -> tuple[Rows, Tensor | None]:
         """The `batch.index` of `size` steps of `part`, and their weights."""
         held = self._held(part)
-        if _follows_priorities(self.sampler):
+        if _follows_priorities(self.sampler) or type(self.sampler) is Recent:  # Ours need no check.
             return self.sampler.draw(held, size, rng)
         if self.sampler is not None:
             return _checked(type(self.sampler).__name__, *self.sampler.draw(held, size, rng), held, part, size)

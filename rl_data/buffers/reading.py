@@ -65,7 +65,7 @@ class Reader(NamedTuple):
 
     def transitions(self, choice: Choice, estimator: Estimator | None, agent: object) -> Transitions:
         """Each field `[B, ...]`."""
-        if estimator is not None and fusable(estimator) and self.plain and choice.parts[0][0].store.on_host:
+        if (estimator is None or fusable(estimator)) and self.plain and choice.parts[0][0].store.on_host:
             batch = self._summed(choice, estimator)
         elif isinstance(estimator, Streams):
             batch = self._stream_by_stream(choice, estimator, agent)
@@ -178,8 +178,10 @@ class Reader(NamedTuple):
                 "hindsight relabels one reward within an episode: no vector reward, and no episodic=False"
             )
 
-    def _summed(self, choice: Choice, estimator: NStep) -> Transitions:
-        """Plain n-step sums, which a store on the host computes as it gathers."""
+    def _summed(self, choice: Choice, estimator: NStep | None) -> Transitions:
+        """Plain n-step sums, or raw steps, which a store on the host computes as it gathers."""
+        raw = estimator is None
+        estimator = estimator or _RAW
         batches = []
         for part, index in choice.parts:
             rows = index if type(index) is np.ndarray else index.numpy()
@@ -193,6 +195,8 @@ class Reader(NamedTuple):
             discount = from_numpy(sums[1])
             signed = from_numpy(~rows if part is self.demos else rows)
             batches.append(Transitions(obs, action, returns, discount, next_obs, from_numpy(sums[2]), signed, extras))
+            if raw:
+                _add_raw(batches[-1], part.store.index.window(from_numpy(rows), 0, 1, 1))
         batch = batches[0] if choice.order is None else joined(batches, choice.order)
         if choice.weight is not None:
             batch.weight = choice.weight
@@ -251,7 +255,7 @@ class Reader(NamedTuple):
         weight = ones_if_none(choice.weight, index)
         batch = Transitions(obs, steps.action[0], returns, discount, next_obs, weight, index, extras, served)
         if raw:
-            batch.reward, batch.terminated, batch.truncated = returns.clone(), steps.terminated[0], steps.truncated[0]
+            _add_raw(batch, steps)
         return lifted(batch)
 
     def _steps(self, choice: Choice, read: Callable[[Part, Tensor], Steps]) -> Steps:
@@ -316,6 +320,13 @@ def sequences(steps: Steps, targets: Targets, mask: Tensor, weight: Tensor, inde
         value=steps.value,
         advantage=advantage,
     )
+
+
+def _add_raw(batch: Transitions, rows: Window | Steps) -> None:
+    """Give a batch of raw steps its reward and flags, from the first of `rows`."""
+    batch.reward = batch.returns.clone()
+    batch.terminated = rows.terminated[0]
+    batch.truncated = rows.truncated[0]
 
 
 def _with_last_obs(window: Window) -> Window:

@@ -18,7 +18,7 @@ from rl_data.buffers.base import Buffer
 from rl_data.buffers.choice import Choice, Chooser
 from rl_data.buffers.demonstrations import same_episodes
 from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, Needs, Stateful, form_of, starts_of
-from rl_data.buffers.estimators import misfit
+from rl_data.buffers.estimators import fusable, misfit
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.mixing import check_extras, stacked
 from rl_data.buffers.part import Items, Part
@@ -170,7 +170,7 @@ class Replay(Buffer):
 
     def draw_refusal(self, draw: Draw) -> str | None:
         """Why this buffer cannot serve `draw`, if it cannot."""
-        if draw.estimator is None:
+        if draw.estimator is None or fusable(draw.estimator):
             return None
         if draw.length is None:
             return self.refusal(draw.estimator)
@@ -400,7 +400,8 @@ class Replay(Buffer):
             tree = self._needs.trees.get((sampler, items))
             lost = tree is None
         else:
-            lost = draw not in self._needs.draws.values() and isinstance(draw.sampler, (Stateful, HearsOfSteps))
+            unknown = draw.sampler is not None and draw not in self._needs.draws.values()
+            lost = unknown and isinstance(draw.sampler, (Stateful, HearsOfSteps))
         if lost:
             raise SettingError(f"{type(sampler).__name__} has a state: first call buffer.set_draws({{name: draw}})")
         share = self.demo_share if draw.share is None else draw.share
