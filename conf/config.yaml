@@ -61,6 +61,7 @@ checkpoint:
 demos:
   dataset: null  # a local Minari id or folder
   share: null  # this part of each batch
+  holdout: 0.0  # this part of the episodes is validated on, and never trained on
   bonus: 0.0  # added to a demonstration's priority
   updates: 0  # before any acting; with total_steps=0, the whole run
 

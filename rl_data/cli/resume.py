@@ -47,7 +47,10 @@ class Resume:
         self.typed_names = set(re.findall(r"[\w.]+", f"{typed} {described}"))
         self._check(run["overrides"])
         chosen = {group: command.value_of(group) for group in self.typed & run["choices"].keys()}
-        check_same({group: run["choices"][group] for group in chosen if group in _FIXED_GROUPS}, chosen)
+        fixed = {group: run["choices"][group] for group in chosen if group in _FIXED_GROUPS}
+        if fixed.get("env") == "none":  # It may go on online.
+            del fixed["env"]
+        check_same(fixed, chosen)
         self.choices = run["choices"] | chosen
         # The settings of a part that is replaced go with it.
         earlier = [override for override in run["overrides"] if _is_kept(override)]

@@ -95,6 +95,7 @@ def eval_command(argv: list[str]) -> None:
     parser.add_argument("run", type=Path, help="a checkpoint, or a run folder (its best.ckpt)")
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--env", metavar="ID", help="a Gymnasium id, for a run that had no environment")
     parser.add_argument("--video", type=Path, metavar="FILE", help="also record one episode, as .mp4 or .gif")
     parser.add_argument("--trust", action="store_true", help="let the checkpoint run any code")
     args = parser.parse_args(argv)
@@ -102,7 +103,9 @@ def eval_command(argv: list[str]) -> None:
     seed = count("--seed", args.seed, 0)
     if args.video and args.video.suffix.lower() not in (".mp4", ".gif"):
         raise SettingError(f"--video must end in .mp4 or .gif; got {args.video}")
-    path, builder, agent = _rebuild(args.run, ("agent", "env"), args.trust)
+    path, builder, agent = _rebuild(args.run, ("agent", "env"), args.trust, args.env)
+    if not builder.config.env.named:
+        raise SettingError("this run had no environment: name one with --env")
     limit = builder.config.eval.max_steps
     num_envs = min(episodes, builder.config.num_envs or 1)
     with contextlib.closing(Stepper(builder.env(), num_envs, exact=False, info_keys=SUCCESS_KEYS)) as stepper:
@@ -118,7 +121,9 @@ def eval_command(argv: list[str]) -> None:
         print(f"Video: {args.video}")
 
 
-def _rebuild(path: Path, built: Collection[str], trust: bool) -> tuple[Path, Builder, L.LightningModule]:
+def _rebuild(
+    path: Path, built: Collection[str], trust: bool, env_id: str | None = None
+) -> tuple[Path, Builder, L.LightningModule]:
     """The checkpoint's file, a builder that may be asked for the sections in `built`, and the agent."""
     path, saved = read_run(path, "best.ckpt", trust)
     run = saved[RUN_KEY]
@@ -126,9 +131,24 @@ def _rebuild(path: Path, built: Collection[str], trust: bool) -> tuple[Path, Bui
     if not trust:
         checks.check_config(run["config"], built)
     builder = Builder(typed(run["config"]), set(map(key_of, run["overrides"])))
-    agent = builder.agent(*map(spaces.from_plain, nest.unpack(run["spaces"])))
+    own_spaces = [spaces.from_plain(space) for space in nest.unpack(run["spaces"])]
+    if env_id:
+        _give_env(builder, env_id, own_spaces)
+    agent = builder.agent(*own_spaces)
     agent.load_state_dict(saved["state_dict"])
     return path, builder, agent.eval()
+
+
+def _give_env(builder: Builder, env_id: str, own_spaces: list[gym.Space[Any]]) -> None:
+    """Only the shapes must agree: the bounds and dtypes of the run's spaces may have been guessed from its data."""
+    if builder.config.env.named:
+        raise SettingError("--env is for a run that had no environment, and this one has its own")
+    builder.config.env.id = env_id
+    _, *offered = builder.env().probe(1)
+    for own, other in zip(own_spaces, offered, strict=True):
+        shapes = [nest.apply(lambda leaf: leaf.shape, spaces.leaf_spaces(space)) for space in (own, other)]
+        if shapes[0] != shapes[1]:
+            raise SettingError(f"{env_id} has {spaces.describe(other)} where the run had {spaces.describe(own)}")
 
 
 def _record(builder: Builder, agent: L.LightningModule, env_seeds: list[int], path: Path) -> None:
