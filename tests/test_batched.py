@@ -187,6 +187,17 @@ def test_bad_data_is_refused_by_name(message):
     assert Script.open == 0
 
 
+def test_a_vector_reward_gives_returns_for_each_part():
+    def split(results):
+        results[1] = torch.stack([results[1], -2 * results[1]], 1)
+
+    data = replay(partial(Spoiled, split))
+    fit(Player(), data)
+    batch, expected = data.buffer.sample(100, data.estimator), windows(20, 2)
+    sums = torch.tensor([nstep_of(expected[tuple(obs)], 0.5)[0] for obs in batch.obs["policy"].tolist()])
+    assert torch.equal(batch.returns, torch.stack([sums, -2 * sums], 1))
+
+
 def test_an_unknown_info_key_is_refused_at_the_first_step():
     with pytest.raises(EnvError, match=r"no 'succes' at the first step.*success"):
         fit(Player(), replay(sims.SameStep, info_keys=["succes"]))
@@ -227,13 +238,13 @@ def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
         assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
 
 
-def hovering(kind, seed=0, storage="ram", capacity=200, **options):
+def hovering(kind, seed=0, storage="ram", capacity=200, device="cpu", **options):
     if kind is PPO:
         parts, schedule = (RolloutBuffer(storage=storage), GAE(0.9, 0.9)), {"passes": 1}
     else:
         parts, schedule = (NStepBuffer(capacity, storage=storage), NStep(3, 0.9)), {"updates": 2}
     schedule |= {"num_envs": 4, "total_steps": 80, "collect_steps": 4, "batch_size": 8, "eval_episodes": 3}
-    data = RLDataModule(partial(Hover, max_steps=7), *parts, **schedule | options)
+    data = RLDataModule(partial(Hover, device=device, max_steps=7), *parts, **schedule | options)
     L.seed_everything(seed, verbose=False)
     groups = {"actor_obs": ["policy"], "critic_obs": ["critic"]}
     return kind(data.observation_space, data.action_space, hidden=[4], normalize_obs=True, **groups), data

@@ -1,4 +1,4 @@
-"""Greedy episodes on environments of their own."""
+"""Greedy episodes apart from those of training."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -75,6 +75,7 @@ def _play_from_reset(
         decision = actor.act(obs, state, explore=False)
         action = transfer.beside(decision.action, envs.device)
         outcome = envs.step(action)
+        transfer.settle(envs.deferred())  # This loop waits for each step anyway.
         paid = payments(actor, obs, action, decision.extras, outcome) if payments else {}
         signals = outcome.reward, outcome.terminated, outcome.truncated, outcome.success, paid
         reward, terminated, truncated, success, paid = transfer.download(signals) if envs.device or paid else signals
@@ -88,7 +89,6 @@ def _play_from_reset(
         over = playing & (ended | (lengths >= max_steps))
         if not over.any():
             continue
-        transfer.settle(envs.deferred())
         played.returns.extend(totals[over].tolist())
         played.lengths.extend(lengths[over].tolist())
         if success is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rl_data import nest
 from rl_data.averages import scalar
+from rl_data.batch import VECTOR_REWARD
 from rl_data.boundary import ends
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, Merger
@@ -37,6 +38,7 @@ class TensorSteps:
         self.screen = screen
         self._parts = parts
         self._merger = merger
+        self._reward_shape: tuple[int, ...] | None = None
         self._info_keys = info_keys
         self._blanks = {key: self._blank(key, reset_info) for key in info_keys if reset_info.get(key) is not None}
 
@@ -46,7 +48,8 @@ class TensorSteps:
         obs, reward, terminated, truncated, given = intake.unpack_step(result)
         info = self._merger.joined(given)
         last_info = self._merger.joined(info.get(FINAL_INFO))
-        reward = screen.reward(reward)
+        vector = self._vector(reward)
+        reward = screen.reward(reward if vector is None else vector.sum(1))
         terminated = screen.fit("terminated", terminated, screen.rows, intake.BOOL).clone()
         truncated = screen.fit("truncated", truncated, screen.rows, intake.BOOL).clone()
         ended = ends(terminated, truncated)
@@ -68,8 +71,20 @@ class TensorSteps:
             last = self._observation(final, "info['final_obs']")
             next_obs = screen.observation(nest.where(ended, last, obs), terminated)
         asked = {key: self._asked(key, info, last_info, ended) for key in self._info_keys}
+        if vector is not None:
+            asked[VECTOR_REWARD] = vector
         success = self._success(last_info, info)
         return Outcome(next_obs, reward, terminated, truncated, None, asked, success, self._log(info)), obs
+
+    def _vector(self, reward: object) -> Tensor | None:
+        """A float32 copy of a `reward` `[num_envs, K]`. The first step fixes whether there is one, and its `K`."""
+        if self._reward_shape is None:
+            shape = tuple(reward.shape) if isinstance(reward, (Tensor, np.ndarray)) else ()
+            is_vector = len(shape) == 2 and shape[:1] == self.screen.rows and shape[1] > 1
+            self._reward_shape = shape if is_vector else self.screen.rows
+        if self._reward_shape == self.screen.rows:
+            return None
+        return self.screen.fit("the reward", reward, self._reward_shape, intake.FLOAT32).clone()
 
     def _observation(self, value: Nest, name: str) -> Nest:
         return intake.fit_observation(self._parts, value, self.screen.rows, None, name, self.screen.fit)

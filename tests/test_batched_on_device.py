@@ -1,0 +1,96 @@
+"""A batched simulator on the simulated accelerator, which needs a process of its own: this file, as a script."""
+
+import os
+import subprocess
+import sys
+import warnings
+from functools import partial
+
+import pytest
+import stand_ins as sims
+import torch
+from commands import ROOT
+from reference import nstep_of
+from stand_ins import Player
+from test_batched import SPOILS, Spoiled, hovering, replay, windows
+from toys import make_trainer
+
+from rl_data import NStepBuffer, check_env
+from rl_data.agents import PPO
+from rl_data.collect.envs import EnvError
+
+if __name__ == "__main__":
+    import simulated_device as sim
+
+
+def run(agent, data, ckpt_path=None):
+    trainer = make_trainer(**sim.trainer_options())
+    trainer.fit(agent, datamodule=data, ckpt_path=ckpt_path)
+    return trainer
+
+
+def rows_and_metrics_are_the_hosts():
+    for hidden, storage in [(False, "device"), (True, "device"), (False, "ram")]:
+        env = partial(sims.SameStep, final_obs=not hidden)
+        data = replay(partial(env, device=sim.DEVICE), NStepBuffer(300, storage=storage), info_keys=["t"])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run(Player(), data)
+        assert sum("final_obs" in str(warning.message) for warning in caught) == hidden
+        batch, expected = data.buffer.sample(900, data.estimator).to("cpu"), windows(20, 2, hidden=hidden)
+        for row, obs in enumerate(batch.obs["policy"].tolist()):
+            returns, discount, next_obs = nstep_of(expected[tuple(obs)], 0.5)
+            assert (batch.returns[row], batch.discount[row], batch.extras["t"][row]) == (returns, discount, obs[2] + 1)
+            assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
+        episodes = [(obs[0], steps) for obs, steps in windows(20, 3).items() if obs[2] == 0 and steps[-1].ends]
+        totals = {
+            "train/return": sum(step.reward for _, steps in episodes for step in steps),
+            "train/discounted_return": sum(nstep_of(steps, 0.5)[0] for _, steps in episodes),
+            "train/length": sum(len(steps) for _, steps in episodes),
+            "train/success_rate": sum(lane == 0 for lane, _ in episodes),
+        }
+        for name, total in totals.items():
+            assert data.metrics.latest[name] == pytest.approx(total / len(episodes)), name
+        assert (data.metrics.latest["env/height"], data.metrics.latest["env/level"]) == (1, 7)
+
+
+def bad_data_is_refused_within_its_round_and_never_saved():
+    for message, spoil in SPOILS.items():
+        data = replay(partial(Spoiled, spoil, sim.DEVICE), NStepBuffer(99, storage="device"), collect_steps=4)
+        with pytest.raises(EnvError, match=message):
+            run(Player(), data)
+        assert data.env_steps <= 12
+        if data.env_steps:
+            with pytest.raises(EnvError, match=message):
+                data.trainer.save_checkpoint("spoiled.ckpt")
+
+
+def a_resume_is_exact_and_evaluation_leaves_no_trace():
+    build = partial(hovering, PPO, storage="device", device=sim.DEVICE)
+    whole, data = build()
+    run(whole, data)
+    run(*build(total_steps=48)).save_checkpoint("saved.ckpt")
+    resumed, data = build(seed=1, eval_every=16)
+    run(resumed, data, "saved.ckpt")
+    assert "eval/success_rate" in data.metrics.latest
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def check_env_reads_the_devices_checks():
+    assert check_env(partial(sims.Saving, device=sim.DEVICE), steps=9).exact_resume
+    message, spoil = next(iter(SPOILS.items()))
+    assert message in check_env(partial(Spoiled, spoil, sim.DEVICE), steps=9).faults[0]
+
+
+@pytest.mark.slow
+def test_on_the_simulated_device():
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    rows_and_metrics_are_the_hosts()
+    bad_data_is_refused_within_its_round_and_never_saved()
+    a_resume_is_exact_and_evaluation_leaves_no_trace()
+    check_env_reads_the_devices_checks()
