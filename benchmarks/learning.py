@@ -2,27 +2,28 @@
 
 import argparse
 import os
-import statistics
+import re
 import sys
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 from benchmarks.race import print_header, print_row, python, train
+
+Figures = dict[str, float]
 
 
 @dataclass
 class Check:
-    overrides: str
+    command: str  # overrides of train.py, or an example with its options
     seeds: int
     bar: float
     needed: int | None = None  # seeds that must pass; default: all
-    control: bool = False  # must stay below the bar
+    below: bool = False  # must stay below the bar, as a control or a cost does
+    figure: str = "return"  # an example prints each as `name: number`
 
     def passes(self, score: float) -> bool:
-        return (score >= self.bar) != self.control
+        return score < self.bar if self.below else score >= self.bar
 
 
 # The defaults were tuned on seeds from 100 up. These checks count from 0.
@@ -42,14 +43,30 @@ CHECKS = {
     "sac_pendulum": Check("experiment=sac_pendulum", 1, -200),
     "r2d2": Check("experiment=r2d2_cartpole_novel", 5, 400, needed=4),
     "ppo_lstm": Check("experiment=ppo_lstm_cartpole_novel", 5, 475, needed=4),
-    "no_memory": Check("buffer=rollout env=cartpole_novel total_steps=300_000", 1, 150, control=True),
+    "no_memory": Check("buffer=rollout env=cartpole_novel total_steps=300_000", 1, 150, below=True),
     "dqfd": Check("experiment=dqfd_mountaincar", 3, -160),
-    "no_demos": Check("env.id=MountainCar-v0 total_steps=20_000", 3, -190, control=True),
+    "no_demos": Check("env.id=MountainCar-v0 total_steps=20_000", 3, -190, below=True),
     "hindsight": Check("experiment=her_bitflip", 1, -9),
-    "no_hindsight": Check("experiment=her_bitflip buffer.hindsight=null", 1, -14, control=True),
+    "no_hindsight": Check("experiment=her_bitflip buffer.hindsight=null", 1, -14, below=True),
     "ppo_mujoco": Check("experiment=ppo_mujoco total_steps=100_000", 1, 950),
     "ppo_batched": Check("experiment=ppo_batched", 3, 42),
     "sac_batched": Check("experiment=sac_batched", 3, 39),
+    "td3_pendulum": Check("experiment=td3_pendulum", 1, -200),
+    "iql": Check("experiment=iql_pendulum", 5, -400),
+    "cloning": Check("experiment=iql_pendulum agent.beta=0", 5, -400, below=True),
+    "rlpd": Check("examples/rlpd.py", 3, -300),
+    "no_dataset": Check("examples/rlpd.py --share 0", 3, -300, below=True),
+    "lagrangian": Check("examples/ppo_lagrangian.py", 3, 15),
+    "lagrangian_cost": Check("examples/ppo_lagrangian.py", 3, 1, below=True, figure="cost"),
+    "no_lagrangian": Check("examples/ppo_lagrangian.py --plain", 3, 1, figure="cost"),
+    "rnd": Check("examples/rnd.py", 3, 0.9),
+    "no_rnd": Check("examples/rnd.py --plain", 3, 0.1, below=True),
+    "world_model": Check("examples/world_model.py", 3, 100),
+    "decision_transformer": Check("examples/decision_transformer.py", 3, 150),
+}
+RECORDERS = {
+    "examples/record_demonstrations.py": {"dqfd"},
+    "examples/record_mixed.py": {"iql", "cloning", "rlpd", "no_dataset"},
 }
 
 
@@ -63,34 +80,38 @@ def main() -> None:
     checks = {name: CHECKS[name] for name in args.checks or CHECKS}
     with tempfile.TemporaryDirectory() as datasets, ThreadPoolExecutor(args.jobs) as pool:
         os.environ["MINARI_DATASETS_PATH"] = datasets
-        if "dqfd" in checks:
-            python("examples/record_demonstrations.py")
-        runs = {
-            name: [pool.submit(_run, name, seed).result for seed in range(check.seeds)]
-            for name, check in checks.items()
-        }
-        print_header("Learning", "Run", "Final greedy return, by seed", "Bar", "Seeds that pass", "Seconds")
-        failed = [name for name, check in checks.items() if not _report(check, runs[name])]
+        for recorder, users in RECORDERS.items():
+            if users & checks.keys():
+                python(recorder)
+        # Checks of two figures of one command share its runs.
+        wanted = dict.fromkeys((check.command, seed) for check in checks.values() for seed in range(check.seeds))
+        runs = {run: pool.submit(_run, *run) for run in wanted}
+        print_header("Learning", "Run", "Figure", "With the final weights, by seed", "Bar", "Seeds that pass")
+        failed = [name for name, check in checks.items() if not _report(check, runs)]
     if failed:
         raise SystemExit(f"Failed: {' '.join(failed)}")
 
 
-def _run(name: str, seed: int) -> dict[str, Any]:
-    result = train(*CHECKS[name].overrides.split(), f"seed={seed}", "trainer.accelerator=cpu")
-    print(f"{name}, seed {seed}: {result['eval_return']:.1f}", file=sys.stderr, flush=True)
-    return result
+def _run(command: str, seed: int) -> Figures:
+    if command.startswith("examples/"):
+        printed = re.findall(r"^(.+): (-?[\d.]+)$", python(*command.split(), f"--seed={seed}"), re.MULTILINE)
+        figures = {name: float(number) for name, number in printed}
+    else:
+        figures = {"return": train(*command.split(), f"seed={seed}", "trainer.accelerator=cpu")["eval_return"]}
+    listed = ", ".join(f"{name} {number:.2f}" for name, number in figures.items())
+    print(f"{command}, seed {seed}: {listed}", file=sys.stderr, flush=True)
+    return figures
 
 
-def _report(check: Check, runs: list[Callable[[], dict[str, Any]]]) -> bool:
-    results = [wait() for wait in runs]
-    scores = [result["eval_return"] for result in results]
+def _report(check: Check, runs: dict[tuple[str, int], Future[Figures]]) -> bool:
+    scores = [runs[check.command, seed].result()[check.figure] for seed in range(check.seeds)]
     passed = sum(map(check.passes, scores))
     print_row(
-        f"`{check.overrides}`",
-        ", ".join(f"{round(score, 1):g}" for score in scores),
-        f"{'below ' * check.control}{check.bar:g}",
+        f"`{check.command}`",
+        check.figure,
+        ", ".join(f"{round(score, 1 if abs(score) >= 10 else 2):g}" for score in scores),
+        f"{'below ' * check.below}{check.bar:g}",
         f"{passed} of {check.seeds}",
-        f"{statistics.median(result['seconds'] for result in results):.0f}",
     )
     return passed >= (check.needed or check.seeds)
 
