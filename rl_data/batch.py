@@ -1,5 +1,6 @@
 """Raw steps, and the batches that an agent receives. Not frozen, because Lightning refuses frozen batches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -10,6 +11,23 @@ from rl_data import nest
 from rl_data.nest import Nest
 
 VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The step's own reward is its sum.
+
+
+class Later:
+    """A nest that is made when it is first asked for. A pickle or a deep copy of it is the nest itself."""
+
+    def __init__(self, make: Callable[[], Nest]) -> None:
+        self._make: Callable[[], Nest] | None = make
+        self._made: Nest = None
+
+    def __call__(self) -> Nest:
+        if self._make is not None:
+            self._made = self._make()
+            self._make = None
+        return self._made
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return nest.copy, (self(),)
 
 
 class Batch:
@@ -146,6 +164,19 @@ class Samples(Batch):
     steps: Steps | None = None
     time: Tensor | None = None
     streams: dict[str, StreamTargets] | None = None
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """The fields, with `next_obs` made if it was given as `Later`. So nobody can tell that it was."""
+        fields = super().__dict__
+        if type(fields.get("next_obs")) is Later:
+            fields["next_obs"] = fields["next_obs"]()
+        return fields
+
+
+Samples.next_obs = property(
+    lambda batch: vars(batch)["next_obs"], lambda batch, value: super(Samples, batch).__dict__.update(next_obs=value)
+)
 
 
 @dataclass

@@ -9,7 +9,7 @@ buffer:
   length: null
   recompute: false
   frame_stack: ${frame_stack}
-  storage: ram
+  storage: auto
 
 total_steps: 300_000
 num_envs: 8

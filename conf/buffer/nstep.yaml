@@ -8,7 +8,7 @@ buffer:
   capacity: 200_000
   replace: true
   frame_stack: ${frame_stack}
-  storage: ram
+  storage: auto
 
 total_steps: 150_000
 num_envs: 8

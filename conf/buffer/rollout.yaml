@@ -8,7 +8,7 @@ buffer:
   length: null  # serve sequences of this length, for a recurrent agent
   recompute: false
   frame_stack: ${frame_stack}
-  storage: ram
+  storage: auto
 
 total_steps: 150_000
 num_envs: 8

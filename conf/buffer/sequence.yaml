@@ -10,7 +10,7 @@ buffer:
   burn_in: 8
   overlap: 8
   frame_stack: ${frame_stack}
-  storage: ram
+  storage: auto
 
 total_steps: 200_000
 num_envs: 8

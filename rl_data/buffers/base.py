@@ -21,13 +21,13 @@ from rl_data.settings import SettingError, choice, count
 from rl_data.storage import saving
 from rl_data.storage.episodes import episodes_of
 from rl_data.storage.faults import Faults
-from rl_data.storage.layout import DoesNotFit, as_array
+from rl_data.storage.layout import DoesNotFit, as_array, on_accelerator
 from rl_data.storage.payload import Place
 from rl_data.storage.payload.device import OnDevice
 from rl_data.storage.payload.memmap import Disk
 from rl_data.storage.payload.ram import Ram
 from rl_data.storage.store import Step, Store
-from rl_data.transfer import Deferred
+from rl_data.transfer import Deferred, settle
 
 MAX_FRAME_STACK = 10_000
 MAX_LANES = 2**20
@@ -41,7 +41,8 @@ class Buffer(ABC):
         frame_stack: observations are stacks of this many frames along their first axis; each is held once.
         seed: of the draws. `RLDataModule` gives one if this is None.
         steps: also serve the raw `Steps` behind each batch, as `batch.steps`.
-        storage: `ram`, `memmap` (a file in `directory`) or `device` (on `device`).
+        storage: `ram`, `memmap` (a file in `directory`) or `device` (on `device`). `auto` is `device` in a run whose
+            agent and simulator are on an accelerator, and `ram` otherwise.
         directory: default: the run folder's `buffer`, and outside a run a temporary file.
         device: default: the agent's, and outside a run the current accelerator.
 
@@ -55,6 +56,8 @@ class Buffer(ABC):
     kind: str
     sequential = False
     on_policy = False
+    _follows_steps = False  # Whether `storage` is `auto`.
+    _offered: torch.device | None = None  # With `auto`, the run's accelerator.
 
     def __init__(
         self,
@@ -97,6 +100,7 @@ class Buffer(ABC):
         `next_obs` is the true successor, never a reset observation. An `obs` that differs from the previous
         `next_obs` marks a cut, which counts as a truncation. The first step fixes the fields and their dtypes, but an
         extra's dtype widens when a later value needs it. Bad input raises `ValueError` and changes nothing.
+        Bad values on an accelerator are stored, and raise later: see `deferred`.
         """
         bare = self._bare_store
         if bare is not None and not extras and bare.plain_columns:
@@ -115,6 +119,10 @@ class Buffer(ABC):
         extras: dict[str, Nest],
     ) -> None:
         """`add` for some environments. `targets`, `[num_envs]`, is each row's own number, or -1 to skip the row."""
+        if self._offered is not None and self.storage == "ram" and on_accelerator(reward):
+            with self._all_or_nothing():
+                self._take_offer()
+                self._settle()
         store = self.store
         if (store is None or VECTOR_REWARD in store.schema.columns.template) and is_vector("reward", reward):
             vector = floats("reward", reward, len(reward), self._faults)
@@ -159,7 +167,12 @@ class Buffer(ABC):
         if self.directory in (None, self._run_directory):
             self.directory = directory
         self._run_directory = directory
-        if self.storage == "device" and self.device is None:
+        if self._follows_steps:
+            if self.storage == "device" and device != self._offered:  # It had taken another run's.
+                self.storage = "ram"
+                self.device = None
+            self._offered = None if device.type == "cpu" else device
+        elif self.storage == "device" and self.device is None:
             self.device = device
         with self._all_or_nothing():
             self._settle()
@@ -174,8 +187,9 @@ class Buffer(ABC):
 
     def state_dict(self) -> State:
         """Tensors and plain values. Like a module's, it shares memory with the buffer: save it before adding."""
+        settle(fault for faults in self._all_faults() for fault in faults.deferred())
         own = {"version": FORMAT_VERSION, "settings": self.settings(), "rng": self.rng.bit_generator.state}
-        state: State = nest.pack(own | self._state())
+        state: State = nest.pack(own | {"on_device": self.storage == "device"} | self._state())
         return state
 
     def load_state_dict(self, state: State) -> None:
@@ -185,6 +199,9 @@ class Buffer(ABC):
             check_same(state["settings"], self.settings())
             with self._all_or_nothing():
                 self._bare_store = None
+                self._faults = Faults()
+                if state.get("on_device"):
+                    self._take_offer()
                 self.rng = np.random.default_rng()
                 self.rng.bit_generator.state = state["rng"]
                 self._load(nest.unpack(state))
@@ -211,6 +228,14 @@ class Buffer(ABC):
 
     def _stores(self) -> list[Store]:
         return [] if self.store is None else [self.store]
+
+    def _all_faults(self) -> list[Faults]:
+        return [self._faults, *(store.faults for store in self._stores())]
+
+    def _take_offer(self) -> None:
+        if self._offered is not None:
+            self.storage = "device"
+            self.device = self.device or self._offered
 
     def _use(self, store: Store) -> Store:
         """Go on with `store`, which holds the same steps in the same slots."""

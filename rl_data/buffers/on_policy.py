@@ -11,20 +11,18 @@ from rl_data.batch import Samples, Sequences, Steps, device_of
 from rl_data.buffers.base import MAX_LENGTH, Buffer
 from rl_data.buffers.estimators import settings_of
 from rl_data.buffers.round import Round
-from rl_data.buffers.sequence import row_numbers
-from rl_data.buffers.streams import lifted, timed, to_the_end
+from rl_data.buffers.streams import lifted
 from rl_data.nest import Nest
 from rl_data.protocols import State
-from rl_data.returns.protocol import Estimator, Targets, estimate
+from rl_data.returns.protocol import Estimator, Targets
 from rl_data.settings import SettingError, count
 from rl_data.storage import saving
 from rl_data.storage.damage import expect, expect_array, expect_places
-from rl_data.storage.index import Window
+from rl_data.storage.kernels import OLDEST
 from rl_data.storage.layout import Schema
-from rl_data.storage.room import require_draw_room
 from rl_data.storage.store import Step, Store
 
-_FIRST_KEEP = 16  # The store starts with this many steps a lane, and doubles.
+_FIRST_KEEP = 16  # Unless it is told what to expect, the store starts with this many steps a lane. It doubles.
 
 
 class OnPolicy(Buffer):
@@ -37,6 +35,7 @@ class OnPolicy(Buffer):
     """
 
     on_policy = True
+    _planned = 0
     # The round being served.
     taken: np.ndarray | None  # `[lanes]`: the steps of each lane that belong to it
     targets: Targets
@@ -97,6 +96,10 @@ class OnPolicy(Buffer):
             while self.order:
                 yield self.sample(batch_size, estimator, agent)
 
+    def expect(self, steps: int) -> None:
+        """Say how many steps of each environment a round has, so that no more room than that is taken."""
+        self._planned = steps
+
     def items(self, steps: int) -> int:
         """How many rows (steps or sequences) this many steps of one environment give at least."""
         return -(-steps // (self.length or 1))
@@ -116,17 +119,16 @@ class OnPolicy(Buffer):
             reason = "no episode has ended yet" if len(self) else "the buffer is empty"
             raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
         taken = self._servable(self.store)
-        steps = _read(self.store, taken, agent)
-        self.targets = _estimate(self.store, estimator, steps, agent)
+        current = Round(self.store, taken, self.length, device_of(agent, self.store.device))
+        self.targets = current.estimate(estimator, agent, replayed=False)
+        self._let_go()
         self.taken = taken
-        self._round = Round(steps, self.length)
+        self._round = current
 
     def estimate_again(self, estimator: Estimator, agent: object) -> None:
         """Replace the targets of the round under way, with the agent's present values."""
         self._require(estimator)
-        steps = self._current(agent).replayed()
-        assert self.store is not None
-        self.targets = _estimate(self.store, estimator, steps, agent)
+        self.targets = self._current(agent).estimate(estimator, agent, replayed=True)
 
     def next_batch(self, batches: int, estimator: Estimator, agent: object) -> Samples | Sequences:
         """The next batch of the round, whose passes each have `batches` of them."""
@@ -137,7 +139,7 @@ class OnPolicy(Buffer):
             order = self.rng.permutation(len(current))
             self.order = [order[part::batches] for part in range(batches)]
             self.passes += 1
-        chosen = nest.to_device(self.order.pop(), current.steps.reward.device)
+        chosen = nest.to_device(self.order.pop(), current.device)
         batch = current.batch(chosen, self.targets)
         batch.steps = current.steps if self.serve_steps else None
         return lifted(batch)
@@ -155,10 +157,14 @@ class OnPolicy(Buffer):
         if self._round is None:
             if self.store is None or self.taken is None:
                 raise ValueError("no round is under way: call start_round first")
-            steps = _read(self.store, self.taken, agent)
-            self.targets = nest.apply(lambda leaf: nest.to_device(leaf, steps.reward.device), self.targets)
-            self._round = Round(steps, self.length)
+            device = device_of(agent, self.store.device)
+            self.targets = nest.apply(lambda leaf: nest.to_device(leaf, device), self.targets)
+            self._round = Round(self.store, self.taken, self.length, device)
         return self._round
+
+    def _let_go(self) -> None:
+        if self._round is not None:
+            self._round.let_go()
 
     def _clear_round(self) -> None:
         self.taken = None
@@ -170,19 +176,26 @@ class OnPolicy(Buffer):
 
     def _open(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
         self._room = 0
-        return self._use(Store(Schema(obs, columns, self.frame_stack), lanes, _FIRST_KEEP, self._place()))
+        store = Store(Schema(obs, columns, self.frame_stack), lanes, 1, self._place())
+        store.grow(self._planned or _FIRST_KEEP)
+        return self._use(store)
 
     def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
         index = store.index
+        self._let_go()
         if self._room == 0:
-            if index.held.max() == index.keep:
+            waiting = int((index.held - (0 if self.taken is None else self.taken)).max())
+            if waiting == index.keep:
                 store.grow(2 * index.keep)
-            self._room = index.keep - int(index.held.max())
-        store.write(step, extras, targets)
-        self._room -= 1
-        if self.taken is not None:
-            index.release(self.taken)
+            self._room = index.keep - waiting
+        if self.taken is None:
+            store.write(step, extras, targets)
+        else:
+            served = index.cursor[OLDEST] + self.taken
+            store.write(step, extras, targets)  # It may itself overwrite one of those.
+            index.release(served - index.cursor[OLDEST])
             self._clear_round()
+        self._room -= 1
 
     def _state(self) -> State:
         store = None if self.store is None else saving.save(self.store)
@@ -208,7 +221,7 @@ class OnPolicy(Buffer):
         self.targets = nest.copy(state["targets"])
         expect({"returns", "advantage"} <= self.targets.keys(), "targets")
         expect(all(leaf.shape[:2] == (taken.max(), lanes) for leaf in nest.leaves(self.targets)), "targets")
-        items = len(Round(_read(self.store, taken, None), self.length)) if self.sequential else int(taken.sum())
+        items = len(Round(self.store, taken, self.length, self.store.device)) if self.sequential else int(taken.sum())
         self.order = [expect_places(part, 0, items, "order of batches") for part in state["order"]]
 
 
@@ -275,26 +288,3 @@ class EpisodeBuffer(OnPolicy):
 def batches_per_pass(items: int, batch_size: int) -> int:
     """As many as `batch_size` asks for, but never so many that one is a lone row."""
     return max(1, min(-(-items // count("batch_size", batch_size)), items // 2))
-
-
-def _estimate(store: Store, estimator: Estimator, steps: Steps, agent: object) -> Targets:
-    """The targets of `steps`, which are the oldest of each lane."""
-    if to_the_end(estimator):
-        rows = len(steps.valid)
-        window = store.index.window(nest.to_device(store.index.oldest, store.device), 0, rows, rows, across=True)
-        steps = timed(steps, store.index.ages(window.slots).to(steps.valid.device))
-    return estimate(estimator, steps, agent)
-
-
-def _read(store: Store, taken: np.ndarray, agent: object) -> Steps:
-    """The oldest `taken` steps of each lane, `[T, lanes]`, on the agent's device."""
-    rows = int(taken.max())
-    require_draw_room(store.lanes, rows, store.schema.read_width, store.device, "num_envs")
-    oldest, lengths = nest.to_device(np.stack([store.index.oldest, taken]), store.device)
-    window = store.index.window(oldest, 0, rows, rows, across=True)
-    valid = row_numbers(window.valid) < lengths
-    places = [torch.where(valid, place, -1) for place in window[:2]]
-    steps = store.steps(Window(*places, *(field * valid for field in window[2:])))
-    steps.on_policy = True
-    steps.state = nest.apply(lambda leaf: leaf[0], steps.extras.get("state"))
-    return steps.to(device_of(agent, store.device))

@@ -93,10 +93,7 @@ class Part:
         return self._renew(self.items, self.tree, written)
 
     def _renew(self, items: Items, tree: Masses | None, written: np.ndarray) -> np.ndarray:
-        index = self.store.index
-        expired, complete, begins = kernels.sequence_events(
-            index.marks, index.cursor, written, items[:3], items.across, index.keep
-        )
+        expired, complete, begins = self.store.index.events(written, items[:3], items.across)
         if tree is not None:
             tree.renew(expired, complete)
         return begins

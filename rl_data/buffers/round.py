@@ -1,47 +1,86 @@
 """Cuts the steps of an on-policy round into items, and gathers batches of them."""
 
 from dataclasses import replace
+from functools import cached_property, partial
+from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rl_data import nest
-from rl_data.batch import Samples, Sequences, Steps
+from rl_data.batch import Later, Samples, Sequences, Steps
+from rl_data.buffers.by_address import by_address
 from rl_data.buffers.extras import with_targets
 from rl_data.buffers.sequence import row_numbers, sequences
+from rl_data.buffers.streams import timed, to_the_end
 from rl_data.nest import Nest
-from rl_data.returns.protocol import Targets
+from rl_data.protocols import State
+from rl_data.returns.protocol import Estimator, Targets, estimate
+from rl_data.storage.index import Window
 from rl_data.storage.room import require_draw_room
+from rl_data.storage.store import Store
 
 _STATE_KEYS = ("state", "next_state")
-_SAMPLE_FIELDS = ("obs", "action", "next_obs", "log_prob", "value", "extras")
+_SAMPLE_FIELDS = ("action", "log_prob", "value", "extras")
+_SMALL_ROUND_BYTES = 1 << 22  # Such a round is copied whole: a small batch is then cheaper to gather.
 
 
 class Round:
-    """The items of `steps`, `[T, B]`: single steps, or sequences of at most `length` within an episode.
+    """The oldest `taken` steps, `[lanes]`, of a store, as items on `device`.
+
+    Items are single steps, or sequences of at most `length` within an episode. Observations stay in the store, and go
+    from there to each batch, unless something needs the whole round's.
 
     Attributes:
-        rows: the fields of `steps`, flattened to `[T * B, ...]`.
-        places: where each item lies in them: `[N]` for steps, and `[N, length + 1]` for sequences, padded with -1.
+        outline: the steps, `[T, lanes]`, without their observations.
+        places: where each item lies in the flattened steps: `[N]` for steps, and `[N, length + 1]` for sequences,
+            padded with -1.
     """
 
-    def __init__(self, steps: Steps, length: int | None) -> None:
-        self.steps = steps
+    def __init__(self, store: Store, taken: np.ndarray, length: int | None, device: torch.device) -> None:
+        self.store = store
         self.length = length
-        self.places = steps.valid.flatten().nonzero()[:, 0] if length is None else _sequence_places(steps, length)
-        fields = {name: value for name, value in vars(steps).items() if not isinstance(value, bool)}
-        fields["state"] = steps.extras.get("state")
-        fields["extras"] = {name: value for name, value in steps.extras.items() if name not in _STATE_KEYS}
-        self.rows: dict[str, Nest] = _flat(fields)
+        self.device = device
+        self.window = _window(store, taken)
+        self.addresses = {"obs": self.window.addresses, "next_obs": 2 * self.window.slots + 1}
+        outline = store.steps(self.window, obs=False, next_obs=False)
+        outline.on_policy = True
+        outline.state = nest.apply(lambda leaf: leaf[0], outline.extras.get("state"))
+        self.outline = outline.to(device)
+        if length is None:
+            self.places = nest.to_device(np.flatnonzero(np.arange(taken.max())[:, None] < taken), device)
+        else:
+            self.places = _sequence_places(self.outline, length)
+        nbytes = self.window.slots.numel() * store.schema.read_width
+        self._copies = length is not None or device != store.device or nbytes < _SMALL_ROUND_BYTES
+        self._unmade: WeakSet[Later] = WeakSet()
         self._targets: Targets = {}
         self._flat_targets: Targets = {}
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def replayed(self) -> Steps:
-        """The steps, marked as having been estimated before."""
-        return replace(self.steps, replayed=True)
+    def __getstate__(self) -> State:
+        return vars(self) | {"_unmade": WeakSet()}  # A copy has served no batches.
+
+    @cached_property
+    def steps(self) -> Steps:
+        """The steps with their observations, `[T, lanes]`."""
+        store = self.store
+        require_draw_room(store.lanes, len(self.window.slots), store.schema.read_width, store.device, "num_envs")
+        observed = store.gather(None, self.addresses["obs"], self.addresses["next_obs"])[1:]
+        obs, next_obs = nest.apply(partial(nest.to_device, device=self.device), observed)
+        self._copies = True
+        return replace(self.outline, obs=obs, next_obs=next_obs)
+
+    def estimate(self, estimator: Estimator, agent: object, replayed: bool) -> Targets:
+        """The round's targets, each `[T, lanes, ...]`. `replayed` steps have been estimated before."""
+        lean = None if self._copies else by_address(self.store, self.addresses, self.outline, estimator, agent)
+        steps, agent = lean or (self.steps, agent)
+        if to_the_end(estimator):
+            steps = timed(steps, nest.to_device(self.store.index.ages(self.window.slots), self.device))
+        return estimate(estimator, replace(steps, replayed=replayed), agent)
 
     def batch(self, chosen: Tensor, targets: Targets) -> Samples | Sequences:
         """The items `chosen`, `[N]`, with their part of the round's `targets`, each `[T, B, ...]`."""
@@ -49,6 +88,21 @@ class Round:
             self._targets = targets
             self._flat_targets = _flat(targets)
         return self._samples(chosen) if self.length is None else self._sequences(chosen)
+
+    def let_go(self) -> None:
+        """Give the batches that someone still holds their `next_obs`, because the store is about to change."""
+        for later in list(self._unmade):
+            later()
+        self._unmade.clear()
+
+    @cached_property
+    def rows(self) -> dict[str, Nest]:
+        """The fields of the steps, flattened to `[T * B, ...]`."""
+        steps = self.steps if self._copies else self.outline
+        fields = {name: value for name, value in vars(steps).items() if not isinstance(value, bool)}
+        fields["state"] = steps.extras.get("state")
+        fields["extras"] = {name: value for name, value in steps.extras.items() if name not in _STATE_KEYS}
+        return _flat(fields)
 
     def _samples(self, chosen: Tensor) -> Samples:
         places = self.places.index_select(0, chosen)
@@ -58,7 +112,16 @@ class Round:
         returns = targets.pop("returns")
         advantage = targets.pop("advantage")
         rows["extras"] = with_targets(rows["extras"], targets)
+        rows["obs"] = self._observed("obs", places)
+        rows["next_obs"] = Later(partial(self._observed, "next_obs", places))
+        if self.rows["next_obs"] is None:
+            self._unmade.add(rows["next_obs"])
         return Samples(**rows, returns=returns, discount=torch.zeros_like(returns), advantage=advantage)
+
+    def _observed(self, name: str, places: Tensor) -> Nest:
+        if self.rows[name] is not None:
+            return nest.apply(lambda leaf: leaf.index_select(0, places), self.rows[name])
+        return self.store.gather(obs_at=self.addresses[name].flatten().index_select(0, places))[1]
 
     def _sequences(self, chosen: Tensor) -> Sequences:
         places = self.places[chosen].T.contiguous()
@@ -73,6 +136,16 @@ class Round:
         rows["state"] = nest.apply(lambda leaf: leaf[places[0]], self.rows["state"])
         targets = rows.pop("targets")
         return sequences(Steps(**rows), targets, inside, torch.ones_like(chosen, dtype=torch.float32), chosen)
+
+
+def _window(store: Store, taken: np.ndarray) -> Window:
+    rows = int(taken.max())
+    require_draw_room(store.lanes, rows, store.schema.width - store.schema.obs.stop, store.device, "num_envs")
+    oldest, lengths = nest.to_device(np.stack([store.index.oldest, taken]), store.device)
+    window = store.index.window(oldest, 0, rows, rows, across=True)
+    valid = row_numbers(window.valid) < lengths
+    places = [torch.where(valid, place, -1) for place in window[:2]]
+    return Window(*places, *(field * valid for field in window[2:]))
 
 
 def _flat(fields: dict[str, Nest]) -> dict[str, Nest]:

@@ -367,6 +367,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
     ) -> None:
         super().__init__(buffer, estimator, ranks, batch_size)
         self.planned_steps = count("num_envs * collect_steps", num_envs * collect_steps, 1, MAX_COUNT)
+        buffer.expect(collect_steps)
         self.batches_per_pass = batches_per_pass(num_envs * buffer.items(collect_steps), self.batch_size)
         self.batches_per_round = count("passes", passes, 1, MAX_COUNT) * self.batches_per_pass
 

@@ -16,9 +16,26 @@ from rl_data.settings import SettingError
 
 # Bounds the activations of one forward pass, which matters for images.
 ROWS_PER_CALL = 4096
+_BYTES_PER_CALL = 1 << 26
 
 
-def _has(agent: object, method: str) -> bool:
+def rows_per_call(row_bytes: int, device: torch.device) -> int:
+    """How many observations of this size `agent.value` gets at once. On an accelerator, calls cost more than rows."""
+    if device.type == "cpu":
+        return ROWS_PER_CALL
+    return min(max(_BYTES_PER_CALL // max(row_bytes, 1), ROWS_PER_CALL), 8 * ROWS_PER_CALL)
+
+
+def checked_values(agent: HasValue, obs: Nest, state: Nest) -> Tensor:
+    """`[N]`: `agent.value` of `obs` and `state`, each leaf `[N, ...]`."""
+    values = agent.value(obs, state)
+    rows = len(nest.leaves(obs)[0])
+    if values.shape != (rows,):
+        raise ValueError(f"agent.value must give shape [{rows}]; got {list(values.shape)}")
+    return values
+
+
+def has_method(agent: object, method: str) -> bool:
     """Whether the agent has a method.
 
     Not `isinstance` with a protocol, which is slow, and from Python 3.12 sees neither a submodule nor through
@@ -41,7 +58,7 @@ class Critic:
     @property
     def available(self) -> bool:
         """Whether the agent can give values at all."""
-        return _has(self.agent, "value") or _has(self.agent, "evaluate")
+        return has_method(self.agent, "value") or has_method(self.agent, "evaluate")
 
     @cached_property
     def cut(self) -> Tensor:
@@ -96,8 +113,8 @@ class Critic:
     def _unrolls(self) -> bool:
         """Whether values come from `evaluate`, and not from `value`."""
         recurrent = self.steps.state is not None
-        if _has(self.agent, "evaluate"):
-            return recurrent or not _has(self.agent, "value")
+        if has_method(self.agent, "evaluate"):
+            return recurrent or not has_method(self.agent, "value")
         # On-policy buffers keep each step's state, so `value` alone can serve a recurrent agent.
         return recurrent and "next_state" not in self.steps.extras
 
@@ -107,6 +124,9 @@ class Critic:
         return cast(Evaluates, self.agent).evaluate(self.steps)
 
     def _values_where(self, rows: Tensor, obs: Nest, state: Nest) -> Tensor:
+        if not rows.is_cpu:  # Picking rows would make the device wait.
+            flat = nest.apply(lambda leaf: leaf.flatten(0, 1), (obs, state))
+            return torch.where(rows, self._values(*flat).view_as(rows), 0.0)
         values = torch.zeros_like(self.steps.reward)
         chosen = rows.nonzero(as_tuple=True)
         if len(chosen[0]):
@@ -115,18 +135,16 @@ class Critic:
 
     def _values(self, obs: Nest, state: Nest) -> Tensor:
         self._require("value")
-        total = len(nest.leaves(obs)[0])
+        leaves = nest.leaves(obs)
+        size = rows_per_call(sum(leaf.nbytes for leaf in leaves) // len(leaves[0]), leaves[0].device)
         parts = []
-        for start in range(0, total, ROWS_PER_CALL):
-            stop = min(start + ROWS_PER_CALL, total)
-            part = cast(HasValue, self.agent).value(*nest.apply(itemgetter(slice(start, stop)), (obs, state)))
-            if part.shape != (stop - start,):
-                raise ValueError(f"agent.value must give shape [{stop - start}]; got {list(part.shape)}")
-            parts.append(part)
+        for start in range(0, len(leaves[0]), size):
+            rows = nest.apply(itemgetter(slice(start, start + size)), (obs, state))
+            parts.append(checked_values(cast(HasValue, self.agent), *rows))
         return torch.cat(parts).to(self.steps.reward)
 
     def _require(self, method: str) -> None:
-        if not _has(self.agent, method):
+        if not has_method(self.agent, method):
             raise SettingError(f"the estimator needs an agent with {method}(); got {type(self.agent).__name__}")
 
     def _clean(self, name: str, values: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""What the kernels do on the host, in torch calls for a store on a device. Reads never wait for the device.
+"""What the kernels do with a store's bytes on the host, in torch calls for a store on a device. None of them waits.
 
-The marks are kept on the host by the same write kernel as in RAM, and mirrored after each write.
+An accelerator cannot pick out rows without a wait, so there all rows are moved and some discarded. A CPU picks.
 """
 
 from collections.abc import Sequence
@@ -9,124 +9,89 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data.boundary import same_episode
-from rl_data.nest import Nest, Rows, to_device, to_numpy
+from rl_data import nest, transfer
+from rl_data.nest import Nest
 from rl_data.storage import kernels
-from rl_data.storage.index import Index, Window
-from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED
-from rl_data.storage.layout import Field, Schema
+from rl_data.storage.device_index import DeviceIndex
+from rl_data.storage.faults import Faults
+from rl_data.storage.kernels import FLAGS, LINK_SHIFT, TERMINATED, TRUNCATED
+from rl_data.storage.layout import Field, Schema, as_array, as_bytes, on_accelerator
 from rl_data.storage.payload import Payload
+from rl_data.storage.payload.device import as_words
 
 Tables = tuple[Payload, Payload, Payload]  # A store's `payload`, `starts` and `newest`.
-_NO_BYTES = np.empty((0, 0), np.uint8)
-
-
-class DeviceIndex(Index):
-    """An index with a mirror on `device`, which serves the reads."""
-
-    def __init__(self, lanes: int, keep: int, frames: int, device: torch.device) -> None:
-        super().__init__(lanes, keep, frames)
-        self.device = device
-        self.publish(None)
-
-    def publish(self, slots: np.ndarray | None) -> None:
-        """Mirror the cursor, and the marks at `slots` (None: all)."""
-        self.device_cursor = to_device(self.cursor.copy(), self.device)
-        if slots is None:
-            self.device_marks = torch.from_numpy(self.marks).to(self.device, copy=True)
-        else:
-            self.device_marks[to_device(slots, self.device)] = to_device(self.marks[slots], self.device)
-
-    def draw(self, fractions: np.ndarray) -> Rows:
-        """Uniform indices need only the cursor, so the device gets them ready-made."""
-        return to_device(super().draw(fractions), self.device)
-
-    def slots_of(self, index: Rows) -> Rows:
-        """The slot of each index, or -1 for a step that is not held."""
-        return kernels.slots_of.py_func(index, self.device_cursor[COUNT], self.device_cursor[OLDEST], self.size)
-
-    def index_of(self, slots: Rows) -> Rows:
-        """The inverse of `slots_of`."""
-        return kernels.index_of.py_func(slots, self.device_cursor[COUNT], self.device_cursor[OLDEST], self.size)
-
-    def ages(self, slots: Tensor) -> Tensor:
-        """As `Index.ages`."""
-        return self.device_marks[slots, AGE].long() * (slots >= 0)
-
-    def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
-        """As `Index.window`."""
-        distance = torch.arange(-before, rows - before, device=self.device)[:, None]
-        slots = self.slots_of(index + distance * self.lanes)
-        marks = self.device_marks[slots]
-        valid = (slots >= 0) & (distance < after)
-        if not across:
-            valid &= same_episode(marks[..., AGE], marks[before, :, AGE], distance)
-        slots = torch.where(valid, slots, -1)
-        marks = marks * valid[..., None]
-        addresses = torch.where(valid, 2 * slots, -1)
-        addresses[1:] = torch.where(valid[1:], addresses[1:], 2 * slots[:-1] + 1)
-        reward = marks[..., REWARD].contiguous().view(torch.float32)
-        terminated = marks[..., FLAGS] & TERMINATED != 0
-        truncated = marks[..., FLAGS] & TRUNCATED != 0
-        return Window(slots, addresses, reward, terminated, truncated, valid & (marks[..., AGE] == 0), valid)
 
 
 def gather(
     index: DeviceIndex, tables: Tables, schema: Schema, slots: Tensor | None, addresses: Sequence[Tensor | None]
 ) -> list[Tensor]:
     """As `kernels.gather`: the columns' leaves at `slots`, then the observation's at each of `addresses`."""
+    payload, starts, _ = tables
     leaves = []
     if slots is not None:
-        rows = tables[0].read(slots, slice(schema.obs.stop, None)) * (slots >= 0)[..., None]
-        leaves += [_typed(rows, field, field.offset - schema.obs.stop, slots.shape) for field in schema.columns.fields]
+        flat = slots.flatten()
+        rows = _zeroed(payload.read(flat.clamp(min=0), slice(schema.obs.stop, None)), flat < 0)
+        for field in schema.columns.fields:
+            first = field.offset - schema.obs.stop
+            leaves.append(_typed(rows[:, first : first + field.nbytes], field, slots.shape))
     for at in addresses:
         if at is not None:
-            stacks = _stacks(index, tables, at)
-            leaves += [_typed(stacks, field, field.offset, at.shape) for field in schema.obs.fields]
+            flat = at.flatten()
+            in_ring, in_starts, linked = _frames(index, flat.clamp(min=0))
+            for field in schema.obs.fields:
+                frames = payload.read(in_ring, field.part)
+                if linked.is_cpu:
+                    frames[linked] = starts.read(in_starts[linked], field.part)
+                else:
+                    frames = torch.where(linked[:, None], starts.read(in_starts * linked, field.part), frames)
+                stacks = frames.view(len(flat), index.frames * field.nbytes)
+                leaves.append(_typed(_zeroed(stacks, flat < 0), field, at.shape))
     return leaves
 
 
 def write(
-    index: DeviceIndex, tables: Tables, schema: Schema, fields: list[Field], values: list[Nest], targets: np.ndarray
+    index: DeviceIndex,
+    tables: Tables,
+    schema: Schema,
+    fields: list[Field],
+    values: list[Nest],
+    targets: np.ndarray,
+    faults: Faults,
 ) -> int:
-    """As `kernels.write`, for the `values` of `fields`: three flags, the observations, the columns, and the reward."""
+    """As `kernels.write`, for the `values` of `fields`: three flags, the observations, the columns, and the reward.
+
+    Values are checked where they are, so those on an accelerator go to `faults`. Gives 0 or `NO_ROOM`.
+    """
+    if not index.has_links_for(len(targets)):
+        return kernels.NO_ROOM
+    given = _checked(schema, fields, values, targets, faults)
+    known = index.places(targets)
+    if not len(known.rows):
+        return 0
+    at, *tensors = _on(index.device, [nest.apply(torch.from_numpy, known), *given])
+    if len(known.rows) < len(targets):
+        tensors = [tensor.index_select(0, at.rows) for tensor in tensors]
+    terminated, truncated, reward, *parts = tensors
+
     payload, starts, newest = tables
-    rows = len(targets)
-    frames = index.frames
-    pairs = list(zip(fields, values, strict=True))
-    parts = [_bytes(field, value, rows, index.device) for field, value in pairs[3:-1]]
     split = 2 * len(schema.obs.fields)
-    obs = torch.cat([part.view(rows, frames, -1) for part in parts[0:split:2]], 2)
-    next_obs = torch.cat([part.view(rows, frames, -1) for part in parts[1:split:2]], 2)
+    observed = list(zip(schema.obs.fields, parts[0:split:2], parts[1:split:2], strict=True))
+    several = len(known.rows) > index.lanes  # Consecutive steps of a single lane.
+    lanes = slice(None) if len(known.rows) >= index.lanes else _frame_rows(index, at.lanes)
+    differs = torch.zeros_like(terminated)
+    for field, obs, next_obs in observed:
+        last = newest.read(lanes, field.part).unflatten(0, (-1, index.frames))
+        differs |= _differ(obs, torch.cat([last, next_obs[:-1]]) if several else last)
+    flags = terminated.int() * TERMINATED + truncated.int() * TRUNCATED
+    fresh, links = index.add(known, at, reward, flags, differs)
 
-    previous = newest.read(slice(None)).view(index.lanes, frames, -1)
-    if rows != index.lanes:  # Consecutive steps of a single lane.
-        previous = torch.cat([previous, next_obs[:-1]])
-    changes = (obs != previous).flatten(1).any(1), (obs[:, 1:] != next_obs[:, :-1]).flatten(1).any(1)
-    differs, unshifted = to_numpy(torch.stack(changes))
-    active = np.flatnonzero(targets >= 0)
-    if unshifted[active].any():
-        return 4 * int(active[unshifted[active].argmax()]) + kernels.BAD_SHIFT
-
-    terminated, truncated, reward = (field.conform(value, rows) for field, value in (*pairs[:2], pairs[-1]))
-    signals = b"".join(array.tobytes() for array in (terminated, truncated, differs, reward))
-    lanes = targets[active]
-    slots = index.next_slots(targets)
-    plan = np.array([[kernels.STEP, 0, 0, 3 * rows]])
-    fault = kernels.write(
-        signals, plan, targets, _NO_BYTES, index.marks, index.cursor, _NO_BYTES, index.free, _NO_BYTES, frames
-    )
-    if fault:
-        return fault
-
-    chosen, at = to_device(np.stack([active, slots]), index.device)
-    payload.write(at, torch.cat([next_obs[:, -1], *parts[split:]], 1)[chosen])
-    last = slice(None) if rows == index.lanes else slice(-1, None)
-    newest.write(_frame_rows(index, lanes[last]), next_obs[chosen[last]].flatten(0, 1))
-    links = (index.marks[slots, FLAGS] >> LINK_SHIFT) - 1
-    if (fresh := links >= 0).any():
-        starts.write(_frame_rows(index, links[fresh]), obs[to_device(active[fresh], index.device)].flatten(0, 1))
-    index.publish(np.concatenate([slots, lanes * index.size + (slots - 1) % index.size]))
+    firsts = fresh.nonzero()[:, 0] if fresh.is_cpu else None
+    in_starts = _frame_rows(index, links if firsts is None else links[firsts])
+    for field, obs, next_obs in observed:
+        starts.amend(in_starts, (obs if firsts is None else obs.index_select(0, firsts)).flatten(0, 1), field.part)
+        payload.amend(at.slots, next_obs[:, -1], field.part)
+        newest.amend(lanes, next_obs[-index.lanes :].flatten(0, 1), field.part)
+    payload.amend(at.slots, torch.cat(parts[split:], 1), slice(schema.obs.stop, None))
     return 0
 
 
@@ -142,18 +107,61 @@ def last_writers(slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return at, order[last], ordered[last] == at
 
 
-def _frame_rows(index: DeviceIndex, stacks: np.ndarray) -> Tensor:
-    """The rows of these stacks, in a table that has a row for each frame."""
-    return to_device((stacks[:, None] * index.frames + np.arange(index.frames)).ravel(), index.device)
+def _checked(
+    schema: Schema, fields: list[Field], values: list[Nest], targets: np.ndarray, faults: Faults
+) -> list[Tensor]:
+    """Both flags and the reward, `[N]`; then bytes: each observation `[N, frames, n]`, and each column `[N, n]`."""
+    rows = len(targets)
+    pairs = list(zip(fields, values, strict=True))
+    terminated, truncated, *leaves = (field.as_tensor(value, rows, faults) for field, value in pairs[:2] + pairs[3:-1])
+    field, reward = pairs[-1]
+    if on_accelerator(reward):
+        field.require_shape(reward.shape, rows)
+    else:
+        reward = field.as_tensor(as_array("reward", reward), rows, faults)
+    reward = reward.detach().float().contiguous()
+    parts = [as_bytes(leaf, rows) for leaf in leaves]
+    split = 2 * len(schema.obs.fields)
+    stacks = [part.view(rows, schema.frames, part.shape[1] // schema.frames) for part in parts[:split]]
+    faults.check(~reward.isfinite(), kernels.describe(kernels.BAD_REWARD, schema.frames), targets)
+    for obs, next_obs in zip(stacks[::2], stacks[1::2], strict=True) if schema.frames > 1 else ():
+        unshifted = _differ(obs[:, 1:], nest.to_device(next_obs, obs.device)[:, :-1])
+        faults.check(unshifted, kernels.describe(kernels.BAD_SHIFT, schema.frames), targets)
+    return [terminated, truncated, reward, *stacks, *parts[split:]]
 
 
-def _stacks(index: DeviceIndex, tables: Tables, addresses: Tensor) -> Tensor:
-    """Bytes `[..., frames, width]`."""
-    payload, starts, _ = tables
+def _on(device: torch.device, values: list[Nest]) -> list[Nest]:
+    """`values` on `device`. All that comes from the host takes one copy."""
+    if device.type != "cpu":
+        uploaded = transfer.upload(tuple(None if on_accelerator(value) else value for value in values), device)
+        values = [value if moved is None else moved for value, moved in zip(values, uploaded, strict=True)]
+    return [nest.to_device(value, device) if isinstance(value, Tensor) else value for value in values]
+
+
+def _differ(left: Tensor, right: Tensor) -> Tensor:
+    """`[N]`: which of these stacks, uint8 `[N, frames, n]`, differ in any bit."""
+    return torch.ne(*as_words(left, right)).flatten(1).any(1)
+
+
+def _frame_rows(index: DeviceIndex, stacks: Tensor) -> Tensor:
+    """The rows of these stacks, `[N]`, in a table that has a row for each frame."""
+    if index.frames == 1:
+        return stacks
+    return (stacks[:, None] * index.frames + torch.arange(index.frames, device=index.device)).flatten()
+
+
+def _frames(index: DeviceIndex, addresses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each `[N * frames]`, for `addresses` `[N]`: a frame's slot, its row in `starts`, and whether it lies there."""
     size = index.size
     frames = index.frames
-    slots = (addresses.clamp(min=0) >> 1)[..., None]
-    is_next = (addresses & 1)[..., None]
+    slots = addresses >> 1
+    is_next = addresses & 1
+    if frames == 1:  # The same in a third of the calls.
+        links = index.device_marks[slots, FLAGS] >> LINK_SHIFT
+        before = torch.where(slots % size == 0, slots + (size - 1), slots - 1)
+        return torch.where(is_next == 1, slots, before), links.long() - 1, (links > 0) & (is_next == 0)
+    slots = slots[:, None]
+    is_next = is_next[:, None]
     back = torch.arange(frames, device=index.device)
     lane_start = slots - slots % size
     # Newest first: the frame `back` is the observation before the step in `before`, or the slot's own.
@@ -161,18 +169,17 @@ def _stacks(index: DeviceIndex, tables: Tables, addresses: Tensor) -> Tensor:
     links = (index.device_marks[before, FLAGS] >> LINK_SHIFT) * (back >= is_next)
     linked = (links > 0).cumsum(-1) > 0
     nearest = (~linked).sum(-1, keepdim=True).clamp(max=frames - 1)
-    link = links.gather(-1, nearest) - 1
-    from_starts = starts.read((link * frames + frames - 1 - back + nearest).flip(-1) * linked.flip(-1))
-    from_ring = payload.read((lane_start + (before - 1) % size).flip(-1), slice(starts.shape[1]))
-    return torch.where(linked.flip(-1)[..., None], from_starts, from_ring).mul_((addresses >= 0)[..., None, None])
+    in_starts = links.gather(-1, nearest).long() * frames - 1 - back + nearest
+    in_ring = lane_start + (before - 1) % size
+    return in_ring.flip(-1).flatten(), in_starts.flip(-1).flatten(), linked.flip(-1).flatten()
 
 
-def _bytes(field: Field, value: Nest, rows: int, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor) or value.shape != (rows, *field.shape) or value.dtype != field.torch_dtype:
-        value = np.require(field.conform(value, rows), requirements=["C", "W"])
-    return to_device(value, device).detach().contiguous().view(-1).view(torch.uint8).view(rows, -1)
+def _zeroed(rows: Tensor, padding: Tensor) -> Tensor:
+    return rows.masked_fill_(padding[:, None], 0) if not padding.is_cpu or padding.any() else rows
 
 
-def _typed(rows: Tensor, field: Field, offset: int, shape: torch.Size) -> Tensor:
-    packed = rows[..., offset : offset + field.nbytes].clone(memory_format=torch.contiguous_format)
-    return packed.view(-1).view(field.torch_dtype).view(*shape, *field.shape)
+def _typed(rows: Tensor, field: Field, shape: torch.Size) -> Tensor:
+    flat = rows.flatten()
+    if flat.stride() != (1,) or flat.storage_offset():
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(field.torch_dtype).view(*shape, *field.shape)

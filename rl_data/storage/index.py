@@ -13,6 +13,8 @@ from rl_data.settings import SettingError
 from rl_data.storage import kernels
 from rl_data.storage.damage import expect, expect_array, expect_places
 from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED, WRITTEN
+from rl_data.storage.spans import Spans
+from rl_data.transfer import Deferred
 
 MAX_SLOTS = 2**31 - 1
 MAX_LINKS = MAX_SLOTS >> LINK_SHIFT
@@ -83,10 +85,9 @@ class Index:
         """`len(self) > 0`, at less cost."""
         return self.cursor.item(COUNT, 0) > self.cursor.item(OLDEST, 0) or len(self) > 0
 
-    def filled(self) -> list[slice]:
+    def filled(self) -> Spans:
         """For each lane, the slots that have been written."""
-        lengths = np.minimum(self.cursor[COUNT], self.size).tolist()
-        return [slice(lane * self.size, lane * self.size + length) for lane, length in enumerate(lengths)]
+        return Spans(self.all_lanes * self.size, np.minimum(self.cursor[COUNT], self.size))
 
     def links_used(self) -> int:
         """One more than the highest link of any slot."""
@@ -138,14 +139,14 @@ class Index:
 
     def set_links(self, links: int) -> None:
         """Have room for this many first observations, which is no fewer than before."""
-        if links > MAX_LINKS:
-            raise SettingError(f"a buffer holds at most {MAX_LINKS:,} episodes: lower buffer.capacity")
-        # The last in `free` is used first. Low links go first, so that untouched pages cost no memory.
-        unused = np.concatenate([np.arange(links - 1, self.links - 1, -1), self.free[1 : self.free[0] + 1]])
-        self._set_free(unused, links)
+        self._set_free(np.concatenate([self._new_links(links), self.free[1 : self.free[0] + 1]]), links)
+
+    def deferred(self) -> list[Deferred]:
+        """What the host must learn from a device now and then."""
+        return []
 
     def publish(self, slots: np.ndarray | None) -> None:
-        """Note that the cursor has changed, and the marks at `slots` (None: all). Only a mirror has work to do."""
+        """Note that the cursor has changed, and the marks at `slots` (None: all). Only a device has work to do."""
 
     def draw(self, fractions: np.ndarray) -> Rows:
         """`[B]`: the index of the step at each fraction, in [0, 1), of all that are held."""
@@ -186,8 +187,8 @@ class Index:
         return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))
 
     def state_dict(self) -> State:
-        """The cursor, and views of the marks that have been written."""
-        return {"keep": self.keep, "cursor": self.cursor.copy(), "marks": [self.marks[span] for span in self.filled()]}
+        """The cursor, and the marks that have been written."""
+        return {"keep": self.keep, "cursor": self.cursor.copy(), "marks": self.filled().of(self.marks)}
 
     def load_state_dict(self, state: State, saved_links: int) -> None:
         """Fill a new index, and refuse a state that no adds could have left. `saved_links` observations were saved."""
@@ -196,23 +197,33 @@ class Index:
         expect(((oldest >= 0) & (oldest <= count) & (count - oldest <= self.keep)).all(), "cursor")
         expect((count < 2**62 // self.lanes).all(), "cursor")
         expect((written == np.where(count > 0, (count - 1) * self.lanes + self.all_lanes, 0)).all(), "cursor")
-        for lane, (span, marks) in enumerate(zip(self.filled(), state["marks"], strict=True)):
-            self.marks[span] = expect_array(marks, (span.stop - span.start, 3), np.int32, "marks")
-            self._check_episodes(lane)
+        self.filled().put(self.marks, state["marks"], "marks")
+        for slots in self.filled().chunks(16 * MARK_BYTES):
+            self._check_episodes(slots)
         links = (self.marks[:, FLAGS] >> LINK_SHIFT) - 1
         used = expect_places(links[links != -1], 0, saved_links, "links")
         self._set_free(np.setdiff1d(np.arange(saved_links + 1), used)[::-1], saved_links + 1)
         self.publish(None)
 
-    def _check_episodes(self, lane: int) -> None:
-        steps = np.arange(self.cursor[OLDEST, lane], self.cursor[COUNT, lane])
-        marks = self.marks[lane * self.size + steps % self.size]
+    def _check_episodes(self, slots: np.ndarray) -> None:
+        index = self.host_index(slots)
+        index = index[self.host_slots(index) >= 0]
+        steps = index // self.lanes
+        marks = self.marks[self.host_slots(index)]
         ages = marks[:, AGE]
         linked = marks[:, FLAGS] >> LINK_SHIFT != 0
+        previous = self.host_slots(index - self.lanes)
+        before = self.marks[previous]
+        follows = ages == np.where(_ended(before), 0, before[:, AGE] + 1)
         expect(np.isfinite(marks.view(np.float32)[:, REWARD]).all(), "rewards")
-        expect(((ages >= 0) & (ages <= steps)).all(), "episode boundaries")
-        expect((ages[1:] == np.where(_ended(marks[:-1]), 0, ages[:-1] + 1)).all(), "episode boundaries")
+        expect(((ages >= 0) & (ages <= steps) & (follows | (previous < 0))).all(), "episode boundaries")
         expect(linked[steps == 0].all() and not ages[linked].any(), "links")
+
+    def _new_links(self, links: int) -> np.ndarray:
+        if links > MAX_LINKS:
+            raise SettingError(f"a buffer holds at most {MAX_LINKS:,} episodes: lower buffer.capacity")
+        # The last in `free` is used first. Low links go first, so that untouched pages cost no memory.
+        return np.arange(links - 1, self.links - 1, -1)
 
     def _set_free(self, unused: np.ndarray, links: int) -> None:
         self.free = np.zeros(links + 1, np.int64)

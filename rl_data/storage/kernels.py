@@ -33,6 +33,14 @@ _TILE = 16
 _PREFETCHED_BYTES = 256
 
 
+def describe(fault: int, frames: int) -> str:
+    """What `BAD_REWARD` or `BAD_SHIFT` means. `{row}` stands for the environment."""
+    if fault == BAD_REWARD:
+        return "reward of environment {row} is not a finite float32"
+    shifted = "next_obs of environment {row} is not obs shifted by one frame along the first axis"
+    return f"{shifted}, as frame_stack={frames} requires"
+
+
 @kernel
 def write(
     joined: bytes,

@@ -36,17 +36,22 @@ class Field:
         self.torch_dtype = torch.from_numpy(np.empty(0, self.dtype)).dtype
         self.nbytes = math.prod(shape) * self.dtype.itemsize // frames
 
+    @property
+    def part(self) -> slice:
+        """Its bytes in a row."""
+        return slice(self.offset, self.offset + self.nbytes)
+
     def conform(self, value: object, rows: int) -> np.ndarray:
         """`value` as an array `[rows, *shape]` of this field's dtype, or a `ValueError` that says why it is none."""
         array = as_array(self.name, value)
-        self._require_shape(array.shape, rows)
+        self.require_shape(array.shape, rows)
         return array if array.dtype == self.dtype else self.cast(array, "environment")
 
     def as_tensor(self, value: object, rows: int, faults: Faults) -> Tensor:
         """`conform` for a tensor, which stays on its device. There, a value that would be lost goes to `faults`."""
         if not on_accelerator(value):
             return torch.from_numpy(np.require(self.conform(value, rows), requirements=["C", "W"]))
-        self._require_shape(value.shape, rows)
+        self.require_shape(value.shape, rows)
         if value.dtype == self.torch_dtype:
             return value.detach()
         given = no_rows(self.name, value).dtype
@@ -90,7 +95,8 @@ class Field:
             )
         return cast
 
-    def _require_shape(self, shape: tuple[int, ...], rows: int) -> None:
+    def require_shape(self, shape: tuple[int, ...], rows: int) -> None:
+        """Refuse a value unless its `shape` is that of this many rows."""
         if shape != (rows, *self.shape):
             raise ValueError(
                 f"{self.name} has shape {list(shape)}; expected {[rows, *self.shape]}, "

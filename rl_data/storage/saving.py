@@ -1,11 +1,10 @@
 """Saves a store, and builds one from what was saved, wherever it lived and is to live."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from rl_data import nest
 from rl_data.protocols import State
@@ -15,9 +14,8 @@ from rl_data.storage.kernels import COUNT, OLDEST
 from rl_data.storage.layout import Field, Schema, converted
 from rl_data.storage.payload import Payload, Place
 from rl_data.storage.payload.memmap import STAMP_BYTES, Disk, checksums_of, split_file
+from rl_data.storage.spans import Spans, first_rows
 from rl_data.storage.store import Store
-
-CHUNK_BYTES = 1 << 24  # Rows are moved in parts, so that a file larger than memory can be.
 
 
 def save(store: Store) -> State:
@@ -33,23 +31,22 @@ def load(state: State, frames: int, place: Place, disk: Disk, checkpoint: Path |
             beside `checkpoint`. Only the run that wrote the file goes on in it; any other takes a copy.
     """
     schema = Schema(state["obs"], state["columns"], frames)
-    expect(type(state["keep"]) is int and state["keep"] > 0 and len(state["marks"]) > 0, "size")
+    expect(type(state["keep"]) is int and state["keep"] > 0 and _lanes(state) > 0, "size")
     if "file" not in state:
         return _from_rows(state, schema, schema, place)
     file = disk.find(Path(state["file"]), checkpoint)
-    slots = len(state["marks"]) * (state["keep"] + frames)
+    slots = _lanes(state) * (state["keep"] + frames)
     if file.stat().st_size != slots * (STAMP_BYTES + schema.width):
         raise SettingError(f"{file} is cut off or belongs to another buffer")
     reopened = disk.reopen(file, slots, state.get("run"), checkpoint) if place == disk else None
     store = _with_empty_ring(state, schema, schema, place, reopened)
     stamps, rows = split_file(np.memmap(file, np.uint8, "r"), slots)
     checksums = np.zeros(slots, np.uint32)
-    for span in store.index.filled():
-        for part in _chunks(span.start, span.stop, schema.width):
-            chunk = rows[part].copy()  # The run that owns the file may be writing it, so read each row once.
-            checksums[part] = checksums_of(chunk)
-            if reopened is None:
-                _put(store.payload, part.start, chunk, schema.fields, store.schema.fields)
+    for part in store.index.filled().chunks(schema.width):
+        chunk = rows[part]  # A copy. The run that owns the file may be writing it, so read each row once.
+        checksums[part] = checksums_of(chunk)
+        if reopened is None:
+            _put(store.payload, part, chunk, schema.fields, store)
     if reopened is not None:
         reopened.checksums = checksums
     _drop_overwritten(store, state, file, stamps, checksums)  # Stamps are read last, as they are written first.
@@ -58,7 +55,8 @@ def load(state: State, frames: int, place: Place, disk: Disk, checkpoint: Path |
 
 def rebuilt(store: Store, schema: Schema, place: Place) -> Store:
     """A copy of `store` at `place`, in the dtypes of `schema`. Raises `DoesNotFit` rather than lose a value."""
-    rows = [nest.to_numpy(store.payload.read(span)) for span in store.index.filled()]
+    chunks = store.index.filled().chunks(store.schema.width)
+    rows = [nest.to_numpy(store.payload.read(nest.to_device(slots, store.device))) for slots in chunks]
     return _from_rows({**_all_but_the_ring(store), "payload": rows}, store.schema, schema, place)
 
 
@@ -66,7 +64,7 @@ def _all_but_the_ring(store: Store) -> State:
     schema = store.schema
     links = store.index.links_used()
     stack = schema.frames * schema.obs.stop
-    [starts] = store.starts.state_dict([slice(0, links * schema.frames)])["payload"]
+    starts = nest.to_numpy(store.starts.read(slice(links * schema.frames)))
     return {
         "obs": schema.obs.example(),
         "columns": schema.columns.example(),
@@ -78,14 +76,12 @@ def _all_but_the_ring(store: Store) -> State:
 
 def _from_rows(state: State, saved: Schema, wanted: Schema, place: Place) -> Store:
     store = _with_empty_ring(state, saved, wanted, place, None)
-    for span, rows in zip(store.index.filled(), state["payload"], strict=True):
-        expect_array(rows, (span.stop - span.start, saved.width), np.uint8, "steps")
-        _put(store.payload, span.start, rows, saved.fields, store.schema.fields)
+    _put_all(store.payload, store.index.filled(), state["payload"], saved.fields, store)
     return store
 
 
 def _with_empty_ring(state: State, saved: Schema, wanted: Schema, place: Place, payload: Payload | None) -> Store:
-    lanes = len(state["marks"])
+    lanes = _lanes(state)
     stack = saved.frames * saved.obs.stop
     newest = expect_array(state["newest"], (lanes, stack), np.uint8, "newest observations")
     starts = expect_array(state["starts"], (None, stack), np.uint8, "first observations")
@@ -94,41 +90,48 @@ def _with_empty_ring(state: State, saved: Schema, wanted: Schema, place: Place, 
     store.starts = place.allocate(store.index.links * saved.frames, store.schema.obs.stop)
     for table, stacks in ((store.newest, newest), (store.starts, starts)):
         frames = stacks.reshape(len(stacks) * saved.frames, saved.obs.stop)
-        _put(table, 0, frames, saved.obs.fields, store.schema.obs.fields)
+        _put_all(table, first_rows(len(frames)), [frames], saved.obs.fields, store)
     return store
 
 
-def _put(payload: Payload, first: int, rows: np.ndarray, old: list[Field], new: list[Field]) -> None:
-    for part in _chunks(0, len(rows), rows.shape[1]):
-        chunk = torch.from_numpy(converted(rows[part], old, new))
-        payload.write(slice(first + part.start, first + part.stop), chunk)
+def _lanes(state: State) -> int:
+    return int(expect_array(state["cursor"], (3, None), np.int64, "cursor").shape[1])
 
 
-def _chunks(start: int, stop: int, width: int) -> Iterator[slice]:
-    rows = CHUNK_BYTES // (width + 1) + 1
-    return (slice(low, min(low + rows, stop)) for low in range(start, stop, rows))
+def _put_all(table: Payload, spans: Spans, arrays: Sequence[object], fields: list[Field], store: Store) -> None:
+    for slots, rows in spans.saved(arrays, (sum(field.nbytes for field in fields),), np.uint8, "steps"):
+        _put(table, slots, rows, fields, store)
+
+
+def _put(table: Payload, slots: np.ndarray, rows: np.ndarray, fields: list[Field], store: Store) -> None:
+    """Write `rows`, which hold `fields`, to a table of `store`, whose first fields are the same but for dtypes."""
+    rows = np.require(converted(rows, fields, store.schema.fields[: len(fields)]), requirements="W")
+    table.write(nest.to_device(slots, store.device), nest.to_device(rows, store.device))
 
 
 def _drop_overwritten(store: Store, state: State, file: Path, stamps: np.ndarray, checksums: np.ndarray) -> None:
     """Let go of each lane up to its newest overwritten step, and refuse damage to the rest."""
     index = store.index
-    lost = np.zeros(store.lanes, np.int64)
-    for lane, span in enumerate(index.filled()):
-        shape = (span.stop - span.start,)
-        count = index.cursor[COUNT, lane]
-        steps = count - 1 - (count - 1 - np.arange(*shape)) % index.size  # The step that each slot held.
-        overwritten = np.abs(stamps[span]) != np.abs(expect_array(state["stamps"][lane], shape, np.int64, "stamps"))
-        newest_lost = steps[overwritten].max(initial=-1)
-        if "checksums" in state:  # Format 1 has none.
-            saved = expect_array(state["checksums"][lane], shape, np.int32, "checksums").view(np.uint32)
-            if damaged := np.count_nonzero((checksums[span] != saved) & (steps > newest_lost) & (stamps[span] >= 0)):
-                raise SettingError(f"{file} is damaged: {damaged:,} steps of environment {lane} are not as saved")
-        if overwritten.any():
-            intact = min(newest_lost + 1 + index.frames, count)  # The steps that follow lean on its frame.
-            lost[lane] = max(intact - index.cursor[OLDEST, lane], 0)
-            if intact == count:  # So would the next step to be added, unless its `obs` is seen to differ.
-                frames = slice(lane * index.frames, (lane + 1) * index.frames)
-                store.newest.write(frames, ~store.newest.read(frames))
+    filled = index.filled()
+    newest_lost = np.full(store.lanes, -1)
+    for slots, saved in filled.saved(state["stamps"], (), np.int64, "stamps"):
+        steps, lanes = np.divmod(index.host_index(slots[np.abs(stamps[slots]) != np.abs(saved)]), store.lanes)
+        np.maximum.at(newest_lost, lanes, steps)
+    damaged = np.zeros(store.lanes, np.int64)
+    if "checksums" in state:  # Format 1 has none.
+        for slots, saved in filled.saved(state["checksums"], (), np.int32, "checksums"):
+            differing = slots[(checksums[slots] != saved.view(np.uint32)) & (stamps[slots] >= 0)]
+            steps, lanes = np.divmod(index.host_index(differing), store.lanes)
+            np.add.at(damaged, lanes, steps > newest_lost[lanes])
+    if damaged.any():
+        lane = np.flatnonzero(damaged)[0]
+        raise SettingError(f"{file} is damaged: {damaged[lane]:,} steps of environment {lane} are not as saved")
+    intact = np.minimum(newest_lost + 1 + index.frames, index.cursor[COUNT])  # Later steps lean on the lost frame.
+    lost = np.maximum(intact - index.cursor[OLDEST], 0) * (newest_lost >= 0)
+    # So would the next step to be added, unless its `obs` is seen to differ.
+    leaning = np.repeat((newest_lost >= 0) & (intact == index.cursor[COUNT]), index.frames)
+    frames = nest.to_device(np.flatnonzero(leaning), store.device)
+    store.newest.write(frames, ~store.newest.read(frames))
     index.release(lost)
     if lost.any():
         warnings.warn(f"Dropped {lost.sum():,} steps: {file} was overwritten after the checkpoint.", stacklevel=2)

@@ -12,7 +12,7 @@ from rl_data.nest import Nest
 from rl_data.settings import SettingError
 from rl_data.storage import device, kernels
 from rl_data.storage.block import Block
-from rl_data.storage.device import DeviceIndex
+from rl_data.storage.device_index import DeviceIndex
 from rl_data.storage.faults import Faults
 from rl_data.storage.index import MARK_BYTES, MAX_SLOTS, Index, Window
 from rl_data.storage.kernels import NEXT_OBS, OBS, STEP
@@ -91,17 +91,12 @@ class Store:
         if fault == kernels.NO_ROOM:
             self._grow_starts(self.lanes + len(targets))
             fault = self._write(values, targets)
-        if fault % 4 == kernels.BAD_REWARD:
-            raise ValueError(f"reward of environment {targets[fault // 4]} is not a finite float32")
         if fault:
-            raise ValueError(
-                f"next_obs of environment {targets[fault // 4]} is not obs shifted by one frame along the first axis, "
-                f"as frame_stack={self.schema.frames} requires"
-            )
+            raise ValueError(kernels.describe(fault % 4, self.schema.frames).format(row=targets[fault // 4]))
 
     def deferred(self) -> list[Deferred]:
         """What the host must learn from the device now and then."""
-        return self.faults.deferred()
+        return [*self.faults.deferred(), *self.index.deferred()]
 
     def overwrite(self, slots: Tensor, extras: Mapping[str, Nest]) -> None:
         """Replace these stored `extras`, each leaf `[N, ...]`, at `slots`, int64 `[N]` on `device`, without a wait.
@@ -114,11 +109,10 @@ class Store:
         values = [nest.to_device(field.as_tensor(leaf, len(slots), self.faults), self.device) for field, leaf in given]
         at, winners, taken = device.last_writers(slots)
         for (field, _), value in zip(given, values, strict=True):
-            part = slice(field.offset, field.offset + field.nbytes)
             rows = as_bytes(value, len(slots)).index_select(0, winners)
             if not slots.is_cpu:
-                rows = torch.where(taken[:, None], rows, self.payload.read(at, part))
-            self.payload.amend(at, rows, part)
+                rows = torch.where(taken[:, None], rows, self.payload.read(at, field.part))
+            self.payload.amend(at, rows, field.part)
 
     def nstep(self, chosen: np.ndarray, n: int, gamma: float) -> tuple[Gathered, np.ndarray]:
         """The n-step windows at the indices `chosen`, `[B]`, in one kernel. Only on the host.
@@ -175,7 +169,7 @@ class Store:
         index = self.index
         payload = self.payload
         if type(index) is DeviceIndex:
-            return device.write(index, self._tables, self.schema, self._fields, values, targets)
+            return device.write(index, self._tables, self.schema, self._fields, values, targets, self.faults)
         plan = self._plan
         try:
             if len(values) == 7:  # The usual number. Spelling it out saves a tenth of the whole add.
@@ -212,7 +206,7 @@ class Store:
             plan = Block(self._staged_fields(), (rows,), self.schema.frames, 3 * rows).plan
             values[2] = np.zeros(rows, bool)
         arrays = [field.conform(value, rows) for field, value in zip(self._fields, values, strict=True)]
-        return b"".join(array.tobytes() for array in arrays), plan
+        return b"".join(map(np.ascontiguousarray, arrays)), plan
 
     def _allocate_ring(self, what: str, slots: int) -> Payload:
         self.place.require_room(what, slots, self.schema.width + MARK_BYTES)

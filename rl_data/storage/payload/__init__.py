@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_data.protocols import State
+from rl_data.storage.spans import Spans
 
 WHOLE_ROW = slice(None)
 ADVICE = "Lower it, or see buffer.storage"
@@ -19,7 +20,7 @@ class Payload(Protocol):
     memory: np.ndarray  # The table itself, for the host's kernels to address. Empty if it lives elsewhere.
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
-        """That `part` of the rows at `slots`: uint8 `[*slots.shape, bytes]`, on the table's device."""
+        """That `part` of the rows at `slots` `[N]`: uint8 `[N, bytes]`, on the table's device."""
         ...
 
     def write(self, slots: Tensor | slice, rows: Tensor) -> None:
@@ -30,7 +31,7 @@ class Payload(Protocol):
         """`write` for that `part` of the rows alone."""
         ...
 
-    def state_dict(self, spans: list[slice]) -> State:
+    def state_dict(self, spans: Spans) -> State:
         """What a checkpoint needs to get the rows in `spans` back."""
         ...
 

@@ -1,5 +1,6 @@
 """Bytes on a torch device."""
 
+import math
 import warnings
 
 import numpy as np
@@ -11,8 +12,17 @@ from rl_data.protocols import State
 from rl_data.settings import readable_size
 from rl_data.storage.payload import ADVICE, WHOLE_ROW, Payload
 from rl_data.storage.room import free_memory, require_memory
+from rl_data.storage.spans import Spans
 
 _LEAVE_OUT = "Leave the buffer out of checkpoints: checkpoint.buffer=false, or save_buffer=False in Python"
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def as_words(*tables: Tensor) -> list[Tensor]:
+    """uint8 tensors, viewed as the widest integers that all of their rows allow. Torch's cost is by the element."""
+    edges = [edge for table in tables for edge in (table.shape[-1], table.storage_offset(), *table.stride()[:-1])]
+    size = math.gcd(8, *edges) if all(table.numel() and table.stride(-1) == 1 for table in tables) else 1
+    return [table.view(_WORDS[size]) for table in tables]
 
 
 class DevicePayload:
@@ -25,22 +35,28 @@ class DevicePayload:
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
         """That `part` of the rows at `slots`. A slice gives a view."""
-        return self.table[:, part][slots]
+        return self.table[slots, part] if isinstance(slots, slice) else self.table[:, part].index_select(0, slots)
 
     def write(self, slots: Tensor | slice, rows: Tensor) -> None:
         """Replace the rows at `slots`."""
-        self.table[slots] = rows
+        if isinstance(slots, slice):
+            self.table[slots] = rows
+        else:
+            self.amend(slots, rows, WHOLE_ROW)
 
     def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
         """Replace that `part` of the rows at `slots`."""
-        self.table[:, part][slots] = rows
+        table, words = as_words(self.table[:, part], rows)
+        table[slots] = words
 
-    def state_dict(self, spans: list[slice]) -> State:
+    def state_dict(self, spans: Spans) -> State:
         """Copies in the host's memory, if it has room for them."""
-        if not self.table.is_cpu:
-            nbytes = self.shape[1] * sum(span.stop - span.start for span in spans)
-            require_memory(f"saving the buffer from {self.table.device}", nbytes, _LEAVE_OUT)
-        return {"payload": [nest.to_numpy(self.table[span]) for span in spans]}
+        device = self.table.device
+        if self.table.is_cpu:
+            return {"payload": spans.of(self.table.numpy())}
+        require_memory(f"saving the buffer from {device}", self.shape[1] * spans.total, _LEAVE_OUT)
+        chunks = (self.read(nest.to_device(slots, device)) for slots in spans.chunks(self.shape[1]))
+        return {"payload": [nest.to_numpy(chunk) for chunk in chunks]}
 
 
 class OnDevice:

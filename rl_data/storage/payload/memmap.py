@@ -30,6 +30,7 @@ from rl_data.settings import RunError, SettingError
 from rl_data.storage.payload import ADVICE, Payload
 from rl_data.storage.payload.ram import RamPayload
 from rl_data.storage.room import require_room
+from rl_data.storage.spans import Spans
 
 STAMP_BYTES = 8
 
@@ -198,7 +199,7 @@ class FilePayload(MappedPayload):
         self.stamps[slots] = -np.abs(self.stamps[slots])
         self.checksums[slots] = 0
 
-    def state_dict(self, spans: list[slice]) -> State:
+    def state_dict(self, spans: Spans) -> State:
         """The file's name, stamps and checksums. Only the rows written since the last call are read."""
         written = (self.stamps > self.summed) & (self.stamps <= self.stamp)
         fresh = np.flatnonzero(written | ((self.stamps < 0) & (self.checksums == 0)))
@@ -209,8 +210,8 @@ class FilePayload(MappedPayload):
         return {
             "file": str(self.claim.file),
             "run": self.disk.run_directory and str(self.disk.run_directory),
-            "stamps": [self.stamps[span].copy() for span in spans],
-            "checksums": [self.checksums[span].view(np.int32).copy() for span in spans],
+            "stamps": [part.copy() for part in spans.of(self.stamps)],
+            "checksums": [part.copy() for part in spans.of(self.checksums.view(np.int32))],
         }
 
 

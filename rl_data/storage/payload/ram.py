@@ -8,6 +8,7 @@ from rl_data.nest import CPU
 from rl_data.protocols import State
 from rl_data.storage.payload import ADVICE, WHOLE_ROW, Payload
 from rl_data.storage.room import require_memory
+from rl_data.storage.spans import Spans
 
 
 class RamPayload:
@@ -19,19 +20,19 @@ class RamPayload:
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
         """That `part` of the rows at `slots`. A slice gives a view."""
-        return torch.from_numpy(self.memory)[:, part][slots]
+        return torch.from_numpy(self.memory[slots if isinstance(slots, slice) else slots.numpy(), part])
 
     def write(self, slots: Tensor | slice, rows: Tensor) -> None:
         """Replace the rows at `slots`."""
-        torch.from_numpy(self.memory)[slots] = rows
+        self.memory[slots if isinstance(slots, slice) else slots.numpy()] = rows.numpy(force=True)
 
     def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
         """Replace that `part` of the rows at `slots`."""
         self.memory[slots if isinstance(slots, slice) else slots.numpy(), part] = rows.numpy()
 
-    def state_dict(self, spans: list[slice]) -> State:
+    def state_dict(self, spans: Spans) -> State:
         """Views, so that saving copies nothing."""
-        return {"payload": [self.memory[span] for span in spans]}
+        return {"payload": spans.of(self.memory)}
 
 
 class Ram:
