@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := pip install --quiet --disable-pip-version-check
 
-.PHONY: train test test-all lint docs learn bench
+.PHONY: train test test-all lint docs learn bench gpu-check
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
@@ -28,6 +28,12 @@ learn: .venv/.dev
 
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+# Installs nothing, so that it works with no network. It takes PYTHON if that is given, or else an environment made here.
+MADE := $(dir $(wildcard .venv-bench/.bench) $(wildcard .venv/.dev))
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(MADE:%=%bin/python) $(PYTHON)),$(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # $(call install,environment,extras)
 define install

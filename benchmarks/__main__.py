@@ -10,11 +10,12 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import chart, loop, memory, whole_runs
+from benchmarks import batched, chart, loop, memory, whole_runs
 from benchmarks.race import OURS, ROOT, Race, print_header, print_row
 
-SECTIONS = ("data", "runs", "gpu", "memory", "loop", "atari")
+SECTIONS = ("data", "runs", "batched", "batched-learning", "gpu", "memory", "loop", "atari")
 MORE = ("full-runs", "full-gpu", "run-memory")
+VERSIONS = ("torch", "lightning", "numba", "stable-baselines3", "rsl-rl-lib")
 FOLDER = ROOT / "outputs/benchmarks"
 
 
@@ -27,7 +28,7 @@ def main() -> None:
         parser.error(f"give 2 rounds or more, and sections from: {' '.join(SECTIONS + MORE)}")
     FOLDER.mkdir(parents=True, exist_ok=True)
     gpu = torch.cuda.is_available()
-    print(", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "numba", "stable-baselines3")))
+    print(", ".join(f"{name} {version(name)}" for name in VERSIONS))
     for section in args.sections or SECTIONS:
         lengths = whole_runs.FULL if section.startswith("full") else whole_runs.SHORT
         if section == "data":
@@ -36,6 +37,10 @@ def main() -> None:
             print("\nThere is no GPU, so its section is skipped.")
         elif section.endswith(("runs", "gpu")):
             _table(section, whole_runs.races(lengths, "gpu" if section.endswith("gpu") else "cpu", args.rounds))
+        elif section == "batched":
+            (FOLDER / "batched.json").write_text(json.dumps([asdict(race) for race in batched.races(args.rounds)]))
+        elif section == "batched-learning":
+            batched.report_learning()
         elif section == "loop":
             loop.report(args.rounds)
         elif section == "atari":

@@ -42,7 +42,7 @@ def report_runs() -> None:
             command = [sys.executable, "train.py", *overrides, "trainer.accelerator=cpu", f"hydra.run.dir={folder}"]
             process, samples = Popen(command, cwd=ROOT, stdout=DEVNULL, stderr=DEVNULL), []
             while process.poll() is None:
-                samples.append(_status("RssAnon", process.pid) / 1e6)
+                samples.append(status("RssAnon", process.pid) / 1e6)
                 time.sleep(0.2)
             steps = json.loads((Path(folder) / "result.json").read_text())["env_steps"]
             files = sum(path.stat().st_size for path in Path(folder).rglob("*")) / 1e6
@@ -57,16 +57,16 @@ def _measure(transitions: int, frames: int) -> tuple[float, float, float]:
         warm = NStepBuffer(80, frame_stack=frames or 1)  # Loads the kernels, which are no part of a buffer's size.
         work.fill(warm.add, 80)
         torch.save(warm.state_dict(), f"{folder}/buffer.pt")
-        before, buffer = _status("VmRSS"), NStepBuffer(transitions, frame_stack=frames or 1)
+        before, buffer = status("VmRSS"), NStepBuffer(transitions, frame_stack=frames or 1)
         work.fill(buffer.add, transitions)
-        held = _status("VmRSS") - before
+        held = status("VmRSS") - before
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         torch.save(buffer.state_dict(), f"{folder}/buffer.pt")
-        saving = _status("VmHWM") - before
+        saving = status("VmHWM") - before
     draw = microseconds(lambda: buffer.sample(256, estimator))
     return held / transitions, saving / transitions, statistics.median(draw() for _ in range(9))
 
 
-def _status(key: str, process: int | str = "self") -> int:
+def status(key: str, process: int | str = "self") -> int:
     lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parents[1]
 OURS = "rl_data"
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -43,10 +44,10 @@ class Race:
         return [f"{self.work}, {self.unit}", self.cell(OURS), listed, f"{self.ratio:.2f}x"]
 
 
-def interleave(entrants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def interleave(entrants: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, list[Result]]:
     """Each entrant measures itself once a round. The order rotates, so that none always follows the same one."""
     names = list(entrants)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    times: dict[str, list[Result]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(entrants[name]())
@@ -69,8 +70,8 @@ def microseconds(call: Callable[[], Any], seconds: float = 0.1) -> Callable[[], 
     return measure
 
 
-def python(*arguments: str) -> str:
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+def python(*arguments: str, timeout: float | None = None) -> str:
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=timeout)
     if done.returncode:
         raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stderr}")
     return done.stdout

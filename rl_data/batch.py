@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -142,7 +142,7 @@ class Samples(Batch):
         action: `[B, ...]`.
         returns: `[B]` float32, the whole target.
         discount: `[B]` zeros, so that a loss written for `Transitions` works too.
-        next_obs: `[B, ...]`.
+        next_obs: `[B, ...]`. It is gathered when it is first read.
         advantage: `[B]` float32.
         log_prob: `[B]`, from when the action was taken, if it was added.
         value: `[B]`, likewise.
@@ -165,18 +165,15 @@ class Samples(Batch):
     time: Tensor | None = None
     streams: dict[str, StreamTargets] | None = None
 
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        """The fields, with `next_obs` made if it was given as `Later`. So nobody can tell that it was."""
-        fields = super().__dict__
-        if type(fields.get("next_obs")) is Later:
-            fields["next_obs"] = fields["next_obs"]()
-        return fields
+    if not TYPE_CHECKING:  # A type checker would take it to mean that any attribute exists.
 
-
-Samples.next_obs = property(
-    lambda batch: vars(batch)["next_obs"], lambda batch, value: super(Samples, batch).__dict__.update(next_obs=value)
-)
+        def __getattribute__(self, name: str) -> Any:
+            """Make `next_obs`, if it was given as `Later`, before it is read by name or through `vars`."""
+            if name in ("next_obs", "__dict__"):
+                fields = object.__getattribute__(self, "__dict__")
+                if isinstance(fields.get("next_obs"), Later):
+                    fields["next_obs"] = fields["next_obs"]()
+            return object.__getattribute__(self, name)
 
 
 @dataclass

@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from reference import World, feed, in_another_process
+from reference import Critic, World, feed, in_another_process
 
-from rl_data import NStep, NStepBuffer, Prioritized, SequenceBuffer, nest
+from rl_data import GAE, NStep, NStepBuffer, Prioritized, RolloutBuffer, SequenceBuffer, nest, transfer
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="a real accelerator does not survive a fork")
 EPISODE = {
@@ -91,3 +91,86 @@ def test_room_is_checked_on_the_device_and_for_a_checkpoint(sim):
         feed(buffer, [0] * 100, wide=np.zeros((100, 50)))
     with pytest.raises(ValueError, match=r"saving the buffer from sim:0 needs .* checkpoint\.buffer=false"):
         buffer.state_dict()
+
+
+class Uploading:
+    """Stands before a buffer, and hands it each step as tensors on a device."""
+
+    def __init__(self, buffer, device):
+        self.buffer, self.device = buffer, device
+
+    def add_to(self, targets, *step):
+        self.buffer.add_to(targets, *transfer.upload(step, self.device))
+
+    def add(self, *step):
+        self.add_to(None, *step, {})
+
+
+def waits(sim):
+    found = sum(times for (kind, _), times in sim.events.items() if kind == "wait")
+    sim.events.clear()
+    return found
+
+
+@simulated
+def test_steps_on_the_device_are_stored_as_on_the_host_without_a_wait(sim):
+    for frames, ragged, end_rate in (1, False, 0.25), (3, True, 0.5), (1, True, 2.0):
+        for make in functools.partial(NStepBuffer, 30, Prioritized()), RolloutBuffer:
+            host, device = (make(frame_stack=frames, seed=0, storage=storage) for storage in ("ram", "device"))
+            worlds = [World(each, 3, 0, end_rate, frames, ragged) for each in (host, Uploading(device, sim.DEVICE))]
+            estimator = GAE(0.9, 0.8) if host.on_policy else NStep(3, 0.9)
+            for turn in range(5):
+                expected, actual = (
+                    world.run(7) and buffer.sample(16, estimator, Critic())
+                    for world, buffer in zip(worlds, (host, device), strict=True)
+                )
+                assert waits(sim) == 0 or turn == 0
+                transfer.settle(device.deferred())
+                torch.testing.assert_close(vars(actual.to("cpu")), vars(expected))
+                if turn == 2:
+                    device.load_state_dict(device.state_dict())
+                waits(sim)
+            torch.testing.assert_close(list(device.episodes()), list(host.episodes()))
+
+
+@simulated
+def test_room_for_first_observations_stays_small_if_nobody_reads_the_checks(sim):
+    buffer = NStepBuffer(2000, storage="device")
+    World(Uploading(buffer, sim.DEVICE), 1, 0, end_rate=0).run(600)
+    assert buffer.store.index.links < 400 and waits(sim) <= 4
+
+
+@simulated
+def test_bad_values_on_the_device_raise_later_and_are_never_saved(sim):
+    obs, flags = np.zeros((2, 2, 1), np.float32), np.zeros(2, bool)
+    shifted = obs + np.array([0, 1], np.float32)[:, None, None]
+    for reward, next_obs, message in (
+        ([0, 1e300], obs, "reward of environment 1 is not a finite"),
+        ([0.0, 0.0], shifted, "next_obs of environment 1 is not obs shifted"),
+    ):
+        buffer = NStepBuffer(8, frame_stack=2, storage="device")
+        adding = Uploading(buffer, sim.DEVICE)
+        adding.add(obs, flags, np.zeros(2), obs, flags, flags)
+        sound = buffer.state_dict()
+        adding.add(obs, flags, np.array(reward), next_obs, flags, flags)
+        for look in functools.partial(transfer.settle, buffer.deferred()), buffer.state_dict:
+            with pytest.raises(ValueError, match=message):
+                look()
+        buffer.load_state_dict(sound)
+        assert len(buffer) == 2 and buffer.state_dict()
+
+
+@simulated
+def test_auto_takes_the_device_only_in_a_run_whose_steps_and_agent_are_there(sim):
+    def place(agent, steps, **options):
+        buffer = NStepBuffer(30, **options)
+        World(buffer, 2, 0).run(2)
+        if agent is not None:
+            buffer.attach(0, Path("buffer"), agent)
+        World(Uploading(buffer, steps), 2, 1).run(2)
+        assert len(buffer) == 8
+        return buffer.store.device.type
+
+    assert place(sim.DEVICE, sim.DEVICE) == "sim"
+    assert place(sim.DEVICE, sim.DEVICE, storage="ram") == place(None, sim.DEVICE) == "cpu"
+    assert place(sim.DEVICE, nest.CPU) == place(nest.CPU, sim.DEVICE) == "cpu"

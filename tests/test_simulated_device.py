@@ -14,6 +14,7 @@ import traceback
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import lightning as L
@@ -21,6 +22,7 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from hover_toys import SIMULATOR_RUNS, simulator_runs
 from lightning.pytorch.callbacks import LambdaCallback
 from toys import Counting, Probe, fit
 
@@ -86,6 +88,7 @@ POLE = partial(short, "CartPole-v1")
 POLE64 = partial(in_float64, "CartPole-v1")
 PENDULUM64 = partial(in_float64, "Pendulum-v1")
 RUNS = {
+    **{name: lambda name=name: simulator_runs(sim.DEVICE)[name] for name in SIMULATOR_RUNS},
     "dqn": lambda: (POLE64, NStepBuffer(30), NStep(3, 0.9), DQN),
     "dqn_device": lambda: (POLE64, NStepBuffer(30, Prioritized(), storage="device"), NStep(3, 0.9), DQN),
     "dqn_memmap": lambda: (POLE, NStepBuffer(99, Prioritized(), storage="memmap"), TDLambda(0.9, 0.8, horizon=3), DQN),
@@ -272,18 +275,39 @@ def updates_do_not_wait(name):
 
 
 def a_step_waits_once(name):
-    """With environments and a buffer on the host: once a step, for the actions, and once for the round's figures."""
+    """With environments on the host: once a step, for the actions, and once for the round's figures."""
     rounds = []
 
-    def watch(trainer, *_):
-        if trainer.datamodule.updates_done % 3 == 0:
+    def watch(*_):
+        if data.updates_done % batches == 0:
             rounds.append(count("wait"))
             sim.events.clear()
 
-    env, _, _, make_agent = RUNS[name]()
-    data = datamodule(env, NStepBuffer(30, Prioritized()), NStep(3, 0.9))
-    train(make_agent(data.observation_space, data.action_space, hidden=[8]), data, on_train_batch_end=watch)
+    env, buffer, _, make_agent = RUNS[name]()
+    batches = 4 if buffer.on_policy else 3
+    if name != "dqn_device":
+        buffer = RolloutBuffer() if buffer.on_policy else NStepBuffer(30, Prioritized())
+    data = datamodule(env, buffer, GAE(0.9, 0.9) if buffer.on_policy else NStep(3, 0.9))
+    train(make_agent(data.observation_space, data.action_space, hidden=[8]), data, on_train_batch_start=watch)
     assert [sorted(waits.values()) for waits in rounds[1:]] == [[1, 6]] * 3, rounds
+
+
+def a_simulator_waits_once_a_round(name, whole_rounds):
+    """Nothing but the read of the round's figures, which follows its last batch."""
+    rounds = []
+
+    def watch(*_):
+        if data.updates_done % batches == 0:
+            rounds.append(count("wait"))
+            sim.events.clear()
+
+    agent, data = build(name, total_steps=96, eval_every=0)
+    batches = 4 if data.buffer.on_policy else 3
+    with mock.patch("rl_data.buffers.round._SMALL_ROUND_BYTES", 1 << 30 if whole_rounds else 0):
+        train(agent, data, on_train_batch_start=watch)
+    assert data.buffer.store.device == sim.DEVICE, "storage=auto follows the simulator"
+    assert len(rounds) == 8 and [list(waits.values()) for waits in rounds[1:]] == [[1]] * 7, rounds
+    assert all(site.startswith("rounds.py") for waits in rounds[1:] for site in waits)
 
 
 def mixed_devices_are_refused():
@@ -351,8 +375,11 @@ def all_checks():
         checks[f"{name}-float32"] = check, False
     for name in "dqn", "sac", "r2d2", "ppo", "ppo_device":
         checks[f"graphs-{name}-float64"] = partial(graphs_change_nothing, name), True
-    for name in ("dqn", "sac"):
+    for name in ("dqn", "sac", "ppo", "dqn_device"):
         checks[f"one_wait-{name}-float64"] = partial(a_step_waits_once, name), True
+    for name in SIMULATOR_RUNS:
+        checks[f"round_wait-{name}-float64"] = partial(a_simulator_waits_once_a_round, name, False), True
+    checks["round_wait-ppo_whole-float64"] = partial(a_simulator_waits_once_a_round, "ppo_simulator", True), True
     return checks
 
 
@@ -365,7 +392,7 @@ QUICK = [
     "statistics_keep_float64-float32",
     "resumes-dqn_device-float32",
     "resumes-ppo-float32",
-    "no_waits-dqn_device-float64",
+    *(f"round_wait-{name}-float64" for name in SIMULATOR_RUNS),
 ]
 SLOW = [name for name in CHECKS if name not in QUICK]
 

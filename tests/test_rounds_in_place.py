@@ -1,0 +1,130 @@
+"""A round whose observations stay in the store, and checkpoints of many environments."""
+
+import copy
+import dataclasses
+import pickle
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import STORAGES, Critic, World, advantage_of, end_rates, seeds
+from toys import fit
+
+from rl_data import GAE, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, RLDataModule, RolloutBuffer, nest, returns
+from rl_data.agents import PPO
+from rl_data.collect.hover import Hover
+from rl_data.storage.store import Store
+
+ON_POLICY_STORAGES = [storage for storage in STORAGES if storage["storage"] != "memmap"]
+
+
+def in_place(wanted=True):
+    """Small rounds are otherwise copied whole."""
+    return mock.patch("rl_data.buffers.round._SMALL_ROUND_BYTES", 0 if wanted else 1 << 30)
+
+
+def successors(world, batch):
+    return np.stack([world.following(id, 1)[0].next_obs for id in batch.action.tolist()])
+
+
+@pytest.mark.parametrize("storage", ON_POLICY_STORAGES, ids=str)
+@settings(max_examples=25)
+@given(
+    kind=st.sampled_from([RolloutBuffer, EpisodeBuffer]),
+    seed=seeds,
+    end_rate=end_rates,
+    ragged=st.booleans(),
+    frames=st.sampled_from([1, 2]),
+    planned=st.sampled_from([1, 5, 6]),
+)
+def test_batches_that_are_kept_equal_the_reference(storage, kind, seed, end_rate, ragged, frames, planned):
+    buffer = kind(frame_stack=frames, seed=0, **storage)
+    buffer.expect(planned)
+    world, kept = World(buffer, 3, seed, end_rate, frames, ragged), []
+    for _ in range(4):
+        world.run(6)
+        if not buffer.can_serve(1, 1):
+            continue
+        with in_place():
+            kept += buffer.batches(4, GAE(0.9, 0.8), Critic())
+        for id, advantage in zip(kept[-1].action.tolist(), kept[-1].advantage.tolist(), strict=True):
+            assert advantage == pytest.approx(advantage_of(world.following(id, 999), 0.9, 0.8), abs=1e-4)
+    due = [id for id in world.where if kind is RolloutBuffer or world.following(id, 999)[-1].ends]
+    assert sorted(id for batch in kept for id in batch.action.tolist()) == sorted(due)
+    for batch in kept:  # Only now, when the store has moved on.
+        assert np.array_equal(batch.obs.cpu(), [world.following(id, 1)[0].obs for id in batch.action.tolist()])
+        assert np.array_equal(batch.next_obs.cpu(), successors(world, batch))
+
+
+WAYS = {
+    "vars": lambda batch: vars(batch)["next_obs"],
+    "asdict": lambda batch: dataclasses.asdict(batch)["next_obs"],
+    "replace": lambda batch: dataclasses.replace(batch).next_obs,
+    "to": lambda batch: batch.to("cpu").next_obs,
+    "copy": lambda batch: copy.copy(batch).next_obs,
+    "deepcopy": lambda batch: copy.deepcopy(batch).next_obs,
+    "pickle": lambda batch: pickle.loads(pickle.dumps(batch)).next_obs,
+    "leaves": lambda batch: dict(nest.named_leaves(batch))["next_obs"],
+    "compiled": torch.compile(lambda batch: batch.next_obs + 0, backend="eager"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_next_obs_is_a_plain_tensor_however_it_is_read(way):
+    world = World(RolloutBuffer(), 2, 0).run(4)
+    with in_place():
+        batch = world.buffer.sample(4, MonteCarlo(0.5))
+    copy.deepcopy(world.buffer)
+    found = way(batch)
+    assert type(found) is torch.Tensor and np.array_equal(found, successors(world, batch))
+    batch.next_obs = 7
+    assert batch.next_obs == vars(batch)["next_obs"] == 7
+
+
+class Curious(returns.Transform):
+    def __call__(self, values, steps, critic):
+        return values + steps.next_obs[..., 0, 0] / 2**20
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [NStep(2, 0.5), NStep(2, 0.5, one_step=True), MonteCarlo(0.5, [returns.Baseline()]), GAE(0.5, 0.5, [Curious("reward")])],
+)
+def test_any_estimator_gives_what_it_gives_for_a_copied_round(estimator):
+    batches = []
+    for wanted in True, False:
+        with in_place(wanted):
+            batches.append(World(RolloutBuffer(seed=0), 3, 0).run(9).buffer.sample(27, estimator, Critic()))
+    torch.testing.assert_close(*map(vars, batches), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("storage", ["ram", "device"])
+def test_ppo_reads_each_observation_once_a_pass_and_once_for_its_value(storage):
+    def train(wanted):
+        torch.manual_seed(0)
+        buffer = RolloutBuffer(storage=storage)
+        schedule = {"total_steps": 96, "num_envs": 4, "collect_steps": 8, "batch_size": 16, "passes": 2}
+        data = RLDataModule(lambda: Hover(4, max_steps=99), buffer, GAE(0.9, 0.9), eval_episodes=1, **schedule)
+        agent = PPO(data.observation_space, data.action_space, hidden=[8])
+        with in_place(wanted), mock.patch.object(Store, "gather", autospec=True, side_effect=Store.gather) as gather:
+            fit(agent, data)
+        assert buffer.store.index.keep == 8
+        return agent.state_dict(), sum(len(call.kwargs.get("obs_at", ())) for call in gather.call_args_list)
+
+    (weights, rows), (expected, _) = train(True), train(False)
+    assert 3 * 96 < rows <= 3 * 96 + 3 * 4  # And the successors of each round's last steps.
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("storage", [*STORAGES, {"storage": "memmap", "directory": "steps"}], ids=str)
+@pytest.mark.parametrize("steps", [3, 12])
+def test_a_checkpoint_has_no_array_for_each_environment(storage, steps):
+    buffer = World(NStepBuffer(500, seed=0, **storage), 100, 0, ragged=True).run(steps).buffer
+    state = buffer.state_dict()
+    assert sum(isinstance(leaf, torch.Tensor) for leaf in nest.leaves(state)) < 20
+    loaded = NStepBuffer(500)
+    loaded.load_state_dict(state)
+    torch.testing.assert_close(*(vars(each.sample(900, NStep(3, 0.5)).to("cpu")) for each in (loaded, buffer)))
