@@ -121,7 +121,9 @@ def run_sb3(args: argparse.Namespace, tick: Tick) -> None:
         def __init__(self) -> None:
             self.hover = simulator(args, args.envs)
             self.steps = 0
-            super().__init__(args.envs, gym.spaces.Box(-np.inf, np.inf, (sum(args.sizes),)), gym.spaces.Box(-1, 1, (2,)))
+            super().__init__(
+                args.envs, gym.spaces.Box(-np.inf, np.inf, (sum(args.sizes),)), gym.spaces.Box(-1, 1, (2,))
+            )
 
         def reset(self) -> np.ndarray:
             return torch.cat(list(self.hover.reset(seed=args.seed)[0].values()), 1).cpu().numpy()

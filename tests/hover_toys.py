@@ -28,7 +28,12 @@ def simulator_runs(device):
     robot_ppo = partial(PPO, actor_obs=["policy"], critic_obs=["critic"], desired_kl=0.01)
     return {
         "ppo_simulator": (hover, RolloutBuffer(), GAE(0.9, 0.9), robot_ppo),
-        "dqn_simulator": (partial(Switches, 2, device, max_steps=7), NStepBuffer(30, Prioritized()), NStep(3, 0.9), DQN),
+        "dqn_simulator": (
+            partial(Switches, 2, device, max_steps=7),
+            NStepBuffer(30, Prioritized()),
+            NStep(3, 0.9),
+            DQN,
+        ),
         "sac_simulator": (hover, NStepBuffer(30), NStep(3, 0.9), SAC),
     }
 

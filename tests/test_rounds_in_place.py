@@ -91,7 +91,12 @@ class Curious(returns.Transform):
 
 @pytest.mark.parametrize(
     "estimator",
-    [NStep(2, 0.5), NStep(2, 0.5, one_step=True), MonteCarlo(0.5, [returns.Baseline()]), GAE(0.5, 0.5, [Curious("reward")])],
+    [
+        NStep(2, 0.5),
+        NStep(2, 0.5, one_step=True),
+        MonteCarlo(0.5, [returns.Baseline()]),
+        GAE(0.5, 0.5, [Curious("reward")]),
+    ],
 )
 def test_any_estimator_gives_what_it_gives_for_a_copied_round(estimator):
     batches = []

@@ -187,6 +187,7 @@ class OnPolicy(Buffer):
             waiting = int((index.held - (0 if self.taken is None else self.taken)).max())
             if waiting == index.keep:
                 store.grow(2 * index.keep)
+                self._round = None  # Its steps have moved. If this one is refused, `_current` finds them again.
             self._room = index.keep - waiting
         if self.taken is None:
             store.write(step, extras, targets)

@@ -34,7 +34,7 @@ from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.payload.ram import Ram
-from rl_data.storage.saving import CHUNK_BYTES
+from rl_data.storage.spans import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred, settle
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_data import nest
 from rl_data.batch import Later, Samples, Sequences, Steps
-from rl_data.buffers.by_address import by_address
+from rl_data.buffers.by_address import Copied, InStore, Observations, by_address
 from rl_data.buffers.extras import with_targets
 from rl_data.buffers.sequence import row_numbers, sequences
 from rl_data.buffers.streams import timed, to_the_end
@@ -29,8 +29,8 @@ _SMALL_ROUND_BYTES = 1 << 22  # Such a round is copied whole: a small batch is t
 class Round:
     """The oldest `taken` steps, `[lanes]`, of a store, as items on `device`.
 
-    Items are single steps, or sequences of at most `length` within an episode. Observations stay in the store, and go
-    from there to each batch, unless something needs the whole round's.
+    Items are single steps, or sequences of at most `length` within an episode. The observations of a large round stay
+    in the store, and go from there to each batch, unless something needs them all.
 
     Attributes:
         outline: the steps, `[T, lanes]`, without their observations.
@@ -43,7 +43,6 @@ class Round:
         self.length = length
         self.device = device
         self.window = _window(store, taken)
-        self.addresses = {"obs": self.window.addresses, "next_obs": 2 * self.window.slots + 1}
         outline = store.steps(self.window, obs=False, next_obs=False)
         outline.on_policy = True
         outline.state = nest.apply(lambda leaf: leaf[0], outline.extras.get("state"))
@@ -53,7 +52,8 @@ class Round:
         else:
             self.places = _sequence_places(self.outline, length)
         nbytes = self.window.slots.numel() * store.schema.read_width
-        self._copies = length is not None or device != store.device or nbytes < _SMALL_ROUND_BYTES
+        stays = length is None and device == store.device and nbytes >= _SMALL_ROUND_BYTES
+        self.observations: Observations = InStore(store, self.window) if stays else Copied(store, self.window, device)
         self._unmade: WeakSet[Later] = WeakSet()
         self._targets: Targets = {}
         self._flat_targets: Targets = {}
@@ -67,16 +67,13 @@ class Round:
     @cached_property
     def steps(self) -> Steps:
         """The steps with their observations, `[T, lanes]`."""
-        store = self.store
-        require_draw_room(store.lanes, len(self.window.slots), store.schema.read_width, store.device, "num_envs")
-        observed = store.gather(None, self.addresses["obs"], self.addresses["next_obs"])[1:]
-        obs, next_obs = nest.apply(partial(nest.to_device, device=self.device), observed)
-        self._copies = True
+        obs, next_obs = self.observations.whole()
         return replace(self.outline, obs=obs, next_obs=next_obs)
 
     def estimate(self, estimator: Estimator, agent: object, replayed: bool) -> Targets:
         """The round's targets, each `[T, lanes, ...]`. `replayed` steps have been estimated before."""
-        lean = None if self._copies else by_address(self.store, self.addresses, self.outline, estimator, agent)
+        row_bytes = self.store.schema.frames * self.store.schema.obs.stop
+        lean = by_address(self.observations, row_bytes, self.outline, estimator, agent)
         steps, agent = lean or (self.steps, agent)
         if to_the_end(estimator):
             steps = timed(steps, nest.to_device(self.store.index.ages(self.window.slots), self.device))
@@ -97,8 +94,8 @@ class Round:
 
     @cached_property
     def rows(self) -> dict[str, Nest]:
-        """The fields of the steps, flattened to `[T * B, ...]`."""
-        steps = self.steps if self._copies else self.outline
+        """The fields of the steps, flattened to `[T * B, ...]`. Only sequences take their observations from here."""
+        steps = self.outline if self.length is None else self.steps
         fields = {name: value for name, value in vars(steps).items() if not isinstance(value, bool)}
         fields["state"] = steps.extras.get("state")
         fields["extras"] = {name: value for name, value in steps.extras.items() if name not in _STATE_KEYS}
@@ -112,16 +109,14 @@ class Round:
         returns = targets.pop("returns")
         advantage = targets.pop("advantage")
         rows["extras"] = with_targets(rows["extras"], targets)
-        rows["obs"] = self._observed("obs", places)
-        rows["next_obs"] = Later(partial(self._observed, "next_obs", places))
-        if self.rows["next_obs"] is None:
+        rows["obs"] = self._observed(self.observations.obs_at, places)
+        rows["next_obs"] = Later(partial(self._observed, self.observations.next_obs_at, places))
+        if isinstance(self.observations, InStore):
             self._unmade.add(rows["next_obs"])
         return Samples(**rows, returns=returns, discount=torch.zeros_like(returns), advantage=advantage)
 
-    def _observed(self, name: str, places: Tensor) -> Nest:
-        if self.rows[name] is not None:
-            return nest.apply(lambda leaf: leaf.index_select(0, places), self.rows[name])
-        return self.store.gather(obs_at=self.addresses[name].flatten().index_select(0, places))[1]
+    def _observed(self, addresses: Tensor, places: Tensor) -> Nest:
+        return self.observations.read(addresses.flatten().index_select(0, places))
 
     def _sequences(self, chosen: Tensor) -> Sequences:
         places = self.places[chosen].T.contiguous()
