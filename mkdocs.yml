@@ -30,6 +30,7 @@ nav:
   - Running:
       - config.md
       - environments.md
+      - simulators.md
       - workloads.md
       - metrics.md
       - inspect.md
@@ -43,7 +44,10 @@ nav:
       - algorithms.md
       - returns.md
       - sequences.md
+      - draws.md
+      - streams.md
       - demonstrations.md
+      - offline.md
       - sizing.md
   - Reference:
       - api/data.md

@@ -180,7 +180,9 @@ def test_refusals(attempt, message):
 
 def built(*overrides):
     with composer(None) as compose:
-        return Builder(typed(to_plain(compose(list(overrides)))), [text.split("=")[0].lstrip("+") for text in overrides])
+        return Builder(
+            typed(to_plain(compose(list(overrides)))), [text.split("=")[0].lstrip("+") for text in overrides]
+        )
 
 
 def test_the_config_gives_each_draw_the_defaults_that_it_leaves_open():
@@ -222,7 +224,8 @@ def test_two_ranks_run_from_the_config_and_resume_exactly():
         *("agent._target_=draw_toys.Threefold", "warmup_steps=0", "num_envs=2", "updates=3", "estimator.n=2"),
         "+draws.critic={estimator: '${estimator}', repeat: 2, sampler: {_target_: rl_data.Prioritized, beta: 1}}",
         "+draws.actor={_target_: rl_data.Draw, every: 2}",
-        "+draws.model={length: 4, cross_episodes: true, last_obs: true, sampler: {_target_: rl_data.Recent, window: 9}}",
+        "+draws.model={length: 4, cross_episodes: true, last_obs: true}",
+        "+draws.model.sampler={_target_: rl_data.Recent, window: 9}",
     ]
     run("whole", *arguments, "total_steps=192")
     run("parts", *arguments, "total_steps=96")

@@ -125,7 +125,7 @@ def test_bad_values_are_refused_however_they_come():
         with pytest.raises(SettingError, match=f"{name} must be"):
             setattr(estimator, name, value)
     assert (estimator.n, estimator.gamma) == (3, 0.9)
-    with pytest.raises(SettingError, match="n must be .* from its schedule at update 3"):
+    with pytest.raises(SettingError, match=r"n must be .* from its schedule at update 3"):
         fit(Probe(), replay(NStep(lambda run: 3 - run.updates_done, 0.9)))
 
 
