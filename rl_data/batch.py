@@ -40,6 +40,9 @@ class Batch:
         return moved
 
 
+Served = Batch | dict[str, Batch | None]  # What an update gets: one batch, or each draw's by its name.
+
+
 @dataclass
 class Steps(Batch):
     """Raw experience, time-major. A column is one environment's consecutive steps.

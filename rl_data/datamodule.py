@@ -32,7 +32,9 @@ from rl_data.lightning.actor import ModuleActor
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
 from rl_data.loop import format1, offline, pairing
-from rl_data.loop.feeds import MAX_COUNT, ReplayFeed, make_feed
+from rl_data.loop.feeds import make_feed
+from rl_data.loop.feeds.base import MAX_COUNT
+from rl_data.loop.feeds.replay import ReplayFeed
 from rl_data.loop.goals import GoalFunctions
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.offline import Dataset, Episodes, HeldOut, HeldOutBatches, Spaces, no_environment

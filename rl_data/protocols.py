@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_data.batch import Batch, Steps
+from rl_data.batch import Served, Steps
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
 from rl_data.transfer import Deferred
@@ -293,7 +293,7 @@ class Feed(Protocol):
         """Whether batches can be served. All ranks call, and get one answer."""
         ...
 
-    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Batch:
+    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Served:
         """The first of the round's `left` batches. It stays the next one until it gets its `feedback`."""
         ...
 

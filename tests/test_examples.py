@@ -10,7 +10,17 @@ import pytest
 import torch
 from commands import ROOT, checkpoint, result, train
 
-from examples import curiosity, my_agent, plain_loop, record_demonstrations
+from examples import (
+    curiosity,
+    my_agent,
+    plain_loop,
+    ppo_lagrangian,
+    record_demonstrations,
+    record_mixed,
+    rlpd,
+    rnd,
+    world_model,
+)
 from rl_data import Steps, load_minari
 
 
@@ -126,3 +136,36 @@ def test_the_own_app_applies_overrides():
     [saved] = [torch.load(path, weights_only=True) for path in Path().rglob("*.ckpt")]
     assert saved["global_step"] == 6  # Two rounds after the warm-up.
     assert (5, 6) in [weight.shape for weight in saved["state_dict"].values()]
+
+
+def printed(capsys):
+    return {name: float(number) for name, number in re.findall(r"^(.+): (-?[\d.]+)$", capsys.readouterr().out, re.M)}
+
+
+@pytest.mark.slow
+def test_the_multiplier_holds_down_the_cost_that_plain_ppo_runs_up(capsys):
+    ppo_lagrangian.main(total_steps=20_000)
+    constrained = printed(capsys)
+    ppo_lagrangian.main(total_steps=20_000, plain=True)
+    assert constrained["cost"] < 3 * ppo_lagrangian.COST_LIMIT < printed(capsys)["cost"]
+
+
+@pytest.mark.slow
+def test_rnd_opens_the_lock(capsys):
+    rnd.main()
+    assert printed(capsys)["return"] == 1
+
+
+@pytest.mark.slow
+def test_the_world_model_plans_better_than_chance(capsys):
+    world_model.main(total_steps=3_000)
+    assert printed(capsys)["return"] > 50  # Random actions score about 22.
+
+
+@pytest.mark.slow
+def test_rlpd_swings_up_within_three_episodes(capsys, monkeypatch, tmp_path):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    record_mixed.main()
+    rlpd.main(total_steps=600)
+    assert printed(capsys)["return"] > -700  # Random actions score about -1,200.

@@ -37,7 +37,7 @@ class Choice(NamedTuple):
             return cls([(part, index if part is live else ~index)], None, index, weight)
         shown = index < 0
         if shown.all() or not shown.any():
-            return cls.of(index, *((None, demos) if shown.all() else (live, None)), weight)
+            return cls.of(index, None, demos, weight) if shown.all() else cls.of(index, live, None, weight)
         order = nest.as_tensor(~shown).argsort(stable=True).argsort()
         return cls([(demos, ~index[shown]), (live, index[~shown])], order, index, weight)
 

@@ -144,7 +144,7 @@ def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, form: Form) -
 
 
 def _writable(part: Part) -> set[str]:
-    return (part.store.schema.columns.template.keys() - {"action"}) | ({"state"} if part.states else set())
+    return (set(part.store.schema.columns.template) - {"action"}) | ({"state"} if part.states else set())
 
 
 def _flat(name: str, shape: torch.Size, leaf: Nest) -> Tensor:

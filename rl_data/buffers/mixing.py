@@ -59,7 +59,7 @@ def stacked(batch: Rows, batches: int) -> Rows:
 
 def _by_row(function: Callable[..., Tensor], first: Rows, *others: Rows) -> Rows:
     """A batch like `first`, holding `function` of the axis that counts the batch's rows, and the matching leaves."""
-    fields = {}
+    fields: dict[str, Nest] = {}
     for name, value in vars(first).items():
         matching = [vars(other)[name] for other in others]
         if isinstance(value, Steps):
@@ -67,4 +67,4 @@ def _by_row(function: Callable[..., Tensor], first: Rows, *others: Rows) -> Rows
         elif not isinstance(value, bool):
             axis = 0 if isinstance(first, Transitions) or name in _ONE_FOR_EACH_COLUMN else 1
             fields[name] = nest.apply(partial(function, axis), value, *matching)
-    return type(first)(**vars(first) | fields)  # type: ignore[return-value]
+    return type(first)(**vars(first) | fields)

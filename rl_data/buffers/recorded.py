@@ -66,7 +66,8 @@ class _Spool:
     def __init__(self, folder: Path | None) -> None:
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-        self.file = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY, dir=folder)  # noqa: SIM115
+        place = None if folder is None else str(folder)
+        self.file = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY, dir=place)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
     def put(self, episode: Checked) -> int:
@@ -141,7 +142,7 @@ class Recorded:
     @property
     def digest(self) -> str:
         """Differs if any value does, or the order of the episodes."""
-        return hashlib.sha256(np.array([entry[1:3] for entry in self._entries], "<i8")).hexdigest()
+        return hashlib.sha256(np.array([entry[1:3] for entry in self._entries], "<i8").data).hexdigest()
 
     def only(self, chosen: np.ndarray) -> Self:
         """The episodes for which `chosen`, bool `[episodes]`, is set."""
@@ -244,5 +245,5 @@ def _arrays(title: str, parts: dict[str, Nest]) -> dict[str, Nest]:
 def _checksum(episode: Checked) -> int:
     checksum = 0
     for _, leaf in sorted(nest.named_leaves(episode), key=itemgetter(0)):
-        checksum = zlib.crc32(np.ascontiguousarray(leaf), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(leaf).data, checksum)
     return checksum

@@ -146,7 +146,7 @@ class Replay(Buffer):
         if action.ndim > 1:
             return action[:0]
         store = self.demos.store  # Its one lane is full, so a step's index is its slot.
-        chunks = torch.arange(len(store), device=store.device).split(CHUNK_BYTES // store.schema.width + 1)
+        chunks = torch.split(torch.arange(len(store), device=store.device), CHUNK_BYTES // store.schema.width + 1)
         return np.concatenate([nest.to_numpy(store.gather(slots)[0]["action"]).copy() for slots in chunks])
 
     def set_draws(self, draws: Mapping[str, Draw]) -> None:
@@ -477,7 +477,7 @@ class Replay(Buffer):
         for name, sampler in self._needs.stateful.items():
             if name in saved:
                 sampler.load_state_dict(saved[name])
-        restored = [sampler for name, sampler in self._needs.stateful.items() if name in saved]
+        restored: list[object] = [sampler for name, sampler in self._needs.stateful.items() if name in saved]
         unaware = [each for each in self._needs.listeners if all(each is not other for other in restored)]
         if given is None:
             self._announce(self.demos, unaware)

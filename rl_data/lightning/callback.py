@@ -8,7 +8,7 @@ from typing import Self
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 
-from rl_data.batch import Batch
+from rl_data.batch import Served
 from rl_data.collect import seeds
 from rl_data.lightning import trainer_settings
 from rl_data.lightning.actor import ModuleActor
@@ -32,7 +32,7 @@ class Loader:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Served:
         # Not earlier: only now have all of Lightning's start-up hooks run.
         actor = self.run.actor or self.run.start(ModuleActor(self.trainer().lightning_module))
         batch = self.run.rounds.next_batch(actor)
@@ -80,13 +80,13 @@ class FitHooks(Callback):
                 stacklevel=1,
             )
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Served, batch_idx: int) -> None:
         """Epochs differ in length. Marking the last batch ends one as Lightning would, epoch schedulers included."""
         if self.rounds.schedule.ends_epoch():
             trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Served, batch_idx: int
     ) -> None:
         """Hand over priorities and scalars, and stop after the run's last batch."""
         self.rounds.finish_batch(_as_returned(outputs, trainer.accumulate_grad_batches))
@@ -119,7 +119,7 @@ class LastFitHooks(Callback):
             trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Served, batch_idx: int
     ) -> None:
         """Note the generators now, because a `DataLoader` draws a seed before the first hook of a validation."""
         self.random_state = seeds.random_state(pl_module.device)

@@ -102,7 +102,7 @@ class _Greedy(nn.Module):
         given = nest.apply(lambda _: next(leaves), self.blank)
         decision = self.actor.act(given["obs"], given["state"], False)
         carried = {f"next_{name}": leaf for name, leaf in nest.named_leaves(decision.state, "state") if name in inputs}
-        return {"action": self._as_taken(decision.action), **carried}
+        return {"action": self._as_taken(torch.as_tensor(decision.action)), **carried}
 
     def start(self, rows: int) -> Tensors:
         """Random observations like those that the normaliser has seen, and the initial state."""
@@ -138,7 +138,8 @@ def _traced(greedy: _Greedy, example: Tensors, rows: int | None) -> ExportedProg
     shapes = None if rows else ({name: {0: batch} for name in example},)
     try:
         # Decomposing removes writes in place, and then whatever no output depends on.
-        return torch.export.export(greedy, (example,), dynamic_shapes=shapes, strict=False).run_decompositions({})
+        program = torch.export.export(greedy, (example,), dynamic_shapes=shapes, strict=False)
+        return cast(ExportedProgram, program.run_decompositions({}))
     except Exception as error:  # It runs the user's code, on tensors without values.
         raise SettingError(
             f"{greedy.name}.act cannot be exported: {_first_line(error)}\nWithout exploring, it may use only torch, "

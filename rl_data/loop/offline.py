@@ -12,6 +12,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_data import nest
+from rl_data.averages import Averages
+from rl_data.batch import Served
 from rl_data.buffers.draw import Draw
 from rl_data.buffers.recorded import Episode, Recorded
 from rl_data.buffers.replay import Replay
@@ -19,7 +21,7 @@ from rl_data.buffers.samplers import Held
 from rl_data.buffers.summary import summarise
 from rl_data.collect import spaces
 from rl_data.datasets import MinariEpisodes
-from rl_data.loop.feeds import ReplayFeed, Served, make_feed
+from rl_data.loop.feeds.replay import ReplayFeed
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.schedule import Schedule
 from rl_data.nest import Nest, Rows
@@ -134,8 +136,8 @@ class HeldOutBatches:
             name: replace(draw, estimator=estimators.get(name), sampler=_InTurn(), every=1)
             for name, draw in draws.items()
         }
-        sizes = {"batch_size": 1, "num_envs": 1, "collect_steps": 1, "updates": 1, "passes": None}
-        feed = make_feed(self.buffer, None, Ranks(), **sizes, draws=draws if training.named else draws.popitem()[1])
+        served = draws if training.named else draws.popitem()[1]
+        feed = ReplayFeed(self.buffer, None, Ranks(), 1, num_envs=1, updates=1, draws=served, averages=Averages())
         self.buffer.rng = np.random.default_rng(_SEED)
         for _ in range(len(self)):
             yield feed.next_batch(self.actor, 1, self.progress)

@@ -52,8 +52,10 @@ def _one_row(device: torch.device, obs: Nest, action: Array, extras: Nest, outco
     fields = obs, action, outcome.reward, outcome.next_obs, outcome.terminated, outcome.truncated
     given = {name: extra for name, extra in {**extras, **outcome.info}.items() if extra is not None}
     rows, given = nest.apply(lambda leaf: leaf[None], transfer.upload((fields, given), device))
-    never: Tensor = torch.zeros_like(rows[4])
+    seen, taken, reward, next_obs, terminated, truncated = rows
+    never: Tensor = torch.zeros_like(terminated)
     log_prob = given.pop("log_prob", None)
     value = given.pop("value", None)
     state = nest.apply(lambda leaf: leaf[0], given.get("state"))
-    return Steps(rows[0], rows[1], rows[2].float(), *rows[3:], never, ~never, given, log_prob, value, state)
+    flags = terminated, truncated, never, ~never
+    return Steps(seen, taken, reward.float(), next_obs, *flags, given, log_prob, value, state)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from rl_data import transfer
-from rl_data.batch import Batch
+from rl_data.batch import Served
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
 from rl_data.protocols import Actor, Feed, Outputs, Source
@@ -27,7 +27,7 @@ class Rounds:
         """How far the run has come."""
         return self.schedule.position
 
-    def next_batch(self, actor: Actor) -> Batch | None:
+    def next_batch(self, actor: Actor) -> Served | None:
         """The next batch, after as many rounds as it takes. None once the run is over."""
         self.finish_batch({})
         while True:

@@ -25,6 +25,8 @@ _LEAVES_PER_COPY = 1 << 20
 class Masses(Protocol):
     """How likely each slot is to be drawn."""
 
+    sums: Rows  # It begins with the leaves.
+
     @property
     def total(self) -> Rows:
         """The sum of all masses: a scalar, on the tree's device."""
