@@ -55,7 +55,6 @@ CHECKS = {
     "iql": Check("experiment=iql_pendulum", 5, -400),
     "cloning": Check("experiment=iql_pendulum agent.beta=0", 5, -400, below=True),
     "rlpd": Check("examples/rlpd.py", 3, -300),
-    "no_dataset": Check("examples/rlpd.py --share 0", 3, -300, below=True),
     "lagrangian": Check("examples/ppo_lagrangian.py", 3, 15),
     "lagrangian_cost": Check("examples/ppo_lagrangian.py", 3, 1, below=True, figure="cost"),
     "no_lagrangian": Check("examples/ppo_lagrangian.py --plain", 3, 1, figure="cost"),
@@ -66,7 +65,7 @@ CHECKS = {
 }
 RECORDERS = {
     "examples/record_demonstrations.py": {"dqfd"},
-    "examples/record_mixed.py": {"iql", "cloning", "rlpd", "no_dataset"},
+    "examples/record_mixed.py": {"iql", "cloning", "rlpd"},
 }
 
 

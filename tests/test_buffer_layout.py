@@ -271,7 +271,7 @@ PATHS = {
     "one_step": (lambda: long(NStepBuffer(500)), {"one_step": True}),
     "critic": (lambda: long(NStepBuffer(500)), {"critic": "v"}),
     "hindsight": (goal_buffer, {}),
-    "demonstrations": (lambda: long(with_demos(NStepBuffer(500))), {}),
+    "demonstrations": (lambda: long(with_demos(NStepBuffer(500))), {"transforms": [returns.Clip()]}),
     "steps": (lambda: long(NStepBuffer(500, steps=True)), {}),
     "device": (lambda: long(NStepBuffer(500, storage="device", device="cpu")), {}),
     "sequence": (lambda: long(SequenceBuffer(500, 4)), {}),

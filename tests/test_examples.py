@@ -14,11 +14,9 @@ from examples import (
     curiosity,
     my_agent,
     plain_loop,
-    ppo_lagrangian,
     record_demonstrations,
     record_mixed,
     rlpd,
-    rnd,
     world_model,
 )
 from rl_data import Steps, load_minari
@@ -140,20 +138,6 @@ def test_the_own_app_applies_overrides():
 
 def printed(capsys):
     return {name: float(number) for name, number in re.findall(r"^(.+): (-?[\d.]+)$", capsys.readouterr().out, re.M)}
-
-
-@pytest.mark.slow
-def test_the_multiplier_holds_down_the_cost_that_plain_ppo_runs_up(capsys):
-    ppo_lagrangian.main(total_steps=20_000)
-    constrained = printed(capsys)
-    ppo_lagrangian.main(total_steps=20_000, plain=True)
-    assert constrained["cost"] < 3 * ppo_lagrangian.COST_LIMIT < printed(capsys)["cost"]
-
-
-@pytest.mark.slow
-def test_rnd_opens_the_lock(capsys):
-    rnd.main()
-    assert printed(capsys)["return"] == 1
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def upgraded(old: State) -> State:
     demos = old["demos"]
     new["live"] = None if new["store"] is None else Part(new["store"], items, live.tree, live.states)
     new["demos"] = demos and Part(_store(demos.store), items, demos.tree, None)
-    return new | {"_items": items, "_environment": None}
+    return new | {"_items": items, "_environment": None, "_shuffles": False}
 
 
 def _store(pickled: object) -> Store:
