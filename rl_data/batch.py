@@ -14,20 +14,19 @@ VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The s
 
 
 class Later:
-    """A nest that is made when it is first asked for. A pickle or a deep copy of it is the nest itself."""
+    """A nest that is made when it is first asked for."""
 
     def __init__(self, make: Callable[[], Nest]) -> None:
         self._make: Callable[[], Nest] | None = make
         self._made: Nest = None
 
+    # A compiled loss must not trace into the store. `torch.compiler.disable` would load the compiler at import.
+    @torch._disable_dynamo
     def __call__(self) -> Nest:
         if self._make is not None:
             self._made = self._make()
             self._make = None
         return self._made
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return nest.copy, (self(),)
 
 
 class Batch:
@@ -168,15 +167,18 @@ class Samples(Batch):
     time: Tensor | None = None
     streams: dict[str, StreamTargets] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)  # Python's own would find `Later`, so a copy or a pickle would hold the whole round.
+
     if not TYPE_CHECKING:  # A type checker would take it to mean that any attribute exists.
 
         def __getattribute__(self, name: str) -> Any:
             """Make `next_obs`, if it was given as `Later`, before it is read by name or through `vars`."""
             if name in ("next_obs", "__dict__"):
-                fields = object.__getattribute__(self, "__dict__")
+                fields = super().__getattribute__("__dict__")
                 if isinstance(fields.get("next_obs"), Later):
                     fields["next_obs"] = fields["next_obs"]()
-            return object.__getattribute__(self, name)
+            return super().__getattribute__(name)  # Through `object`, every field would break a compiled graph.
 
 
 @dataclass

@@ -2,7 +2,11 @@
 
 import copy
 import dataclasses
+import gc
+import io
 import pickle
+import weakref
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -11,10 +15,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import STORAGES, Critic, World, advantage_of, end_rates, seeds
-from toys import fit
+from toys import Counting, Probe, fit
 
 from rl_data import GAE, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, RLDataModule, RolloutBuffer, nest, returns
 from rl_data.agents import PPO
+from rl_data.batch import Samples
 from rl_data.collect.hover import Hover
 from rl_data.storage.store import Store
 
@@ -59,6 +64,13 @@ def test_batches_that_are_kept_equal_the_reference(storage, kind, seed, end_rate
         assert np.array_equal(batch.next_obs.cpu(), successors(world, batch))
 
 
+def saved_and_loaded(batch):
+    file = io.BytesIO()
+    torch.save(batch, file)
+    with torch.serialization.safe_globals([Samples]):
+        return torch.load(io.BytesIO(file.getvalue()))
+
+
 WAYS = {
     "vars": lambda batch: vars(batch)["next_obs"],
     "asdict": lambda batch: dataclasses.asdict(batch)["next_obs"],
@@ -67,8 +79,8 @@ WAYS = {
     "copy": lambda batch: copy.copy(batch).next_obs,
     "deepcopy": lambda batch: copy.deepcopy(batch).next_obs,
     "pickle": lambda batch: pickle.loads(pickle.dumps(batch)).next_obs,
+    "torch.save": lambda batch: saved_and_loaded(batch).next_obs,
     "leaves": lambda batch: dict(nest.named_leaves(batch))["next_obs"],
-    "compiled": torch.compile(lambda batch: batch.next_obs + 0, backend="eager"),
 }
 
 
@@ -82,6 +94,72 @@ def test_next_obs_is_a_plain_tensor_however_it_is_read(way):
     assert type(found) is torch.Tensor and np.array_equal(found, successors(world, batch))
     batch.next_obs = 7
     assert batch.next_obs == vars(batch)["next_obs"] == 7
+
+
+def test_a_compiled_loss_stays_whole_and_leaves_next_obs_alone():
+    loss = torch.compile(lambda batch: batch.obs.sum() + batch.returns.sum(), backend="eager", fullgraph=True)
+    with in_place():
+        first, batch = World(RolloutBuffer(), 2, 0).run(4).buffer.batches(4, MonteCarlo(0.5))
+    loss(first)  # The compiler itself looks at every field.
+    with mock.patch.object(Store, "gather", side_effect=AssertionError):
+        assert loss(batch) == batch.obs.sum() + batch.returns.sum()
+
+
+def test_a_compiled_loss_reads_each_batchs_own_next_obs():
+    successor = torch.compile(lambda batch: batch.next_obs + 0, backend="eager")
+    world = World(RolloutBuffer(), 2, 0)
+    for _ in range(3):
+        with in_place():
+            for batch in world.run(4).buffer.batches(4, MonteCarlo(0.5)):
+                assert np.array_equal(successor(batch), successors(world, batch))
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_kept_batch_does_not_keep_its_round(wanted):
+    world = World(RolloutBuffer(), 2, 0).run(4)
+    with in_place(wanted):
+        batch = world.buffer.sample(4, MonteCarlo(0.5))
+    served = weakref.ref(world.buffer._round)
+    world.run(1)
+    gc.collect()
+    assert served() is None
+    assert np.array_equal(batch.next_obs, successors(world, batch))
+
+
+@pytest.mark.parametrize("storage", ON_POLICY_STORAGES, ids=str)
+def test_batches_from_before_and_after_a_load_in_mid_round_are_right(storage):
+    world = World(RolloutBuffer(seed=0, **storage), 3, 0).run(16)
+    with in_place():
+        before = world.buffer.sample(24, MonteCarlo(0.5))
+        world.buffer.load_state_dict(world.buffer.state_dict())
+        after = world.buffer.sample(24, MonteCarlo(0.5))
+    world.run(16)
+    assert sorted(before.action.tolist() + after.action.tolist()) == sorted(world.where)[:48]
+    for batch in before, after:
+        assert np.array_equal(batch.next_obs.cpu(), successors(world, batch))
+
+
+class Hoarder(Probe):
+    """Keeps its batches without looking at them."""
+
+    corrects_lag = True
+
+    def training_step(self, batch, batch_idx):
+        self.batches.append(batch)
+        return 0 * self.weight
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_batches_that_are_read_after_the_run_are_those_of_copied_rounds(background):
+    def served(wanted):
+        agent = Hoarder()
+        schedule = {"total_steps": 48, "num_envs": 2, "collect_steps": 6, "batch_size": 6, "background": background}
+        with in_place(wanted):
+            fit(agent, RLDataModule(partial(Counting, 4), RolloutBuffer(), GAE(0.5, 0.5), eval_episodes=1, **schedule))
+        assert len(agent.batches) == 8
+        return [vars(batch) for batch in agent.batches]
+
+    torch.testing.assert_close(served(True), served(False), rtol=0, atol=0)
 
 
 class Curious(returns.Transform):

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -274,40 +275,51 @@ def updates_do_not_wait(name):
     assert rounds[1:] == [{}, {}, {}], rounds
 
 
-def a_step_waits_once(name):
+def trips(agent, data):
+    """The events of each step, and of the rest of each round: its updates, and its report. Not of the first round."""
+    marks = []
+    act = agent.act
+
+    def marking(*args):
+        marks.append(Counter(kind for kind, _ in sim.events.elements()))
+        sim.events.clear()
+        return act(*args)
+
+    agent.act = marking
+    train(agent, data)
+    # Mark `n` holds what followed the choice before it. A round has six steps, and the run's evaluation comes last.
+    rounds = [marks[first : first + 6] for first in range(7, data.env_steps // 2 - 5, 6)]
+    assert len(rounds) >= 2
+    return [step for each in rounds for step in each[:5]], [each[5] - each[0] for each in rounds]
+
+
+def a_step_waits_once(name, uploads):
     """With environments on the host: once a step, for the actions, and once for the round's figures."""
-    rounds = []
-
-    def watch(*_):
-        if data.updates_done % batches == 0:
-            rounds.append(count("wait"))
-            sim.events.clear()
-
     env, buffer, _, make_agent = RUNS[name]()
-    batches = 4 if buffer.on_policy else 3
     if name != "dqn_device":
         buffer = RolloutBuffer() if buffer.on_policy else NStepBuffer(30, Prioritized())
-    data = datamodule(env, buffer, GAE(0.9, 0.9) if buffer.on_policy else NStep(3, 0.9))
-    train(make_agent(data.observation_space, data.action_space, hidden=[8]), data, on_train_batch_start=watch)
-    assert [sorted(waits.values()) for waits in rounds[1:]] == [[1, 6]] * 3, rounds
+    data = datamodule(env, buffer, GAE(0.9, 0.9) if buffer.on_policy else NStep(3, 0.9), eval_every=0)
+    steps, rests = trips(make_agent(data.observation_space, data.action_space, hidden=[8]), data)
+    assert {(step["wait"], step["download"]) for step in steps} == {(1, 1)}, steps
+    assert uploads is None or {step["upload"] for step in steps} == {uploads}, steps
+    assert {rest["wait"] for rest in rests} == {1}, rests
 
 
 def a_simulator_waits_once_a_round(name, whole_rounds):
     """Nothing but the read of the round's figures, which follows its last batch."""
-    rounds = []
-
-    def watch(*_):
-        if data.updates_done % batches == 0:
-            rounds.append(count("wait"))
-            sim.events.clear()
-
     agent, data = build(name, total_steps=96, eval_every=0)
-    batches = 4 if data.buffer.on_policy else 3
     with mock.patch("rl_data.buffers.round._SMALL_ROUND_BYTES", 1 << 30 if whole_rounds else 0):
-        train(agent, data, on_train_batch_start=watch)
+        steps, rests = trips(agent, data)
     assert data.buffer.store.device == sim.DEVICE, "storage=auto follows the simulator"
-    assert len(rounds) == 8 and [list(waits.values()) for waits in rounds[1:]] == [[1]] * 7, rounds
-    assert all(site.startswith("rounds.py") for waits in rounds[1:] for site in waits)
+    assert {(step["wait"], step["download"]) for step in steps} == {(0, 0)}, steps
+    assert {(rest["wait"], rest["download"]) for rest in rests} == {(1, 1)}, rests
+
+
+def a_simulator_with_a_buffer_on_the_host_waits_once_a_step():
+    env, _, estimator, make_agent = RUNS["sac_simulator"]()
+    data = datamodule(env, NStepBuffer(30, storage="ram"), estimator, eval_every=0)
+    steps, _ = trips(make_agent(data.observation_space, data.action_space, hidden=[8]), data)
+    assert {(step["wait"], step["download"], step["upload"]) for step in steps} == {(1, 1, 0)}, steps
 
 
 def mixed_devices_are_refused():
@@ -375,8 +387,10 @@ def all_checks():
         checks[f"{name}-float32"] = check, False
     for name in "dqn", "sac", "r2d2", "ppo", "ppo_device":
         checks[f"graphs-{name}-float64"] = partial(graphs_change_nothing, name), True
-    for name in ("dqn", "sac", "ppo", "dqn_device"):
-        checks[f"one_wait-{name}-float64"] = partial(a_step_waits_once, name), True
+    # DQN also uploads the noise of its exploration. What a store on the device uploads depends on its priorities.
+    for name, uploads in {"dqn": 2, "sac": 1, "ppo": 1, "dqn_device": None}.items():
+        checks[f"one_wait-{name}-float64"] = partial(a_step_waits_once, name, uploads), True
+    checks["one_wait-simulator-float64"] = a_simulator_with_a_buffer_on_the_host_waits_once_a_step, True
     for name in SIMULATOR_RUNS:
         checks[f"round_wait-{name}-float64"] = partial(a_simulator_waits_once_a_round, name, False), True
     checks["round_wait-ppo_whole-float64"] = partial(a_simulator_waits_once_a_round, "ppo_simulator", True), True

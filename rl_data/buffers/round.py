@@ -87,7 +87,7 @@ class Round:
         return self._samples(chosen) if self.length is None else self._sequences(chosen)
 
     def let_go(self) -> None:
-        """Give the batches that someone still holds their `next_obs`, because the store is about to change."""
+        """Give the batches that someone still holds their `next_obs`, so that they no longer need the round."""
         for later in list(self._unmade):
             later()
         self._unmade.clear()
@@ -111,8 +111,7 @@ class Round:
         rows["extras"] = with_targets(rows["extras"], targets)
         rows["obs"] = self._observed(self.observations.obs_at, places)
         rows["next_obs"] = Later(partial(self._observed, self.observations.next_obs_at, places))
-        if isinstance(self.observations, InStore):
-            self._unmade.add(rows["next_obs"])
+        self._unmade.add(rows["next_obs"])
         return Samples(**rows, returns=returns, discount=torch.zeros_like(returns), advantage=advantage)
 
     def _observed(self, addresses: Tensor, places: Tensor) -> Nest:

@@ -39,7 +39,7 @@ class DeviceIndex(Index):
     Attributes:
         device_cursor: a copy of `cursor`.
         device_marks: the marks. `marks` is a copy of them, which waits if steps were added since its last use.
-        device_free: likewise, `free`.
+        device_free: the unused links, laid out as `free`, which is not kept up to date.
     """
 
     def __init__(self, lanes: int, keep: int, frames: int, device: torch.device) -> None:

@@ -47,7 +47,9 @@ class States:
             self.pools = [torch.cat([pool, pool.new_zeros(more, *pool.shape[1:])]) for pool in self.pools]
             self.free += range(size + more - 1, size - 1, -1)
         places = np.zeros(len(slots), np.int32)
-        places[keep] = [self.free.pop() for _ in range(needed)]
+        left = len(self.free) - needed
+        places[keep] = self.free[left:][::-1]
+        del self.free[left:]
         self.places[slots] = places
         self.device_places[to_device(slots, self.device)] = to_device(places, self.device)
         for pool, leaf in zip(self.pools, leaves, strict=True):

@@ -16,11 +16,11 @@ from rl_data.storage.device_index import DeviceIndex
 from rl_data.storage.faults import Faults
 from rl_data.storage.index import MARK_BYTES, MAX_SLOTS, Index, Window
 from rl_data.storage.kernels import NEXT_OBS, OBS, STEP
-from rl_data.storage.layout import Field, Schema, as_bytes
+from rl_data.storage.layout import Field, Schema, as_bytes, on_accelerator
 from rl_data.storage.payload import ADVICE, Payload, Place
 from rl_data.storage.payload.memmap import MappedPayload
 from rl_data.storage.room import require_memory
-from rl_data.transfer import Deferred
+from rl_data.transfer import Deferred, download
 
 Step = tuple[Nest, Nest, Nest, Nest, Nest, Nest]  # obs, action, reward, next_obs, terminated, truncated
 Gathered = tuple[dict[str, Nest], Nest, Nest]  # columns, obs, next_obs
@@ -205,6 +205,9 @@ class Store:
         if rows != self.lanes:
             plan = Block(self._staged_fields(), (rows,), self.schema.frames, 3 * rows).plan
             values[2] = np.zeros(rows, bool)
+        if away := {number: value for number, value in enumerate(values) if on_accelerator(value)}:
+            for number, array in download(away).items():  # One wait, and none if the write is tried again.
+                values[number] = array
         arrays = [field.conform(value, rows) for field, value in zip(self._fields, values, strict=True)]
         return b"".join(map(np.ascontiguousarray, arrays)), plan
 
