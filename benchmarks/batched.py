@@ -47,11 +47,12 @@ def races(rounds: int) -> Iterator[Race]:
         yield race
 
 
-def report_learning(seeds: int = 5) -> None:
+def report_learning(seeds: int = 3) -> None:
     print_header("Greedy return on Hover after 1.5M steps", "Entrant", "Mean", *(f"Seed {n}" for n in range(seeds)))
     ours = "experiment=ppo_batched", "trainer.accelerator=cpu", "env.kwargs.device=cpu"
     entrants = {
         "`experiment=ppo_batched`": lambda seed: train(*ours, f"seed={seed}"),
+        "with rsl_rl's `agent.clip_value=true`": lambda seed: train(*ours, "agent.clip_value=true", f"seed={seed}"),
         "rsl_rl": lambda seed: run("rsl_rl", *LEARNING, f"--seed={seed}"),
     }
     for name, entrant in entrants.items():

@@ -1,7 +1,7 @@
 """One run of PPO on the simulator `Hover`, by rl_data, rsl_rl or Stable-Baselines3. Prints a JSON line.
 
-All have the settings of `experiment=ppo_batched`: ELU networks on their own observation groups, 24 steps a round,
-5 passes of 4 batches. The peers are spared the last observations of episodes, and they log nothing.
+All have the settings of `experiment=ppo_batched`, and clip values as rsl_rl does: ELU networks on their own observation
+groups, 24 steps a round, 5 passes of 4 batches. The peers are spared episodes' last observations, and log nothing.
 """
 
 import argparse

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_check
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from rl_data import nest
 from rl_data.nest import Nest
@@ -21,7 +22,7 @@ class Later:
         self._made: Nest = None
 
     # A compiled loss must not trace into the store. `torch.compiler.disable` would load the compiler at import.
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __call__(self) -> Nest:
         if self._make is not None:
             self._made = self._make()

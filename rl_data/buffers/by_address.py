@@ -129,5 +129,5 @@ class _Reader:
         self.agent = agent
 
     def value(self, addresses: Tensor, state: None) -> Tensor:
-        parts = addresses.split(rows_per_call(self.row_bytes, addresses.device))
+        parts = torch.split(addresses, rows_per_call(self.row_bytes, addresses.device))
         return torch.cat([checked_values(self.agent, self.observations.read(part), state) for part in parts])

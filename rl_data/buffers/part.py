@@ -80,7 +80,7 @@ class Part:
             leaves = self.states.check(extras.pop("state", None), index.lanes)
         self.store.write(step, extras, targets)
         active = slice(None) if targets is None else targets >= 0
-        written = index.cursor[kernels.WRITTEN][active]
+        written: np.ndarray = index.cursor[kernels.WRITTEN][active]
         begins = self.renew(written) | all_states
         if self.states is not None:
             self.states.put(index.host_slots(written), begins, [leaf[active] for leaf in leaves])

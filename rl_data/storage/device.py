@@ -80,7 +80,7 @@ def write(
     lanes = slice(None) if len(known.rows) >= index.lanes else _frame_rows(index, at.lanes)
     differs = torch.zeros_like(terminated)
     for field, obs, next_obs in observed:
-        last = newest.read(lanes, field.part).unflatten(0, (-1, index.frames))
+        last = torch.unflatten(newest.read(lanes, field.part), 0, (-1, index.frames))
         differs |= _differ(obs, torch.cat([last, next_obs[:-1]]) if several else last)
     flags = terminated.int() * TERMINATED + truncated.int() * TRUNCATED
     fresh, links = index.add(known, at, reward, flags, differs)

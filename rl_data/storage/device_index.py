@@ -42,6 +42,12 @@ class DeviceIndex(Index):
         device_free: the unused links, laid out as `free`, which is not kept up to date.
     """
 
+    device_free: Tensor
+    _unseen: int  # The most steps of a lane that the host's copy of the marks lacks.
+    _balance: int  # The unused links, if every step had taken one and none had come back.
+    _spared: int  # How many more there were at the last count.
+    _uncounted: int  # The adds since.
+
     def __init__(self, lanes: int, keep: int, frames: int, device: torch.device) -> None:
         self.device = device
         super().__init__(lanes, keep, frames)
@@ -61,7 +67,7 @@ class DeviceIndex(Index):
     @marks.setter
     def marks(self, marks: np.ndarray) -> None:
         self._marks = marks
-        self._unseen = 0  # The most steps of a lane that the host's copy lacks.
+        self._unseen = 0
 
     @property
     def links(self) -> int:
@@ -142,9 +148,9 @@ class DeviceIndex(Index):
     def _set_free(self, unused: np.ndarray, links: int) -> None:
         super()._set_free(unused, links)
         self.device_free = to_device(self.free, self.device)
-        self._balance = len(unused)  # The unused links, if every step since had taken one and none had come back.
-        self._spared = 0  # How many more there were at the last count.
-        self._uncounted = 0  # The adds since.
+        self._balance = len(unused)
+        self._spared = 0
+        self._uncounted = 0
 
     def _exchange_links(self, old: Tensor, wanted: Tensor) -> Tensor:
         """Take back the links `old - 1` `[N]`, where there are any, and give an unused one where `wanted` is set."""

@@ -209,7 +209,7 @@ class Store:
             for number, array in download(away).items():  # One wait, and none if the write is tried again.
                 values[number] = array
         arrays = [field.conform(value, rows) for field, value in zip(self._fields, values, strict=True)]
-        return b"".join(map(np.ascontiguousarray, arrays)), plan
+        return b"".join([np.ascontiguousarray(array).data for array in arrays]), plan
 
     def _allocate_ring(self, what: str, slots: int) -> Payload:
         self.place.require_room(what, slots, self.schema.width + MARK_BYTES)

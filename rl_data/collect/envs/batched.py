@@ -84,7 +84,7 @@ class Batched(VectorEnv[Any, Any, Any]):
         """Start all episodes anew."""
         obs, info = intake.unpack_reset(self.simulator.reset(seed=seed))
         self._in_jax = any(map(_is_jax, nest.leaves(obs)))
-        return _from_jax((obs, info)) if self._in_jax else (obs, info)  # type: ignore[no-any-return]
+        return _from_jax((obs, info)) if self._in_jax else (obs, info)
 
     def step(self, actions: Rows) -> Step:
         """Take `actions`, `[num_envs, ...]`."""
@@ -145,7 +145,7 @@ def is_batched(env: object) -> bool:
     shapes = list(_shapes(attribute(env, "observation_space")))
     if attribute(env, "single_action_space") is None:
         shapes += _shapes(attribute(env, "action_space"))
-    return all(shape[:1] == (num_envs,) for shape in shapes) and (num_envs > 1 or max(map(len, shapes)) > 1)
+    return all(shape[:1] == (num_envs,) for shape in shapes) and (int(num_envs) > 1 or max(map(len, shapes)) > 1)
 
 
 def _shapes(space: object) -> Iterator[tuple[int, ...]]:
@@ -166,7 +166,7 @@ def _one_row(space: Space, num_envs: int) -> Space:
         if isinstance(space, spaces.Box):
             return spaces.Box(space.low[0], space.high[0], space.shape[1:], space.low.dtype.type)
         if isinstance(space, spaces.MultiDiscrete):
-            return space[0]  # type: ignore[index]
+            return space[0]
         if isinstance(space, spaces.MultiBinary) and len(space.shape) > 1:
             return spaces.MultiBinary(space.shape[1:])
     raise SettingError(
