@@ -39,12 +39,20 @@ def settle(deferred: Iterable[Deferred]) -> None:
 
 def download(values: Nest) -> Nest:
     """`values` as arrays of their own, in one copy from the device. Half precision becomes float32."""
-    leaves = [_widened(leaf) for leaf in nest.leaves(values)]
-    away = [number for number, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and not leaf.is_cpu]
-    for number, tensor in zip(away, _together([leaves[number] for number in away], Tensor.cpu), strict=True):
-        leaves[number] = tensor
-    arrays = iter([nest.to_numpy(leaf).copy() for leaf in leaves])
-    return nest.apply(lambda _: next(arrays), values)
+    away: list[Tensor] = []
+
+    def copy_or_note(leaf: Nest) -> Nest:
+        leaf = _widened(leaf)
+        if isinstance(leaf, Tensor) and not leaf.is_cpu:
+            away.append(leaf)
+            return leaf
+        return nest.to_numpy(leaf).copy()
+
+    copied = nest.apply(copy_or_note, values)
+    if not away:
+        return copied
+    arrived = iter(_together(away, Tensor.cpu))
+    return nest.apply(lambda leaf: nest.to_numpy(next(arrived)).copy() if isinstance(leaf, Tensor) else leaf, copied)
 
 
 def upload(values: Nest, device: torch.device) -> Nest:
