@@ -419,6 +419,40 @@ class Wild:
         return self.index, None
 
 
+class Drawing:
+    def __init__(self, draw):
+        self.draw = draw
+
+
+def drawn_by(function, size=3):
+    return feed(NStepBuffer(9, Drawing(function)), [0] * 9).draw(Draw(size)).index.tolist()
+
+
+@pytest.mark.parametrize("kind", [np.float32, torch.tensor, list])
+def test_fractions_may_be_any_array(kind):
+    assert drawn_by(lambda held, n, rng: (held.at(kind([0.0, 0.5, 0.9])), None)) == [0, 4, 8]
+
+
+def test_the_newest_of_the_newest_are_no_more():
+    assert drawn_by(lambda held, n, rng: (held.newest(2).newest(9).at([0.0, 0.4, 0.9]), None)) == [7, 7, 8]
+
+
+@pytest.mark.parametrize(
+    "function, message",
+    [
+        (lambda held, n, rng: (held.at(np.arange(n)), None), r"fractions in \[0, 1\)"),
+        (lambda held, n, rng: (held.at(-rng.random(n)), None), r"fractions in \[0, 1\)"),
+        (lambda held, n, rng: (held.at(np.full(n, np.nan)), None), r"fractions in \[0, 1\)"),
+        (lambda held, n, rng: held.at(rng.random(n)), "must give a pair"),
+        (lambda held, n, rng: (np.arange(n), [1, np.nan, 1]), "gave the weight nan"),
+        (lambda held, n, rng: (np.arange(n), [1, -2, 1]), "gave the weight -2"),
+    ],
+)
+def test_a_samplers_slips_are_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        drawn_by(function)
+
+
 def two_steps():
     return feed(NStepBuffer(2), [0] * 3)
 

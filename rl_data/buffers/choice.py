@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.samplers import Held, Recent, Sampler
+from rl_data.buffers.samplers import Held, Recent, Sampler, uniformly
 from rl_data.nest import Rows
 
 
@@ -125,11 +125,11 @@ class Chooser(NamedTuple):
         if _follows_priorities(self.sampler) or type(self.sampler) is Recent:  # Ours need no check.
             return self.sampler.draw(held, size, rng)
         if self.sampler is not None:
-            return _checked(type(self.sampler).__name__, *self.sampler.draw(held, size, rng), held, part, size)
+            return _checked(type(self.sampler).__name__, self.sampler.draw(held, size, rng), held, part, size)
         if self.tree is not None:
             return held.by_priority(rng.random(size))[0], None
         if self.replace:
-            return held.at(rng.random(size)), None
+            return uniformly(held, size, rng), None
         return held.at((rng.choice(len(held), size, replace=False) + 0.5) / len(held)), None
 
     def _by_priority(self, part: Part, size: int, rng: np.random.Generator) -> tuple[Rows, Tensor]:
@@ -184,8 +184,11 @@ def _chained(choices: list[Choice], demos: Part | None) -> Choice:
     return Choice(joined, nest.to_device(moved.argsort(), index.device)[within], index, weight)
 
 
-def _checked(name: str, index: Rows, weight: Rows, held: Held, part: Part, size: int) -> tuple[Tensor, Tensor | None]:
+def _checked(name: str, drawn: object, held: Held, part: Part, size: int) -> tuple[Tensor, Tensor | None]:
     """What a sampler gave, as tensors beside the steps. On a device, looking at the values would wait."""
+    if not (isinstance(drawn, (tuple, list)) and len(drawn) == 2):
+        raise ValueError(f"{name}.draw must give a pair: the indices, and their weights or None")
+    index, weight = drawn
     device = part.store.device
     chosen = torch.as_tensor(index)
     weights = None if weight is None else torch.as_tensor(weight).float()
@@ -194,4 +197,6 @@ def _checked(name: str, index: Rows, weight: Rows, held: Held, part: Part, size:
     chosen = nest.to_device(chosen.long().contiguous(), device)
     if chosen.is_cpu and not (known := held.has(chosen)).all():
         raise ValueError(f"{name}.draw gave the index {chosen[~known][0]}, which is not among those held: see held.has")
+    if weights is not None and weights.is_cpu and not (sound := weights.isfinite() & (weights >= 0)).all():
+        raise ValueError(f"{name}.draw gave the weight {weights[~sound][0]}; each must be finite, and 0 or more")
     return chosen, None if weights is None else nest.to_device(weights, device).clone()

@@ -40,6 +40,14 @@ class Held:
 
     def at(self, fractions: np.ndarray) -> Rows:
         """int64 `[B]`: the step at each of `fractions`, `[B]` in [0, 1), of all. Uniform fractions draw uniformly."""
+        given = np.asarray(fractions, np.float64)
+        # The kernel trusts its input: it would read outside the cursor, or serve the newest step for every rank.
+        if given.ndim != 1 or not ((given >= 0) & (given < 1)).all():
+            raise ValueError(f"held.at takes fractions in [0, 1) of shape [B], such as rng.random(n); got {fractions}")
+        return self._at(given)
+
+    def _at(self, fractions: np.ndarray) -> Rows:
+        """`at`, for float64 `fractions` that are known to lie in [0, 1)."""
         index = self._index
         if self._newest is None and self._items == _SINGLE_STEPS:
             return self._signed(index.draw(fractions))
@@ -55,7 +63,8 @@ class Held:
         """Only those among the newest `steps`, which are shared evenly between the environments."""
         items = self._items
         fewest = items.burn_in + items.length + items.stride if self._on_grid else 1  # So that one of them is a start.
-        return replace(self, _newest=max(-(-steps // self._index.lanes), fewest))
+        newest = max(-(-steps // self._index.lanes), fewest)
+        return replace(self, _newest=min(newest, self._newest or newest))
 
     def has(self, index: Rows) -> Rows:
         """bool `[B]`: whether each of `index`, `[B]`, is among them."""
@@ -108,6 +117,11 @@ class Held:
 _SINGLE_STEPS = Items()
 
 
+def uniformly(held: Held, n: int, rng: np.random.Generator) -> Rows:
+    """int64 `[n]`: steps of `held`, without the time that `at` takes for its check."""
+    return held._at(rng.random(n))
+
+
 @runtime_checkable
 class Sampler(Protocol):
     """Chooses the steps of a batch. Any object with `draw` is one. It may also have these methods:
@@ -155,7 +169,7 @@ class Recent:
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, None]:
         """See `Sampler.draw`."""
-        return (held if held.demonstrations else held.newest(self.window)).at(rng.random(n)), None
+        return uniformly(held if held.demonstrations else held.newest(self.window), n, rng), None
 
 
 def checked_sampler(sampler: object) -> Sampler | None:
