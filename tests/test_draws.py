@@ -411,6 +411,26 @@ def test_a_bad_write_changes_nothing(values, mask, message):
     assert not batch.extras["latent"].any() and not batch.state.any()
 
 
+@pytest.mark.parametrize("name", ["reward", "reward_vector", "obs"])
+def test_what_the_environment_gave_cannot_be_written(name):
+    buffer = feed(NStepBuffer(4), [[1.0, 2.0]])
+    with pytest.raises(ValueError, match="stay as they came"):
+        buffer.write([0], {name: [[9.0, 9.0]]})
+    assert buffer.read([0]).returns.tolist() == [[1, 2]]
+
+
+def test_a_mask_is_not_taken_for_an_index():
+    with pytest.raises(ValueError, match="step_index must be whole numbers"):
+        feed(NStepBuffer(4), [0, 0], latent=[0.0, 0.0]).write([True, False], {"latent": [1.0, 1.0]})
+
+
+@every_storage
+def test_a_state_counts_as_written_only_where_one_is_kept(storage):
+    buffer = feed(SequenceBuffer(20, 4, **storage), [0] * 8, state=[1.0] * 8)
+    assert buffer.write(np.arange(8), {"state": np.arange(8.0)}) == 2
+    assert buffer.read([0, 4]).state.tolist() == [0, 4]
+
+
 class Wild:
     def __init__(self, index):
         self.index = index

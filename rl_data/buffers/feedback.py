@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_data import nest
+from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.choice import Chooser
 from rl_data.buffers.part import Part
 from rl_data.buffers.prioritized import ETA, Prioritized
@@ -19,6 +20,8 @@ from rl_data.settings import suggestion
 from rl_data.storage.index import Index
 from rl_data.storage.kernels import COUNT
 from rl_data.storage.store import Store
+
+_FIXED = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
 
 
 def set_priorities(
@@ -67,6 +70,8 @@ def write_back(
     stored = {name: _writable(part) for name, part in parts.items()}
     known = sorted(set().union(*stored.values()))
     for name in values.keys() - set(known):
+        if name in _FIXED:
+            raise ValueError(f"{name!r} cannot be written: observations, actions, rewards and flags stay as they came")
         raise ValueError(
             f"{name!r} cannot be written, since the steps were not added with it.{suggestion(str(name), known)} They "
             f"have: {', '.join(known) or 'no extras'}. Return a first value from act"
@@ -75,7 +80,8 @@ def write_back(
         return {}
     index = _tensor(step_index)
     wanted = torch.ones_like(index, dtype=torch.bool) if mask is None else _tensor(mask)
-    if index.is_floating_point() or wanted.dtype != torch.bool or wanted.shape != index.shape:
+    whole = not (index.is_floating_point() or index.dtype == torch.bool)
+    if not whole or wanted.dtype != torch.bool or wanted.shape != index.shape:
         raise ValueError(f"step_index must be whole numbers, and mask bool of the same shape, {list(index.shape)}")
     rows = {name: nest.apply(partial(_flat, name, index.shape), value) for name, value in values.items()}
     writes = []
@@ -87,6 +93,8 @@ def write_back(
             state = own.pop("state") if part.states is not None and "state" in own else None
             for field, leaf in store.schema.columns.paired(own):  # So that no part is written if another refuses.
                 field.as_tensor(leaf, len(slots), store.faults)
+            if part.states is not None and not own:  # A step that keeps no state takes none, and is not counted.
+                slots = torch.where(part.states.device_places[slots] > 0, slots, -1)
             writes.append((name, part, slots, state, own))
     for _, part, slots, state, extras in writes:
         if part.states is not None and state is not None:
@@ -144,7 +152,7 @@ def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, form: Form) -
 
 
 def _writable(part: Part) -> set[str]:
-    return (set(part.store.schema.columns.template) - {"action"}) | ({"state"} if part.states else set())
+    return (set(part.store.schema.columns.template) - {"action", VECTOR_REWARD}) | ({"state"} if part.states else set())
 
 
 def _flat(name: str, shape: torch.Size, leaf: Nest) -> Tensor:
