@@ -145,6 +145,17 @@ def test_the_last_observation_is_a_row_of_its_own():
     assert batch.mask.flatten().tolist() == [True, True, False, True, False]
 
 
+@every_storage
+def test_a_state_that_was_not_kept_is_mentioned(storage, recwarn):
+    buffer = feed(SequenceBuffer(20, 4, 1, seed=0, **storage), [0] * 12, state=np.arange(1.0, 13))
+    assert buffer.read([0, 4, 8]).state.tolist() == [1, 4, 8] and not recwarn
+    with pytest.warns(UserWarning, match="kept no recurrent state"):
+        assert buffer.read([4, 6]).state.tolist() == [4, 0]
+    if buffer.device is None:
+        with pytest.warns(UserWarning, match="kept no recurrent state"):
+            buffer.draw(Draw(50, length=2))
+
+
 def test_a_draw_with_a_length_makes_a_sequence_buffer_keep_every_state():
     buffer = SequenceBuffer(40, 8)
     buffer.set_draws({"model": (draw := Draw(200, length=2))})
@@ -483,7 +494,9 @@ def two_steps():
         (lambda: Draw(0), "size must be a whole number"),
         (lambda: Draw(1, share=2), "share must be"),
         (lambda: Draw(1, "nstep"), "estimator must be callable"),
+        (lambda: Draw(1, NStep), "estimator must be an object"),
         (lambda: Draw(1, sampler=Recent), "sampler must be"),
+        (lambda: two_steps().draw(Draw(2, share=0.5)), "share needs demonstrations"),
         (lambda: Draw(1, cross_episodes=True), "needs a length"),
         (lambda: Draw(1, length=2, last_obs=True), "needs cross_episodes"),
         (lambda: two_steps().draw(Draw(1, GAE(1, 1), length=2)), "GAE works only with"),

@@ -53,6 +53,8 @@ class Draw:
             repeat=None if self.repeat is None else count("repeat", self.repeat, maximum=MAX_BATCH_SIZE),
             every=count("every", self.every),
         )
+        if isinstance(self.estimator, type):
+            raise SettingError(f"estimator must be an object, not its class: write {self.estimator.__name__}(...)")
         if self.estimator is not None and not isinstance(self.estimator, Estimator):
             raise SettingError(f"estimator must be callable, with `horizon` and `needs`; got {self.estimator!r}")
         if self.cross_episodes and self.length is None:

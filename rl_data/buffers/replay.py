@@ -1,6 +1,7 @@
 """What the two replay buffers share: their parts, the draws from them, and what comes back."""
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -187,8 +188,12 @@ class Replay(Buffer):
         """The batch that `draw` describes. `agent` is for an estimator that needs its values."""
         if reason := self.draw_refusal(draw):
             raise SettingError(reason)
+        if draw.share and self.demos is None:
+            raise SettingError("share needs demonstrations: first call buffer.add_demonstrations")
         choice = self._choose(self._chooser(draw), draw.size, draw.repeat or 1)
         batch = self._batch(self._reader(), choice, draw, agent)
+        if draw.length is not None and batch.index.is_cpu:  # Elsewhere the look would wait.
+            self._mention_missing_states(batch)
         return batch if draw.repeat is None else stacked(batch, draw.repeat)
 
     def read(
@@ -211,7 +216,9 @@ class Replay(Buffer):
         if reason := self.draw_refusal(draw):
             raise SettingError(reason)
         reader = self._reader()._replace(hindsight=None)
-        return self._batch(reader, Choice.of(chosen, self.live, self.demos), draw, agent)
+        batch = self._batch(reader, Choice.of(chosen, self.live, self.demos), draw, agent)
+        self._mention_missing_states(batch)
+        return batch
 
     def write(self, step_index: Nest, values: Mapping[str, Nest], mask: Nest = None) -> int | Tensor:
         """Replace what is stored with some steps. Gives the number of steps written: on a device, as a tensor `[]`.
@@ -433,6 +440,20 @@ class Replay(Buffer):
         if form is None:
             return reader.transitions(choice, draw.estimator, agent)
         return reader.sequences(choice, form, draw.estimator, agent)
+
+    def _mention_missing_states(self, batch: Transitions | Sequences) -> None:
+        """Warn of sequences whose first step kept no state, since zeros pass for a real one."""
+        live = self.live
+        if not self.sequential or live is None or live.states is None:
+            return
+        steps = nest.to_numpy(batch.step_index)
+        first = steps[(steps >= 0).argmax(0), np.arange(steps.shape[1])]
+        if not live.states.places[live.store.index.host_slots(first[first >= 0])].all():
+            warnings.warn(
+                "Some sequences begin at a step that kept no recurrent state, so theirs is zeros. A SequenceBuffer "
+                "keeps every state only for the steps added after set_draws was given a Draw with a length.",
+                stacklevel=3,
+            )
 
     # Saving
 
