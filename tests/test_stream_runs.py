@@ -119,6 +119,12 @@ def test_a_schedule_that_was_assigned_is_saved_unless_it_is_a_function():
         assert loaded.gamma == pytest.approx(0.9 if schedule is falling else 0.7)
 
 
+@pytest.mark.parametrize("name, value", [("n", 9), ("gamma", 0.5), ("lam", 0.5), ("transforms", [])])
+def test_a_setting_belongs_to_one_stream(name, value):
+    with pytest.raises(SettingError, match=rf"set estimator\['reward'\]\.{name}"):
+        setattr(Streams(NStep(3, 0.9)), name, value)
+
+
 def test_bad_values_are_refused_however_they_come():
     estimator = NStep(3, 0.9)
     for name, value in (("gamma", 1.5), ("n", 0), ("n", 2.5), ("gamma", Anneal(0.9, 1.5, 10))):
@@ -242,6 +248,12 @@ def test_a_reference_agent_refuses_a_vector_reward():
     data = RLDataModule(VECTOR_ENVS["ours"], NStepBuffer(), NStep(2, 0.5), total_steps=4, batch_size=2)
     with pytest.raises(SettingError, match="reward is a vector"):
         fit(DQN(data.observation_space, data.action_space), data)
+
+
+def test_an_entry_of_info_named_as_a_method_is_explained():
+    data = RLDataModule(Toll, NStepBuffer(), Streams(NStep(1, 1), cost=Stream(NStep(1, 1), "cost")), total_steps=4)
+    with pytest.raises(SettingError, match=r"has no cost\(\).*source=Info\('cost'\)"):
+        data.check(Probe())
 
 
 def test_a_missing_bonus_is_refused_before_the_first_step():

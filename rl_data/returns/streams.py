@@ -22,6 +22,7 @@ from rl_data.returns.scan import window_ends
 from rl_data.settings import SettingError, count, suggestion, within
 
 STREAMS = "_streams"  # The target that holds each stream's, until they become `batch.streams`.
+_OF_ONE_STREAM = ("gamma", "lam", "n", "horizon", "critic", "one_step", "transforms")
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Stream(Composite):
             raise SettingError(f"estimator must be one estimator, such as GAE(...); got {self.estimator!r}")
         if not isinstance(self.source, str) and not callable(self.source):
             vars(self)["source"] = count("source, as an entry of a vector reward,", self.source, 0)
+        if self.episodic not in (True, False):
+            raise SettingError(f"episodic must be True or False; got {self.episodic!r}")
         if isinstance(self.estimator, ReturnToGo) and not self.episodic:
             raise SettingError("episodic=False does not apply to ReturnToGo, which sums to the episode's end")
 
@@ -181,7 +184,14 @@ class Streams(Composite):
         if len(set(running)) < len(running):
             raise SettingError("two streams share a transform that keeps statistics: give each its own")
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _OF_ONE_STREAM:  # It would be kept here, where nothing reads it.
+            raise SettingError(f"each stream has its own {name}: set estimator[{MAIN!r}].{name}, or another stream's")
+        super().__setattr__(name, value)
+
     def __getitem__(self, name: str) -> Estimator:
+        if name not in self.streams:
+            raise KeyError(f"there is no stream {name!r}, only {list(self.streams)}")
         return self.streams[name].estimator
 
     @property

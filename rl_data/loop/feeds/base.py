@@ -14,6 +14,7 @@ from rl_data.loop.observations import UnseenObservations
 from rl_data.loop.ranks import Ranks
 from rl_data.protocols import Actor, Experience, Outputs, Progress, State
 from rl_data.returns import Estimator
+from rl_data.returns.streams import streams_of
 from rl_data.settings import count
 from rl_data.transfer import Deferred
 
@@ -105,6 +106,16 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         self.unseen.load_state_dict(nest.unpack(state["unseen_obs"]))
         self.begun = state["begun"]
         self.drawn_under = state.get("drawn_under")
+
+    def _missing_source(self, actor: Actor) -> str | None:
+        """Which stream names a method that the agent lacks, as a sentence. Most often, an entry of `info` was meant."""
+        for stream in (stream for estimator in self.estimators.values() for stream in streams_of(estimator)):
+            if stream.computed and isinstance(source := stream.source, str) and not actor.has(source):
+                return (
+                    f"{type(actor.module).__name__} has no {source}(), which pays the stream {stream.name!r}. For that "
+                    f"entry of info, give source=Info({source!r})"
+                )
+        return None
 
     @abstractmethod
     def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:

@@ -72,7 +72,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         if lags and not all(map(pairing.corrects_lag, parts_of(estimator))) and not pairing.corrects_lag(actor.module):
             name = type(actor.module).__name__
             return f"background collection acts with older weights, and {name} needs estimator=vtrace for that"
-        return pairing.missing_method(actor, needs, estimator, self.buffer)
+        return self._missing_source(actor) or pairing.missing_method(actor, needs, estimator, self.buffer)
 
     def settings(self) -> dict[str, object]:
         """What must match for a saved run to go on."""

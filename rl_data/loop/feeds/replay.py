@@ -143,6 +143,8 @@ class ReplayFeed(BufferFeed[Replay]):
         for name, draw in self.draws.items():
             if draw.share and self.buffer.demos is None:
                 return f"draws{f'.{name}' * self.named}.share needs demonstrations: set demos.dataset"
+        if missing := self._missing_source(actor):
+            return missing
         # Replay keeps a recurrent state only where a sequence begins, so a step's value takes an unroll.
         unrolls = actor.initial_state(1) is not None
         for estimator in self.estimators.values():
