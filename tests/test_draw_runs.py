@@ -195,9 +195,23 @@ def test_the_config_gives_each_draw_the_defaults_that_it_leaves_open():
     assert (data.draws.length, data.buffer.sampler.window) == (5, 9)
 
 
+RISING = "{_target_:rl_data.Anneal,start:0.5,end:1,updates:2}"
+
+
+def test_gamma_follows_a_schedule_from_the_config():
+    schedule = "total_steps=8", "num_envs=1", "collect_steps=8", "warmup_steps=0", "updates=3", "estimator.n=1"
+    agent = Probe()
+    fit(agent, built(f"estimator.gamma={RISING}", *schedule).datamodule())
+    assert [batch.discount.max().item() for batch in agent.batches] == [0.5, 0.75, 1]
+
+
 @pytest.mark.parametrize(
     "overrides, message",
     [
+        (f"gamma={RISING}", r"give its schedule as estimator\.gamma"),
+        (f"estimator.gamma={RISING} gamma=0.9", "gamma has no effect"),
+        ("estimator.gamma=0.9", "it is set in one place"),
+        ("draws.a.size=3", r"write \+draws\.a\.size="),
         ("+draws.a.lenght=3", r"draws\.a\.lenght is not a setting\. Did you mean length"),
         ("+draws.a.size=0", r"draws\.a\.size must be"),
         ("+draws.a.repeat=many", r"draws\.a\.repeat must be a whole number"),

@@ -14,7 +14,7 @@ from hydra.utils import get_object, instantiate
 
 from rl_data.buffers.base import MAX_FRAME_STACK
 from rl_data.buffers.draw import Draw
-from rl_data.cli.config import Config, Section, coerce, parameters_of, unknown_key
+from rl_data.cli.config import Config, Section, coerce, is_schedule, parameters_of, unknown_key
 from rl_data.collect import seeds
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.wrappers import ActionMask
@@ -108,6 +108,9 @@ class Builder:
         buffer = self.make("buffer", config.buffer, sampler=sampler, frame_stack=config.frame_stack)
         draws = self.draws()
         estimator = None if draws else self.estimator("estimator", config.estimator)
+        scheduled = not draws and is_schedule(config.estimator.get("gamma"))
+        if scheduled and "gamma" in self.typed_keys and not members("transforms", config.transforms):
+            raise SettingError("gamma has no effect beside the schedule in estimator.gamma: change that")
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
             raise SettingError("a sampler needs a replay buffer: buffer=nstep or buffer=sequence")
         plain = ("total_steps", "num_envs", "batch_size", "collect_steps", "updates", "passes", "warmup_steps", "seed")

@@ -153,6 +153,8 @@ def typed(plain: Section) -> Config:
     """The config, once its keys, types and ranges have been checked."""
     if "experiment" in plain:  # Without the header, Hydra files it under its group.
         raise SettingError(NO_HEADER)
+    if is_schedule(plain.get("gamma")):
+        raise SettingError("gamma must be a number: give its schedule as estimator.gamma")
     env = dict(plain["env"])
     if env.get("_target_"):  # Keys beside a `_target_` are its arguments.
         own = {key: env.pop(key) for key in list(env) if key not in EnvConfig.__annotations__}
@@ -171,13 +173,19 @@ def typed(plain: Section) -> Config:
     for key, limit in (("devices", MAX_DEVICES), ("num_nodes", MAX_NODES)):
         if type(config.trainer.get(key)) in (int, float):
             count(f"trainer.{key}", config.trainer[key], -1, limit)
-    if config.estimator.get("gamma", config.gamma) != config.gamma:
-        raise SettingError(f"set gamma={config.estimator['gamma']}, not estimator.gamma: it is set in one place")
+    own_gamma = config.estimator.get("gamma", config.gamma)
+    if own_gamma != config.gamma and not is_schedule(own_gamma):
+        raise SettingError(f"set gamma={own_gamma}, not estimator.gamma: it is set in one place")
     if (frames := config.buffer.get("frame_stack", config.frame_stack)) != config.frame_stack:
         raise SettingError(f"set frame_stack={frames}, not buffer.frame_stack: it also stacks the observations")
     if config.resume and config.resume != "auto" and config.weights:
         raise SettingError(EITHER_OR)
     return config
+
+
+def is_schedule(setting: object) -> bool:
+    """Whether a setting is an object to build, in the place of a number."""
+    return isinstance(setting, dict) and "_target_" in setting
 
 
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
@@ -244,6 +252,8 @@ def _explain(error: Exception) -> str:
     if re.match(r"In 'experiment/.*Could not override '\w+@experiment\.", str(error)):
         return NO_HEADER
     if found := re.match(r"Could not override '([^']*)'", str(error)):
+        if found[1].startswith("draws."):
+            return f"the config has no {found[1]}: to add it, write +{found[1]}=<value>"
         return unknown_key(found[1])
     return str(error).partition("\nConfig search path")[0].strip()
 
