@@ -89,6 +89,12 @@ def test_a_stream_is_paid_from_the_infos_without_naming_them_again():
         assert batch.streams["cost"].returns.tolist() == [100 * number + t for number, t in places(batch.obs)]
 
 
+def test_a_column_of_rewards_is_one_reward():
+    episodes = [{**episode, "rewards": episode["rewards"][:, None]} for episode in EPISODES]
+    batch = offline(episodes=episodes).buffer.read(~np.arange(STEPS))
+    assert batch.returns.tolist() == np.concatenate([episode["rewards"] for episode in EPISODES]).tolist()
+
+
 @storages
 def test_vector_rewards(storage):
     episodes = [{**episode, "rewards": episode["rewards"][:, None] * [1, -2]} for episode in EPISODES]

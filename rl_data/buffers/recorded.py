@@ -209,6 +209,8 @@ def _checked(title: str, episode: Episode, info_keys: Sequence[str], optional_ke
     if is_vector("rewards", reward):
         extras[VECTOR_REWARD] = reward.astype(np.float32)
         reward = extras[VECTOR_REWARD].sum(1)
+    elif reward.size == steps:
+        reward = reward.reshape(steps)
     return Checked(observations, action, reward, terminated, truncated, extras)
 
 
