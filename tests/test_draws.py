@@ -14,6 +14,7 @@ from rl_data import GAE, Draw, NStep, NStepBuffer, Prioritized, Recent, Sequence
 from rl_data.returns.transforms import Scale
 
 every_storage = pytest.mark.parametrize("storage", STORAGES, ids=str)
+some_lack_a_state = pytest.mark.filterwarnings("ignore:Some sequences begin at a step that kept no")
 worlds = {
     "seed": seeds,
     "keep": st.integers(5, 12),
@@ -73,6 +74,7 @@ def test_raw_steps(storage, **shape):
             assert np.array_equal(batch.obs[row], step.obs) and np.array_equal(batch.next_obs[row], step.next_obs)
 
 
+@some_lack_a_state
 @every_storage
 @given(**worlds, **sums, length=st.integers(1, 5), kind=st.sampled_from(KINDS), by_priority=st.booleans())
 def test_sequences_within_an_episode(storage, n, gamma, length, by_priority, **shape):
@@ -163,6 +165,7 @@ def test_a_draw_with_a_length_makes_a_sequence_buffer_keep_every_state():
     assert torch.equal(batch.state[0].long(), batch.action[0])
 
 
+@some_lack_a_state
 @every_storage
 @given(**worlds, **sums, kind=st.sampled_from(KINDS), length=st.sampled_from([None, 3]), demos=st.booleans())
 def test_reading_by_index_gives_the_batch_that_was_drawn(storage, kind, n, gamma, length, demos, **shape):
