@@ -45,7 +45,7 @@ from rl_data import (
     nest,
     returns,
 )
-from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC, DQfD
+from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC, TD3, DQfD
 from rl_data.collect.tasks import BitFlip
 
 if __name__ == "__main__":
@@ -315,11 +315,22 @@ def a_simulator_waits_once_a_round(name, whole_rounds):
     assert {(rest["wait"], rest["download"]) for rest in rests} == {(1, 1)}, rests
 
 
-def a_simulator_with_a_buffer_on_the_host_waits_once_a_step():
-    env, _, estimator, make_agent = RUNS["sac_simulator"]()
-    data = datamodule(env, NStepBuffer(30, storage="ram"), estimator, eval_every=0)
-    steps, _ = trips(make_agent(data.observation_space, data.action_space, hidden=[8]), data)
-    assert {(step["wait"], step["download"], step["upload"]) for step in steps} == {(1, 1, 0)}, steps
+OTHER_WAITS = {  # On a simulator: buffer, estimator, agent; the waits of a step, and of the rest of a round.
+    "a2c": lambda: (RolloutBuffer(), GAE(0.9, 0.9), A2C, 0, 1),
+    "td3": lambda: (NStepBuffer(30), NStep(3, 0.9), TD3, 0, 1),
+    "memory": lambda: (RolloutBuffer(3), GAE(0.9, 0.9), partial(PPO, memory=4), 0, 2),
+    "target_kl": lambda: (RolloutBuffer(), GAE(0.9, 0.9), partial(PPO, target_kl=9.0), 0, 4 + 1),
+    "r2d2": lambda: (SequenceBuffer(40, 3, 1, 1, Prioritized()), NStep(2, 0.9), R2D2, 3, 1),
+    "ram": lambda: (NStepBuffer(30, storage="ram"), NStep(3, 0.9), SAC, 1, 1),
+}
+
+
+def other_runs_wait_as_the_manual_says(name):
+    buffer, estimator, make_agent, a_step, a_round = OTHER_WAITS[name]()
+    env = RUNS["dqn_simulator" if make_agent is R2D2 else "sac_simulator"]()[0]
+    data = datamodule(env, buffer, estimator, eval_every=0)
+    steps, rests = trips(make_agent(data.observation_space, data.action_space, hidden=[8]), data)
+    assert ({step["wait"] for step in steps}, {rest["wait"] for rest in rests}) == ({a_step}, {a_round}), (steps, rests)
 
 
 def mixed_devices_are_refused():
@@ -390,7 +401,8 @@ def all_checks():
     # DQN also uploads the noise of its exploration. What a store on the device uploads depends on its priorities.
     for name, uploads in {"dqn": 2, "sac": 1, "ppo": 1, "dqn_device": None}.items():
         checks[f"one_wait-{name}-float64"] = partial(a_step_waits_once, name, uploads), True
-    checks["one_wait-simulator-float64"] = a_simulator_with_a_buffer_on_the_host_waits_once_a_step, True
+    for name in OTHER_WAITS:
+        checks[f"other_waits-{name}-float64"] = partial(other_runs_wait_as_the_manual_says, name), True
     for name in SIMULATOR_RUNS:
         checks[f"round_wait-{name}-float64"] = partial(a_simulator_waits_once_a_round, name, False), True
     checks["round_wait-ppo_whole-float64"] = partial(a_simulator_waits_once_a_round, "ppo_simulator", True), True

@@ -66,7 +66,8 @@ class OnDevice:
 
     def __init__(self, device: torch.device | None) -> None:
         """Without a `device`, it takes the current accelerator, or else the CPU."""
-        self.device = device or torch.empty(0, device=torch.accelerator.current_accelerator(True)).device
+        # As its tensors name it: `cuda` is not equal to `cuda:0`.
+        self.device = torch.empty(0, device=device or torch.accelerator.current_accelerator(True)).device
 
     def require_room(self, what: str, slots: int, width: int) -> None:
         """Refuse a ring larger than the device's free memory, and warn now of one that could not be saved later."""
