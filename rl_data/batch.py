@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_check
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from rl_data import nest
 from rl_data.nest import Nest
@@ -21,9 +20,11 @@ class Later:
         self._make: Callable[[], Nest] | None = make
         self._made: Nest = None
 
-    # A compiled loss must not trace into the store. `torch.compiler.disable` would load the compiler at import.
-    @_disable_dynamo
     def __call__(self) -> Nest:
+        # A compiled loss must not trace into the store. As a decorator, `disable` would load the compiler at import.
+        return torch.compiler.disable(self._once)() if torch.compiler.is_compiling() else self._once()
+
+    def _once(self) -> Nest:
         if self._make is not None:
             self._made = self._make()
             self._make = None

@@ -417,7 +417,8 @@ class RLDataModule(L.LightningDataModule):
 
     def state_dict(self) -> State:
         """Everything that the run needs to go on, of all ranks, as tensors and plain values. All ranks must call."""
-        own = self._run.state_dict(self.agent.device, self.save_buffer)
+        device = self._attached().strategy.root_device  # After a fit, Lightning has moved the agent to the CPU.
+        own = self._run.state_dict(device, self.save_buffer)
         ranks = self.ranks.gather_states(own, Path(self._attached().default_root_dir))
         return {VERSION_KEY: FORMAT_VERSION, "settings": self._settings(), "ranks": ranks}
 

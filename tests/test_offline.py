@@ -355,3 +355,12 @@ def test_early_stopping_can_watch_the_held_out_loss():
     data = offline(holdout=0.25, updates=100, eval_every=5)
     fit(Validating(), data, callbacks=[L.pytorch.callbacks.EarlyStopping("val/loss", min_delta=100, patience=2)])
     assert data.updates_done == 15
+
+
+@storages
+def test_a_draw_with_priorities_of_its_own_starts_where_the_buffers_sequences_do(storage):
+    draw = Draw(500, sampler=Prioritized())
+    data = offline({"own": draw}, buffer=SequenceBuffer(length=4, **storage))
+    lengths = [len(episode["rewards"]) for episode in EPISODES]
+    starts = {(episode, t) for episode, length in enumerate(lengths) for t in range(0, length, 4)}
+    assert set(places(data.buffer.draw(draw).obs[0])) == starts

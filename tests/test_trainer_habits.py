@@ -128,10 +128,12 @@ def test_returned_scalars_are_averaged_since_the_last_report():
     assert {name: metrics[f"train/{name}"] for name in expected} == expected
 
 
-def test_rows_under_an_unknown_key_get_one_warning():
+@pytest.mark.parametrize("by_draw", [False, True])
+def test_rows_under_an_unknown_key_get_one_warning(by_draw):
     class Misspelt(Probe):
         def training_step(self, batch, batch_idx):
-            return {"loss": super().training_step(batch, batch_idx), "priorities": batch.returns}
+            rows = {"critic": batch.returns} if by_draw else batch.returns
+            return {"loss": super().training_step(batch, batch_idx), "priorities": rows}
 
     with pytest.warns(UserWarning, match="'priorities'.*Did you mean priority") as caught:
         fit(Misspelt(), replay())

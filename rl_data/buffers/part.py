@@ -61,12 +61,19 @@ class Part:
             if name in self.others and self.others[name][0] == items:
                 others[name] = self.others[name]
                 continue
-            index = self.store.index
-            steps = index.host_index(np.arange(index.slots))
-            whole = (index.host_slots(steps) >= 0) & (index.host_slots(steps + (items.length - 1) * index.lanes) >= 0)
+            slots = self._starts(items)
             others[name] = items, _empty_tree(self.store)
-            others[name][1].load_state_dict({"slots": np.flatnonzero(whole), "masses": np.ones(whole.sum())})
+            others[name][1].load_state_dict({"slots": slots, "masses": np.ones(len(slots))})
         return replace(self, others=others)
+
+    def _starts(self, items: Items) -> np.ndarray:
+        """The slots at which `items` can be drawn. Those of a `SequenceBuffer` lie on a grid that its tree knows."""
+        if self.tree is not None and items == self.items:
+            return np.asarray(self.tree.state_dict()["slots"])
+        index = self.store.index
+        steps = index.host_index(np.arange(index.slots))
+        last = steps + (items.length - 1) * index.lanes
+        return np.flatnonzero((index.host_slots(steps) >= 0) & (index.host_slots(last) >= 0))
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None, all_states: bool) -> np.ndarray:
         """As `Store.write`, with one step a lane. Gives their indices.

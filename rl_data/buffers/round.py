@@ -54,7 +54,6 @@ class Round:
         nbytes = self.window.slots.numel() * store.schema.read_width
         stays = length is None and device == store.device and nbytes >= _SMALL_ROUND_BYTES
         self.observations: Observations = InStore(store, self.window) if stays else Copied(store, self.window, device)
-        self._unmade: WeakSet[Later] = WeakSet()
         self._targets: Targets = {}
         self._flat_targets: Targets = {}
 
@@ -62,7 +61,11 @@ class Round:
         return len(self.places)
 
     def __getstate__(self) -> State:
-        return vars(self) | {"_unmade": WeakSet()}  # A copy has served no batches.
+        return {name: value for name, value in vars(self).items() if name != "_unmade"}  # A copy has served nothing.
+
+    @cached_property
+    def _unmade(self) -> WeakSet[Later]:
+        return WeakSet()
 
     @cached_property
     def steps(self) -> Steps:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 
 import numpy as np
@@ -18,6 +18,7 @@ from rl_data.settings import RunError, suggestion
 from rl_data.transfer import Deferred
 
 Report = dict[str, float]
+_FED_BACK = ("priority", "write")
 _OWN_NAMES = {"return", "length", "discounted_return", "success_rate", "policy_lag"}  # Under `train/`.
 
 
@@ -61,13 +62,15 @@ class Metrics:
     def observe(self, outputs: Outputs) -> None:
         """Count the scalars among `outputs` towards their means."""
         for key, value in outputs.items():
-            if key == "priority":
+            if key in _FED_BACK:
                 continue
             number = scalar(value)
             if number is not None:
                 self.averages.add(self._name(key), number)
             elif isinstance(value, (Tensor, np.ndarray)):
-                self._note_unused(key, value)
+                self._note_unused(key, f"with shape {list(value.shape)}")
+            elif isinstance(value, Mapping):
+                self._note_unused(key, "as a dict")
         self.check_loss()
 
     def deferred(self) -> list[Deferred]:
@@ -142,13 +145,13 @@ class Metrics:
             warnings.warn(message, stacklevel=1)
         return f"train/agent_{key}"
 
-    def _note_unused(self, key: str, value: Tensor | np.ndarray) -> None:
+    def _note_unused(self, key: str, form: str) -> None:
         if key in self.warned_keys:
             return
         self.warned_keys.add(key)
         warnings.warn(
-            f"training_step returned {key!r} with shape {list(value.shape)}, which rl_data neither uses nor logs."
-            f"{suggestion(key, ['priority', 'loss'])} It takes each row's error from 'priority', and logs scalars.",
+            f"training_step returned {key!r} {form}, which rl_data neither uses nor logs."
+            f"{suggestion(key, [*_FED_BACK, 'loss'])} It takes each row's error from 'priority', and logs scalars.",
             stacklevel=1,
         )
 
