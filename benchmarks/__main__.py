@@ -10,10 +10,10 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import batched, chart, loop, memory, whole_runs
+from benchmarks import batched, chart, loop, memory, offline, whole_runs
 from benchmarks.race import OURS, ROOT, Race, print_header, print_row
 
-SECTIONS = ("data", "runs", "batched", "batched-learning", "gpu", "memory", "loop", "atari")
+SECTIONS = ("data", "runs", "batched", "batched-learning", "offline", "gpu", "memory", "loop", "atari")
 MORE = ("full-runs", "full-gpu", "run-memory")
 VERSIONS = ("torch", "lightning", "numba", "stable-baselines3", "rsl-rl-lib")
 FOLDER = ROOT / "outputs/benchmarks"
@@ -41,6 +41,8 @@ def main() -> None:
             (FOLDER / "batched.json").write_text(json.dumps([asdict(race) for race in batched.races(args.rounds)]))
         elif section == "batched-learning":
             batched.report_learning()
+        elif section == "offline":
+            offline.report(args.rounds)
         elif section == "loop":
             loop.report(args.rounds)
         elif section == "atari":
