@@ -99,6 +99,14 @@ class SameStep(Script, gym.Env):
         return self.results()
 
 
+class Overwrites(SameStep):
+    """Forgets to copy its last observation."""
+
+    def step(self, action):
+        *results, info = super().step(action)
+        return *results, info | {"final_obs": {"policy": self.state[:]}}
+
+
 class Saving(SameStep):
     def state_dict(self):
         return {"state": self.state}

@@ -30,6 +30,7 @@ from rl_data.settings import SettingError
 SHAPES = {  # The simulator, and how its steps depart from the script.
     "same_step": (sims.SameStep, {}),
     "hidden": (partial(sims.SameStep, final_obs=False), {"hidden": True}),
+    "overwritten": (sims.Overwrites, {"hidden": True}),
     "wrapped": (lambda: gym.wrappers.OrderEnforcing(sims.SameStep()), {}),
     "only_batched_spaces": (sims.OnlyBatchedSpaces, {}),
     "never_resets": (EnvRecipe(sims.NeverResets, autoreset="disabled"), {}),
@@ -47,7 +48,7 @@ SHAPES = {  # The simulator, and how its steps depart from the script.
 }
 shapes = pytest.mark.parametrize("env, departures", SHAPES.values(), ids=SHAPES)
 storages = pytest.mark.parametrize("storage", STORAGES[::2], ids=lambda options: options["storage"])
-pytestmark = pytest.mark.filterwarnings("ignore:env is taken to reset within the step")
+pytestmark = pytest.mark.filterwarnings("ignore:env is taken to reset within the step", "ignore:.* shares its memory")
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +96,7 @@ def test_replayed_rows_equal_the_reference(env, departures, storage):
 
 
 @storages
-@pytest.mark.parametrize("name", ["same_step", "hidden", "isaaclab_finite", "mjlab", "maniskill"])
+@pytest.mark.parametrize("name", ["same_step", "hidden", "overwritten", "isaaclab_finite", "mjlab", "maniskill"])
 def test_advantages_equal_the_reference(name, storage):
     env, departures = SHAPES[name]
     data = RLDataModule(env, RolloutBuffer(**storage), GAE(0.5, 0.5), total_steps=42, collect_steps=7, batch_size=21)
@@ -158,6 +159,41 @@ def test_a_hidden_last_observation_is_the_one_acted_on_and_is_said_once():
         (51, 52),
     }
     assert data.num_envs == 2 and (batch.discount == 0.5).all()
+
+
+class SharesAGroup(ResetsTo50):
+    """Copies one group for `final_obs`. The other is float64, and constant unless it `moves`."""
+
+    observation_space = gym.spaces.Dict(copied=ResetsTo50.observation_space, shared=ResetsTo50.observation_space)
+
+    def __init__(self, moves, convert):
+        self.moves, self.convert = moves, convert
+        self.shared = torch.zeros(2, 1, dtype=torch.float64)
+
+    def groups(self, copied):
+        return {"copied": self.convert(copied), "shared": self.convert(self.shared)}
+
+    def reset(self, *, seed=None, options=None):
+        return self.groups(super().reset()[0]), {}
+
+    def step(self, action):
+        final = self.groups(self.obs + 1)
+        obs, *rest, _ = super().step(action)
+        self.shared.copy_(self.moves * obs)
+        return self.groups(obs), *rest, {"final_obs": final}
+
+
+@pytest.mark.parametrize("convert", [torch.as_tensor, torch.Tensor.numpy], ids=["torch", "numpy"])
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_last_observation_that_the_reset_overwrote_is_the_one_acted_on(moves, convert):
+    recipe = EnvRecipe(partial(SharesAGroup, moves, convert))
+    with closing(Stepper(recipe, 2)) as stepper, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        stepper.reset([0])
+        stepper.step(torch.zeros(2, 1))
+        last = stepper.step(torch.zeros(2, 1)).next_obs
+    assert {key: leaf[0].item() for key, leaf in last.items()} == {"copied": 2, "shared": int(moves)}
+    assert sum("shares its memory" in str(warning.message) for warning in caught) == moves
 
 
 class Spoiled(sims.SameStep):

@@ -30,8 +30,14 @@ def run(agent, data, ckpt_path=None):
 
 
 def rows_and_metrics_are_the_hosts():
-    for hidden, storage in [(False, "device"), (True, "device"), (False, "ram")]:
-        env = partial(sims.SameStep, final_obs=not hidden)
+    hides = partial(sims.SameStep, final_obs=False)
+    for env, storage in [
+        (sims.SameStep, "device"),
+        (hides, "device"),
+        (sims.Overwrites, "device"),
+        (sims.SameStep, "ram"),
+    ]:
+        hidden = env is not sims.SameStep
         data = replay(partial(env, device=sim.DEVICE), NStepBuffer(300, storage=storage), info_keys=["t"])
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

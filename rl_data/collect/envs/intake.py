@@ -116,7 +116,7 @@ def fit_observation(
     rows: tuple[int, ...],
     lane: int | None = None,
     name: str = "the observation",
-    fit_leaf: Callable[[str, object, tuple[int, ...], np.dtype], Tensor] | None = None,
+    fit_leaf: Callable[[str, object, tuple[int, ...], np.dtype], Nest] | None = None,
 ) -> Nest:
     """`value` with the structure, shapes and dtypes of its space. Tensors of a whole vector stay tensors.
 

@@ -1,6 +1,8 @@
 """A step of a simulator that resets within it, in tensors of fixed shapes, so that nothing waits for its device."""
 
+import operator
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +24,11 @@ HIDDEN = (
     "env is taken to reset within the step, but gives no info['final_obs'] at an episode's end, so the observation "
     "acted on stands in for the last one, and a truncated episode bootstraps from it. Isaac Lab gives it with "
     "compute_final_obs=True, and mjlab with auto_reset=False. If env resets otherwise, set env.autoreset."
+)
+OVERWRITTEN = (
+    "info['final_obs'] shares its memory with the observation that step() returned, so the reset has overwritten it. "
+    "The observation acted on stands in for the last one, and a truncated episode bootstraps from it. Copy it "
+    "before the reset."
 )
 
 
@@ -45,7 +52,7 @@ class TensorSteps:
     def outcome(self, acted_on: Nest, result: object) -> tuple[Outcome, Nest]:
         """With what to act on next."""
         screen = self.screen
-        obs, reward, terminated, truncated, given = intake.unpack_step(result)
+        returned, reward, terminated, truncated, given = intake.unpack_step(result)
         info = self._merger.joined(given)
         last_info = self._merger.joined(info.get(FINAL_INFO))
         vector = self._vector(reward)
@@ -53,7 +60,7 @@ class TensorSteps:
         terminated = screen.fit("terminated", terminated, screen.rows, intake.BOOL).clone()
         truncated = screen.fit("truncated", truncated, screen.rows, intake.BOOL).clone()
         ended = ends(terminated, truncated)
-        obs = screen.observation(nest.copy(self._observation(obs, "the observation")))
+        obs = screen.observation(nest.copy(self._observation(returned, "the observation")))
         if type(obs) is dict and "action_mask" in obs:
             allows = obs["action_mask"].reshape(len(ended), -1).any(1)
             screen.refuse(allows == 0, "action_mask of environment {} allows no action")
@@ -69,6 +76,8 @@ class TensorSteps:
             next_obs = screen.observation(next_obs, terminated)
         else:
             last = self._observation(final, "info['final_obs']")
+            shared = nest.apply(operator.eq, self._addresses(final), self._addresses(returned))
+            last = nest.apply(partial(self._last_leaf, ended), last, acted_on, shared)
             next_obs = screen.observation(nest.where(ended, last, obs), terminated)
         asked = {key: self._asked(key, info, last_info, ended) for key in self._info_keys}
         if vector is not None:
@@ -88,6 +97,17 @@ class TensorSteps:
 
     def _observation(self, value: Nest, name: str) -> Nest:
         return intake.fit_observation(self._parts, value, self.screen.rows, None, name, self.screen.fit)
+
+    def _addresses(self, value: Nest) -> Nest:
+        """Of the simulator's own arrays, since a cast to the space's dtype would copy them."""
+        return intake.fit_observation(self._parts, value, (), fit_leaf=lambda _, leaf, *__: _address(leaf))
+
+    def _last_leaf(self, ended: Tensor, last: Tensor, acted_on: Tensor, shared: bool) -> Tensor:
+        """A `shared` leaf shows the next episode. That does no harm, and is not reported, while it is constant."""
+        if not shared:
+            return last
+        self.screen.warn(ended & (last != acted_on).reshape(len(ended), -1).any(1), OVERWRITTEN)
+        return acted_on.to(last.dtype)
 
     def _asked(self, key: str, info: Info, last: Info, ended: Tensor) -> Nest:
         """An ended row's entry is its last step's, never the reset's."""
@@ -147,3 +167,9 @@ class TensorSteps:
             if (number := scalar(value)) is not None:
                 log[str(name)] = number.clone() if isinstance(number, Tensor) else number
         return log
+
+
+def _address(leaf: object) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.data_ptr()
+    return leaf.ctypes.data if isinstance(leaf, np.ndarray) else id(leaf)
