@@ -367,6 +367,24 @@ def test_check_env_passes_each_shape(env, departures):
     assert Script.open == 0 and (report.exact_resume or Script.built == 1)
 
 
+def test_a_simulator_that_resets_within_the_step_is_refused_as_disabled():
+    with pytest.raises(EnvError, match=r"Set env\.autoreset=same_step"):
+        fit(Player(), replay(EnvRecipe(sims.SameStep, autoreset="disabled")))
+
+
+class IgnoresMasks(sims.NeverResets):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+@pytest.mark.parametrize("env", [sims.NeverResets, IgnoresMasks])
+def test_a_reset_that_ignores_its_mask_is_said_once(env):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(Player(), replay(EnvRecipe(env, autoreset="disabled")))
+    assert sum("outside the mask" in str(warning.message) for warning in caught) == (env is IgnoresMasks)
+
+
 def test_check_env_finds_a_wrong_mode_and_an_incomplete_state():
     assert "Set env.autoreset=disabled" in check_env(sims.NeverResets, steps=12).faults[0]
     assert "set env.autoreset=next_step" in str(check_env(sims.NextStep, steps=12))

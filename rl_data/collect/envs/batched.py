@@ -1,5 +1,6 @@
 """One object that steps many environments, as a Gymnasium vector environment."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, Protocol, runtime_checkable
@@ -15,6 +16,7 @@ from torch.utils.dlpack import from_dlpack
 from rl_data import nest
 from rl_data.boundary import ends
 from rl_data.collect.envs import intake, simulators
+from rl_data.collect.envs.info import FINAL_OBS
 from rl_data.collect.envs.simulators import AUTORESET, layers
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
@@ -22,6 +24,10 @@ from rl_data.settings import SettingError
 
 Space = gym.Space[Any]
 Step = tuple[Nest, Rows, Rows, Rows, Any]
+_IGNORES_MASKS = (
+    "reset(options={'reset_mask': ended}) also changed the observations of environments outside the mask. Unless that "
+    "is only noise, their episodes are stored wrongly: reset only those in the mask."
+)
 
 
 @runtime_checkable
@@ -46,9 +52,11 @@ class Batched(VectorEnv[Any, Any, Any]):
 
     Attributes:
         replayable: False if the same seed and actions are known not to give the same steps.
+        keeps_to_masks: whether a reset of some environments is known to leave the others alone. None: not yet seen.
     """
 
     replayable = True
+    keeps_to_masks: bool | None = None
 
     def __init__(self, simulator: Any, autoreset: str | None = None) -> None:
         self.simulator = simulator
@@ -115,7 +123,12 @@ class Batched(VectorEnv[Any, Any, Any]):
         if not ended.any():
             return step
         last, reward, terminated, truncated, info = _arrays_copied(step)  # The reset may overwrite any of them.
+        _check_not_reset(last, info, ended)
         obs, reset_info = intake.unpack_reset(self._reset_where(ended))
+        if self.keeps_to_masks is None and not ended.all():
+            self.keeps_to_masks = intake.same(nest.where(ended, last, obs), last)
+            if not self.keeps_to_masks:
+                warnings.warn(_IGNORES_MASKS, stacklevel=1)
         log = {**(info or {}).get("log", {}), **(reset_info or {}).get("log", {})}
         info = {**(info or {}), "final_obs": last, "log": log}
         return nest.where(ended, obs, last), reward, terminated, truncated, info
@@ -146,6 +159,21 @@ def is_batched(env: object) -> bool:
     if attribute(env, "single_action_space") is None:
         shapes += _shapes(attribute(env, "action_space"))
     return all(shape[:1] == (num_envs,) for shape in shapes) and (int(num_envs) > 1 or max(map(len, shapes)) > 1)
+
+
+def _check_not_reset(last: Nest, info: object, ended: Rows) -> None:
+    """A simulator that shows another last observation than the one it returned has already reset."""
+    entries = info if isinstance(info, Mapping) else {}
+    final = next((entries[key] for key in FINAL_OBS if entries.get(key) is not None), None)
+    if final is None:
+        return
+    lane = int(nest.to_numpy(ended).argmax())
+    shown = final[lane] if intake.is_listed(final) else nest.apply(lambda leaf: leaf[lane], final)
+    if not intake.same(nest.apply(lambda leaf: leaf[lane], last), shown):
+        raise intake.EnvError(
+            "env is taken never to reset by itself (disabled), but it gives an episode's last observation in its "
+            "info, so it resets within the step. Set env.autoreset=same_step"
+        )
 
 
 def _shapes(space: object) -> Iterator[tuple[int, ...]]:

@@ -38,6 +38,8 @@ class IsaacLab(Batched):
 class MjLab(IsaacLab):
     """Has spaces of its own. With `auto_reset=False` it shows the last observation, and takes ids to reset."""
 
+    keeps_to_masks = True  # Though a reset may draw new noise for all observations.
+
     def __init__(self, simulator: Any) -> None:
         super().__init__(simulator, "same_step" if attribute(simulator, "cfg").auto_reset else "disabled")
 
@@ -52,6 +54,7 @@ class ManiSkill(Batched):
     """Resets by itself only inside a `ManiSkillVectorEnv` with `auto_reset`, whatever it declares."""
 
     replayable = False
+    keeps_to_masks = True
 
     def __init__(self, simulator: Any) -> None:
         super().__init__(simulator, "same_step" if attribute(simulator, "auto_reset") else "disabled")
