@@ -385,6 +385,14 @@ def test_a_reset_that_ignores_its_mask_is_said_once(env):
     assert sum("outside the mask" in str(warning.message) for warning in caught) == (env is IgnoresMasks)
 
 
+@pytest.mark.parametrize("missing", ["num_envs", "single_observation_space", "single_action_space"])
+def test_an_incomplete_simulator_is_told_the_contract(missing):
+    parts = {"num_envs": 3, "single_observation_space": sims.OBS, "single_action_space": sims.ACTION, "step": print}
+    del parts[missing]
+    with pytest.raises(SettingError, match=f"A batched simulator has .*{missing}"):
+        EnvRecipe(lambda: SimpleNamespace(**parts)).probe(None)
+
+
 def test_check_env_finds_a_wrong_mode_and_an_incomplete_state():
     assert "Set env.autoreset=disabled" in check_env(sims.NeverResets, steps=12).faults[0]
     assert "set env.autoreset=next_step" in str(check_env(sims.NextStep, steps=12))

@@ -24,6 +24,10 @@ from rl_data.settings import SettingError
 
 Space = gym.Space[Any]
 Step = tuple[Nest, Rows, Rows, Rows, Any]
+CONTRACT = (
+    "A batched simulator has an integer num_envs, and single_observation_space and single_action_space, or else an "
+    "observation_space and an action_space with a row for each environment"
+)
 _IGNORES_MASKS = (
     "reset(options={'reset_mask': ended}) also changed the observations of environments outside the mask. Unless that "
     "is only noise, their episodes are stored wrongly: reset only those in the mask."
@@ -140,6 +144,8 @@ class Batched(VectorEnv[Any, Any, Any]):
                 return single  # type: ignore[no-any-return]
             if isinstance(layer, gym.Wrapper) and getattr(layer, name) is not getattr(layer.env, name):
                 break
+        if not hasattr(self.simulator, name):
+            raise SettingError(f"env has no single_{name}. {CONTRACT}")
         return _one_row(getattr(self.simulator, name), self.num_envs)
 
 

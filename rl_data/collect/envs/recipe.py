@@ -18,7 +18,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_data.collect import spaces
 from rl_data.collect.envs import libraries
-from rl_data.collect.envs.batched import Batched, attribute
+from rl_data.collect.envs.batched import CONTRACT, Batched, attribute
 from rl_data.collect.envs.intake import OLD_API
 from rl_data.collect.envs.lane import Env, Lane
 from rl_data.collect.envs.simulators import AUTORESET, Vector
@@ -264,6 +264,8 @@ def _check_class(env: object, purpose: str = "") -> None:
     if not isinstance(env, (gym.Env, VectorEnv)):
         is_old = any(base.__module__.startswith("gym.") for base in type(env).__mro__)
         hint = f". {OLD_API}" if is_old else ""
+        if not is_old and not purpose and hasattr(env, "step"):
+            hint = f". {CONTRACT}"
         other = "" if purpose else ", or a batched simulator"
         raise SettingError(
             f"{purpose}env must return a gymnasium Env or VectorEnv{other}; got {type(env).__name__}{hint}"
