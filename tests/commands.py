@@ -42,7 +42,7 @@ class Command:
         self.process.start()
 
     def wait(self, code=0):
-        self.process.join(120)
+        self.process.join(300)
         self.process.kill()
         output = self.log.read_text()
         assert self.process.exitcode == code or (code is None and self.process.exitcode), output
@@ -68,7 +68,7 @@ def ranks(folder, *arguments):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

@@ -37,7 +37,7 @@ class Prioritized:
         """The exponent at the present `progress`."""
         return self.first_beta + self.progress * (self.final_beta - self.first_beta)
 
-    def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Tensor]:
+    def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
         """See `Sampler.draw`."""
         index, masses = held.by_priority(rng.random(n))
         return index, self.weights(masses)

@@ -167,7 +167,7 @@ class Recent:
     def __init__(self, window: int) -> None:
         self.window = count("window", window, maximum=2**62)
 
-    def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, None]:
+    def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
         """See `Sampler.draw`."""
         return uniformly(held if held.demonstrations else held.newest(self.window), n, rng), None
 
