@@ -22,7 +22,9 @@ class Later:
 
     def __call__(self) -> Nest:
         # A compiled loss must not trace into the store. As a decorator, `disable` would load the compiler at import.
-        return torch.compiler.disable(self._once)() if torch.compiler.is_compiling() else self._once()
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._once)()  # type: ignore[no-untyped-call]
+        return self._once()
 
     def _once(self) -> Nest:
         if self._make is not None:
