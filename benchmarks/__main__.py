@@ -42,7 +42,8 @@ def main() -> None:
         elif section == "batched-learning":
             batched.report_learning()
         elif section == "offline":
-            offline.report(args.rounds)
+            with _one_core():
+                offline.report(args.rounds)
         elif section == "loop":
             loop.report(args.rounds)
         elif section == "atari":

@@ -11,6 +11,7 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.devices import widest_float
 from rl_data.nest import Nest
+from rl_data.settings import SettingError
 
 
 class Deferred(NamedTuple):
@@ -22,12 +23,16 @@ class Deferred(NamedTuple):
 
 def device_for(name: str | torch.device, rank: int) -> torch.device:
     """The device `name`. `auto` is the `rank`'s own among this machine's accelerators, or the CPU if there is none."""
-    if name != "auto":
-        return torch.device(name)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return torch.device("cpu")
-    return torch.device(accelerator.type, rank % torch.accelerator.device_count())
+    if name == "auto":
+        if accelerator is None:
+            return torch.device("cpu")
+        return torch.device(accelerator.type, rank % torch.accelerator.device_count())
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:  # Torch asserts that it was built for the device.
+        choices = "auto, cpu" + (f", {accelerator.type}" if accelerator else "")
+        raise SettingError(f"device={name} cannot be used here ({error}). Choose from: {choices}") from None
 
 
 def settle(deferred: Iterable[Deferred]) -> None:

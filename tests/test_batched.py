@@ -457,3 +457,8 @@ def test_two_ranks_step_different_episodes_and_share_their_weights():
     first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert not torch.isin(first["obs"]["critic"][:, 6], second["obs"]["critic"][:, 6]).any()  # Each episode's wind.
+
+
+def test_a_device_that_torch_does_not_know_is_refused_by_name():
+    with pytest.raises(SettingError, match=r"device=gpu cannot be used here .* auto, cpu"):
+        Hover(2, "gpu")
