@@ -33,6 +33,7 @@ from rl_data.collect.local import LocalSource, Task
 from rl_data.collect.statistics import EpisodeStatistics
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
+from rl_data.graphs import Graphs
 from rl_data.lightning import loggers, trainer_settings, validation
 from rl_data.lightning.actor import ModuleActor, as_opponent
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
@@ -55,7 +56,7 @@ from rl_data.loop.schedule import Schedule
 from rl_data.protocols import Actor, Source, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import info_defaults
-from rl_data.settings import SettingError, count
+from rl_data.settings import SettingError, choice, count
 from rl_data.transfer import SideStream
 
 MAX_STEPS = 2**63 - 1
@@ -131,6 +132,11 @@ class RLDataModule(L.LightningDataModule):
         sides: the agents that win or lose together, by name. Default: each of several groups, or else each agent.
         self_play: also train against earlier weights. Without it, the present ones take every seat.
         eval_opponent: `"random"`, or an agent that has all sides but one in evaluation, which then gives a win rate.
+        compile: `auto` replays acting, recording, drawing and updating as CUDA graphs, wherever that gives what False
+            gives. True also fuses the draw with `torch.compile`.
+
+    Attributes:
+        graphs: those of the latest fit. Their `status` says what was captured.
     """
 
     estimator = _OfPart[Estimator]("_feed")
@@ -175,6 +181,7 @@ class RLDataModule(L.LightningDataModule):
         sides: Names | None = None,
         self_play: SelfPlay | None = None,
         eval_opponent: L.LightningModule | Literal["random"] | None = None,
+        compile: bool | str = "auto",
     ) -> None:
         self._stage = contextlib.ExitStack()  # What lasts for one call of the Trainer.
         super().__init__()
@@ -185,6 +192,8 @@ class RLDataModule(L.LightningDataModule):
         self.background = background
         self.actors = count("actors", actors, 0, MAX_ACTORS)
         self.save_buffer = save_buffer
+        self.compile = choice("compile", compile, ("auto", True, False))
+        self.graphs: Graphs | None = None
         self.ranks = Ranks()
         self.held_out: HeldOut | None = None
         if env is None:
@@ -518,6 +527,8 @@ class RLDataModule(L.LightningDataModule):
         self._match_versions()
         self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
         self._stage.enter_context(trainer_settings.dynamic_counters())
+        self.graphs = Graphs(trainer.strategy.root_device, capture=bool(self.compile), fuse=self.compile is True)
+        self._stage.enter_context(self.graphs.active())
         self._stage.callback(trainer_settings.set_max_steps, trainer, trainer.max_steps)
         trainer_settings.announce_length(trainer, self._schedule)
 

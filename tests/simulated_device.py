@@ -1,4 +1,4 @@
-"""A simulated accelerator, `sim:0`: real values, CUDA's rules, and a count of copies and waits.
+"""A simulated accelerator, `sim:0`: real values, CUDA's rules, and a count of launches, copies and waits.
 
 It is a PrivateUse1 backend set up from Python. Its tensors are plain `torch.Tensor`s whose storage points at host
 memory, and each kernel is the CPU's, run on an alias. Importing this changes torch for the whole process, for good,
@@ -7,6 +7,7 @@ so import it only in a subprocess. It needs torch's private names, and so the re
     import simulated_device as sim
     L.Trainer(**sim.trainer_options()).fit(agent, datamodule=data)
     sim.events              # a Counter of (kind, "file:line"); kind is "wait", "upload" or "download"
+    sim.launches            # a Counter of "file:line": kernels, copies and replays that the host has queued
     sim.allow_float64(False)  # as on Apple's GPUs
 
 Code finds the device through `torch.accelerator` and `torch.get_device_module`.
@@ -24,6 +25,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 aten = torch.ops.aten
 events = Counter()
+launches = Counter()
 rules = types.SimpleNamespace(float64=True, free_bytes=8 << 30)
 generator = torch.Generator()
 generator.seed()  # CUDA's default generator starts from entropy too.
@@ -64,9 +66,10 @@ class CUDAGraph:
     def __init__(self):
         self.calls = []
         self.undo = []
+        self.made = []
 
     @contextlib.contextmanager
-    def capturing(self, stream=None):
+    def capturing(self, stream=None, capture_error_mode=None):
         global _capture
         _capture = self
         random = generator.get_state()
@@ -76,11 +79,14 @@ class CUDAGraph:
             _capture = None
             for tensor, before in reversed(self.undo):
                 tensor.copy_(before)
+            for tensor in self.made:  # No kernel has run, so what they hold means nothing yet.
+                tensor.untyped_storage().fill_(0x7F)
             generator.set_state(random)
 
     @torch.no_grad()
     def replay(self):
         CUDAGraph.replays += 1
+        launches[_call_site()] += 1
         for call, kept in self.calls:
             for old, new in zip(kept, _tensors(call()), strict=True):
                 old.copy_(new)
@@ -156,10 +162,14 @@ def _adopt(alias):
 def _note(kind):
     if kind == "wait" and _capture:
         raise RuntimeError("operation not permitted when stream is capturing")
+    events[kind, _call_site()] += 1
+
+
+def _call_site():
     frame = sys._getframe(1)
     while frame.f_back and not _is_call_site(frame.f_code):
         frame = frame.f_back
-    events[kind, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"] += 1
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def _is_call_site(code):
@@ -182,13 +192,28 @@ def _tensors(value):
     return found
 
 
-def _launch(call, written):
-    if _capture:
-        _capture.undo += [(alias, alias.clone()) for alias in written]
+def _launch(call, written, kernels=1):
+    if not _capture:
+        if kernels:
+            launches[_call_site()] += kernels
+        return call()
+    # An empty `out=` is about to be resized, and has nothing to go back to.
+    _capture.undo += [(alias, alias.clone()) for alias in written if alias.numel()]
     result = call()
-    if _capture:
-        _capture.calls.append((call, _tensors(result)))
+    _capture.calls.append((call, _tensors(result)))
+    _capture.made += _tensors(result) if not written else []
     return result
+
+
+def _kernels_of(name, arguments):
+    """As CUDA: allocating launches nothing, and a list of dense tensors of one dtype takes one kernel."""
+    if name in ("empty", "empty_strided", "resize_"):
+        return 0
+    if not name.startswith("_foreach_"):
+        return 1
+    tensors = _tensors(arguments)
+    alike = len({each.dtype for each in tensors}) == 1 and all(each.is_contiguous() for each in tensors)
+    return -(-len(arguments[0]) // 64) if alike else len(arguments[0])
 
 
 def _kernel(op, function=None):
@@ -239,7 +264,7 @@ def _kernel(op, function=None):
             with _own_random_numbers() if random else contextlib.nullcontext():
                 return function(*positional, **lowered)
 
-        result = _launch(call, [alias for _, alias in written.values()])
+        result = _launch(call, [alias for _, alias in written.values()], _kernels_of(name, positional))
         for tensor, alias in written.values():
             if (tensor.shape, tensor.stride()) != (alias.shape, alias.stride()):  # An out= that was resized.
                 _point(tensor, alias)
@@ -263,6 +288,8 @@ def _copy(target, source, non_blocking=False):
     if not isinstance(source, Tensor):
         return target.fill_(source)
     if source.is_cpu != target.is_cpu and target.numel():
+        if _capture:
+            raise RuntimeError("a replay would copy from or to host memory that is gone by then")
         _note("upload" if source.is_cpu else "download")
         # Only a copy with non_blocking=True, from pinned memory, is sure not to hold the host up.
         if not (non_blocking and getattr(source.untyped_storage(), "pinned", False)):
@@ -328,6 +355,10 @@ def _register():
                 special.setdefault(op, lambda *args, op=op, **kwargs: op.redispatch(_CPU_KEY, *args, **kwargs))
             elif op not in special:
                 special[op] = _kernel(op)
+    for name in ("copy_", "lerp_", "mul_", "norm"):  # The CPU has only a loop over the tensors for these.
+        packet = getattr(aten, f"_foreach_{name}")
+        for op in (getattr(packet, overload) for overload in packet.overloads() if "out" not in overload):
+            special[op] = _kernel(op)
     for op, kernel in special.items():
         library.impl(op, kernel, "PrivateUse1")
     library.impl(aten._has_compatible_shallow_copy_type.default, lambda *_: True, "AutogradPrivateUse1")

@@ -1,0 +1,31 @@
+"""`torch.compile`, with a way back."""
+
+import warnings
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class Compiled(Generic[Result]):
+    """`function` through `torch.compile`. Once the compiler has failed, `function` as it is."""
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self.function = function
+        self.compiled: Callable[..., Result] | None = torch.compile(function)
+
+    def __call__(self, *args: object) -> Result:
+        if self.compiled is None:
+            return self.function(*args)
+        try:
+            # Or the backward pass would be compiled when it runs, which is too late to do without it.
+            with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                return self.compiled(*args)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            reason = " ".join(str(error).strip().partition("\n\n")[0].split())
+        self.compiled = None
+        result = self.function(*args)  # A mistake in the function itself raises here, with its own traceback.
+        warnings.warn(f"The run goes on without torch.compile, because it failed: {reason}", stacklevel=1)
+        return result

@@ -1,0 +1,133 @@
+"""Moves a call's tensors into and out of a graph's fixed ones, with one launch each way."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data.batch import Later
+from rl_data.nest import Nest
+
+_ALIGNMENT = 256  # Bytes. Libraries choose their kernels by it, so it must be that of a tensor on its own.
+_PLAIN = (bool, int, float, str, bytes, np.generic, torch.device, torch.dtype, type(None))
+
+
+class Flattened:
+    """The distinct device `tensors` of a nest, and a `signature` of all the rest."""
+
+    def __init__(self, value: Nest) -> None:
+        self.value = value
+        self.tensors: list[Tensor] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._order: list[int] = []  # Of each leaf's tensor.
+        self.signature = self._visit(value)
+
+    def holding(self, tensors: Sequence[Tensor]) -> Nest:
+        """The same nest, with `tensors` in the place of its own."""
+        return _rebuilt(self.value, (tensors[number] for number in self._order))
+
+    def _visit(self, value: Nest) -> object:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            layout = value.shape, value.stride(), value.dtype, value.device
+            number = self._numbers.setdefault((value.data_ptr(), layout), len(self.tensors))
+            if number == len(self.tensors):
+                self.tensors.append(value)
+            self._order.append(number)
+            return number, layout
+        if isinstance(value, _PLAIN):
+            return type(value), value
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return value.shape, value.dtype, value.tobytes()
+        if isinstance(value, (tuple, list)):
+            return type(value), *map(self._visit, value)
+        if (fields := _fields(value)) is not None:
+            return type(value), *fields, *map(self._visit, fields.values())
+        # Work that reads a `Later` gathers from other memory at each call, and so is never captured.
+        return Later if isinstance(value, Later) else _Identity(value)
+
+
+class _Identity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def _fields(value: object) -> dict[str, Nest] | None:
+    if type(value) is dict:
+        return value
+    if dataclasses.is_dataclass(type(value)):
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]  # `vars` would read a `Later`.
+    return None
+
+
+def _rebuilt(value: Any, tensors: Iterator[Tensor]) -> Nest:
+    if isinstance(value, Tensor):
+        return value if value.is_cpu else next(tensors)
+    if isinstance(value, (tuple, list)):
+        items = [_rebuilt(item, tensors) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if (fields := _fields(value)) is None:
+        return value
+    fields = {name: _rebuilt(item, tensors) for name, item in fields.items()}
+    if type(value) is dict:
+        return fields
+    made = object.__new__(type(value))
+    object.__getattribute__(made, "__dict__").update(fields)
+    return made
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each of `sources` to its like among `targets`. As bytes, contiguous ones of any dtype share one kernel."""
+    to: list[Tensor] = []
+    origins: list[Tensor] = []
+    for target, source in zip(targets, sources, strict=True):
+        if not source.numel():
+            continue
+        if source.is_contiguous() and target.is_contiguous():
+            to.append(_bytes(target))
+            origins.append(_bytes(source))
+        else:
+            target.copy_(source.detach())
+    if to:
+        torch._foreach_copy_(to, origins)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class HostValues:
+    """Fixed `tensors` like `examples`, in one block, which one copy from the host fills."""
+
+    def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
+        sizes = [-(-example.nbytes // _ALIGNMENT) * _ALIGNMENT for example in examples]
+        self._block = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        self._staged = torch.zeros(sum(sizes), dtype=torch.uint8)
+        self._is_sent = False
+        self.tensors = _views(self._block, sizes, examples)
+        self._arrays = [view.numpy() for view in _views(self._staged, sizes, examples)]
+
+    def fill(self, values: Sequence[np.ndarray]) -> None:
+        """Have `tensors` hold `values`, without a wait."""
+        for staged, value in zip(self._arrays, values, strict=True):
+            assert staged.shape == value.shape, "a value from the host has changed its shape"
+            if not self._is_sent or not np.array_equal(staged, value):
+                staged[...] = value
+                self._is_sent = False
+        if not self._is_sent:
+            # A pinned copy of its own, as the next values may be staged before this one has arrived.
+            self._block.copy_(self._staged.pin_memory(), non_blocking=True)
+            self._is_sent = True
+
+
+def _views(block: Tensor, sizes: list[int], examples: Sequence[Tensor]) -> list[Tensor]:
+    parts = block.split_with_sizes(sizes)
+    return [part[: like.nbytes].view(like.dtype).view(like.shape) for part, like in zip(parts, examples, strict=True)]

@@ -1,0 +1,122 @@
+"""What must hold for a graph to stand in for Python: its code allows capture, and what it read has not changed."""
+
+import operator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+from types import FunctionType, MethodType, ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_PLAIN = (bool, int, float, str, bytes, torch.device, torch.dtype, np.generic)
+_MAX_DEPTH = 3  # Of objects within objects, other than modules.
+_MAX_ARRAY_BYTES = 1 << 12  # Larger arrays, such as the bounds of an image, are compared by identity alone.
+_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+_LENT = frozenset({"validation_step", "test_step"})  # The DataModule lends these to an agent.
+
+
+def is_capturable(part: object) -> bool:
+    """Whether its class has `capturable = True` in its own body. A subclass may add Python that a graph would skip."""
+    return vars(type(part)).get("capturable") is True and vars(part).get("capturable", True) is True
+
+
+def refusal(part: object) -> str | None:
+    """Why the methods of `part` cannot be captured, if they cannot."""
+    name = type(part).__name__
+    if not is_capturable(part):
+        return f"{name} does not declare capturable = True"
+    modules = list(part.modules()) if isinstance(part, nn.Module) else []
+    for each in [part, *modules[1:]]:
+        for attribute in vars(each).keys() - _LENT:
+            if isinstance(getattr(type(each), attribute, None), FunctionType) and vars(each)[attribute] is not None:
+                return f"{type(each).__name__}.{attribute} has been replaced"
+    hooks = [vars(module)[f"_{kind}"] for module in modules for kind in _HOOKS]
+    hooks += [vars(nn.modules.module)[f"_global_{kind}"] for kind in _HOOKS if modules]
+    for weight in chain.from_iterable(module.parameters(recurse=False) for module in modules):
+        hooks += _hooks_of(weight)
+    return f"{name} has hooks, which a replay would skip" if any(hooks) else None
+
+
+def same(now: object, then: object) -> bool:
+    """Whether they are one object, equal plain values, or tuples of such."""
+    if now is then or type(now) is not type(then):
+        return now is then
+    if isinstance(now, tuple) and isinstance(then, tuple):
+        return len(now) == len(then) and all(map(same, now, then))
+    return isinstance(now, _PLAIN) and bool(now == then)
+
+
+class Unchanged:
+    """Tells whether all that can be reached from `part` is as it was: attributes, items, and where tensors lie.
+
+    Args:
+        ignore: the names of attributes to leave out, at any depth.
+    """
+
+    def __init__(self, part: object, ignore: Collection[str]) -> None:
+        self._ignore = frozenset(ignore)
+        self._views: list[Iterable[object]] = []  # Live ones, so that a check walks nothing.
+        self._tensors: list[Tensor] = []
+        self._arrays: list[np.ndarray] = []
+        self._seen: set[int] = set()
+        self._visit(part, _MAX_DEPTH)
+        self._views.append(vars(type(part)).values())
+        if isinstance(part, nn.Module):
+            self._views += [vars(nn.modules.module)[f"_global_{kind}"] for kind in _HOOKS]
+        self._values = list(chain.from_iterable(self._views))
+        self._contents = self._read_contents()
+
+    def __call__(self) -> bool:
+        values = list(chain.from_iterable(self._views))
+        if len(values) != len(self._values):
+            return False
+        if not all(map(operator.is_, values, self._values)):
+            if not all(map(same, values, self._values)):
+                return False
+            self._values = values
+        return self._read_contents() == self._contents
+
+    def _read_contents(self) -> list[object]:
+        places = [(each.data_ptr(), each.requires_grad, *map(bool, _hooks_of(each))) for each in self._tensors]
+        return [*places, *(each.tobytes() for each in self._arrays)]
+
+    def _visit(self, value: object, depth: int) -> None:
+        if value is None or isinstance(value, (*_PLAIN, type, FunctionType, MethodType, ModuleType)):
+            return
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        children: Iterable[object] = ()
+        if isinstance(value, Tensor):
+            self._tensors.append(value)
+        elif isinstance(value, np.ndarray):
+            self._arrays += [value] if value.nbytes <= _MAX_ARRAY_BYTES else []
+        elif isinstance(value, (dict, list, tuple, deque, set)):
+            children = value.values() if isinstance(value, dict) else value
+            self._views.append(children)
+        elif hasattr(value, "__dict__") and (depth or isinstance(value, nn.Module)):
+            attributes = vars(value)
+            children = (
+                _Attributes(attributes, self._ignore) if self._ignore & attributes.keys() else attributes.values()
+            )
+            self._views.append(children)
+            depth = _MAX_DEPTH if isinstance(value, nn.Module) else depth - 1
+        for child in children:
+            self._visit(child, depth)
+
+
+class _Attributes:
+    """A live view of the values of `attributes`, but for those to `ignore`."""
+
+    def __init__(self, attributes: dict[str, object], ignore: frozenset[str]) -> None:
+        self.attributes = attributes
+        self.ignore = ignore
+
+    def __iter__(self) -> Iterator[object]:
+        return iter([value for name, value in self.attributes.items() if name not in self.ignore])
+
+
+def _hooks_of(tensor: Tensor) -> tuple[object, object]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks

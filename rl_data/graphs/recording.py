@@ -1,0 +1,108 @@
+"""What one call of a graph's work declares, and which call is under way in this thread."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from rl_data import nest
+from rl_data.graphs.trace import Trace
+from rl_data.nest import Nest
+
+if TYPE_CHECKING:
+    from rl_data.graphs.graph import Graphs
+
+
+class Recording:
+    """An eager call, or with `fed` a capture. A capture only notes what is to happen on the host, so it can fail.
+
+    Args:
+        fed: the tensors that `from_host` gives, in order.
+
+    Attributes:
+        guards: each tells whether something that the work read is still the same.
+        feeds: the functions given to `from_host`.
+        fed: the tensors that stood for them.
+        effects: the functions given to `on_host`, with their values.
+    """
+
+    def __init__(self, trace: Trace | None = None, fed: Sequence[Tensor] | None = None) -> None:
+        self.trace = trace
+        self.captures = fed is not None
+        self.fed = list(fed or ())
+        self.guards: list[Callable[[], bool]] = []
+        self.feeds: list[Callable[[], ArrayLike]] = []
+        self.effects: list[tuple[Callable[..., object], tuple[Nest, ...]]] = []
+        self.refusal: str | None = None
+        self._generators: object = None
+
+    def call(self, work: Callable[..., Nest], inputs: Sequence[Nest]) -> Nest:
+        """`work(*inputs)`, as the call under way."""
+        current.recording = self
+        self._generators = _host_generators()
+        try:
+            result = work(*inputs)
+        finally:
+            current.recording = None
+        self._check_generators()
+        return result
+
+    def from_host(self, make: Callable[[], ArrayLike], device: torch.device) -> Tensor:
+        """See `graphs.from_host`."""
+        self.feeds.append(make)
+        if not self.captures:
+            with self.paused():
+                self.fed.append(nest.to_device(np.asarray(make()), device))
+        tensor = self.fed[len(self.feeds) - 1]
+        if self.trace is not None:
+            self.trace.add_input(tensor)
+        return tensor
+
+    def on_host(self, effect: Callable[..., object], values: tuple[Nest, ...]) -> None:
+        """See `graphs.on_host`."""
+        if self.captures:
+            self.effects.append((effect, values))
+        else:
+            with self.paused():
+                effect(*values)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around Python that runs at every replay too, and so may do anything."""
+        self._check_generators()
+        graphs = current.graphs
+        current.graphs = current.recording = None
+        if self.trace is not None:
+            self.trace.paused = True
+        try:
+            yield
+        finally:
+            current.graphs = graphs
+            current.recording = self
+            if self.trace is not None:
+                self.trace.paused = False
+            self._generators = _host_generators()
+
+    def _check_generators(self) -> None:
+        if self.refusal is None and self._generators != _host_generators():
+            self.refusal = "it draws random numbers on the host"
+
+
+class _Current(threading.local):
+    graphs: "Graphs | None" = None  # While a run has capture on.
+    recording: Recording | None = None
+    compiled: dict[Callable[..., Any], Callable[..., Any]] | None = None  # While a run has `compile=True`.
+
+
+current = _Current()
+
+
+def _host_generators() -> object:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
