@@ -12,10 +12,10 @@ from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.boundary import ends
 from rl_data.nest import Nest
 from rl_data.protocols import HasValue
+from rl_data.returns.base import leaves_obs_to_critic
 from rl_data.returns.critic import checked_values, has_method, rows_per_call
 from rl_data.returns.estimators import GAE, MonteCarlo, NStep, TDLambda
 from rl_data.returns.protocol import Estimator
-from rl_data.returns.transforms import Transform
 from rl_data.storage.index import Window
 from rl_data.storage.room import require_draw_room
 from rl_data.storage.store import Store
@@ -117,8 +117,7 @@ def by_address(
 def _asks_only_for_values(estimator: Estimator) -> bool:
     if not isinstance(estimator, (GAE, MonteCarlo, NStep, TDLambda)):
         return False
-    ours = type(estimator).__module__ == GAE.__module__
-    ours &= all(type(transform).__module__ == Transform.__module__ for transform in estimator.transforms)
+    ours = leaves_obs_to_critic(estimator)
     return ours and "evaluate" not in estimator.needs and not (isinstance(estimator, NStep) and estimator.one_step)
 
 

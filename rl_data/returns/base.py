@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from rl_data import graphs
 from rl_data.batch import Steps
 from rl_data.boundary import close
 from rl_data.nest import Nest
@@ -99,6 +100,7 @@ class BuiltIn(Tunable):
     def __call__(self, steps: Steps, agent: object = None) -> Targets:
         """The targets of `steps`, `[T, B]` each. `agent` has the methods that `needs` names."""
         transforms = _checked_transforms("transforms", self.transforms)
+        graphs.uses(self, *transforms)
         steps = closed(steps)
         critic = Critic(steps, agent)
         for transform in transforms:
@@ -132,6 +134,14 @@ class BuiltIn(Tunable):
 
     def _own_needs(self) -> tuple[str, ...]:
         return ("value",)
+
+
+def leaves_obs_to_critic(estimator: BuiltIn) -> bool:
+    """Whether its class and those of its transforms each say `obs_through_critic = True` in their own body.
+
+    That is not inherited, since a subclass may read `steps.obs` itself.
+    """
+    return all(vars(type(part)).get("obs_through_critic") for part in (estimator, *estimator.transforms))
 
 
 def adopt(own: BuiltIn, original: BuiltIn) -> None:

@@ -12,6 +12,7 @@ from rl_data.batch import Steps
 from rl_data.boundary import cuts
 from rl_data.nest import Nest
 from rl_data.protocols import Evaluates, HasValue
+from rl_data.returns.heads import uses_agent
 from rl_data.settings import SettingError
 
 # Bounds the activations of one forward pass, which matters for images.
@@ -146,6 +147,7 @@ class Critic:
     def _require(self, method: str) -> None:
         if not has_method(self.agent, method):
             raise SettingError(f"the estimator needs an agent with {method}(); got {type(self.agent).__name__}")
+        uses_agent(self.agent)
 
     def _clean(self, name: str, values: Tensor) -> Tensor:
         if values.shape != self.steps.reward.shape:

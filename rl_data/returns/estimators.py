@@ -8,7 +8,7 @@ import torch
 from rl_data.batch import Steps
 from rl_data.boundary import bootstraps
 from rl_data.returns import functions
-from rl_data.returns.base import TIME, Checks, Targets, Transforms, bootstrap, derived
+from rl_data.returns.base import TIME, Checks, Targets, Transforms, bootstrap, derived, leaves_obs_to_critic
 from rl_data.returns.base import BuiltIn as BuiltIn
 from rl_data.returns.critic import Critic
 from rl_data.returns.scan import window_sums
@@ -23,10 +23,6 @@ def _look_ahead(name: str, value: object) -> int:
     return count(name, value, maximum=MAX_HORIZON)
 
 
-def _ours(estimator: BuiltIn) -> bool:
-    return all(type(part).__module__.startswith("rl_data.") for part in (estimator, *estimator.transforms))
-
-
 class ReturnToGo(BuiltIn):
     """The rewards from each step to its episode's end, however few steps the batch has. It never bootstraps.
 
@@ -38,6 +34,8 @@ class ReturnToGo(BuiltIn):
         transforms: of the rewards, the returns or the advantage.
     """
 
+    capturable = True
+    obs_through_critic = True
     horizon = 1  # Buffers read on to the episode's end by themselves.
 
     def __init__(self, gamma: float | Schedule = 1.0, transforms: Transforms = ()) -> None:
@@ -46,7 +44,7 @@ class ReturnToGo(BuiltIn):
     @derived
     def reads_obs(self) -> bool:
         """Whether it may look at observations."""
-        return not _ours(self) or bool(self.needs)
+        return not leaves_obs_to_critic(self) or bool(self.needs)
 
     def __call__(self, steps: Steps, agent: object = None) -> Targets:
         """As any estimator. No value is asked for or subtracted unless a transform needs one."""
@@ -73,6 +71,8 @@ class MonteCarlo(BuiltIn):
         transforms: of the rewards, the returns or the advantage.
     """
 
+    capturable = True
+    obs_through_critic = True
     serves = ON_POLICY
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
@@ -98,6 +98,8 @@ class NStep(BuiltIn):
         one_step: also serve `one_step_returns`, `one_step_discount` and `one_step_next_obs` in `batch.extras`.
     """
 
+    capturable = True
+    obs_through_critic = True
     _checks: ClassVar[Checks] = BuiltIn._checks | {"n": _look_ahead}
     _critic: str | None = None
     n: int
@@ -135,7 +137,7 @@ class NStep(BuiltIn):
     @derived
     def reads_obs(self) -> bool:
         """Whether it may look at observations, as any subclass or transform of the user's may."""
-        return not _ours(self) or self.one_step or self.critic is not None
+        return not leaves_obs_to_critic(self) or self.one_step or self.critic is not None
 
     @derived
     def fusable(self) -> bool:
@@ -202,6 +204,9 @@ class TDLambda(Windowed):
         horizon: steps of look-ahead in replay, up to a billion. On-policy, it reads the whole round.
     """
 
+    capturable = True
+    obs_through_critic = True
+
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`."""
         returns = functions.td_lambda(
@@ -220,6 +225,8 @@ class Retrace(Windowed):
         horizon: steps of look-ahead, up to a billion.
     """
 
+    capturable = True
+    obs_through_critic = True
     serves = ("nstep", "sequence")
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
@@ -249,6 +256,8 @@ class GAE(Traced):
         transforms: of the rewards, the returns or the advantage.
     """
 
+    capturable = True
+    obs_through_critic = True
     serves = ON_POLICY
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
@@ -282,6 +291,8 @@ class VTrace(Traced):
         clips: those three, by name.
     """
 
+    capturable = True
+    obs_through_critic = True
     corrects_lag = True
 
     def __init__(

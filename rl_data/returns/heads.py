@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import Steps
 from rl_data.nest import Nest
 from rl_data.protocols import Evaluates, HasValue
@@ -31,6 +31,13 @@ class _Proxy:
 
     def _evaluate(self, steps: Steps) -> dict[str, Nest]:
         return cast(Evaluates, self._agent).evaluate(steps)
+
+
+def uses_agent(agent: object) -> None:
+    """Tell a graph under way that it runs the agent's methods, also where `agent` only stands in for it."""
+    while isinstance(agent, _Proxy):
+        agent = agent._agent
+    graphs.uses(agent)
 
 
 class _Remembering(_Proxy):

@@ -6,12 +6,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Steps, device_of
 from rl_data.protocols import Progress
 from rl_data.returns.base import BuiltIn, Targets, closed, completed
 from rl_data.returns.critic import Critic
-from rl_data.returns.heads import Head, part_of, remembering
+from rl_data.returns.heads import Head, part_of, remembering, uses_agent
 from rl_data.returns.schedules import Tunable, follow, tuning, varies
 from rl_data.returns.transforms import Normalize, Running, Transform
 from rl_data.settings import SettingError
@@ -91,6 +91,9 @@ def estimate(estimator: Estimator, steps: Steps, agent: object) -> Targets:
     A vector reward is estimated part by part, and its targets are `[T, B, K]`.
     """
     vector = steps.extras.get(VECTOR_REWARD)
+    graphs.uses(estimator)
+    if not isinstance(estimator, (BuiltIn, Composite)):
+        uses_agent(agent)
     if isinstance(estimator, BuiltIn) and estimator.fusable and not steps.on_policy and vector is None:
         return estimator.targets(steps, Critic(steps, None))  # Plain sums need no agent, and no check.
     home = steps.reward.device

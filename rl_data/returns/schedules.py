@@ -80,7 +80,7 @@ class Tunable:
         value = check(name, value)
         if name not in self._built_with:
             self._built_with = {**self._built_with, name: _described(schedules.get(name, value))}
-        elif value != vars(self)[name] or schedules != self._schedules:
+        elif name not in self._changed and (value != vars(self)[name] or schedules != self._schedules):
             self._changed |= {name}
         super().__setattr__(name, value)
         self._schedules = schedules

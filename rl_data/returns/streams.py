@@ -9,14 +9,14 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.boundary import ends
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.base import TIME, closed
 from rl_data.returns.estimators import ReturnToGo
-from rl_data.returns.heads import MAIN, Head, of_stream, remembering
+from rl_data.returns.heads import MAIN, Head, of_stream, remembering, uses_agent
 from rl_data.returns.protocol import Composite, Estimator, Targets, estimate, running_transforms
 from rl_data.returns.scan import window_ends
 from rl_data.settings import SettingError, count, suggestion, within
@@ -34,6 +34,7 @@ class Info:
         default: stands in where the entry is absent. Without one, an entry that never comes is refused.
     """
 
+    capturable = True
     key: str
     default: float | None = None
 
@@ -66,6 +67,7 @@ class Stream(Composite):
         log: report each episode's total. A method or function is then also called at each step that is taken.
     """
 
+    capturable = True
     estimator: Estimator
     source: str | int | Info | Callable[[Steps], Tensor] = MAIN
     _: KW_ONLY
@@ -101,6 +103,7 @@ class Stream(Composite):
 
     def paid(self, steps: Steps, agent: object) -> Tensor:
         """What each of `steps` pays in this stream, float32 `[T, B]` or `[T, B, K]`, and 0 on padding."""
+        graphs.uses(self)
         amounts = self._read(steps, agent)
         shape = steps.valid.shape
         if not isinstance(amounts, Tensor) or amounts.shape[:2] != shape or amounts.ndim > 3:
@@ -158,6 +161,10 @@ class Stream(Composite):
         function = getattr(agent, source, None) if isinstance(source, str) else source
         if not callable(function):
             raise SettingError(f"stream {self.name!r} needs an agent with {source}(steps). For info, use Info(...)")
+        if isinstance(source, str):
+            uses_agent(agent)
+        else:
+            graphs.uses(source)
         return function(steps)
 
 
@@ -170,6 +177,8 @@ class Streams(Composite):
         reward: an estimator or a `Stream`. Its targets are also the batch's own fields.
         others: a `Stream` for each further name.
     """
+
+    capturable = True
 
     def __init__(self, reward: Estimator, **others: Stream) -> None:
         self.streams: dict[str, Stream] = {}

@@ -81,6 +81,9 @@ class Running(Transform):
 class Scale(Transform):
     """Multiplies `key` by `factor`."""
 
+    capturable = True
+    obs_through_critic = True
+
     def __init__(self, factor: float, key: str = "reward") -> None:
         super().__init__(key)
         self.factor = within("factor", factor, -math.inf, math.inf)
@@ -92,6 +95,9 @@ class Scale(Transform):
 
 class Clip(Transform):
     """Clamps `key` to `[low, high]`."""
+
+    capturable = True
+    obs_through_critic = True
 
     def __init__(self, low: float = -1.0, high: float = 1.0, key: str = "reward") -> None:
         super().__init__(key)
@@ -112,6 +118,9 @@ class Normalize(Running):
         std: a fixed deviation. If only `mean` is given, 1.
         running: use the statistics of all steps so far.
     """
+
+    capturable = True
+    obs_through_critic = True
 
     def __init__(
         self, key: str = "advantage", *, mean: float | None = None, std: float | None = None, running: bool = False
@@ -150,6 +159,8 @@ class ScaleByReturn(Running):
         clip: the scaled rewards are clamped to `[-clip, clip]`.
     """
 
+    capturable = True
+    obs_through_critic = True
     serves = ON_POLICY
 
     def __init__(self, gamma: float, clip: float = 10.0) -> None:
@@ -167,7 +178,7 @@ class ScaleByReturn(Running):
 
     def state_dict(self) -> State:
         """The statistics, and each open episode's R."""
-        return {"moments": super().state_dict(), "carried": self.carried}
+        return {"moments": super().state_dict(), "carried": self.carried.clone()}
 
     def load_state_dict(self, state: State) -> None:
         """Restore what `state_dict` gave."""
@@ -176,21 +187,26 @@ class ScaleByReturn(Running):
 
     def _follow_returns(self, rewards: Tensor, steps: Steps) -> None:
         dtype = widest_float(rewards.device)
+        if self.carried.device != rewards.device or self.carried.shape != rewards.shape[1:]:
+            with torch.inference_mode(False):  # Or it could not be changed in place outside that mode.
+                self.carried = (
+                    nest.to_device(self.carried.cpu().to(dtype), rewards.device).expand_as(rewards[0]).clone()
+                )
         carried = self.carried
-        if carried.device != rewards.device:
-            carried = nest.to_device(carried.cpu().to(dtype), rewards.device)
         rewards = rewards.to(dtype, copy=True)
         rewards[0] += self.gamma * carried * ~steps.first[0]
         running = _forward_sum(rewards, steps.first, self.gamma)
         self.observe(running, steps)
         lengths = steps.valid.sum(0)
         newest = running.gather(0, (lengths - 1).clamp(min=0)[None])[0]
-        self.carried = torch.where(lengths > 0, newest, carried)
+        carried.copy_(torch.where(lengths > 0, newest, carried))
 
 
 class EpisodeReturn(Transform):
     """Sets every step's `returns` to its episode's return from the first step: the total reward if `gamma` is 1."""
 
+    capturable = True
+    obs_through_critic = True
     serves = ("episode",)
 
     def __init__(self, gamma: float = 1.0) -> None:
@@ -207,6 +223,9 @@ class EpisodeReturn(Transform):
 
 class Baseline(Transform):
     """Sets `advantage` to `returns` minus `"v"`, V(s), or minus `"q"`, Q(s, a)."""
+
+    capturable = True
+    obs_through_critic = True
 
     def __init__(self, critic: str = "v") -> None:
         super().__init__("returns")
@@ -230,6 +249,9 @@ class Baseline(Transform):
 
 class Exponentiate(Transform):
     """`min(exp(x / beta), cap)` of `key`: the weights of reward- and advantage-weighted regression."""
+
+    capturable = True
+    obs_through_critic = True
 
     def __init__(self, beta: float = 1.0, cap: float = 20.0, key: str = "advantage") -> None:
         super().__init__(key)
