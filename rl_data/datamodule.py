@@ -33,7 +33,7 @@ from rl_data.collect.local import LocalSource, Task
 from rl_data.collect.statistics import EpisodeStatistics
 from rl_data.collect.stopwatch import Stopwatch
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
-from rl_data.graphs import Graphs
+from rl_data.graphs import Graphs, depends_on
 from rl_data.lightning import loggers, trainer_settings, validation
 from rl_data.lightning.actor import ModuleActor, as_opponent
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
@@ -341,22 +341,22 @@ class RLDataModule(L.LightningDataModule):
     @property
     def env_steps(self) -> int:
         """Environment steps so far, over all environments and ranks."""
-        return self._schedule.env_steps
+        return depends_on(lambda: self._schedule.env_steps)
 
     @property
     def updates_done(self) -> int:
         """Batches learned from, on this rank. Unlike `global_step`, it does not count optimizers."""
-        return self._schedule.updates_done
+        return depends_on(lambda: self._schedule.updates_done)
 
     @property
     def progress(self) -> float:
         """From 0 at the run's start to 1 at its end."""
-        return self._schedule.progress
+        return depends_on(lambda: self._schedule.progress)
 
     @property
     def warming_up(self) -> bool:
         """Whether the first `warmup_steps` are still being taken."""
-        return self._schedule.warming_up
+        return depends_on(lambda: self._schedule.warming_up)
 
     @property
     def agent(self) -> L.LightningModule:
@@ -527,7 +527,9 @@ class RLDataModule(L.LightningDataModule):
         self._match_versions()
         self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
         self._stage.enter_context(trainer_settings.dynamic_counters())
-        self.graphs = Graphs(trainer.strategy.root_device, capture=bool(self.compile), fuse=self.compile is True)
+        source = self.rounds.source
+        wait = source.wait if isinstance(source, BackgroundSource) else None
+        self.graphs = Graphs(trainer.strategy.root_device, bool(self.compile), self.compile is True, wait)
         self._stage.enter_context(self.graphs.active())
         self._stage.callback(trainer_settings.set_max_steps, trainer, trainer.max_steps)
         trainer_settings.announce_length(trainer, self._schedule)

@@ -1,7 +1,7 @@
 """The source that collects the next round in a thread, while the last one is learned from."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from rl_data.collect.local import LocalSource, Task
 from rl_data.collect.stopwatch import Stopwatch
@@ -66,6 +66,11 @@ class BackgroundSource(LocalSource):
             super().close()
         finally:
             self.worker = None
+
+    def wait(self) -> None:
+        """Return once the thread is idle. Its steps, and any error, are taken over when they would have been."""
+        if self.worker is not None and self.worker.job is not None:
+            wait([self.worker.job])
 
     def _wait(self) -> None:
         """Raises whatever the collection raised."""

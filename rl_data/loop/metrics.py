@@ -8,6 +8,7 @@ from time import perf_counter
 import numpy as np
 from torch import Tensor
 
+from rl_data import graphs
 from rl_data.averages import means, scalar
 from rl_data.collect.statistics import EpisodeStatistics
 from rl_data.collect.stopwatch import Stopwatch
@@ -60,18 +61,22 @@ class Metrics:
         self.timed_steps = self.schedule.env_steps
 
     def observe(self, outputs: Outputs) -> None:
-        """Count the scalars among `outputs` towards their means."""
+        """Count the scalars among `outputs` towards their means. A graph's work may call this."""
+        numbers = {}
         for key, value in outputs.items():
             if key in _FED_BACK:
                 continue
-            number = scalar(value)
+            number = value if type(value) is float else scalar(value)
             if number is not None:
-                self.averages.add(self._name(key), number)
+                numbers[self._renamed(key) if key in _OWN_NAMES else f"train/{key}"] = number
             elif isinstance(value, (Tensor, np.ndarray)):
                 self._note_unused(key, f"with shape {list(value.shape)}")
             elif isinstance(value, Mapping):
                 self._note_unused(key, "as a dict")
-        self.check_loss()
+        if numbers:
+            self.averages.add_all(numbers)
+        if type(numbers.get("train/loss")) is float:
+            graphs.on_host(self.check_loss)
 
     def deferred(self) -> list[Deferred]:
         """The sums that are still on a device, and the check of the loss among them."""
@@ -122,8 +127,7 @@ class Metrics:
         """The inverse of `state_dict`."""
         self.latest = dict(state["latest"])
         self.episodes.load_state_dict(state["episodes"])
-        self.averages.waiting.clear()
-        self.averages.sums = dict(state["averages"])
+        self.averages.load(state["averages"])
         self.seconds = state["seconds"]
         self.timed_at = None
         self.stopwatch.seconds |= state["parts"]
@@ -136,9 +140,7 @@ class Metrics:
         self.start()
         return {"seconds": self.seconds, "steps_per_second": steps / elapsed, **self.stopwatch.seconds}
 
-    def _name(self, key: str) -> str:
-        if key not in _OWN_NAMES:
-            return f"train/{key}"
+    def _renamed(self, key: str) -> str:
         if key not in self.warned_keys:
             self.warned_keys.add(key)
             message = f"train/{key} is the run's own metric, so the agent's {key!r} is logged as train/agent_{key}."

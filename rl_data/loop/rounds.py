@@ -4,8 +4,9 @@ from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
+from torch import Tensor
 
-from rl_data import transfer
+from rl_data import graphs, transfer
 from rl_data.batch import POLICY_VERSION, Served
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
@@ -54,7 +55,15 @@ class Rounds:
         self.served_at = None
         self.position.updates_done += 1
         self.position.batches_left -= 1
-        self.metrics.observe(outputs)
+        # Numbers on the host differ at each update, and each would need a graph of its own.
+        on_host = dict(outputs)
+        on_device = {}
+        for key, value in outputs.items():
+            if isinstance(value, Tensor) and not value.is_cpu:
+                on_device[key] = on_host.pop(key)
+        self.metrics.observe(on_host)
+        if on_device:
+            graphs.run("feedback", self.metrics.observe, on_device)
         self.feed.feedback(outputs)
         self.metrics.stopwatch.add("drawing", learned)
         if not self.position.batches_left:
