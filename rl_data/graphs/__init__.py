@@ -27,7 +27,7 @@ from rl_data.graphs import guards
 from rl_data.graphs.compiled import Compiled
 from rl_data.graphs.graph import Graphs
 from rl_data.graphs.guards import is_capturable
-from rl_data.graphs.recording import current
+from rl_data.graphs.recording import compiled_code, current
 from rl_data.nest import Nest
 
 __all__ = [
@@ -79,6 +79,9 @@ def uses(*parts: object, ignore: Collection[str] = ()) -> None:
 
 def depends_on(read: Callable[[], Result]) -> Result:
     """`read()`. The graph lasts only while that gives the same: equal plain values, the same objects, or tuples."""
+    if torch.compiler.is_compiling():
+        compiled_code.has_read = True
+        return read()
     recording = current.recording
     if recording is None:
         return read()

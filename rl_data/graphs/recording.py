@@ -46,11 +46,14 @@ class Recording:
         """`work(*inputs)`, as the call under way."""
         current.recording = self
         self._generators = _host_generators()
+        compiled_code.has_read = False
         try:
             result = work(*inputs)
         finally:
             current.recording = None
         self._check_generators()
+        if self.refusal is None and compiled_code.has_read:
+            self.refusal = "its compiled code reads a value that changes"
         return result
 
     def from_host(self, make: Callable[[], ArrayLike], device: torch.device) -> Tensor:
@@ -100,7 +103,12 @@ class _Current(threading.local):
     compiled: dict[Callable[..., Any], Callable[..., Any]] | None = None  # While a run has `compile=True`.
 
 
+class _CompiledCode:
+    has_read = False  # Through `depends_on`. Compiled code can add no guard, but it does repeat this assignment.
+
+
 current = _Current()
+compiled_code = _CompiledCode()
 
 
 def _host_generators() -> object:
