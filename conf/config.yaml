@@ -31,7 +31,7 @@ draws: null  # replay: several batches an update, by name, each with its own siz
 frame_stack: 1  # observations are stacks of this many frames, each held once
 background: false  # collect the next round during this one's updates
 actors: 0  # collect in this many Ray actors for each rank, which share its num_envs
-compile: false  # auto: CUDA graphs for the reference agents on one GPU; true: also torch.compile
+compile: auto  # on a GPU, replay steps and updates as CUDA graphs; true: also torch.compile; false: neither
 threads: 1  # CPU threads of torch and NumPy; null: one for each core
 
 # For an environment of several agents.

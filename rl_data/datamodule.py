@@ -39,6 +39,7 @@ from rl_data.lightning.actor import ModuleActor, as_opponent
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
 from rl_data.lightning.replica import ModuleOriginal
+from rl_data.lightning.updates import captured_updates
 from rl_data.loop import format1, offline, pairing
 from rl_data.loop.feeds import make_feed
 from rl_data.loop.feeds.base import MAX_COUNT
@@ -531,6 +532,8 @@ class RLDataModule(L.LightningDataModule):
         wait = source.wait if isinstance(source, BackgroundSource) else None
         self.graphs = Graphs(trainer.strategy.root_device, bool(self.compile), self.compile is True, wait)
         self._stage.enter_context(self.graphs.active())
+        if self.graphs.are_available:
+            self._stage.enter_context(captured_updates(trainer, self.graphs))
         self._stage.callback(trainer_settings.set_max_steps, trainer, trainer.max_steps)
         trainer_settings.announce_length(trainer, self._schedule)
 

@@ -330,6 +330,12 @@ def _lstm(input, hx, params, has_biases, layers, dropout, train, *rest):
     return result
 
 
+def _linear_under_autocast(*tensors):
+    dtype = torch.get_autocast_dtype("sim")
+    with torch.autocast("sim", enabled=False):
+        return aten.linear.default(*_map(lambda tensor: tensor.to(dtype), tensors))
+
+
 def _register():
     library, has = torch.library.Library("aten", "IMPL"), torch._C._dispatch_has_kernel_for_dispatch_key
     special = {
@@ -363,10 +369,13 @@ def _register():
         library.impl(op, kernel, "PrivateUse1")
     library.impl(aten._has_compatible_shallow_copy_type.default, lambda *_: True, "AutogradPrivateUse1")
     library.impl(aten.lstm.input, _lstm, "AutogradPrivateUse1")
-    return library
+    library.impl(aten.linear.default, _linear_under_autocast, "AutocastPrivateUse1")
+    others = torch.library.Library("_", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    return library, others
 
 
-_library = _register()  # Collecting it would remove the kernels.
+_libraries = _register()  # Collecting them would remove the kernels.
 
 
 # What needs an allocator, which a backend in Python does not have.

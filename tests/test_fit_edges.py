@@ -217,12 +217,14 @@ def test_a_rate_that_is_set_on_the_agent_during_the_fit_applies():
     assert trainer.optimizers[0].param_groups[0]["lr"] == 0.5
 
 
-def test_a_step_of_the_agents_optimizer_attribute_is_counted_and_clipped():
+def test_a_step_by_hand_is_counted_and_clipped():
     class ByHand(DQN):
+        automatic_optimization = False
+
         def training_step(self, batch, batch_idx):
-            self.optimizer.zero_grad()
+            self.optimizers().zero_grad()
             self.manual_backward(self.loss(batch)["loss"])
-            self.optimizer.step()
+            self.optimizers().step()
 
     by_hand, plain = (fit(*build(kind, steps=16, max_grad_norm=1e-6)) for kind in (ByHand, DQN))
     assert by_hand.global_step == 4

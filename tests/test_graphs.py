@@ -1,135 +1,377 @@
-"""When acting is replayed as a graph. The CPU's module gets a stand-in, which freezes what a real graph would."""
+"""The law of `compile="auto"`, on the simulated device: every program gives what it gives with `compile=False`."""
 
 import contextlib
+import io
+import random
+from functools import partial
 
-import pytest
+import gymnasium as gym
+import lightning as L
+import numpy as np
+import simulated_checks
 import torch
-from agent_toys import build, weights
 from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.strategies import DDPStrategy
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.compilers import nop
-from torch.overrides import TorchFunctionMode
 from toys import fit
 
-from rl_data.agents import DQN, PPO
+from rl_data import GAE, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer, SequenceBuffer, graphs, nest
+from rl_data.agents import A2C, DQN, IQL, PPO, R2D2, SAC, TD3, ApeX
+from rl_data.collect.hover import Hover
+
+if __name__ == "__main__":
+    import simulated_device as sim
 
 
-class Recording(TorchFunctionMode):
-    """Notes torch's calls, and repeats them on the same tensors with no Python in between."""
-
-    replays = 0
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.calls.append((function, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        Recording.replays += 1
-        for function, args, kwargs, result in self.calls:
-            result.copy_(function(*args, **kwargs))
+def pole():
+    return gym.make("CartPole-v1", max_episode_steps=7)
 
 
-@pytest.fixture(autouse=True)
-def graphs_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(Recording, "replays", 0)
-    monkeypatch.setattr(torch.cpu, "CUDAGraph", Recording, raising=False)
-    monkeypatch.setattr(torch.cpu, "graph", lambda graph, stream: graph, raising=False)
+def hover():
+    return Hover(2, sim.DEVICE, max_steps=7)
 
 
-def trained(compile, **options):
-    agent, data = build(DQN, compile=compile, lr=0.05, exploration=0.0)
-    fit(agent, data, **options)
-    return weights(agent)
+RUNS = {  # The environment, the buffer, the estimator and the agent.
+    "dqn": lambda: (pole, NStepBuffer(30), NStep(3, 0.9), partial(DQN, target_every=3, final_lr=1e-4)),
+    "apex": lambda: (pole, NStepBuffer(30, Prioritized(), storage="device"), NStep(3, 0.9), ApeX),
+    "r2d2": lambda: (pole, SequenceBuffer(60, 3, 1, 1, Prioritized(), storage="device"), NStep(2, 0.9), R2D2),
+    "sac": lambda: (hover, NStepBuffer(30, Prioritized()), NStep(3, 0.9), SAC),
+    "td3": lambda: (hover, NStepBuffer(30), NStep(3, 0.9), partial(TD3, policy_delay=3)),
+    "iql": lambda: (hover, NStepBuffer(30), NStep(1, 0.9), IQL),
+    "ppo": lambda: (hover, RolloutBuffer(), GAE(0.9, 0.9), partial(PPO, desired_kl=0.01, final_clip=0.1)),
+    "a2c": lambda: (pole, RolloutBuffer(), GAE(0.9, 0.9), partial(A2C, final_lr=0.0)),
+}
 
 
-def test_replayed_acting_learns_the_same():
-    assert torch.equal(trained("auto"), trained(False))
-    assert Recording.replays == 30  # All vector steps but the first two.
+def program(name, compile, agent=None, prepare=None, each_update=None, ckpt_path=None, data=(), **trainer):
+    """All that a run gives: its weights, its optimizer's state, its metrics, and what it `saw` on the way."""
+    env, buffer, estimator, make_agent = RUNS[name]()
+    schedule = {"passes": 2} if buffer.on_policy else {"updates": 4, "warmup_steps": 8}
+    settings = {"total_steps": 96, "num_envs": 2, "collect_steps": 6, "batch_size": 6, "eval_episodes": 2}
+    module = RLDataModule(env, buffer, estimator, **settings | schedule | dict(data), compile=compile)
+    L.seed_everything(0, verbose=False)
+    spaces = module.observation_space, module.action_space
+    learner = (agent or make_agent)(*spaces, hidden=[8], normalize_obs=True, compile=compile)
+    saw = []
+    if prepare:
+        prepare(learner, saw)
+
+    def watch(trainer, agent, outputs, batch, _):
+        if each_update:
+            each_update(trainer.datamodule.updates_done, trainer, agent, outputs, batch, saw)
+
+    callbacks = [LambdaCallback(on_train_batch_end=watch), *(make(saw) for make in trainer.pop("callbacks", ()))]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        done = fit(learner, module, ckpt_path, callbacks=callbacks, **sim.trainer_options(), **trainer)
+    metrics = {key: value for key, value in module.metrics.latest.items() if not key.startswith("time/")}
+    result = {
+        "weights": learner.state_dict(),
+        "optimizer": done.optimizers[0].state_dict()["state"],
+        "metrics": metrics,
+        "steps": done.global_step,
+        "saw": tuple(saw),
+    }
+    leaves = {key: torch.as_tensor(leaf).cpu() for key, leaf in nest.named_leaves(result)}
+    return leaves, module.graphs.status, printed.getvalue()
 
 
-def test_a_failed_capture_falls_back_with_one_warning(monkeypatch):
-    def refuse(graph, stream):
-        raise RuntimeError("operation not permitted when stream is capturing")
+def obeys(name, captured=(), eager=(), **options):
+    """`eager` maps a part to some words of the reason. Gives what the run gave."""
+    expected, _, silence = program(name, False, **options)
+    actual, status, said = program(name, "auto", **options)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert not silence and said.count("\n") == 1, said
+    for part in captured:
+        assert status[part] is None, said
+    for part, reason in dict(eager).items():
+        assert reason in (status[part] or "") and reason in said, said
+    return actual
 
-    monkeypatch.setattr(torch.cpu, "graph", refuse)
-    with pytest.warns(UserWarning, match="without CUDA graphs.*not permitted") as caught:
-        assert torch.equal(trained("auto"), trained(False))
-    assert sum("CUDA graphs" in str(each.message) for each in caught) == 1
+
+def differs(result, name):
+    """So that the change under test is known to have had an effect."""
+    plain = program(name, False)[0]
+    assert any(not torch.equal(result[key], plain[key]) for key in plain if key.startswith("weights"))
 
 
-def test_random_draws_work_after_a_failed_capture(monkeypatch):
-    """As in torch 2.11, the generator refuses to draw from the start of a capture until one has ended well."""
-    captures = []
-    draw = torch.Tensor.exponential_
+CAPTURED = {
+    "dqn": ["act", "update"],
+    "a2c": ["act", "draw", "update"],
+    **{name: ["act", "record", "draw", "update", "feedback"] for name in ("apex", "r2d2")},
+    **{name: ["step", "draw", "update", "feedback"] for name in ("sac", "td3", "iql", "ppo")},
+}
+
+
+def same(name):
+    obeys(name, CAPTURED[name], data={"eval_every": 48})
+
+
+def resumes(name):
+    def save(update, trainer, *_):
+        if update == 14:
+            trainer.save_checkpoint("saved.ckpt")
+
+    expected = program(name, False, data={"total_steps": 120})[0]
+    program(name, "auto", each_update=save, data={"total_steps": 120})
+    for compile in "auto", False:
+        actual = program(name, compile, ckpt_path="saved.ckpt", data={"total_steps": 120})[0]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def set_rate(trainer, agent):
+    trainer.optimizers[0].param_groups[0]["lr"] = 0.1
+
+
+def replace_layer(trainer, agent):
+    agent.actor.layers[0] = torch.nn.Linear(14, 8).to(sim.DEVICE).requires_grad_(False)
+
+
+CHANGES = {
+    "attribute": ("ppo", lambda trainer, agent: setattr(agent, "entropy_weight", 0.5)),
+    "inner_attribute": ("sac", lambda trainer, agent: setattr(agent.normalizer, "clip", 0.1)),
+    "noise": ("td3", lambda trainer, agent: setattr(agent, "noise", 0.9)),
+    "epsilon": ("dqn", lambda trainer, agent: setattr(agent, "final_epsilon", 1.0)),
+    "rate": ("sac", set_rate),
+    "betas": ("sac", lambda trainer, agent: trainer.optimizers[0].param_groups[0].update(betas=(0.1, 0.5))),
+    "moments": ("sac", lambda trainer, agent: trainer.optimizers[0].state.clear()),
+    "clipping": ("sac", lambda trainer, agent: setattr(trainer, "gradient_clip_val", 1e-4)),
+    "frozen": ("sac", lambda trainer, agent: agent.actor.requires_grad_(False)),
+    "weights": (
+        "sac",
+        lambda trainer, agent: setattr(agent.actor.layers[0].bias, "data", agent.actor.layers[0].bias * 0),
+    ),
+    "layer": ("sac", replace_layer),
+    "hook": ("sac", lambda trainer, agent: agent.actor.register_forward_hook(lambda _, x, y: y * random.random())),
+    "method": ("sac", lambda trainer, agent: setattr(agent, "see", lambda obs: obs)),
+    "gamma": ("sac", lambda trainer, agent: setattr(trainer.datamodule.estimator, "gamma", 0.1)),
+    "lam": ("ppo", lambda trainer, agent: setattr(trainer.datamodule.estimator, "lam", 0.1)),
+    "estimator": ("apex", lambda trainer, agent: setattr(trainer.datamodule, "estimator", NStep(1, 0.5))),
+    "batch_size": ("sac", lambda trainer, agent: setattr(trainer.datamodule, "batch_size", 3)),
+    "alpha": ("sac", lambda trainer, agent: setattr(trainer.datamodule.buffer.sampler, "alpha", 2.0)),
+    "generator": ("sac", lambda trainer, agent: setattr(trainer.datamodule.buffer, "rng", np.random.default_rng(5))),
+    "seed": ("ppo", lambda trainer, agent: torch.manual_seed(7)),
+}
+
+
+def follows_a_change(change):
+    name, make = CHANGES[change]
+
+    def each_update(update, trainer, agent, *_):
+        if update == 14:
+            make(trainer, agent)
+
+    differs(obeys(name, each_update=each_update), name)
+
+
+def follows_a_change_at_every_update():
+    def each_update(update, trainer, agent, *_):
+        agent.entropy_weight = update / 100
+
+    differs(obeys("ppo", ["draw"], each_update=each_update), "ppo")
+
+
+def kept_batches_and_outputs_stay_right(name):
+    def keep(update, trainer, agent, outputs, batch, saw):
+        saw.append(
+            (batch, outputs, tuple(weight.grad.clone() for weight in agent.parameters() if weight.grad is not None))
+        )
+
+    obeys(name, ["draw", "update"], each_update=keep)
+
+
+def a_hook_sees_every_backward_pass():
+    def norms(saw):
+        return LambdaCallback(on_after_backward=lambda _, agent: saw.append(agent.log_temperature.grad.clone()))
+
+    result = obeys("sac", ["step", "draw"], {"update": "on_after_backward"}, callbacks=[norms])
+    assert sum(key.startswith("saw") for key in result) == result["steps"]
+
+
+def hooks_on_tensors_and_optimizers_run():
+    def on_weight(agent, saw):
+        agent.log_temperature.register_hook(lambda gradient: saw.append(1))
+
+    def on_optimizer(saw):
+        def register(trainer, _):
+            trainer.optimizers[0].register_step_post_hook(lambda *_: saw.append(1))
+
+        return LambdaCallback(on_train_start=register)
+
+    obeys("sac", ["draw"], {"update": "hooks"}, prepare=on_weight)
+    obeys("sac", ["step", "draw"], {"update": "hooks"}, callbacks=[on_optimizer])
+
+
+def a_subclass_is_not_captured_but_its_data_is():
+    class Late(SAC):
+        def loss(self, batch):
+            return super().loss(batch) | ({} if next(turns) % 9 else {"loss": self.log_temperature * 1})
+
+    def prepare(*_):
+        nonlocal turns
+        turns = iter(range(1000))
+
+    turns = None
+    undeclared = "Late does not declare"
+    obeys("sac", ["record", "draw"], {"act": undeclared, "update": undeclared}, agent=Late, prepare=prepare)
+
+
+def counted(self, loss):
+    self.calls = getattr(self, "calls", 0) + 1
+    return loss * (self.calls > 20)
+
+
+def carried(self, loss):
+    self.mean = loss.detach() + getattr(self, "mean", 0)
+    return loss / (1 + self.mean.abs())
+
+
+def logged(self, loss):
+    self.log("own", loss, on_epoch=True)
+    return loss
+
+
+BROKEN_PROMISES = {
+    "counter": counted,
+    "carried": carried,
+    "log": logged,
+    "python_random": lambda self, loss: loss * (random.random() < 0.9),
+    "numpy_random": lambda self, loss: loss * (np.random.random() < 0.9),
+    "host_random": lambda self, loss: loss * float(torch.rand(()) < 0.9),
+    "item": lambda self, loss: loss * (loss.item() > -1),
+    "progress": lambda self, loss: loss * (self.progress > 0.7),
+    "global_step": lambda self, loss: loss * (self.global_step > 20),
+    "updates_done": lambda self, loss: loss * (self.data.updates_done > 20),
+}
+
+
+def a_broken_promise_is_noticed(how):
+    class Copied(SAC):
+        capturable = True
+
+        def loss(self, batch):
+            outputs = super().loss(batch)
+            return outputs | {"loss": BROKEN_PROMISES[how](self, outputs["loss"])}
+
+    obeys("sac", ["draw"], agent=Copied)
+
+
+def a_loss_may_read_next_obs_of_a_round():
+    class Curious(PPO):
+        capturable = True
+
+        def loss(self, batch):
+            outputs = super().loss(batch)
+            return outputs | {"loss": outputs["loss"] + self.value(batch.next_obs).square().mean()}
+
+    obeys("ppo", ["step", "draw"], agent=Curious)
+
+
+def a_scheduler_leads_the_rate():
+    class Scheduled(SAC):
+        capturable = True
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    differs(obeys("sac", ["step", "update"], agent=Scheduled), "sac")
+
+
+def gradients_accumulate():
+    obeys("sac", ["step", "draw"], {"update": "accumulated"}, accumulate_grad_batches=3)
+
+
+def mixed_precision():
+    from lightning.pytorch.plugins.precision import MixedPrecision
+
+    def plugins():
+        return [MixedPrecision("bf16-mixed", "sim")]
+
+    expected = program("sac", False, plugins=plugins())[0]
+    actual, status, _ = program("sac", "auto", plugins=plugins())
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert status["update"] is None, status
+    differs(actual, "sac")
+
+
+def options_that_need_python_run_eagerly():
+    obeys("ppo", ["step", "draw"], agent=partial(PPO, target_kl=1e-4))
+    obeys("ppo", ["draw"], agent=partial(PPO, smooth_steps=3))
+    obeys("a2c", ["act", "draw"], agent=partial(A2C, rmsprop=True))
+
+
+def a_failed_capture_goes_on_eagerly():
+    real = sim.module.graph
 
     @contextlib.contextmanager
-    def capture(graph, stream):
-        captures.append("open")
-        yield
-        captures[-1] = "ended"
+    def failing(*args, **kwargs):
+        with real(*args, **kwargs):
+            yield
+        raise RuntimeError("out of luck")
 
-    def guarded(tensor):
-        if captures[-1:] == ["open"]:
-            raise RuntimeError("Offset increment outside graph capture")
-        return draw(tensor)
-
-    expected = weights(fit(*build(PPO)).lightning_module)
-    monkeypatch.setattr(torch.cpu, "graph", capture)
-    monkeypatch.setattr(torch.Tensor, "exponential_", guarded)
-    with pytest.warns(UserWarning, match="without CUDA graphs"):
-        assert torch.equal(weights(fit(*build(PPO, compile="auto")).lightning_module), expected)
-
-
-def broken(graph, inputs):
-    raise OSError("no compiler here")
-
-
-BROKEN = {"forward": broken, "backward": aot_autograd(fw_compiler=nop, bw_compiler=broken)}
-
-
-@pytest.mark.parametrize("backend", BROKEN.values(), ids=BROKEN)
-def test_a_failed_compilation_falls_back_with_one_warning(backend):
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend), pytest.warns(UserWarning) as caught:
-        actual = trained(True)
-    (message,) = [str(each.message) for each in caught if "without torch.compile" in str(each.message)]
-    assert "no compiler here" in message
-    assert torch.equal(actual, trained(False))
-
-
-def test_a_mistake_in_a_compiled_loss_is_raised_as_it_is(recwarn):
-    class Mistaken(DQN):
-        def loss(self, batch):
-            return {"loss": (batch.obs + batch.returns).sum()}
-
-    with pytest.raises(RuntimeError, match=r"^The size of tensor a") as raised:
-        fit(*build(Mistaken, compile=True))
-    assert raised.type is RuntimeError
-    assert not any("without torch.compile" in str(each.message) for each in recwarn)
-
-
-def test_no_graph_is_replayed_once_a_failed_fit_has_moved_the_weights():
-    agent, data = build(DQN, compile="auto")
-    with contextlib.suppress(ZeroDivisionError):
-        fit(agent, data, callbacks=[LambdaCallback(on_train_batch_start=lambda *_: 1 / 0)])
-    for weight in agent.parameters():  # As a move to the host does.
-        weight.data = weight.data.clone()
-    with torch.no_grad():
-        agent.eval().act(torch.zeros(2, 4))
-    assert Recording.replays == 6
-
-
-@pytest.mark.slow
-def test_no_graphs_under_ddp_even_with_one_rank():
+    sim.module.graph = failing
     try:
-        trained("auto", strategy=DDPStrategy(process_group_backend="gloo"))
+        obeys("sac", [], dict.fromkeys(["record", "draw", "update"], "out of luck"))
     finally:
-        torch.distributed.destroy_process_group()
-    assert Recording.replays == 0
+        sim.module.graph = real
+
+
+def work_that_keeps_changing_stops_being_captured():
+    captures = []
+    scale = 0
+
+    def work(x):
+        captures.append(graphs.is_capturing())
+        return x * graphs.depends_on(lambda: scale)
+
+    ones = torch.ones(1, device=sim.DEVICE)
+    run = graphs.Graphs(sim.DEVICE)
+    with run.active():
+        for call in range(500):
+            scale = call // 5
+            assert graphs.run("scaling", work, ones).item() == scale
+    assert 1 <= sum(captures) <= 10 and "keep changing" in run.status["scaling"]
+
+
+def launches_are_counted():
+    ones = torch.ones(3, device=sim.DEVICE)
+    flags = ones > 0
+    counts = []
+    with graphs.Graphs(sim.DEVICE).active():
+        for _ in range(5):
+            sim.launches.clear()
+            total, both = graphs.run("sums", lambda x, y: ((x + 1).exp().neg().sum(), y & y), ones, flags)
+            counts.append(sim.launches.total())
+    assert counts == [5, 5, 5, 3, 3]  # A copy in, the replay, and a copy out.
+    torch.testing.assert_close((total.cpu(), both.cpu()), (torch.tensor(-3 * np.e**2), torch.ones(3, dtype=bool)))
+
+
+CHECKS = {
+    **{f"same-{name}": partial(same, name) for name in RUNS},
+    **{f"resumes-{name}": partial(resumes, name) for name in ("dqn", "r2d2", "sac", "td3", "ppo")},
+    **{f"change-{name}": partial(follows_a_change, name) for name in CHANGES},
+    **{f"kept-{name}": partial(kept_batches_and_outputs_stay_right, name) for name in ("td3", "ppo")},
+    **{f"promise-{name}": partial(a_broken_promise_is_noticed, name) for name in BROKEN_PROMISES},
+    **{
+        check.__name__: check
+        for check in (
+            follows_a_change_at_every_update,
+            a_hook_sees_every_backward_pass,
+            hooks_on_tensors_and_optimizers_run,
+            a_subclass_is_not_captured_but_its_data_is,
+            a_loss_may_read_next_obs_of_a_round,
+            a_scheduler_leads_the_rate,
+            gradients_accumulate,
+            mixed_precision,
+            options_that_need_python_run_eagerly,
+            a_failed_capture_goes_on_eagerly,
+            work_that_keeps_changing_stops_being_captured,
+            launches_are_counted,
+        )
+    },
+}
+QUICK = ["same-dqn", "same-ppo", "work_that_keeps_changing_stops_being_captured", "launches_are_counted"]
+
+test_graphs = simulated_checks.as_test(__file__, CHECKS, QUICK)
+
+if __name__ == "__main__":
+    simulated_checks.main(CHECKS)

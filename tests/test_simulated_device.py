@@ -1,17 +1,6 @@
-"""The code for accelerators, on the simulated one of `simulated_device.py`.
+"""The code for accelerators, on the simulated one of `simulated_device.py`."""
 
-That device changes torch for good, so the checks run in a subprocess: this file, as a script. It can also run some
-by name: `PYTHONPATH=. python tests/test_simulated_device.py resumes-sac-float32`.
-"""
-
-import contextlib
-import json
-import os
-import subprocess
 import sys
-import tempfile
-import traceback
-import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -21,8 +10,8 @@ import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
+import simulated_checks
 import torch
-from filelock import FileLock
 from game_toys import Crowd, Table
 from hover_toys import SIMULATOR_RUNS, simulator_runs
 from lightning.pytorch.callbacks import LambdaCallback
@@ -51,8 +40,6 @@ from rl_data.collect.tasks import BitFlip
 
 if __name__ == "__main__":
     import simulated_device as sim
-
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def short(name):
@@ -423,45 +410,15 @@ QUICK = [
     "resumes-ppo-float32",
     *(f"round_wait-{name}-float64" for name in SIMULATOR_RUNS),
 ]
-SLOW = [name for name in CHECKS if name not in QUICK]
 
 
-def run_checks(names):
-    """Gives each one's traceback, or None."""
-    warnings.filterwarnings("error", "The environments could not be restored")
-    failures = dict.fromkeys(names)
-    for name in names:
-        check, has_float64 = CHECKS[name]
-        sim.allow_float64(has_float64)
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            try:
-                check()
-            except (Exception, pytest.fail.Exception):
-                failures[name] = traceback.format_exc()
-                print(name, failures[name], file=sys.stderr)
-    return failures
+def run_check(name):
+    check, has_float64 = CHECKS[name]
+    sim.allow_float64(has_float64)
+    check()
 
 
-@pytest.fixture(scope="session")
-def shared_folder(tmp_path_factory):
-    """The same for all of xdist's workers, so that only one of them runs the checks."""
-    own = tmp_path_factory.getbasetemp()
-    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-
-
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
-def test_on_the_simulated_device(name, shared_folder):
-    names = QUICK if name in QUICK else SLOW
-    report = shared_folder / f"simulated-{names[0]}.json"
-    with FileLock(report.with_suffix(".lock")):
-        if not report.exists():
-            environment = os.environ | {"PYTHONPATH": str(ROOT)}
-            done = subprocess.run([sys.executable, __file__, *names], env=environment, capture_output=True, text=True)
-            crashed = json.dumps(dict.fromkeys(names, f"exit code {done.returncode}\n{done.stderr}"))
-            report.write_text(crashed if done.returncode else done.stdout.splitlines()[-1])
-    failure = json.loads(report.read_text())[name]
-    assert failure is None, failure
-
+test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS, QUICK)
 
 if __name__ == "__main__":
-    print(json.dumps(run_checks(sys.argv[1:] or list(CHECKS))))
+    simulated_checks.main({name: partial(run_check, name) for name in CHECKS})

@@ -1,4 +1,4 @@
-"""Subclasses as users wrote them for version 0.1. They use its names alone, and pass on it too."""
+"""Subclasses of the reference agents, as the manual describes them."""
 
 import copy
 
@@ -122,6 +122,8 @@ def test_a_training_step_that_calls_super_and_hooks_that_do_not(kind):
 
 def test_the_inherited_training_step_has_stepped_when_it_returns():
     class Projecting(DQN):
+        automatic_optimization = False
+
         def training_step(self, batch, batch_idx):
             super().training_step(batch, batch_idx)
             self.online[1].layers[0].bias.data.zero_()
@@ -133,6 +135,8 @@ def test_the_inherited_training_step_has_stepped_when_it_returns():
 
 def test_a_training_step_that_steps_the_optimizer_itself():
     class ByHand(SAC):
+        automatic_optimization = False
+
         def training_step(self, batch, batch_idx):
             outputs = self.loss(batch)
             self.optimizers().zero_grad()

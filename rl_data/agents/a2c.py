@@ -35,6 +35,7 @@ class A2C(Agent):
     """
 
     learns_from = ("rollout", "episode")
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
     stores_value = False
 
     def __init__(
@@ -57,7 +58,7 @@ class A2C(Agent):
         max_grad_norm: float | None = 0.5,
         adam_eps: float = 1e-5,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__(
             observation_space,
@@ -125,6 +126,7 @@ class A2C(Agent):
 
     def loss(self, batch: Samples | Sequences) -> Outputs:
         """The loss and its diagnostics, as means over the rows that are not padding."""
+        self.require_one_reward(batch)
         mask = batch.mask if isinstance(batch, Sequences) else None
         for_actor, for_critic = self.memories(self.features(batch.obs), batch)
         log_pi, entropies = self.policy.score(self.actor(for_actor), legal_actions(batch.obs), batch.action)

@@ -21,6 +21,8 @@ class ApeX(DQN):
             `epsilon ** (1 + alpha * i / (N - 1))`.
     """
 
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
+
     def __init__(
         self,
         observation_space: Space[Any],

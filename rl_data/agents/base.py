@@ -9,13 +9,12 @@ import lightning as L
 import torch
 from gymnasium.spaces import Space
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_data import graphs
 from rl_data.agents import legacy, saving, subnormals
-from rl_data.agents.graphs import CompiledLoss, Graphs
 from rl_data.agents.smooth import SmoothActor
 from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.moments import ObservationNormalizer
@@ -41,7 +40,8 @@ class Agent(L.LightningModule):
         max_grad_norm: None does not clip. The Trainer's `gradient_clip_val` applies as well.
         adam_eps: the term that Adam adds to its denominator.
         normalize_obs: standardise float observations by running statistics, saved with the weights.
-        compile: `auto` replays `choose` as a CUDA graph on one GPU. True also runs `loss` through `torch.compile`.
+        compile: `auto` lets a run replay `act` and the update as CUDA graphs, if the class has `capturable = True` in
+            its own body. True also runs `loss` through `torch.compile`.
     """
 
     learns_from: tuple[str, ...]
@@ -57,23 +57,23 @@ class Agent(L.LightningModule):
         max_grad_norm: float | None = None,
         adam_eps: float = 1e-8,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__()
         self.observation_space = observation_space
         self.action_space = action_space
         self.lr = positive("lr", lr)
         self._final_lr = None if final_lr is None else within("final_lr", final_lr, 0, float("inf"))
-        self._latest_rate = self.lr
+        self._scheduled = self.lr, self.final_lr
         self.max_grad_norm = None if max_grad_norm is None else positive("max_grad_norm", max_grad_norm)
         self.adam_eps = positive("adam_eps", adam_eps)
         self.normalizer = ObservationNormalizer(observation_space) if normalize_obs else None
         self.compile_mode = choice("compile", compile, ("auto", True, False))
-        self.graphs: Graphs | None = None
+        if not compile:
+            self.capturable = False
+        self._is_prepared = False
         self._compiled_loss: Callable[[Any], Outputs] | None = None
         self._latest_outputs: Outputs = {}
-        if legacy.steps_within_training_step(type(self)):
-            self.automatic_optimization = False
 
     # What an algorithm supplies
 
@@ -88,18 +88,20 @@ class Agent(L.LightningModule):
     def optimizer_for(self, weights: list[nn.Parameter]) -> Optimizer:
         """Adam. Another optimizer from here keeps the schedule of `lr`, and takes new settings at a resume."""
         # Under mixed precision Lightning neither unscales nor clips the gradients of a fused optimizer.
-        fused = "mixed" not in self.trainer.precision and self.device.type != "xla"
+        precision = self.trainer.precision
+        scaled = precision == "16-mixed" or (precision == "bf16-mixed" and self.trainer.gradient_clip_val)
+        fused = not scaled and self.device.type != "xla"
         return torch.optim.Adam(weights, self.lr, eps=self.adam_eps, fused=fused or None)
 
     def before_update(self) -> None:
-        """Runs before each `loss`, and is never compiled: the place for what changes with `progress`."""
+        """Runs before each `loss`, and is never compiled or captured: the place for what changes with `progress`."""
 
     def accepts_update(self, outputs: Outputs) -> bool:
         """Whether to apply the gradient of the `loss` that gave `outputs`. All ranks must answer alike."""
         return True
 
     def after_update(self, updates_done: int) -> None:
-        """Runs after each step of the optimizer, with the number of steps so far, and before any checkpoint."""
+        """Runs after each step of the optimizer, never captured, with the number of steps so far."""
 
     # What it can use
 
@@ -118,6 +120,11 @@ class Agent(L.LightningModule):
         return self.data.progress if self.data else 1.0
 
     @property
+    def global_step(self) -> int:
+        """The optimizer's steps so far. A graph that has read it ends when it changes."""
+        return graphs.depends_on(lambda: super(Agent, self).global_step)
+
+    @property
     def final_lr(self) -> float:
         """The learning rate at the run's end. If none was given it is `lr`, also after a tuner has changed that."""
         return self.lr if self._final_lr is None else self._final_lr
@@ -132,9 +139,15 @@ class Agent(L.LightningModule):
 
     def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Nest]:
         """What `choose` gives for `obs` `[B, ...]`."""
-        if self.graphs is None:
-            return self.choose(obs, state, explore)
-        return self.graphs(self.choose, obs, state, explore)
+        return self.choose(obs, state, explore)
+
+    def require_one_reward(self, batch: Transitions | Samples | Sequences) -> None:
+        """Refuse returns `[B, K]`, which might broadcast against values `[B]` without an error."""
+        if batch.returns.ndim > (2 if isinstance(batch, Sequences) else 1):
+            raise SettingError(
+                f"the reward is a vector, and {type(self).__name__} learns from one number. Scalarise it in a wrapper, "
+                "or choose an entry with Stream(estimator, source=0)"
+            )
 
     # Lightning's hooks
 
@@ -154,32 +167,36 @@ class Agent(L.LightningModule):
         """Set up what `compile` asks for."""
         if not self.training:  # As from `load_agent`. In eval mode cuDNN's LSTM has no backward pass.
             self.train()
-        self.optimizer = self.optimizers()
         legacy.carry_over_steps(self.trainer)
-        self._compiled_loss = CompiledLoss(self.loss) if self.compile_mode is True else None
-        # A subclass may branch in Python, which a graph would freeze, so it must ask with compile=True.
-        ours = type(self).__module__.startswith("rl_data.")
-        wanted = self.compile_mode is True or (self.compile_mode == "auto" and ours)
-        wanted &= not any(isinstance(part, SmoothActor) for part in self.modules())  # It counts steps in Python.
-        alone = isinstance(self.trainer.strategy, SingleDeviceStrategy) and not self.data.background
-        self.graphs = Graphs(self, self.device) if wanted and alone and Graphs.work_on(self.device) else None
+        self._compiled_loss = graphs.Compiled(self.loss) if self.compile_mode is True else None
 
-    def on_train_end(self) -> None:
-        """Free the graphs' memory."""
-        self.graphs = None
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
+    def prepare_update(self) -> None:
+        """Follow the schedule of `lr`, then call `before_update`. A captured update calls it ahead of its graph."""
+        schedule = first, final = self.lr, self.final_lr
+        # While `lr` stays constant, the optimizer keeps whatever rate it was given.
+        if (first != final or schedule != self._scheduled) and not self.trainer.lr_scheduler_configs:
+            group = self.trainer.optimizers[0].param_groups[self.first_param_group]
+            group["lr"] = first + self.progress * (final - first)
+            self._scheduled = schedule
+        self.before_update()
+        vars(self)["_is_prepared"] = True  # A module's own `__setattr__` is slow.
 
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
         """What `loss` gives. Lightning takes the step, unless a subclass has turned `automatic_optimization` off."""
-        if not self._latest_outputs:
-            self._require_one_reward(batch)
-        self._follow_schedules()
+        if not self._is_prepared:
+            self.prepare_update()
+        graphs.on_host(vars(self).__setitem__, "_is_prepared", False)
         outputs = (self._compiled_loss or self.loss)(batch)
-        detached = {key: value.detach() if isinstance(value, Tensor) else value for key, value in outputs.items()}
-        self._latest_outputs = detached
+        detached = self._latest_outputs
+        detached.clear()
+        for key, value in outputs.items():
+            detached[key] = value.detach() if isinstance(value, Tensor) else value
         if self.automatic_optimization:
             return {**detached, "loss": outputs["loss"]}
+        returned = dict(detached)
         self._step_by_hand(outputs["loss"])
-        return detached
+        return returned
 
     def optimizer_step(
         self,
@@ -190,11 +207,7 @@ class Agent(L.LightningModule):
     ) -> None:
         """Lightning's step, then `after_update`."""
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
-        accumulates = self.trainer.accumulate_grad_batches > 1
-        updates_done = (self.global_step if accumulates else self.data.updates_done) + 1
-        if updates_done % subnormals.EVERY == 0 and self.device.type == "cpu":
-            subnormals.clear_negligible(self.trainer.optimizers[0])
-        self.after_update(updates_done)
+        graphs.on_host(self._finish_update)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -202,7 +215,12 @@ class Agent(L.LightningModule):
         """Log the gradient's norm and the learning rate, then clip by `max_grad_norm` and as the Trainer asks."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
-        self.data.log_scalars(grad_norm=norm, lr=optimizer.param_groups[0]["lr"])
+        group = optimizer.param_groups[0]
+        if isinstance(group["lr"], Tensor) or norm.is_cpu:
+            self.data.log_scalars(grad_norm=norm, lr=group["lr"])
+        else:
+            self.data.log_scalars(grad_norm=norm)
+            graphs.on_host(lambda: self.data.log_scalars(lr=group["lr"]))
         # Looking at the norm costs a GPU a wait, and saves a CPU a pass over the gradients.
         if self.max_grad_norm is not None and (not norm.is_cpu or norm > self.max_grad_norm):
             torch.nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
@@ -247,27 +265,19 @@ class Agent(L.LightningModule):
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "graphs": None, "optimizer": None, "_compiled_loss": None}
+        return {**super().__getstate__(), "_compiled_loss": None}
 
-    def _require_one_reward(self, batch: object) -> None:
-        """Returns `[B, K]` might broadcast against values `[B]` without an error."""
-        if not isinstance(batch, (Transitions, Samples, Sequences)) or not self.loss.__module__.startswith("rl_data."):
-            return
-        if batch.returns.ndim > (2 if isinstance(batch, Sequences) else 1):
-            raise SettingError(
-                f"the reward is a vector, and {type(self).__name__} learns from one number. Scalarise it in a wrapper, "
-                "or choose an entry with Stream(estimator, source=0)"
-            )
+    def _finish_update(self) -> None:
+        accumulates = self.trainer.accumulate_grad_batches > 1
+        updates_done = (self.global_step if accumulates else self.data.updates_done) + 1
+        if updates_done % subnormals.EVERY == 0 and self.device.type == "cpu":
+            subnormals.clear_negligible(self.trainer.optimizers[0])
+        self._forget_outputs()
+        self.after_update(updates_done)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
-    def _follow_schedules(self) -> None:
-        # While `lr` stays constant, the optimizer keeps whatever rate it was given.
-        rate = self.lr + self.progress * (self.final_lr - self.lr)
-        moves = self.final_lr != self.lr or rate != self._latest_rate
-        if moves and not self.trainer.lr_scheduler_configs:
-            self.trainer.optimizers[0].param_groups[self.first_param_group]["lr"] = rate
-        self._latest_rate = rate
-        self.before_update()
+    def _forget_outputs(self) -> None:
+        """A graph lasts only while the agent's attributes stay as they are."""
+        self._latest_outputs.clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_by_hand(self, loss: Tensor) -> None:
@@ -276,4 +286,4 @@ class Agent(L.LightningModule):
         optimizer.zero_grad()
         self.manual_backward(loss)
         optimizer.step()
-        self.after_update(self.data.updates_done + 1)
+        self._finish_update()

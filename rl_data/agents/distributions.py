@@ -4,7 +4,7 @@ The distributions are written out because building one from `torch.distributions
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that a row with no legal action (padding, a terminal observation) gives no NaN.
 ILLEGAL = -1e9
+
+Chance = float | np.ndarray
 
 
 def legal_actions(obs: Nest) -> Tensor | None:
@@ -176,24 +178,29 @@ def discrete_actions(space: spaces.Space[Any], agent: str) -> tuple[int, int]:
 
 
 def epsilon_greedy(
-    greedy: Tensor, epsilon: float | np.ndarray, actions: int, legal: Tensor | None
+    greedy: Tensor, epsilon: Chance | Callable[[], Chance], actions: int, legal: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """With probability `epsilon` any legal index, and otherwise `greedy`.
 
     Args:
         greedy: `[B]`, the index of the best action.
-        epsilon: one for all rows, or `[B]`.
+        epsilon: one for all rows, or `[B]`; or a function that gives it, which a graph asks again at each replay.
         actions: how many there are.
         legal: `[B, actions]`, or None if all are.
 
     Returns:
         The index `[B]`, and its log-probability `[B]`.
     """
+    rows = len(greedy)
+
+    def noise() -> np.ndarray:
+        table = np.empty((rows, 2 + actions), np.float32)
+        table[:, 0] = epsilon() if callable(epsilon) else epsilon
+        table[:, 1:] = np.random.random((rows, 1 + actions))
+        return table
+
     # The noise goes up with epsilon in one copy, and nothing comes back, so a GPU is not waited for.
-    table = np.empty((len(greedy), 2 + actions), np.float32)
-    table[:, 0] = epsilon
-    table[:, 1:] = np.random.random((len(greedy), 1 + actions))
-    uploaded = nest.cheapest(nest.to_device(table, greedy.device))
+    uploaded = nest.cheapest(graphs.from_host(noise, greedy.device))
     best = nest.cheapest(greedy)
     chance = uploaded[:, 0]
     scores = uploaded[:, 2:]

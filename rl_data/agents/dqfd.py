@@ -28,6 +28,8 @@ class DQfD(DQN):
         l2: lambda_3, the weight of the sum of squared weights.
     """
 
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
+
     def __init__(
         self,
         observation_space: Space[Any],
@@ -50,6 +52,7 @@ class DQfD(DQN):
 
     def loss(self, batch: Transitions) -> Outputs:
         """As `DQN.loss`, with the mean of J_E as `margin_loss`. The TD error is that of the shorter target."""
+        self.require_one_reward(batch)
         extras = batch.extras
         a = self.index(batch.action)
         all_q = self.online(self.see(batch.obs))

@@ -1,6 +1,7 @@
 """DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016) and a dueling head (Wang et al. 2016)."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ class DQN(Agent):
     """
 
     learns_from = ("nstep",)
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class DQN(Agent):
         max_grad_norm: float | None = None,
         adam_eps: float = 1e-8,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__(
             observation_space,
@@ -100,7 +102,7 @@ class DQN(Agent):
         result = super().act(obs, state, False)
         if explore:
             greedy = torch.as_tensor(result["action"], device=self.device)
-            epsilon = self.epsilons(len(greedy))
+            epsilon = partial(self.epsilons, len(greedy))
             result["action"], result["log_prob"] = epsilon_greedy(greedy, epsilon, self.actions, legal_actions(obs))
         if self.first_action:
             result["action"] = result["action"] + self.first_action
@@ -141,6 +143,7 @@ class DQN(Agent):
 
     def loss(self, batch: Transitions) -> Outputs:
         """The loss, each row's TD error `[B]` as its `priority`, and the means of Q and of that error's size."""
+        self.require_one_reward(batch)
         q = pick(self.online(self.see(batch.obs)), self.index(batch.action))
         y = batch.returns + batch.discount * self.value(batch.next_obs)
         loss = (batch.weight * F.huber_loss(q, y, reduction="none")).mean()

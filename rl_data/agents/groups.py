@@ -10,6 +10,7 @@ from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim import Optimizer
 
+from rl_data import graphs
 from rl_data.agents import saving
 from rl_data.agents.base import Agent
 from rl_data.nest import Nest
@@ -28,6 +29,8 @@ class Groups(Agent):
     Args:
         agents: by the name of its group. They must share no weights.
     """
+
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
 
     def __init__(self, agents: Mapping[str, Agent]) -> None:
         if not agents or not all(isinstance(each, Agent) and each.automatic_optimization for each in agents.values()):
@@ -55,10 +58,17 @@ class Groups(Agent):
 
     def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Nest]:
         """By group, what its member's `act` gives. `obs` and `state` are dicts by group."""
+        graphs.requires(*self.members.values())
         return {name: self.group(name).act(obs[name], state and state[name], explore) for name in obs}
+
+    def prepare_update(self) -> None:
+        """The members' own."""
+        for agent in self.members.values():
+            agent.prepare_update()
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Any]:
         """The sum of the members' losses, and their priorities by group."""
+        graphs.requires(*self.members.values())
         results = {name: agent.training_step(batch[name], batch_idx) for name, agent in self.members.items()}
         outputs: dict[str, Any] = {"loss": torch.stack([result["loss"] for result in results.values()]).sum()}
         for name, result in results.items():
@@ -134,6 +144,10 @@ class Groups(Agent):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_own_optimizers": {}}
+
+    def _forget_outputs(self) -> None:
+        for agent in self.members.values():
+            agent._forget_outputs()
 
     def _refuse_lost_hooks(self, member: type[Agent]) -> None:
         """Lightning calls only this module's hooks, so a member's own needs one here that passes the call on."""

@@ -38,6 +38,7 @@ class IQL(Agent):
     """
 
     learns_from = ("nstep",)
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class IQL(Agent):
         max_grad_norm: float | None = None,
         adam_eps: float = 1e-8,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__(
             observation_space,
@@ -99,6 +100,7 @@ class IQL(Agent):
 
     def loss(self, batch: Transitions) -> Outputs:
         """The loss, the size `[B]` of each row's TD error as its `priority`, and the diagnostics."""
+        self.require_one_reward(batch)
         s = self.see(batch.obs)
         a = self.action_encoder(batch.action)
         V = self.v(s)[:, 0]

@@ -1,15 +1,6 @@
-"""Serves only checkpoints and subclasses from version 0.1, whose agents used manual optimisation."""
-
-import inspect
+"""Serves only checkpoints of format 1, whose agents used manual optimisation."""
 
 import lightning as L
-
-
-def steps_within_training_step(kind: type) -> bool:
-    """Whether a subclass's `training_step` counts on manual optimisation: it runs a backward pass, or calls ours."""
-    steps = [inspect.unwrap(vars(base)["training_step"]) for base in kind.__mro__ if "training_step" in vars(base)]
-    names = {name for step in steps if inspect.isfunction(step) for name in step.__code__.co_names}
-    return bool(names & {"manual_backward", "backward", "training_step"})
 
 
 def carry_over_steps(trainer: L.Trainer) -> None:

@@ -20,6 +20,8 @@ KERNEL = 3
 class MinAtarDQN(DQN):
     """`DQN` with one convolution as its encoder, and centred RMSprop, whose epsilon is `adam_eps`."""
 
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
+
     def __init__(
         self,
         observation_space: Space[Any],

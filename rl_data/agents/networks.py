@@ -80,10 +80,10 @@ class Target(nn.Module):
     def follow(self, tau: float, online: nn.Module | None = None) -> None:
         """Move the weights `tau` of the way to those of `online`, by default the original, and copy its buffers."""
         online = self._followed[0] if online is None else online
-        for weight, leader in zip(self.network.parameters(), online.parameters(), strict=True):
-            weight.lerp_(leader, tau)
-        for buffer, original in zip(self.network.buffers(), online.buffers(), strict=True):
-            buffer.copy_(original)
+        # One kernel for all tensors, as in torch's own `AveragedModel`.
+        torch._foreach_lerp_(list(self.network.parameters()), list(online.parameters()), tau)
+        if buffers := list(self.network.buffers()):
+            torch._foreach_copy_(buffers, list(online.buffers()))
 
 
 class Convolutions(nn.Module):

@@ -49,6 +49,7 @@ class PPO(Agent):
     """
 
     learns_from = ("rollout", "episode")
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
     corrects_lag = True  # The ratio is to the stored log-probability, whichever weights gave it.
     clip: Tensor
     adapted_lr: Tensor
@@ -78,7 +79,7 @@ class PPO(Agent):
         max_grad_norm: float | None = 0.5,
         adam_eps: float = 1e-5,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__(
             observation_space,
@@ -159,6 +160,7 @@ class PPO(Agent):
 
     def loss(self, batch: Samples | Sequences) -> Outputs:
         """The loss and its diagnostics, as means over the rows that are not padding."""
+        self.require_one_reward(batch)
         mask = batch.mask if isinstance(batch, Sequences) else None
         for_actor, for_critic = self.memories(self.features(batch.obs), batch)
         log_pi, entropies = self.policy.score(self.actor(for_actor), legal_actions(batch.obs), batch.action)
@@ -211,7 +213,7 @@ class PPO(Agent):
             if self._adapted_from != self.lr:  # A resume or a tuner has set another.
                 self._adapted_from = self.lr
                 rate.fill_(self.lr)
-            if self._stopped_round != self.data.env_steps:
+            if self._stopped_round is None or self._stopped_round != self.data.env_steps:
                 kl = self._mean_kl(self._latest_outputs, "desired_kl")
                 too_far = kl > 2 * self.desired_kl
                 too_near = (kl < self.desired_kl / 2) & (kl > KL_OF_ROUNDING)

@@ -1,6 +1,7 @@
 """R2D2 (Kapturowski et al. 2019, "Recurrent Experience Replay in Distributed Reinforcement Learning")."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -83,6 +84,7 @@ class R2D2(Agent):
     """
 
     learns_from = ("sequence",)
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
 
     def __init__(
         self,
@@ -103,7 +105,7 @@ class R2D2(Agent):
         max_grad_norm: float | None = None,
         adam_eps: float = 1e-8,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__(
             observation_space,
@@ -150,7 +152,7 @@ class R2D2(Agent):
         result = super().act(obs, state, False)
         if explore:
             greedy = torch.as_tensor(result["action"], device=self.device)
-            epsilon = self.epsilons(len(greedy))
+            epsilon = partial(self.epsilons, len(greedy))
             result["action"], result["log_prob"] = epsilon_greedy(greedy, epsilon, self.actions, legal_actions(obs))
         if self.first_action:
             result["action"] = result["action"] + self.first_action
@@ -180,6 +182,7 @@ class R2D2(Agent):
 
     def loss(self, batch: Sequences) -> Outputs:
         """The loss, each step's TD error `[T, B]` as its `priority`, and the means of Q and of that error's size."""
+        self.require_one_reward(batch)
         burn_in = cast(SequenceBuffer, self.data.buffer).burn_in
         s = self.see(batch.obs)
         all_q = self.online(s, batch.state, batch.valid, burn_in)

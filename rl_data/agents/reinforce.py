@@ -21,6 +21,8 @@ class REINFORCE(A2C):
         cap: the largest such weight.
     """
 
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
+
     def __init__(
         self,
         observation_space: Space[Any],

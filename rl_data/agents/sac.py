@@ -41,6 +41,7 @@ class SAC(Agent):
     """
 
     learns_from = ("nstep",)
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class SAC(Agent):
         max_grad_norm: float | None = None,
         adam_eps: float = 1e-8,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__(
             observation_space,
@@ -137,6 +138,7 @@ class SAC(Agent):
 
     def loss(self, batch: Transitions) -> Outputs:
         """The loss, the size `[B]` of each row's TD error as its `priority`, and the diagnostics."""
+        self.require_one_reward(batch)
         seen = self.see(batch.obs)
         s = self.critics.encoder(seen)
         a_taken = self.bounds.to_unit(batch.action)

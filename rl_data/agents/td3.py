@@ -39,6 +39,7 @@ class TD3(Agent):
     """
 
     learns_from = ("nstep",)
+    capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class TD3(Agent):
         max_grad_norm: float | None = None,
         adam_eps: float = 1e-8,
         normalize_obs: bool = False,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
     ) -> None:
         super().__init__(
             observation_space,
@@ -114,6 +115,7 @@ class TD3(Agent):
 
     def loss(self, batch: Transitions) -> Outputs:
         """The loss, the size `[B]` of each row's TD error as its `priority`, and the diagnostics."""
+        self.require_one_reward(batch)
         s = self.see(batch.obs)
         features = self.critics.encoder(s)
         y = batch.returns + batch.discount * self.value(batch.next_obs)

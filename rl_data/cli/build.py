@@ -151,6 +151,7 @@ class Builder:
             sides=config.sides,
             self_play=self._self_play(),
             eval_opponent=self.opponent,
+            compile=config.compile,
         )
         if demos.dataset:
             if buffer.on_policy:

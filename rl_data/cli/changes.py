@@ -13,6 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from rl_data.agents import Agent, Groups
 from rl_data.cli import trust
 from rl_data.cli.build import Builder, draw_sections, members
 from rl_data.cli.config import Config, Section, flatten
@@ -54,7 +55,7 @@ class Changes(L.Callback):
             if _same(value, again[name]) and not _same(value, first_weights.get(name)):
                 self._refuse_agent(f"the first value of {name}, which the saved weights replace")
         # The reference agents' optimizers keep their present settings by themselves.
-        if not after.configure_optimizers.__module__.startswith("rl_data."):
+        if type(after).configure_optimizers not in (Agent.configure_optimizers, Groups.configure_optimizers):
             self.optimizer_settings = self._changed_in_optimizers(trainer, before, after)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

@@ -28,7 +28,6 @@ ONE_START_KEYS = ("resume", "weights", "trust")  # They concern one command, so 
 MAX_THREADS = 4_096
 MAX_DEVICES = 4_096  # of one node
 MAX_NODES = 100_000
-_TAKE_NO_SETTINGS = ("lightning.pytorch.core", "torch.nn.modules.module")
 
 
 @dataclass
@@ -208,11 +207,14 @@ def is_schedule(setting: object) -> bool:
 
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """Each argument's type hint, following `**options` up the base classes; and whether any other is taken."""
+    from lightning import LightningModule  # Not above, as `--help` must not wait for it.
+    from torch import nn
+
     found: dict[str, Any] = {}
     takes_more = False
     bases = target.__mro__ if inspect.isclass(target) else ()
     for function in [vars(base)["__init__"] for base in bases if "__init__" in vars(base)] or [target]:
-        if function is object.__init__ or str(getattr(function, "__module__", "")).startswith(_TAKE_NO_SETTINGS):
+        if function in (object.__init__, nn.Module.__init__, LightningModule.__init__):
             break
         try:
             parameters = inspect.signature(function).parameters.values()

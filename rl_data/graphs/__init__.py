@@ -26,22 +26,25 @@ from rl_data import nest
 from rl_data.graphs import guards
 from rl_data.graphs.compiled import Compiled
 from rl_data.graphs.graph import Graphs
-from rl_data.graphs.guards import is_capturable
+from rl_data.graphs.guards import declares_capture, is_capturable
 from rl_data.graphs.recording import compiled_code, current
 from rl_data.nest import Nest
 
 __all__ = [
     "Compiled",
     "Graphs",
+    "declares_capture",
     "depends_on",
     "from_host",
     "fused",
     "is_capturable",
+    "is_capturing",
     "on_host",
     "refuse",
     "requires",
     "run",
     "uses",
+    "watches",
 ]
 
 Result = TypeVar("Result")
@@ -69,12 +72,22 @@ def requires(*parts: object) -> None:
                 refuse(reason)
 
 
+def watches(*parts: object, ignore: Collection[str] = ()) -> None:
+    """The graph lasts only while all that can be reached from `parts` stays as it is, but for the names to `ignore`."""
+    if current.recording is not None and current.recording.refusal is None:
+        current.recording.guards += [guards.Unchanged(part, ignore) for part in parts if part is not None]
+
+
 def uses(*parts: object, ignore: Collection[str] = ()) -> None:
-    """As `requires`, and the graph lasts only while their attributes stay as they are, but for those to `ignore`."""
+    """Both `requires` and `watches`."""
     if current.recording is not None:
         requires(*parts)
-        if current.recording.refusal is None:
-            current.recording.guards += [guards.Unchanged(part, ignore) for part in parts if part is not None]
+        watches(*parts, ignore=ignore)
+
+
+def is_capturing() -> bool:
+    """Whether the work under way is being captured, so that none of its kernels runs yet."""
+    return current.recording is not None and current.recording.captures
 
 
 def depends_on(read: Callable[[], Result]) -> Result:

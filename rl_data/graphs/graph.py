@@ -44,7 +44,8 @@ class Graphs:
         before_capture: Callable[[], object] | None = None,
     ) -> None:
         self.device = device
-        self.captures = capture and "CUDAGraph" in dir(self.backend)
+        self.are_available = "CUDAGraph" in dir(self.backend)
+        self.captures = capture and self.are_available
         self.fuse = fuse
         self.before_capture = before_capture
         self.stream: torch.Stream | None = None

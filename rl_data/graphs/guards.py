@@ -9,6 +9,7 @@ from types import FunctionType, MethodType, ModuleType
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 _PLAIN = (bool, int, float, str, bytes, torch.device, torch.dtype, np.generic)
 _MAX_DEPTH = 3  # Of objects within objects, other than modules.
@@ -17,16 +18,23 @@ _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_
 _LENT = frozenset({"validation_step", "test_step"})  # The DataModule lends these to an agent.
 
 
+def declares_capture(kind: type) -> bool:
+    """Whether it has `capturable = True` in its own body. A subclass may add Python that a graph would skip."""
+    return vars(kind).get("capturable") is True
+
+
 def is_capturable(part: object) -> bool:
-    """Whether its class has `capturable = True` in its own body. A subclass may add Python that a graph would skip."""
-    return vars(type(part)).get("capturable") is True and vars(part).get("capturable", True) is True
+    """Whether its class declares so, and it has not set `capturable = False` on itself."""
+    return declares_capture(type(part)) and vars(part).get("capturable", True) is True
 
 
 def refusal(part: object) -> str | None:
     """Why the methods of `part` cannot be captured, if they cannot."""
     name = type(part).__name__
-    if not is_capturable(part):
+    if not declares_capture(type(part)):
         return f"{name} does not declare capturable = True"
+    if not is_capturable(part):
+        return f"this {name} has capture turned off"
     modules = list(part.modules()) if isinstance(part, nn.Module) else []
     for each in [part, *modules[1:]]:
         for attribute in vars(each).keys() - _LENT:
@@ -52,11 +60,11 @@ class Unchanged:
     """Tells whether all that can be reached from `part` is as it was: attributes, items, and where tensors lie.
 
     Args:
-        ignore: the names of attributes to leave out, at any depth.
+        ignore: the names of attributes and items to leave out, at any depth.
     """
 
     def __init__(self, part: object, ignore: Collection[str]) -> None:
-        self._ignore = frozenset(ignore)
+        self._ignore = frozenset((*ignore, "_trainer"))  # Through its Trainer, a LightningModule reaches everything.
         self._views: list[Iterable[object]] = []  # Live ones, so that a check walks nothing.
         self._tensors: list[Tensor] = []
         self._arrays: list[np.ndarray] = []
@@ -85,7 +93,7 @@ class Unchanged:
     def _visit(self, value: object, depth: int) -> None:
         if value is None or isinstance(value, (*_PLAIN, type, FunctionType, MethodType, ModuleType)):
             return
-        if id(value) in self._seen:
+        if id(value) in self._seen or (self._seen and isinstance(value, Optimizer)):  # An update watches its own.
             return
         self._seen.add(id(value))
         children: Iterable[object] = ()
@@ -93,18 +101,18 @@ class Unchanged:
             self._tensors.append(value)
         elif isinstance(value, np.ndarray):
             self._arrays += [value] if value.nbytes <= _MAX_ARRAY_BYTES else []
-        elif isinstance(value, (dict, list, tuple, deque, set)):
-            children = value.values() if isinstance(value, dict) else value
-            self._views.append(children)
+        elif isinstance(value, (list, tuple, deque, set)):
+            self._views.append(children := value)
+        elif isinstance(value, dict):
+            self._views.append(children := self._live_values(value))
         elif hasattr(value, "__dict__") and (depth or isinstance(value, nn.Module)):
-            attributes = vars(value)
-            children = (
-                _Attributes(attributes, self._ignore) if self._ignore & attributes.keys() else attributes.values()
-            )
-            self._views.append(children)
+            self._views.append(children := self._live_values(vars(value)))
             depth = _MAX_DEPTH if isinstance(value, nn.Module) else depth - 1
         for child in children:
             self._visit(child, depth)
+
+    def _live_values(self, items: dict[str, object]) -> Iterable[object]:
+        return items.values() if self._ignore.isdisjoint(items) else _Attributes(items, self._ignore)
 
 
 class _Attributes:

@@ -1,0 +1,181 @@
+"""Lightning's own update, from `training_step` to the optimizer's step, as a graph."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.precision import MixedPrecision, Precision
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizers
+
+from rl_data import graphs
+from rl_data.graphs import Graphs
+from rl_data.lightning.lending import lent
+from rl_data.nest import Nest
+from rl_data.protocols import Outputs, State
+
+_HOOKS_WITHIN = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_LOG_WITHIN = ("training_step.", "backward.", "optimizer_step.", *_HOOKS_WITHIN)
+_REPORT_AFTER = 64  # Updates. By then each part has been captured or given up.
+
+
+@runtime_checkable
+class _Prepares(Protocol):
+    def prepare_update(self) -> None:
+        """The Python that must run before each update, replayed or not."""
+
+
+@contextmanager
+def captured_updates(trainer: Trainer, run_graphs: Graphs) -> Iterator[None]:
+    """Meanwhile the Trainer's updates go through `graphs.run`, and the run says once what is captured."""
+    update = _Update(trainer, run_graphs)
+    report = _Report(run_graphs)
+    with lent(update.loop, "run", update), ExitStack() as stack:
+        if run_graphs.captures:
+            trainer.callbacks.append(report)  # type: ignore[attr-defined]
+            stack.callback(lambda: trainer.callbacks.remove(report))  # type: ignore[attr-defined]
+        yield
+
+
+class _Update:
+    """Stands in for the `run` of Lightning's automatic optimisation.
+
+    It takes the same path with capture off, as a learning rate rounds differently once it is a tensor.
+    """
+
+    def __init__(self, trainer: Trainer, run_graphs: Graphs) -> None:
+        self.trainer = trainer
+        self.graphs = run_graphs
+        self.loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        self.run = self.loop.run
+        self.agent = trainer.lightning_module
+        self.prepare = self.agent.prepare_update if isinstance(self.agent, _Prepares) else None
+        if not self.agent.automatic_optimization:
+            run_graphs.note_eager("update", "the agent steps its optimizers itself")
+
+    def __call__(self, optimizer: Optimizer, batch_idx: int, arguments: OrderedDict[str, Nest]) -> Outputs:
+        if reason := self._refusal(optimizer):
+            self.graphs.note_eager("update", reason)
+            return self.run(optimizer, batch_idx, arguments)
+        if self.prepare is not None:
+            self.prepare()
+        progress = self.loop.optim_progress.optimizer
+        trackers = progress.step.total, progress.step.current, progress.zero_grad.total, progress.zero_grad.current
+        counts = [dict(vars(tracker)) for tracker in trackers]
+
+        def count(updates: int) -> None:
+            """A replay counts nothing, and a failed capture counts twice."""
+            for tracker, before in zip(trackers, counts, strict=True):
+                vars(tracker).update({name: value + updates for name, value in before.items()})
+
+        def work(batch: Nest) -> Outputs:
+            count(0)
+            return self._work(optimizer, batch_idx, OrderedDict(arguments, batch=batch))
+
+        outputs = graphs.run("update", work, arguments["batch"])
+        count(1)
+        return outputs
+
+    def _work(self, optimizer: Optimizer, batch_idx: int, arguments: OrderedDict[str, Nest]) -> Outputs:
+        graphs.uses(self.agent)
+        graphs.depends_on(lambda: (self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm))
+        reads_tensors = all(group.get("fused") and "capturable" in group for group in optimizer.param_groups)
+        graphs.watches(optimizer, ignore=["lr"] if reads_tensors else [])
+        rates = [group["lr"] for group in optimizer.param_groups] if reads_tensors else []
+        precision = self.trainer.precision_plugin
+        clip = precision._after_closure
+        with ExitStack() as stack:
+
+            def before_step(agent: LightningModule, stepped: Optimizer) -> None:
+                clip(agent, stepped)
+                for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                    stack.enter_context(_rate_on_device(group, rate, self.agent.device))
+
+            stack.enter_context(lent(precision, "_after_closure", before_step))
+            for group in optimizer.param_groups if reads_tensors and graphs.is_capturing() else ():
+                stack.enter_context(_setting(group, "capturable", True))  # Torch warns of it in an eager step.
+            outputs = self.run(optimizer, batch_idx, arguments)
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        graphs.on_host(partial(_set_gradients, weights, [weight.grad for weight in weights]))
+        return outputs
+
+    def _refusal(self, optimizer: Optimizer) -> str | None:
+        trainer = self.trainer
+        precision = trainer.precision_plugin
+        if not graphs.declares_capture(type(self.agent)):
+            return f"{type(self.agent).__name__} does not declare capturable = True"
+        if type(trainer.strategy) is not SingleDeviceStrategy:
+            return f"{type(trainer.strategy).__name__} takes part in the backward pass"
+        if type(precision) is not Precision and not (type(precision) is MixedPrecision and precision.scaler is None):
+            return f"precision={trainer.precision} takes part in the backward pass"
+        if trainer.accumulate_grad_batches > 1:
+            return "gradients are accumulated"
+        if type(trainer.profiler) is not PassThroughProfiler:  # type: ignore[attr-defined]
+            return "a profiler times its parts"
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for hook in _HOOKS_WITHIN:
+                if hook in vars(callback) or getattr(type(callback), hook) is not vars(Callback)[hook]:
+                    return f"{type(callback).__name__}.{hook} must see each one"
+        if any(name.startswith(_LOG_WITHIN) for name in trainer.fit_loop.epoch_loop._results):
+            return "it calls self.log"
+        hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        if any((*hooks, optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)):
+            return "the optimizer has hooks"
+        return None
+
+
+@contextmanager
+def _rate_on_device(group: State, before: float | Tensor, device: torch.device) -> Iterator[None]:
+    """Meanwhile the group's `lr`, which was `before` as the update began, is a tensor that each replay renews."""
+    rate = group["lr"]
+    if not isinstance(rate, Tensor):
+        if rate != before:
+            graphs.refuse("it sets the learning rate to a Python number")
+        graphs.depends_on(lambda: isinstance(group["lr"], Tensor))
+        rate = graphs.from_host(lambda: np.float32(group["lr"]), device)
+    elif rate is before:
+        graphs.depends_on(lambda: group["lr"])
+    else:  # The update has worked it out.
+        graphs.on_host(partial(group.__setitem__, "lr"), rate)
+    with _setting(group, "lr", rate):
+        yield
+
+
+@contextmanager
+def _setting(group: State, name: str, value: object) -> Iterator[None]:
+    before = group[name]
+    group[name] = value
+    try:
+        yield
+    finally:
+        group[name] = before
+
+
+def _set_gradients(weights: list[Tensor], gradients: list[Tensor | None]) -> None:
+    """Each graph has gradients of its own."""
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if weight.grad is not gradient:
+            weight.grad = gradient
+
+
+class _Report(Callback):
+    def __init__(self, run_graphs: Graphs) -> None:
+        self.graphs = run_graphs
+        self.updates = 0
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
+        self.updates += 1
+        if self.updates == _REPORT_AFTER:
+            pl_module.print(self.graphs.report())
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if 0 < self.updates < _REPORT_AFTER:
+            pl_module.print(self.graphs.report())

@@ -1,0 +1,55 @@
+"""Runs a test file's checks on the simulated device. That changes torch for good, so they run in a subprocess.
+
+The file is then a script, which can also run some by name: `PYTHONPATH=. python tests/test_graphs.py same-ppo`.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def main(checks):
+    """Run those of `checks`, functions by name, that the command line names, and print each one's traceback or null."""
+    warnings.filterwarnings("error", "The environments could not be restored")
+    failures = dict.fromkeys(sys.argv[1:] or checks)
+    for name in failures:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            try:
+                checks[name]()
+            except (Exception, pytest.fail.Exception):
+                failures[name] = traceback.format_exc()
+                print(name, failures[name], file=sys.stderr)
+    print(json.dumps(failures))
+
+
+def as_test(file, checks, quick):
+    """A test with a case for each check. Those that are not `quick` are slow. Each kind shares one subprocess."""
+    slow = [name for name in checks if name not in quick]
+
+    @pytest.mark.parametrize("name", [*quick, *(pytest.param(name, marks=pytest.mark.slow) for name in slow)])
+    def test(name, tmp_path_factory):
+        names = quick if name in quick else slow
+        own = tmp_path_factory.getbasetemp()
+        shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # So that only one worker runs them.
+        report = shared / f"{Path(file).stem}-{'quick' if name in quick else 'slow'}.json"
+        with FileLock(report.with_suffix(".lock")):
+            if not report.exists():
+                environment = os.environ | {"PYTHONPATH": str(ROOT)}
+                done = subprocess.run([sys.executable, file, *names], env=environment, capture_output=True, text=True)
+                crashed = json.dumps(dict.fromkeys(names, f"exit code {done.returncode}\n{done.stderr}"))
+                report.write_text(crashed if done.returncode else done.stdout.splitlines()[-1])
+        failure = json.loads(report.read_text())[name]
+        assert failure is None, failure
+
+    return test
