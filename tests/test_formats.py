@@ -15,41 +15,53 @@ from fixtures import scripted
 from rl_data import load_agent
 
 VERSIONS = sorted(int(path.name.removeprefix("format")) for path in scripted.FOLDER.glob("format*") if path.is_dir())
-COMPUTED = {"returns", "discount", "advantage", "value", "state", "weight"}  # The rest is stored, and so exact.
+COMPUTED = {"returns", "discount", "advantage", "value", "state", "weight", "latent"}  # The rest is exact.
 every_version = pytest.mark.parametrize("version", VERSIONS)
-every_run = pytest.mark.parametrize("name", scripted.RUNS)
 
 
-def assert_serves_as_recorded(served, path):
+def cases(fixtures):
+    return [(version, name) for version in VERSIONS for name, each in fixtures.items() if each.since <= version]
+
+
+every_run = pytest.mark.parametrize("version, name", cases(scripted.RUNS))
+
+
+def assert_serves_as_recorded(served, path, exact=True):
+    """Hover's own arithmetic differs in its last bits between processors, so its floats are not `exact`."""
     recorded = np.load(path)
-    assert len(recorded["obs.shapes"]) >= 8
+    assert max(len(shapes) for name, shapes in recorded.items() if name.endswith(".shapes")) >= 8
     for name, expected in recorded.items():
-        if name.partition(".")[0] in COMPUTED and expected.dtype.kind == "f":
+        if expected.dtype.kind == "f" and (not exact or COMPUTED.intersection(name.split("."))):
             np.testing.assert_allclose(served[name], expected, rtol=1e-4, atol=1e-5, err_msg=name, strict=True)
         else:
             np.testing.assert_array_equal(served[name], expected, err_msg=name, strict=True)
 
 
 def saved_in(path, name="last"):
-    return checkpoint(path, name) if Path(path).is_dir() else torch.load(path, weights_only=True)
+    return checkpoint(path, name) if Path(path).is_dir() else torch.load(path, "cpu", weights_only=True)
 
 
-@every_version
-@pytest.mark.parametrize("name", scripted.BUFFERS)
+@pytest.mark.parametrize("version, name", cases(scripted.BUFFERS))
 def test_a_saved_buffer_goes_on_with_the_same_rows(version, name):
     assert_serves_as_recorded(scripted.go_on_with_buffer(version, name), scripted.record_path(version, name))
 
 
-@every_version
+@pytest.mark.parametrize("version, name", [case for case in cases(scripted.BUFFERS) if case[0] > 1])
+def test_a_pickled_buffer_goes_on_with_the_same_rows(version, name):
+    served = scripted.go_on_with_buffer(version, name, pickled=True)
+    assert_serves_as_recorded(served, scripted.record_path(version, name))
+
+
 @every_run
 def test_a_run_goes_on_with_the_same_rows(version, name):
-    if name == "demonstrations":
+    if "demos.dataset" in scripted.RUNS[name].overrides:
         pytest.importorskip("minari")
     output = scripted.go_on(multiprocessing.get_context("forkserver"), version, name)
     assert "Warning" not in output
     for rank in range(scripted.RUNS[name].ranks):
-        assert_serves_as_recorded(np.load(f"served{rank}.npz"), scripted.record_path(version, name, rank))
-    assert result("run")["env_steps"] >= 192
+        exact = "env=hover" not in scripted.RUNS[name].overrides
+        assert_serves_as_recorded(np.load(f"served{rank}.npz"), scripted.record_path(version, name, rank), exact)
+    assert result("run")["env_steps"] >= 192 or name == "offline"
     if scripted.RUNS[name].whole_folder:
         before = metrics(scripted.fixture_path(version, name) / "run")
         steps = [float(row["env_steps"]) for row in metrics("run") if row["env_steps"]]
@@ -57,20 +69,18 @@ def test_a_run_goes_on_with_the_same_rows(version, name):
         assert steps == sorted(steps)
 
 
-@every_version
 @every_run
 def test_load_agent_gives_the_saved_weights(version, name):
     path = scripted.copy_here(version, name)
     agent = load_agent(path)
-    assert type(agent).__name__ == scripted.RUNS[name].agent
+    assert type(agent).__name__ == scripted.RUNS[name].agent.rpartition(".")[2]
     torch.testing.assert_close(agent.state_dict(), saved_in(path, "best")["state_dict"], rtol=0, atol=0)
 
 
 @pytest.mark.slow
-@every_version
 @every_run
 def test_eval_and_weights_open_it(version, name):
-    if name == "demonstrations":
+    if "demos.dataset" in scripted.RUNS[name].overrides:
         pytest.importorskip("minari")
     path = scripted.copy_here(version, name)
     score = re.search(r"mean return (\S+) over 2 episodes", Command("eval", path, "--episodes", "2").wait())
@@ -107,3 +117,16 @@ def test_the_first_fixtures_hold_what_their_names_say():
     assert ranks("demonstrations")[0]["buffer"]["demos"]
     assert len(ranks("two_ranks")) == 2
     assert len(list(scripted.fixture_path(1, "memmap").glob("run/buffer/*.bin"))) == 1
+
+
+def test_the_second_fixtures_hold_what_their_names_say():
+    def saved(name):
+        return saved_in(scripted.copy_here(2, name))["RLDataModule"]["ranks"][0]
+
+    assert len(saved("mid_round")["queue"]) == 3
+    assert saved("unseen")["unseen_obs"]["steps"]
+    assert saved("device_agent")["priorities"]
+    assert saved("device_sequences")["buffer"]["on_device"]
+    assert saved("device_sequences")["buffer"]["live"]["states"]
+    assert saved("device_ppo")["loop"]["random"]["device_type"] == "sim"
+    assert "digest" in saved("offline")["buffer"]["demos"]["store"]
