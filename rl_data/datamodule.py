@@ -82,17 +82,19 @@ class _OfPart(Generic[Value]):
         self.name = name
 
     def __get__(self, data: "RLDataModule | None", owner: type) -> Value:
-        try:
-            return cast(Value, self if data is None else self._attributes(data)[self.name])
-        except KeyError:
-            raise AttributeError(self.name) from None
+        if data is None:
+            return cast(Value, self)
+        if self.part in vars(data):
+            return cast(Value, getattr(vars(data)[self.part], self.name))
+        if self.name not in vars(data):
+            raise AttributeError(self.name)
+        return cast(Value, vars(data)[self.name])
 
     def __set__(self, data: "RLDataModule", value: Value) -> None:
-        self._attributes(data)[self.name] = value
-
-    def _attributes(self, data: "RLDataModule") -> dict[str, object]:
-        holder: object = vars(data).get(self.part, data)
-        return vars(holder)
+        if self.part in vars(data):
+            setattr(vars(data)[self.part], self.name, value)
+        else:
+            vars(data)[self.name] = value
 
 
 class RLDataModule(L.LightningDataModule):
@@ -103,7 +105,7 @@ class RLDataModule(L.LightningDataModule):
             environment. None, with `total_steps=0`, learns from a dataset alone: see `offline`.
         buffer: holds the steps, and sets the kind of batch: `Transitions`, `Samples` or `Sequences`.
         estimator: turns steps into the batches' returns.
-        draws: for replay, in the place of `estimator` and `batch_size`: a `Draw`, or several by name. Each update then
+        draws: in the place of `estimator` and `batch_size`: a `Draw`, or for replay several by name. Each update then
             gets a dict with those names.
         total_steps: environment steps in the run, over all environments and ranks.
         num_envs: for each rank. The default is 1, or the size of a ready vector environment, for each of `actors`.
@@ -599,7 +601,7 @@ class RLDataModule(L.LightningDataModule):
             return None
         if self.actors:
             raise SettingError("actors need an environment of one agent. For several, use env.vector=async")
-        parts = self.buffer, self._feed.estimator, self.draws
+        parts = self.buffer, self._feed.estimator if self.draws is None else None, self.draws
         grouping = Grouping(reports, self._task, parts, self._group_feed)
         self._feed = grouping.feeds.first
         self.rounds.feed = grouping.feeds

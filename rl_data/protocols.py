@@ -1,6 +1,6 @@
 """The seams between the parts, and the methods that an agent may have."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
 Outputs = Mapping[str, object]  # What `training_step` returned.
+DeviceWork = Callable[[], None]  # Also a nest of the tensors that it reads, so a graph can take it as an input.
 Log = Mapping[str, float | Tensor]  # Figures that a simulator reports. A tensor is `[]`, and the receiver's own.
 _NO_LOG: Log = MappingProxyType({})
 
@@ -306,12 +307,12 @@ class Feed(Protocol):
         """Whether batches can be served. All ranks call, and get one answer."""
         ...
 
-    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Served:
-        """The first of the round's `left` batches. It stays the next one until it gets its `feedback`."""
+    def next_batch(self, actor: Actor, progress: Progress) -> Served:
+        """The next update's batch. It stays the next one until it gets its `feedback`."""
         ...
 
-    def feedback(self, outputs: Outputs) -> None:
-        """The agent has learned from the batch."""
+    def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
+        """The agent has learned from the batch. Gives what is left to do on a device, which the caller must call."""
         ...
 
     def deferred(self, round_over: bool) -> list[Deferred]:

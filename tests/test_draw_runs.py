@@ -11,8 +11,19 @@ from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES
 from toys import Counting, Probe, fit
 
-from rl_data import Draw, NStep, NStepBuffer, Prioritized, Recent, RLDataModule, RolloutBuffer, SettingError
-from rl_data.agents import DQN
+from rl_data import (
+    GAE,
+    Draw,
+    EpisodeBuffer,
+    NStep,
+    NStepBuffer,
+    Prioritized,
+    Recent,
+    RLDataModule,
+    RolloutBuffer,
+    SettingError,
+)
+from rl_data.agents import DQN, PPO
 from rl_data.cli.arguments import composer
 from rl_data.cli.build import Builder
 from rl_data.cli.config import to_plain, typed
@@ -60,6 +71,46 @@ def test_estimator_and_batch_size_are_the_case_of_one_draw(sampler):
 
     plain = weights(estimator=NStep(3, 0.9), batch_size=6)
     torch.testing.assert_close(weights(draws=Draw(6, NStep(3, 0.9))), plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [RolloutBuffer, EpisodeBuffer])
+def test_an_on_policy_buffer_takes_a_lone_draw(kind):
+    def weights(**reading):
+        data = RLDataModule("CartPole-v1", kind(), **reading, **SCHEDULE | {"updates": None, "passes": 2})
+        L.seed_everything(0, verbose=False)
+        fit(agent := PPO(data.observation_space, data.action_space, hidden=[8]), data)
+        return agent.state_dict()
+
+    plain = weights(estimator=GAE(0.9, 0.8), batch_size=6)
+    torch.testing.assert_close(weights(draws=Draw(6, GAE(0.9, 0.8))), plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reading", [{"estimator": NStep(1, 0.5), "batch_size": 6}, {"draws": Draw(6, NStep(1, 0.5))}])
+def test_a_new_estimator_or_batch_size_applies_to_the_next_update(reading):
+    def change(*_):
+        if data.updates_done == 1:
+            data.batch_size = 40
+        if data.updates_done == 2:
+            data.estimator = NStep(1, 0.25)
+
+    data = counting(**{"draws": None} | reading)
+    fit(agent := Answering(), data, callbacks=[LambdaCallback(on_train_batch_end=change)])
+    served = [(len(batch.index), batch.discount.max().item()) for batch in agent.batches]
+    assert served == [(6, 0.5), (40, 0.5)] + [(40, 0.25)] * 16
+
+
+def test_the_sample_and_the_priorities_of_a_subclass_are_called():
+    class Doubling(NStepBuffer):
+        def sample(self, batch_size, estimator, agent=None):
+            return super().sample(2 * batch_size, estimator, agent)
+
+        def update_priorities(self, index, errors):
+            heard.append(len(index))
+
+    heard = []
+    data = counting(None, Doubling(200, Prioritized()), estimator=NStep(1, 1), batch_size=3)
+    fit(Answering(lambda batch: {"priority": batch.returns}), data)
+    assert heard == [6] * 18
 
 
 @pytest.mark.parametrize(
@@ -165,7 +216,12 @@ def test_a_write_to_an_on_policy_buffer_is_refused():
         (lambda: counting({}), "draws must be"),
         (lambda: counting({"a": 5}), "must map names to Draw"),
         (lambda: counting(Draw(1, every=2)), "every needs several draws"),
-        (lambda: counting({"a": Draw(1)}, RolloutBuffer()), "need a replay buffer"),
+        (lambda: counting({"a": Draw(1)}, RolloutBuffer(), updates=None), "need a replay buffer"),
+        (lambda: counting(Draw(1, NStep(1, 1), repeat=2), RolloutBuffer(), updates=None), "repeat needs a replay"),
+        (lambda: counting(Draw(1, NStep(1, 1), length=2), RolloutBuffer(), updates=None), r"set buffer\.length=2"),
+        (lambda: counting(Draw(1), RolloutBuffer(), updates=None), "needs an estimator"),
+        (lambda: setattr(counting({"a": Draw(1)}), "batch_size", 2), "no effect beside named draws"),
+        (lambda: setattr(counting(Draw(1)), "batch_size", 0), "batch_size must be"),
         (lambda: counting({"a": Draw(1, length=101, cross_episodes=True)}), r"draws\.a\.length needs"),
         (lambda: fit(Answering(), counting({"a": Draw(1, share=0.5)})), r"draws\.a\.share needs demonstrations"),
     ],

@@ -239,12 +239,6 @@ def test_threaded_gathers_equal_single_ones():
     assert np.array_equal(batch.next_obs, frames[batch.action + 1, batch.index % 2])
 
 
-def test_drawing_many_batches_at_once_changes_nothing():
-    first, second = (World(NStepBuffer(40, seed=1), 2, 0).run(30).buffer for _ in range(2))
-    for batch in first.sample_many(5, 4, NStep(3, 0.9), None):
-        torch.testing.assert_close(vars(batch), vars(second.sample(4, NStep(3, 0.9))))
-
-
 def test_a_copy_is_independent():
     buffer = feed(NStepBuffer(8, replace=False), [1])
     twin = feed(copy.deepcopy(buffer), [2], start=1)

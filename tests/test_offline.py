@@ -225,7 +225,7 @@ def test_a_resume_is_exact_and_the_checkpoint_holds_no_steps(storage, kind):
         return agent
 
     whole = run()
-    assert Path("5.ckpt").stat().st_size < 0.4 * STEPS * 80_000  # Only the batches that were drawn ahead.
+    assert Path("5.ckpt").stat().st_size < 0.4 * STEPS * 80_000
     for updates in (5, 8):
         resumed = run(f"{updates}.ckpt")
         assert len(resumed.batches) == 14 - updates

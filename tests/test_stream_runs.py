@@ -100,8 +100,12 @@ def test_a_change_applies_to_the_very_next_batch_and_is_saved():
     assert discounts(resumed) == discounts(agent)[4:]
 
 
-def test_a_new_setting_wins_over_the_saved_one_and_over_batches_drawn_ahead():
-    fit(Probe(), replay(NStep(10, 0.9)), callbacks=[after_update(4, save)])
+def test_a_new_setting_wins_over_the_saved_one_and_over_the_batch_in_hand():
+    def save_with_a_batch(trainer, *_):
+        if trainer.datamodule.updates_done == 4:
+            save(trainer)
+
+    fit(Probe(), replay(NStep(10, 0.9)), callbacks=[LambdaCallback(on_train_batch_start=save_with_a_batch)])
     fit(resumed := Probe(), replay(NStep(2, 0.9)), "saved.ckpt")
     assert discounts(resumed) == pytest.approx([0.81] * 4)
 

@@ -4,17 +4,13 @@ from pathlib import Path
 
 import torch
 
-from rl_data import nest
-from rl_data.batch import Transitions, device_of
-from rl_data.buffers.draw import MAX_BATCH_SIZE
+from rl_data.batch import Transitions
 from rl_data.buffers.estimators import fusable
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Sampler
 from rl_data.returns.protocol import Estimator
-from rl_data.settings import SettingError, count
-
-BYTES_PER_DRAW = 1 << 20
+from rl_data.settings import SettingError
 
 
 class NStepBuffer(Replay):
@@ -72,15 +68,3 @@ class NStepBuffer(Replay):
             self._require(estimator)
         choice = self._choose(self._chooser(), batch_size)
         return self._reader().transitions(choice, estimator, agent)
-
-    def sample_many(self, batches: int, batch_size: int, estimator: Estimator, agent: object) -> list[Transitions]:
-        """At least one of the next `batches` batches: more where drawing them at once changes nothing."""
-        independent = self.sampler is None and self.replace and fusable(estimator)
-        stores = self._stores()
-        if batches == 1 or not independent or len(stores) != 1 or not self._reader().plain:
-            return [self.sample(batch_size, estimator, agent)]
-        batch_size = count("batch_size", batch_size, maximum=MAX_BATCH_SIZE)
-        batches = max(1, min(batches, BYTES_PER_DRAW // (stores[0].schema.read_width * batch_size)))
-        joined = self.sample(batches * batch_size, estimator).to(device_of(agent, stores[0].device))
-        parts = nest.apply(lambda leaf: iter(leaf.split(batch_size)), joined)
-        return [nest.apply(next, parts) for _ in range(batches)]

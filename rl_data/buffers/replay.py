@@ -54,7 +54,6 @@ class Replay(Buffer):
     Attributes:
         rewritten: the parts, "live" and "demos", that `write` has changed.
         demos_stand_in: the `digest` and `summary` of the demonstrations, if checkpoints hold that in their place.
-        last_drawn: the indices that were chosen last, for a look at their `age`.
     """
 
     cross_episodes = False
@@ -62,7 +61,6 @@ class Replay(Buffer):
     hindsight: Hindsight | None = None
     rewritten: frozenset[str] = frozenset()
     demos_stand_in: State | None = None
-    last_drawn: Rows = None
     _shuffles = True  # A run of format 1 goes on with its rows in the order that it had.
 
     def __init__(
@@ -251,12 +249,6 @@ class Replay(Buffer):
     def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions | Sequences:
         """Draw a batch, with the targets of `estimator`. `agent` is for an estimator that needs its values."""
 
-    def sample_many(
-        self, batches: int, batch_size: int, estimator: Estimator, agent: object
-    ) -> Sequence[Transitions | Sequences]:
-        """At least one of the next `batches` batches: more where drawing them at once changes nothing."""
-        return [self.sample(batch_size, estimator, agent)]
-
     def update_priorities(self, index: Nest, errors: Nest, draw: Draw | None = None) -> None:
         """Set the priorities of `batch.index` from `errors`, both `[B]`. A sequence's errors may be `[T, B]`.
 
@@ -414,7 +406,7 @@ class Replay(Buffer):
             tree = self._needs.trees.get((sampler, items))
             lost = tree is None
         else:
-            unknown = draw.sampler is not None and draw not in self._needs.draws.values()
+            unknown = all(draw.sampler is not known.sampler for known in self._needs.draws.values())
             lost = unknown and isinstance(draw.sampler, (Stateful, HearsOfSteps))
         if lost:
             raise SettingError(f"{type(sampler).__name__} has a state: first call buffer.set_draws({{name: draw}})")
@@ -436,7 +428,6 @@ class Replay(Buffer):
         if not small:
             self._reader().require_room(batches * batch_size, 1)
         choice = chooser.choose(batch_size, self.rng, batches)
-        self.last_drawn = choice.index
         return choice
 
     def _reader(self) -> Reader:

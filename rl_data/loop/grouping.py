@@ -10,9 +10,9 @@ from rl_data.collect.games.seating import Sides
 from rl_data.collect.games.view import spaces_of, views_of
 from rl_data.collect.local import Task
 from rl_data.loop import pairing
+from rl_data.loop.feeds.base import Draws
 from rl_data.loop.feeds.followers import Member, copy_for_group
 from rl_data.loop.feeds.groups import GroupFeeds
-from rl_data.loop.feeds.replay import Draws
 from rl_data.protocols import Actor
 from rl_data.returns import Estimator
 from rl_data.settings import SettingError

@@ -12,20 +12,19 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_data import nest
-from rl_data.averages import Averages
-from rl_data.batch import Served
-from rl_data.buffers.draw import Draw
+from rl_data.batch import Batch, Served
 from rl_data.buffers.recorded import Episode, Recorded
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Held
 from rl_data.buffers.summary import summarise
 from rl_data.collect import spaces
 from rl_data.datasets import MinariEpisodes
+from rl_data.loop.feeds.base import LONE
 from rl_data.loop.feeds.replay import ReplayFeed
-from rl_data.loop.ranks import Ranks
 from rl_data.loop.schedule import Schedule
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import Actor, Progress, State
+from rl_data.returns.schedules import follow
 from rl_data.settings import SettingError, within
 
 Episodes = Iterable[Episode] | str | Path
@@ -124,24 +123,24 @@ class HeldOutBatches:
         self.progress = progress
 
     def __len__(self) -> int:
-        first = next(iter(self.training.draws.values()), Draw(self.training.batch_size))
+        first = next(iter(self.training.draws.values()))
         return math.ceil(len(self.buffer) / (first.size * (first.repeat or 1) * (first.length or self.buffer.shape[1])))
 
     def __iter__(self) -> Iterator[Served]:
         training = self.training
         # Copies, so that an estimator's running statistics learn nothing from these steps. The agent stays itself.
         estimators = copy.deepcopy(training.estimators, {id(self.actor.module): self.actor.module})
-        draws = training.draws or {name: Draw(training.batch_size) for name in estimators}
         draws = {
-            name: replace(draw, estimator=estimators.get(name), sampler=_InTurn(), every=1)
-            for name, draw in draws.items()
+            name: replace(draw, estimator=estimators.get(name), sampler=_InTurn())
+            for name, draw in training.draws.items()
         }
-        served = draws if training.named else draws.popitem()[1]
-        feed = ReplayFeed(self.buffer, None, Ranks(), 1, num_envs=1, updates=1, draws=served, averages=Averages())
+        for estimator in estimators.values():
+            follow(estimator, self.progress)
         self.buffer.rng = np.random.default_rng(_SEED)
         for _ in range(len(self)):
-            yield feed.next_batch(self.actor, 1, self.progress)
-            feed.feedback({})
+            with self.actor.inference():
+                served = {name: self.buffer.draw(draw, self.actor.module) for name, draw in draws.items()}
+            yield dict[str, Batch | None](served) if training.named else served[LONE]
 
 
 class _InTurn:
@@ -187,7 +186,7 @@ def _untied(settings: State) -> State:
 
 
 def _check_servable(buffer: Replay, feed: ReplayFeed, part: str) -> None:
-    for draw in feed.draws.values() or [Draw(feed.batch_size)]:
+    for draw in feed.draws.values():
         # The held-out buffer keeps nothing for training's samplers, so one that needs nothing stands in.
         if not buffer.can_serve(replace(draw, sampler=_InTurn()) if draw.sampler else draw):
             raise SettingError(f"the dataset's {len(buffer):,} {part} steps are too few for a batch")

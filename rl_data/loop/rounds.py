@@ -1,6 +1,6 @@
 """The loop: collect a round of steps, then serve its batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import numpy as np
@@ -10,7 +10,7 @@ from rl_data import graphs, transfer
 from rl_data.batch import POLICY_VERSION, Served
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
-from rl_data.protocols import Actor, Experience, Feed, Outputs, Source
+from rl_data.protocols import Actor, DeviceWork, Experience, Feed, Outputs, Source
 
 
 class Rounds:
@@ -43,7 +43,7 @@ class Rounds:
                 return None
             self.position.batches_left = self.schedule.offline_round() or self._collect_round(actor)
         started = perf_counter()
-        batch = self.feed.next_batch(actor, self.position.batches_left, self.schedule)
+        batch = self.feed.next_batch(actor, self.schedule)
         self.served_at = self.metrics.stopwatch.add("drawing", started)
         return batch
 
@@ -62,9 +62,9 @@ class Rounds:
             if isinstance(value, Tensor) and not value.is_cpu:
                 on_device[key] = on_host.pop(key)
         self.metrics.observe(on_host)
-        if on_device:
-            graphs.run("feedback", self.metrics.observe, on_device)
-        self.feed.feedback(outputs)
+        work = self.feed.feedback(outputs)
+        if on_device or work:
+            graphs.run("feedback", self._take_on_device, on_device, work)
         self.metrics.stopwatch.add("drawing", learned)
         if not self.position.batches_left:
             self.settle(round_over=True)
@@ -78,6 +78,11 @@ class Rounds:
         """Truncate the open episodes, because new ones begin: all, or where `lanes`, `[num_envs]`, is set."""
         self.feed.cut(lanes)
         self.metrics.episodes.cut(lanes)
+
+    def _take_on_device(self, outputs: Outputs, work: Sequence[DeviceWork]) -> None:
+        self.metrics.observe(outputs)
+        for each in work:
+            each()
 
     def _collect_round(self, actor: Actor) -> int:
         """Gives the number of batches to serve: none during the warm-up."""

@@ -12,7 +12,7 @@ from rl_data.protocols import Progress
 from rl_data.returns.base import BuiltIn, Targets, closed, completed
 from rl_data.returns.critic import Critic
 from rl_data.returns.heads import Head, part_of, remembering, uses_agent
-from rl_data.returns.schedules import Tunable, follow, tuning, varies
+from rl_data.returns.schedules import Tunable, follow, tuning
 from rl_data.returns.transforms import Normalize, Running, Transform
 from rl_data.settings import SettingError
 
@@ -67,9 +67,6 @@ class Composite(Tunable):
 
     def _tuning(self) -> tuple[object, ...]:
         return tuple(map(tuning, self.parts))
-
-    def _varies(self) -> bool:
-        return any(map(varies, self.parts))
 
 
 def parts_of(estimator: Estimator) -> list[Estimator]:

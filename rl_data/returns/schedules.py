@@ -97,9 +97,6 @@ class Tunable:
     def _tuning(self) -> tuple[object, ...]:
         return self._numbers
 
-    def _varies(self) -> bool:
-        return bool(self._schedules or self._changed)
-
     def _move(self, name: str, value: object) -> None:
         schedules = self._schedules
         setattr(self, name, value)
@@ -140,11 +137,6 @@ def follow(estimator: object, progress: Progress) -> None:
 def tuning(estimator: object) -> tuple[object, ...]:
     """Plain values that differ once batches drawn under the earlier settings are out of date."""
     return (type(estimator).__name__, *estimator._tuning()) if isinstance(estimator, Tunable) else ()
-
-
-def varies(estimator: object) -> bool:
-    """Whether its settings have a schedule or were ever changed, so that drawing ahead would be wasted."""
-    return isinstance(estimator, Tunable) and estimator._varies()
 
 
 def _rounded(name: str, value: object) -> object:

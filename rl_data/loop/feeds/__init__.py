@@ -8,11 +8,12 @@ from rl_data.buffers.draw import Draw
 from rl_data.buffers.on_policy import OnPolicy
 from rl_data.buffers.replay import Replay
 from rl_data.loop import pairing
+from rl_data.loop.feeds.base import MAX_COUNT, Draws
 from rl_data.loop.feeds.on_policy import OnPolicyFeed
-from rl_data.loop.feeds.replay import Draws, ReplayFeed
+from rl_data.loop.feeds.replay import ReplayFeed
 from rl_data.loop.ranks import Ranks
 from rl_data.returns import Estimator
-from rl_data.settings import SettingError
+from rl_data.settings import SettingError, count
 
 
 def make_feed(
@@ -28,9 +29,11 @@ def make_feed(
     draws: Draws | None,
     averages: Averages,
 ) -> ReplayFeed | OnPolicyFeed:
-    """The feed that suits `buffer`. It serves by `estimator` and `batch_size`, or `draws`, and logs to `averages`."""
+    """The feed that suits `buffer`. It serves `draws`, or else the one that `estimator` and `batch_size` make."""
+    samples = draws is None
     if draws is None:
         pairing.check_estimator(buffer, estimator)
+        draws = Draw(count("batch_size", batch_size, 1, MAX_COUNT), estimator)
     elif estimator is not None:
         raise SettingError("estimator and draws exclude each other: give each Draw its estimator")
     elif not (isinstance(draws, (Draw, Mapping)) and draws):
@@ -38,15 +41,27 @@ def make_feed(
     elif isinstance(draws, Draw) and draws.every > 1:
         raise SettingError("every needs several draws, by name: an update with no batch has nothing to learn from")
     if isinstance(buffer, OnPolicy):
-        if estimator is None:
-            raise SettingError("draws need a replay buffer: buffer=nstep or buffer=sequence")
         if updates is not None:
             raise SettingError(f"updates does not apply to buffer={buffer.kind}: set passes")
-        passes = 1 if passes is None else passes
-        return OnPolicyFeed(buffer, estimator, ranks, batch_size, num_envs, collect_steps, passes)
+        draw = _on_policy_draw(buffer, draws)
+        return OnPolicyFeed(buffer, draw, ranks, num_envs, collect_steps, 1 if passes is None else passes)
     if not isinstance(buffer, Replay):
         raise SettingError(f"buffer must be one of rl_data's four buffers, or a subclass; got {buffer!r}")
     if passes is not None:
         raise SettingError(f"passes does not apply to buffer={buffer.kind}: set updates")
-    updates = 1 if updates is None else updates
-    return ReplayFeed(buffer, estimator, ranks, batch_size, num_envs, updates, draws, averages)
+    return ReplayFeed(buffer, draws, ranks, num_envs, 1 if updates is None else updates, averages, samples)
+
+
+def _on_policy_draw(buffer: OnPolicy, draws: Draws) -> Draw:
+    """A pass serves each step of the round once, so a draw has nothing to choose, and only one can set the passes."""
+    if not isinstance(draws, Draw):
+        raise SettingError(f"named draws need a replay buffer. buffer={buffer.kind} takes one Draw(size, estimator)")
+    for name in ("sampler", "share", "repeat", "cross_episodes"):
+        if vars(draws)[name]:
+            raise SettingError(f"draws.{name} needs a replay buffer: buffer={buffer.kind} serves each step once a pass")
+    if draws.length not in (None, buffer.length):
+        raise SettingError(f"buffer={buffer.kind} cuts its own sequences: set buffer.length={draws.length}")
+    if draws.estimator is None:
+        raise SettingError(f"a draw from buffer={buffer.kind} needs an estimator")
+    pairing.check_estimator(buffer, draws.estimator)
+    return draws

@@ -1,66 +1,80 @@
 """What the two feeds share."""
 
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from rl_data import batch as batches
 from rl_data import nest
-from rl_data.batch import Batch, Served
+from rl_data.batch import Served
 from rl_data.buffers.base import Buffer
-from rl_data.buffers.draw import Stateful
+from rl_data.buffers.draw import Draw, Stateful
 from rl_data.loop.observations import UnseenObservations
 from rl_data.loop.ranks import Ranks
-from rl_data.protocols import Actor, Experience, Outputs, Progress, State
+from rl_data.protocols import Actor, Experience, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import streams_of
-from rl_data.settings import count
+from rl_data.settings import SettingError, count
 from rl_data.transfer import Deferred
 
 MAX_COUNT = 2**31 - 1  # Of anything in one round: steps, rows of a batch, batches or passes.
 LONE = "batch"  # The name of a draw that was given none.
+Draws = Draw | Mapping[str, Draw]
 HeldBuffer = TypeVar("HeldBuffer", bound=Buffer)
 
 
-class BufferFeed(ABC, Generic[HeldBuffer]):
-    """What the two `Feed`s share: the buffer, the batches drawn ahead, and observations for the agent's statistics."""
+class BufferFeed(Generic[HeldBuffer]):
+    """What the two `Feed`s share: the buffer, its draws, and the observations for the agent's statistics.
+
+    Attributes:
+        named: whether the draws were given by name, so that an update gets a dict.
+        batch: the one that the agent has, until its feedback. A checkpoint holds it, so a resume serves it again.
+        drawn_under: the estimators' settings for what was estimated but not yet served. None: not known.
+    """
 
     batches_per_round: int
     warms_up: bool
 
-    def __init__(self, buffer: HeldBuffer, estimator: Estimator | None, ranks: Ranks, batch_size: int) -> None:
+    def __init__(self, buffer: HeldBuffer, draws: Draws, ranks: Ranks) -> None:
         self.buffer = buffer
-        self.estimator = estimator
+        self.named = isinstance(draws, Mapping)
+        self.draws = dict(draws) if isinstance(draws, Mapping) else {LONE: draws}
         self.ranks = ranks
-        self.batch_size = count("batch_size", batch_size, 1, MAX_COUNT)
-        self.queue: deque[Served] = deque()  # Drawn, and not yet learned from. The first may be with the agent now.
-        self.drawn_under: Sequence[object] | None = None  # Of the queue, or the round's targets. None: not known.
+        self.batch: Served | None = None
+        self.drawn_under: list[object] | None = None
         self.unseen = UnseenObservations()
         self.begun = False
 
     @property
     def estimators(self) -> dict[str, Estimator]:
         """Each draw's, by its name."""
-        return {} if self.estimator is None else {LONE: self.estimator}
+        return {name: draw.estimator for name, draw in self.draws.items() if draw.estimator is not None}
+
+    @property
+    def estimator(self) -> Estimator | None:
+        """That of a lone draw. A new one applies to the next batch."""
+        return None if self.named else self.draws[LONE].estimator
+
+    @estimator.setter
+    def estimator(self, estimator: Estimator | None) -> None:
+        self.draws[LONE] = replace(self._lone_draw("estimator"), estimator=estimator)
+
+    @property
+    def batch_size(self) -> int:
+        """The size of the first draw. That of a lone draw can be set."""
+        return next(iter(self.draws.values())).size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self.draws[LONE] = replace(self._lone_draw("batch_size"), size=count("batch_size", size, 1, MAX_COUNT))
 
     def add(self, experience: Experience) -> None:
         """Store one vector step."""
         lanes, obs, action, reward, next_obs, terminated, truncated, extras, *_ = experience
         self.buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras)
         self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=not experience.more)
-
-    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Served:
-        """The first of the round's `left` batches. It stays the next one until it gets its `feedback`."""
-        if not self.queue:
-            self.queue.extend(self._draw(actor, left, progress))
-        return self.queue[0]
-
-    def feedback(self, outputs: Outputs) -> None:
-        """The agent has learned from the batch."""
-        self.queue.popleft()
 
     def deferred(self, round_over: bool) -> list[Deferred]:
         """The buffer's checks that were put off."""
@@ -93,7 +107,7 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
             "estimator": nest.pack(states.pop(LONE, None)),
             "estimators": nest.pack(states),
             "buffer": self.buffer.state_dict() if with_buffer else None,
-            "queue": nest.pack([_to_plain(served) for served in self.queue if with_buffer]),
+            "queue": packed([self.batch] if with_buffer and self.batch is not None else []),
             "unseen_obs": nest.pack(self.unseen.state_dict()),
             "begun": self.begun,
             "drawn_under": self.drawn_under,
@@ -107,10 +121,15 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
         for name, estimator in self.estimators.items():
             if states.get(name) is not None and isinstance(estimator, Stateful):
                 estimator.load_state_dict(nest.unpack(states[name]))
-        self.queue = deque(map(_from_plain, nest.unpack(state["queue"])))
+        self.batch = next(iter(unpacked(state["queue"])), None)
         self.unseen.load_state_dict(nest.unpack(state["unseen_obs"]))
         self.begun = state["begun"]
         self.drawn_under = state.get("drawn_under")
+
+    def _lone_draw(self, setting: str) -> Draw:
+        if self.named:
+            raise SettingError(f"{setting} has no effect beside named draws, each of which has its own")
+        return self.draws[LONE]
 
     def _missing_source(self, actor: Actor) -> str | None:
         """Which stream names a method that the agent lacks, as a sentence. Most often, an entry of `info` was meant."""
@@ -122,9 +141,15 @@ class BufferFeed(ABC, Generic[HeldBuffer]):
                 )
         return None
 
-    @abstractmethod
-    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:
-        """At least one of the round's `left` batches."""
+
+def packed(queue: Iterable[Served]) -> list[State]:
+    """Batches as a checkpoint holds them."""
+    return [nest.pack(_to_plain(served)) for served in queue]
+
+
+def unpacked(saved: Iterable[State]) -> list[Served]:
+    """The inverse of `packed`."""
+    return [_from_plain(nest.unpack(plain)) for plain in saved]
 
 
 def _to_plain(served: Served) -> State:
@@ -136,5 +161,5 @@ def _to_plain(served: Served) -> State:
 def _from_plain(plain: State) -> Served:
     if "draws" in plain:
         return {name: batch and batches.from_plain(batch) for name, batch in plain["draws"].items()}
-    batch: Batch = batches.from_plain(plain)
+    batch: Served = batches.from_plain(plain)
     return batch

@@ -30,13 +30,14 @@ class Follower:
             self.copies += zip(original.transforms, own.transforms, strict=True)
 
     def update(self) -> None:
-        """Take over what has been set since."""
-        self.feed.batch_size = self.first.batch_size
-        if self.first.estimator is not None:
-            self.feed.estimator = self._copy_of(self.first.estimator)
+        """Take over what has been set since. What has not keeps its identity, on which graphs depend."""
+        if self.feed.batch_size != self.first.batch_size:
+            self.feed.batch_size = self.first.batch_size
+        if self.feed.estimator is not (estimator := self._copy_of(self.first.estimator)):
+            self.feed.estimator = estimator
         for original, own in self._estimators():
             adopt(own, original)
-            own.transforms = [self._copy_of(transform) for transform in original.transforms]
+            own.transforms[:] = [self._copy_of(transform) for transform in original.transforms]
 
     def _estimators(self) -> list[tuple[BuiltIn, BuiltIn]]:
         pairs: list[tuple[object, object]] = []

@@ -1,6 +1,6 @@
 """One feed for each group of agents, served together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from rl_data.batch import Served
 from rl_data.loop.feeds.followers import Follower, Member
 from rl_data.loop.feeds.on_policy import OnPolicyFeed
 from rl_data.loop.feeds.replay import ReplayFeed
-from rl_data.protocols import Actor, Experience, Outputs, Progress, State
+from rl_data.protocols import Actor, DeviceWork, Experience, Outputs, Progress, State
 from rl_data.settings import RunError, suggestion
 from rl_data.transfer import Deferred
 
@@ -79,18 +79,20 @@ class GroupFeeds:
         answers = [feed.ready() for feed in self.feeds.values()]  # Each asks the other ranks, so none is skipped.
         return all(answers)
 
-    def next_batch(self, actor: Actor, left: int, progress: Progress) -> Served:
+    def next_batch(self, actor: Actor, progress: Progress) -> Served:
         """With several groups, a dict of their batches."""
-        served = [feed.next_batch(member, left, progress) for feed, member in self.members(actor)]
+        served = [feed.next_batch(member, progress) for feed, member in self.members(actor)]
         return dict(zip(self.feeds, served, strict=True)) if self.several else served[0]  # type: ignore[arg-type]
 
-    def feedback(self, outputs: Outputs) -> None:
+    def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
         """With several groups, `priority` and `write` are dicts by group."""
         if not self.several:
             return self.first.feedback(outputs)
         given = {key: self._by_group(key, outputs[key]) for key in _FED_BACK if outputs.get(key) is not None}
+        work: list[DeviceWork] = []
         for name, feed in self.feeds.items():
-            feed.feedback({key: values.get(name) for key, values in given.items()})
+            work += feed.feedback({key: values.get(name) for key, values in given.items()})
+        return work
 
     def deferred(self, round_over: bool) -> list[Deferred]:
         """What any feed has put off."""

@@ -1,14 +1,16 @@
 """From a round's steps to batches that serve each of them once a pass."""
 
 import contextlib
+from collections.abc import Sequence
 
 from rl_data.batch import Served
+from rl_data.buffers.draw import Draw
 from rl_data.buffers.on_policy import OnPolicy, batches_per_pass
 from rl_data.loop import pairing
-from rl_data.loop.feeds.base import MAX_COUNT, BufferFeed
+from rl_data.loop.feeds.base import LONE, MAX_COUNT, BufferFeed
 from rl_data.loop.ranks import Ranks
-from rl_data.protocols import Actor, Outputs, Progress
-from rl_data.returns import Estimator, MonteCarlo, NStep
+from rl_data.protocols import Actor, DeviceWork, Outputs, Progress
+from rl_data.returns import MonteCarlo, NStep
 from rl_data.returns.protocol import parts_of
 from rl_data.returns.schedules import follow, tuning
 from rl_data.settings import RunError, count
@@ -18,19 +20,11 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
     """Serves each round's steps once a pass, and then drops them."""
 
     warms_up = False
-    estimator: Estimator
 
     def __init__(
-        self,
-        buffer: OnPolicy,
-        estimator: Estimator,
-        ranks: Ranks,
-        batch_size: int,
-        num_envs: int,
-        collect_steps: int,
-        passes: int,
+        self, buffer: OnPolicy, draw: Draw, ranks: Ranks, num_envs: int, collect_steps: int, passes: int
     ) -> None:
-        super().__init__(buffer, estimator, ranks, batch_size)
+        super().__init__(buffer, draw, ranks)
         self.planned_steps = count("num_envs * collect_steps", num_envs * collect_steps, 1, MAX_COUNT)
         buffer.expect(collect_steps)
         self.batches_per_pass = batches_per_pass(num_envs * buffer.items(collect_steps), self.batch_size)
@@ -46,23 +40,25 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
 
     def after_collecting(self, actor: Actor, progress: Progress) -> None:
         """Estimate the round's targets. Schedules move only here, so that a round is estimated once."""
-        follow(self.estimator, progress)
-        self.drawn_under = [tuning(self.estimator)]
-        self.buffer.start_round(self.estimator, actor.module)
+        estimator = self.estimators[LONE]
+        follow(estimator, progress)
+        self.drawn_under = [tuning(estimator)]
+        self.buffer.start_round(estimator, actor.module)
 
     def ready(self) -> bool:
         """A round goes on until it can be served."""
         return True
 
-    def feedback(self, outputs: Outputs) -> None:
+    def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
         """The agent has learned from the batch."""
         if outputs.get("write") is not None:
             raise RunError("training_step returned 'write', which needs a replay buffer: a round's steps are dropped")
-        super().feedback(outputs)
+        self.batch = None
+        return ()
 
     def refusal(self, actor: Actor, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. With `lags`, older weights act."""
-        estimator = self.estimator
+        estimator = self.estimators[LONE]
         needs = list(estimator.needs)
         bootstrapping = (MonteCarlo, NStep) if self.buffer.kind == "rollout" else NStep
         if any(isinstance(part, bootstrapping) and "evaluate" not in part.needs for part in parts_of(estimator)):
@@ -78,11 +74,16 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         """What must match for a saved run to go on."""
         return {**super().settings(), "batches a round (passes, batch_size, collect_steps)": self.batches_per_round}
 
-    def _draw(self, actor: Actor, left: int, progress: Progress) -> list[Served]:
-        conditions = [tuning(self.estimator)]
+    def next_batch(self, actor: Actor, progress: Progress) -> Served:
+        """The next update's batch. It stays the next one until it gets its `feedback`."""
+        if self.batch is not None:
+            return self.batch
+        estimator = self.estimators[LONE]
+        conditions: list[object] = [tuning(estimator)]
         if self.drawn_under not in (None, conditions):
             with actor.inference():
-                self.buffer.estimate_again(self.estimator, actor.module)
+                self.buffer.estimate_again(estimator, actor.module)
         self.drawn_under = conditions
         with actor.inference() if self.buffer.recompute else contextlib.nullcontext():
-            return [self.buffer.next_batch(self.batches_per_pass, self.estimator, actor.module)]
+            self.batch = self.buffer.next_batch(self.batches_per_pass, estimator, actor.module)
+        return self.batch
