@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_check
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import nest, transfer
 from rl_data.nest import Nest
 
 VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The step's own reward is its sum.
@@ -39,8 +39,7 @@ class Batch:
 
     def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
         """The same data on `device`. Copies to a GPU are always asynchronous."""
-        target = torch.device(device)
-        moved: Self = nest.apply(lambda leaf: nest.to_device(leaf, target) if isinstance(leaf, Tensor) else leaf, self)
+        moved: Self = transfer.moved(self, torch.device(device))
         return moved
 
 

@@ -116,12 +116,18 @@ def to_device(leaf: Tensor | np.ndarray, device: torch.device) -> Tensor:
     tensor = leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf)
     if tensor.is_cpu and device == CPU:
         return tensor
-    if tensor.dtype == torch.float64 and widest_float(device) != torch.float64:
-        _warn_of_narrowing(device)
-        tensor = tensor.float()
+    tensor = narrowed(tensor, device)
     if tensor.is_cpu and takes_pinned_memory(device):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def narrowed(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor`, in float32 if it is float64 and `device` has none."""
+    if tensor.dtype != torch.float64 or widest_float(device) == torch.float64:
+        return tensor
+    _warn_of_narrowing(device)
+    return tensor.float()
 
 
 @cache

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from rl_data import nest
-from rl_data.devices import widest_float
+from rl_data.devices import takes_pinned_memory
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
 _HALVES = torch.float16, torch.bfloat16
+_ALIGNMENT = 256  # Bytes. Libraries choose their kernels by it, so it must be that of a tensor on its own.
 
 
 class Deferred(NamedTuple):
@@ -61,7 +62,7 @@ def download(values: Nest) -> Nest:
     copied = nest.apply(copy_or_note, values)
     if not away:
         return copied
-    arrived = iter(_together(away, Tensor.cpu))
+    arrived = iter(_on_the_host(away))
     return nest.apply(lambda leaf: nest.to_numpy(next(arrived)).copy() if isinstance(leaf, Tensor) else leaf, copied)
 
 
@@ -69,15 +70,44 @@ def upload(values: Nest, device: torch.device) -> Nest:
     """`values` as tensors of their own on `device`, in one copy from the host that does not wait."""
     if device == nest.CPU or device.type == "cpu":  # The first test is much the quicker.
         return nest.apply(_own_tensor, values)
-    leaves = [leaf if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf)) for leaf in nest.leaves(values)]
-    fits = widest_float(device) == torch.float64
-    here = [number for number, leaf in enumerate(leaves) if leaf.is_cpu and (fits or leaf.dtype != torch.float64)]
-    moved = _together([leaves[number] for number in here], lambda block: nest.to_device(block, device))
-    arrived = dict(zip(here, moved, strict=True))
-    tensors = iter(
-        [arrived[n] if n in arrived else nest.to_device(leaf, device).clone() for n, leaf in enumerate(leaves)]
-    )
-    return nest.apply(lambda _: next(tensors), values)
+    return moved(nest.apply(_to_send, values), device)
+
+
+def moved(values: Nest, device: torch.device) -> Nest:
+    """`values` with their tensors on `device`. Those that leave the host share one copy, which does not wait."""
+    leaving: list[Tensor] = []
+
+    def move_or_note(leaf: Nest) -> Nest:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if not leaf.is_cpu or leaf.requires_grad or not takes_pinned_memory(device):
+            return nest.to_device(leaf, device)
+        leaving.append(nest.narrowed(leaf, device))
+        return leaf
+
+    others = nest.apply(move_or_note, values)
+    if not leaving:
+        return others
+    staged = leaving[0].new_empty(block_bytes(leaving), dtype=torch.uint8, pin_memory=True)
+    for target, tensor in zip(views_in(staged, leaving), leaving, strict=True):
+        target.copy_(tensor)
+    arrived = iter(views_in(staged.to(device, non_blocking=True), leaving))
+    return nest.apply(lambda leaf: next(arrived) if isinstance(leaf, Tensor) and leaf.is_cpu else leaf, others)
+
+
+def block_bytes(examples: Sequence[Tensor]) -> int:
+    """The length of a block of bytes that has room for tensors like `examples`."""
+    return sum(-(-example.nbytes // _ALIGNMENT) * _ALIGNMENT for example in examples)
+
+
+def views_in(block: Tensor, examples: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors like `examples`, side by side in `block`, uint8 `[block_bytes(examples)]`."""
+    views = []
+    start = 0
+    for example in examples:
+        views.append(block[start : start + example.nbytes].view(example.dtype).view(example.shape))
+        start += -(-example.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return views
 
 
 def beside(values: Nest, device: torch.device | None) -> Nest:
@@ -139,16 +169,23 @@ def _own_tensor(leaf: Nest) -> Tensor:
     return leaf.to(nest.CPU, copy=True) if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
 
 
+def _to_send(leaf: Nest) -> Tensor:
+    """What comes from the host is copied on its way."""
+    if isinstance(leaf, Tensor):
+        return leaf.detach() if leaf.is_cpu else leaf.clone()
+    return torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+
+
 def _widened(leaf: Nest) -> Nest:
     return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in _HALVES else leaf
 
 
-def _together(tensors: Sequence[Tensor], move: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """`move` of each tensor, done once on all their bytes."""
+def _on_the_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of them, in one trip for all their bytes."""
     if len(tensors) < 2:
-        return [move(tensor.detach()) for tensor in tensors]
+        return [tensor.detach().cpu() for tensor in tensors]
     order = sorted(range(len(tensors)), key=lambda number: -tensors[number].itemsize)  # So that each stays aligned.
-    block = move(torch.cat([_as_bytes(tensors[number]) for number in order]))
+    block = torch.cat([_as_bytes(tensors[number]) for number in order]).cpu()
     parts = dict(zip(order, torch.split(block, [tensors[number].nbytes for number in order]), strict=True))
     return [parts[number].view(like.dtype).view(like.shape) for number, like in enumerate(tensors)]
 

@@ -389,8 +389,14 @@ def _pin_memory(tensor, device=None):
     return pinned
 
 
+def _new_empty(tensor, *args, pin_memory=False, **kwargs):
+    made = torch._C.TensorBase.new_empty(tensor, *args, **kwargs)
+    return _pin_memory(made) if pin_memory else made
+
+
 _clone = torch.UntypedStorage.clone
 Tensor.pin_memory = _pin_memory
+Tensor.new_empty = _new_empty
 Tensor.record_stream = lambda tensor, stream: None
 torch.UntypedStorage.clone = lambda self: _device_storage(_clone(self.host)) if hasattr(self, "host") else _clone(self)
 torch.serialization.register_package(

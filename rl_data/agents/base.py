@@ -213,8 +213,10 @@ class Agent(L.LightningModule):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Log the gradient's norm and the learning rate, then clip by `max_grad_norm` and as the Trainer asks."""
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+        parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        # As `get_total_norm`, which spends longer on sorting a small network's gradients by device than on their norm.
+        norms = torch._foreach_norm([each.grad for each in parameters]) if parameters else [torch.zeros(())]
+        norm = torch.linalg.vector_norm(torch.stack(norms))
         group = optimizer.param_groups[0]
         if isinstance(group["lr"], Tensor) or norm.is_cpu:
             self.data.log_scalars(grad_norm=norm, lr=group["lr"])

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import torch
@@ -171,7 +171,10 @@ class Encoder(nn.Module):
         return select(obs, self.keys)
 
     def forward(self, obs: Nest) -> Tensor:
-        leaves = {"obs": obs} if isinstance(obs, Tensor) else dict(nest.named_leaves(obs, "obs"))
+        if isinstance(obs, Tensor):
+            (part,) = self.parts
+            return cast(Tensor, part(obs))
+        leaves = dict(nest.named_leaves(obs, "obs"))
         features: list[Tensor] = [part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_data import transfer
 from rl_data.batch import Later
 from rl_data.nest import Nest
 
-_ALIGNMENT = 256  # Bytes. Libraries choose their kernels by it, so it must be that of a tensor on its own.
 _PLAIN = (bool, int, float, str, bytes, np.generic, torch.device, torch.dtype, type(None))
 
 
@@ -108,12 +108,11 @@ class HostValues:
     """Fixed `tensors` like `examples`, in one block, which one copy from the host fills."""
 
     def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
-        sizes = [-(-example.nbytes // _ALIGNMENT) * _ALIGNMENT for example in examples]
-        self._block = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-        self._staged = torch.zeros(sum(sizes), dtype=torch.uint8)
+        self._staged = torch.zeros(transfer.block_bytes(examples), dtype=torch.uint8)
+        self._block = torch.empty_like(self._staged, device=device)
         self._is_sent = False
-        self.tensors = _views(self._block, sizes, examples)
-        self._arrays = [view.numpy() for view in _views(self._staged, sizes, examples)]
+        self.tensors = transfer.views_in(self._block, examples)
+        self._arrays = [view.numpy() for view in transfer.views_in(self._staged, examples)]
 
     def fill(self, values: Sequence[np.ndarray]) -> None:
         """Have `tensors` hold `values`, without a wait."""
@@ -126,8 +125,3 @@ class HostValues:
             # A pinned copy of its own, as the next values may be staged before this one has arrived.
             self._block.copy_(self._staged.pin_memory(), non_blocking=True)
             self._is_sent = True
-
-
-def _views(block: Tensor, sizes: list[int], examples: Sequence[Tensor]) -> list[Tensor]:
-    parts = block.split_with_sizes(sizes)
-    return [part[: like.nbytes].view(like.dtype).view(like.shape) for part, like in zip(parts, examples, strict=True)]
