@@ -11,9 +11,11 @@ from importlib.metadata import version
 import torch
 
 from benchmarks import batched, chart, loop, memory, offline, pixels, tax, whole_runs
-from benchmarks.race import OURS, ROOT, Race, print_header, print_row
+from benchmarks.race import OURS, ROOT, Race, print_header, print_row, python
 
-SECTIONS = ("data", "tax", "runs", "batched", "batched-learning", "offline", "gpu", "memory", "pixels", "loop", "atari")
+COUNTS = ("calls", "launches")  # Each is a program with options of its own: see python -m benchmarks.calls --help.
+TIMES = ("data", "tax", "runs", "batched", "batched-learning", "offline", "gpu", "memory", "pixels", "loop", "atari")
+SECTIONS = COUNTS + TIMES
 MORE = ("full-runs", "full-gpu", "run-memory")
 VERSIONS = ("torch", "lightning", "numba", "stable-baselines3", "rsl-rl-lib")
 FOLDER = ROOT / "outputs/benchmarks"
@@ -31,7 +33,9 @@ def main() -> None:
     print(", ".join(f"{name} {version(name)}" for name in VERSIONS))
     for section in args.sections or SECTIONS:
         lengths = whole_runs.FULL if section.startswith("full") else whole_runs.SHORT
-        if section == "data":
+        if section in COUNTS:
+            print(python("-m", f"benchmarks.{section}"), end="")
+        elif section == "data":
             _data_path(10 * args.rounds)
         elif section == "tax":
             with _one_core():
