@@ -58,22 +58,9 @@ class DQN(Agent):
         epsilon: float = 0.05,
         exploration: float = 0.2,
         lr: float = 1e-3,
-        final_lr: float | None = None,
-        max_grad_norm: float | None = None,
-        adam_eps: float = 1e-8,
-        normalize_obs: bool = False,
-        compile: bool | str = "auto",
+        **options: Any,
     ) -> None:
-        super().__init__(
-            observation_space,
-            action_space,
-            lr=lr,
-            final_lr=final_lr,
-            max_grad_norm=max_grad_norm,
-            adam_eps=adam_eps,
-            normalize_obs=normalize_obs,
-            compile=compile,
-        )
+        super().__init__(observation_space, action_space, lr=lr, **options)
         self.save_hyperparameters(ignore=["observation_space", "action_space"], logger=False)
         self.actions, self.first_action = discrete_actions(action_space, type(self).__name__)
         self.target_every = count("target_every", target_every)

@@ -54,22 +54,9 @@ class IQL(Agent):
         tau: float = 0.005,
         log_std: float = 0.0,
         lr: float = 3e-4,
-        final_lr: float | None = None,
-        max_grad_norm: float | None = None,
-        adam_eps: float = 1e-8,
-        normalize_obs: bool = False,
-        compile: bool | str = "auto",
+        **options: Any,
     ) -> None:
-        super().__init__(
-            observation_space,
-            action_space,
-            lr=lr,
-            final_lr=final_lr,
-            max_grad_norm=max_grad_norm,
-            adam_eps=adam_eps,
-            normalize_obs=normalize_obs,
-            compile=compile,
-        )
+        super().__init__(observation_space, action_space, lr=lr, **options)
         self.save_hyperparameters(ignore=["observation_space", "action_space"], logger=False)
         self.expectile = within("expectile", expectile)
         self.beta = within("beta", beta, 0, math.inf)

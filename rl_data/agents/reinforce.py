@@ -11,7 +11,7 @@ from rl_data.settings import SettingError, positive
 
 
 class REINFORCE(A2C):
-    """`A2C` on whole episodes, where V is only a baseline. See `A2C` and `Agent` for the other options.
+    """`A2C` on whole episodes, where V is only a baseline. See `ActorCritic` and `Agent` for the other options.
 
         loss = -log pi(a | s) * (G - V(s)) + c1 * (G - V(s)) ** 2 - c2 * H(pi(. | s))
 

@@ -58,22 +58,9 @@ class SAC(Agent):
         smooth_steps: int = 0,
         log_std: float = -3.0,
         lr: float = 3e-4,
-        final_lr: float | None = None,
-        max_grad_norm: float | None = None,
-        adam_eps: float = 1e-8,
-        normalize_obs: bool = False,
-        compile: bool | str = "auto",
+        **options: Any,
     ) -> None:
-        super().__init__(
-            observation_space,
-            action_space,
-            lr=lr,
-            final_lr=final_lr,
-            max_grad_norm=max_grad_norm,
-            adam_eps=adam_eps,
-            normalize_obs=normalize_obs,
-            compile=compile,
-        )
+        super().__init__(observation_space, action_space, lr=lr, **options)
         self.save_hyperparameters(ignore=["observation_space", "action_space"], logger=False)
         self.bounds = Bounds(action_space, type(self).__name__)
         self.tau = within("tau", tau)
