@@ -40,7 +40,7 @@ from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
 from rl_data.lightning.replica import ModuleOriginal
 from rl_data.lightning.updates import captured_updates
-from rl_data.loop import format1, offline, pairing
+from rl_data.loop import offline, pairing
 from rl_data.loop.feeds import make_feed
 from rl_data.loop.feeds.base import MAX_COUNT
 from rl_data.loop.feeds.followers import Member
@@ -54,6 +54,7 @@ from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
 from rl_data.loop.run import Run
 from rl_data.loop.schedule import Schedule
+from rl_data.migrations import format1
 from rl_data.protocols import Actor, Source, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import info_defaults
@@ -475,8 +476,7 @@ class RLDataModule(L.LightningDataModule):
         if self.trainer is not None and (self.trainer.validating or self.trainer.testing or self.trainer.predicting):
             return
         self.check_state(state_dict)
-        if state_dict[VERSION_KEY] == 1:
-            state_dict = format1.upgrade(state_dict, self.warmup_steps)
+        state_dict = format1.upgrade_run(state_dict, self.warmup_steps)
         state_dict = offline.unbound(state_dict, self._schedule, self.metrics.episodes.state_dict())
         if self.trainer is not None and self.trainer.ckpt_path:
             for buffer in self.buffers.values() or [self.buffer]:

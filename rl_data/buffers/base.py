@@ -10,10 +10,10 @@ import torch
 
 from rl_data import nest
 from rl_data.batch import VECTOR_REWARD
-from rl_data.buffers import format1
 from rl_data.buffers.estimators import misfit
 from rl_data.buffers.extras import JUDGED, checked_extras, floats, is_vector
-from rl_data.formats import FORMAT_VERSION, check_same, check_version
+from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
+from rl_data.migrations import format1, pickles
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator
@@ -98,8 +98,14 @@ class Buffer(ABC):
     def __len__(self) -> int:
         return sum(map(len, self._stores()))
 
-    def __setstate__(self, attributes: State) -> None:
-        vars(self).update(format1.upgraded(attributes) if "bare" in attributes else attributes)
+    def __getstate__(self) -> State:
+        return {VERSION_KEY: FORMAT_VERSION, "attributes": vars(self)}
+
+    def __setstate__(self, pickled: State) -> None:
+        if VERSION_KEY in pickled:
+            vars(self).update(pickled["attributes"])
+        else:
+            pickles.restore(self, pickles.upgrade(pickled))
 
     def add(
         self, obs: Nest, action: Nest, reward: Nest, next_obs: Nest, terminated: Nest, truncated: Nest, **extras: Nest
@@ -217,6 +223,7 @@ class Buffer(ABC):
         """Go on from a `state_dict` of any storage. A `SettingError` refuses a damaged one, and changes nothing."""
         try:
             check_version(state["version"])
+            state = format1.upgrade_buffer(state)
             check_same(state["settings"], self.settings())
             with self._all_or_nothing():
                 self._bare_store = None

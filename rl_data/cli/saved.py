@@ -26,6 +26,7 @@ from rl_data.lightning import checkpoint
 from rl_data.lightning.actor import ModuleActor, as_opponent
 from rl_data.lightning.run.folder import folder_of
 from rl_data.lightning.run.saver import RUN_KEY
+from rl_data.migrations import format1
 from rl_data.protocols import State
 from rl_data.settings import SettingError, count, require
 
@@ -73,10 +74,8 @@ def read_run(path: Path, default: str, trust: bool) -> tuple[Path, State]:
         raise SettingError(
             f"{path} is not a checkpoint of an rl-data run: try loading its weights alone, weights={path}"
         )
-    run = saved[RUN_KEY]
-    check_version(run["format"])
-    if run["format"] == 1 and run["config"]["env"].get("autoreset") == "next_step":
-        run["config"]["env"]["autoreset"] = None  # It was the default then, and declared nothing.
+    check_version(saved[RUN_KEY]["format"])
+    saved[RUN_KEY] = format1.upgrade_config(saved[RUN_KEY])
     return path, saved
 
 

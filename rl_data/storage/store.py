@@ -62,11 +62,6 @@ class Store:
         self.newest = place.allocate(lanes * frames, self.schema.obs.stop)
         self._prepare()
 
-    def __setstate__(self, attributes: dict[str, object]) -> None:
-        vars(self).update(attributes)
-        if "index" in attributes:  # A store of format 1 is only read from.
-            self._prepare()
-
     def _prepare(self) -> None:
         """Work out what `write` and the reads need at every call."""
         schema = self.schema
