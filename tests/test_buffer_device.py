@@ -57,7 +57,7 @@ def test_without_float64_the_rows_are_those_of_the_host(sim):
 
 @simulated
 def test_a_large_float32_tree_reaches_rare_rows(sim):
-    from rl_data.storage.tree import DeviceTree
+    from rl_data.storage.ops.device_tree import DeviceTree
 
     sim.allow_float64(False)
     tree = DeviceTree(100_000, sim.DEVICE)
@@ -137,7 +137,7 @@ def test_steps_on_the_device_are_stored_as_on_the_host_without_a_wait(sim):
 def test_room_for_first_observations_stays_small_if_nobody_reads_the_checks(sim):
     buffer = NStepBuffer(2000, storage="device")
     World(Uploading(buffer, sim.DEVICE), 1, 0, end_rate=0).run(600)
-    assert buffer.store.index.links < 400 and waits(sim) <= 4
+    assert buffer.store.index.free.size < 400 and waits(sim) <= 4
 
 
 @simulated

@@ -22,6 +22,7 @@ from rl_data import Draw, NStep, NStepBuffer, Prioritized, RLDataModule, Sequenc
 from rl_data.agents import DQN
 from rl_data.settings import RunError, SettingError
 from rl_data.storage import room, store
+from rl_data.storage.ops import host
 from rl_data.storage.payload import compressed
 
 places = pytest.mark.parametrize("place", COMPRESSED, ids=lambda place: place["storage"])
@@ -158,7 +159,7 @@ def interrupted(call, lines):
     def trace(frame, event, _):
         if event == "line" and not next(countdown):
             raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename in (store.__file__, compressed.__file__) else None
+        return trace if frame.f_code.co_filename in (store.__file__, host.__file__, compressed.__file__) else None
 
     before = sys.gettrace()
     sys.settrace(trace)

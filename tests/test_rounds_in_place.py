@@ -21,7 +21,7 @@ from rl_data import GAE, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, RLDataMo
 from rl_data.agents import PPO
 from rl_data.batch import Samples
 from rl_data.collect.hover import Hover
-from rl_data.storage.store import Store
+from rl_data.storage.ops.host import HostStore
 
 ON_POLICY_STORAGES = [storage for storage in STORAGES if storage["storage"] != "memmap"]
 
@@ -101,7 +101,7 @@ def test_a_compiled_loss_stays_whole_and_leaves_next_obs_alone():
     with in_place():
         first, batch = World(RolloutBuffer(), 2, 0).run(4).buffer.batches(4, MonteCarlo(0.5))
     loss(first)  # The compiler itself looks at every field.
-    with mock.patch.object(Store, "gather", side_effect=AssertionError):
+    with mock.patch.object(HostStore, "gather", side_effect=AssertionError):
         assert loss(batch) == batch.obs.sum() + batch.returns.sum()
 
 
@@ -192,7 +192,10 @@ def test_ppo_reads_each_observation_once_a_pass_and_once_for_its_value(storage):
         schedule = {"total_steps": 96, "num_envs": 4, "collect_steps": 8, "batch_size": 16, "passes": 2}
         data = RLDataModule(lambda: Hover(4, max_steps=99), buffer, GAE(0.9, 0.9), eval_episodes=1, **schedule)
         agent = PPO(data.observation_space, data.action_space, hidden=[8])
-        with in_place(wanted), mock.patch.object(Store, "gather", autospec=True, side_effect=Store.gather) as gather:
+        with (
+            in_place(wanted),
+            mock.patch.object(HostStore, "gather", autospec=True, side_effect=HostStore.gather) as gather,
+        ):
             fit(agent, data)
         assert buffer.store.index.keep == 8
         return agent.state_dict(), sum(len(call.kwargs.get("obs_at", ())) for call in gather.call_args_list)

@@ -4,15 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import NoneType
 
 import numpy as np
 import torch
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.estimators import misfit
 from rl_data.buffers.extras import JUDGED, checked_extras, floats, is_vector
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
+from rl_data.graphs.recording import current
 from rl_data.migrations import format1, pickles
 from rl_data.nest import Nest
 from rl_data.protocols import State
@@ -20,7 +22,7 @@ from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, choice, count
 from rl_data.storage import saving, shared
 from rl_data.storage.episodes import episodes_of
-from rl_data.storage.faults import Faults
+from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import DoesNotFit, as_array, on_accelerator
 from rl_data.storage.payload import Place
 from rl_data.storage.payload.compressed import zstandard
@@ -61,8 +63,8 @@ class Buffer(ABC):
     on_policy = False
     compress = False
     shares_state = False
-    _follows_steps = False  # Whether `storage` is `auto`.
-    _offered: torch.device | None = None  # With `auto`, the run's accelerator.
+    _offered: torch.device | None = None  # With `auto`, the run's accelerator,
+    _took_offer = False  # and whether steps have come from there.
 
     def __init__(
         self,
@@ -79,8 +81,7 @@ class Buffer(ABC):
         self.seed = None if seed is None else count("seed", seed, 0)
         self.rng = np.random.default_rng(self.seed)
         self.serve_steps = steps
-        self._follows_steps = choice("storage", storage, ("auto", "ram", "memmap", "device")) == "auto"
-        self.storage = "ram" if self._follows_steps else storage
+        self.storage = choice("storage", storage, ("auto", "ram", "memmap", "device"))
         self.compress = bool(choice("compress", compress, (False, True)))
         if compress and storage == "device":
             raise SettingError("compress=True is the CPU's work, so it needs storage=ram or memmap, not device")
@@ -93,7 +94,7 @@ class Buffer(ABC):
         self._bare_store: Store | None = None  # `store`, while a step concerns nothing else.
         self._run_directory: Path | None = None
         self._file_owner = object()
-        self._faults = Faults()  # Of the extras.
+        self._error_flags = ErrorFlags()  # Of the extras.
 
     def __len__(self) -> int:
         return sum(map(len, self._stores()))
@@ -120,7 +121,7 @@ class Buffer(ABC):
         Bad values on an accelerator are stored, and raise later: see `deferred`.
         """
         bare = self._bare_store
-        if bare is not None and not extras and bare.plain_columns:
+        if bare is not None and not extras and bare.takes_bare_steps:
             return bare.write((obs, action, reward, next_obs, terminated, truncated), extras)
         self.add_to(None, obs, action, reward, next_obs, terminated, truncated, extras)
 
@@ -136,19 +137,22 @@ class Buffer(ABC):
         extras: dict[str, Nest],
     ) -> None:
         """`add` for some environments. `targets`, `[num_envs]`, is each row's own number, or -1 to skip the row."""
-        if self._offered is not None and self.storage == "ram" and on_accelerator(reward):
+        if current.recording is not None:
+            graphs.requires(self)
+            graphs.depends_on(lambda: (self.store, self._offered))
+        if self._offered is not None and not self._took_offer and on_accelerator(reward):
             with self._all_or_nothing():
-                self._take_offer()
+                self._took_offer = True
                 self._settle()
         store = self.store
         if (store is None or VECTOR_REWARD in store.schema.columns.template) and is_vector("reward", reward):
-            vector = floats("reward", reward, len(reward), self._faults)
+            vector = floats("reward", reward, len(reward), self._error_flags)
             extras = {**extras, VECTOR_REWARD: vector}
             reward = vector.sum(1)
         step = obs, action, reward, next_obs, terminated, truncated
         if store is None:
             lanes = _count_rows(reward)
-            extras = checked_extras(extras, lanes, targets, self._faults)
+            extras = checked_extras(extras, lanes, targets, self._error_flags)
             with self._all_or_nothing():
                 store = self._open(
                     shared.numbered(obs) if self.shares_state else obs, {"action": action, **extras}, lanes
@@ -156,22 +160,18 @@ class Buffer(ABC):
                 if self.shares_state:
                     store.shared = shared.SharedStates(obs[shared.KEY], store.device)
                 return self._write(store, targets, step, extras)
-        if extras and store is self._bare_store and JUDGED.isdisjoint(extras):
-            try:
-                return store.write(step, extras, targets)
-            except ValueError:
-                pass  # Nothing has changed. The long way leaves out None, widens dtypes, or names the fault.
-        if extras:
-            extras = checked_extras(extras, store.lanes, targets, self._faults)
+        if extras and (not JUDGED.isdisjoint(extras) or NoneType in map(type, extras.values())):
+            extras = checked_extras(extras, store.lanes, targets, self._error_flags)
         try:
             self._write(store, targets, step, extras)
         except DoesNotFit:
+            extras = checked_extras(extras, store.lanes, targets, self._error_flags)  # Some must stay float32.
             with self._all_or_nothing():
                 self._write(self._widen(store, action, extras), targets, step, extras)
 
     def deferred(self) -> list[Deferred]:
         """The checks that were put off because looking would make a device wait. `RLDataModule` makes them."""
-        return [*self._faults.deferred(), *(each for store in self._stores() for each in store.deferred())]
+        return [*self._error_flags.deferred(), *(each for store in self._stores() for each in store.deferred())]
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
         """Truncate every open episode at its newest step; or only those where `lanes`, bool `[num_envs]`, is set."""
@@ -194,10 +194,8 @@ class Buffer(ABC):
         if self.directory in (None, self._run_directory):
             self.directory = directory
         self._run_directory = directory
-        if self._follows_steps:
-            if self.storage == "device" and device != self._offered:  # It had taken another run's.
-                self.storage = "ram"
-                self.device = None
+        if self.storage == "auto":
+            self._took_offer &= device == self._offered  # It may have taken another run's.
             self._offered = None if device.type == "cpu" or self.compress else device
         elif self.storage == "device" and self.device is None:
             self.device = device
@@ -214,9 +212,9 @@ class Buffer(ABC):
 
     def state_dict(self) -> State:
         """Tensors and plain values. Like a module's, it shares memory with the buffer: save it before adding."""
-        settle(fault for faults in self._all_faults() for fault in faults.deferred())
+        settle(each for flags in self._all_error_flags() for each in flags.deferred())
         own = {"version": FORMAT_VERSION, "settings": self.settings(), "rng": self.rng.bit_generator.state}
-        state: State = nest.pack(own | {"on_device": self.storage == "device"} | self._state())
+        state: State = nest.pack(own | {"on_device": self._is_on_device} | self._state())
         return state
 
     def load_state_dict(self, state: State) -> None:
@@ -227,9 +225,8 @@ class Buffer(ABC):
             check_same(state["settings"], self.settings())
             with self._all_or_nothing():
                 self._bare_store = None
-                self._faults = Faults()
-                if state.get("on_device"):
-                    self._take_offer()
+                self._error_flags = ErrorFlags()
+                self._took_offer |= self._offered is not None and bool(state.get("on_device"))
                 self.rng = np.random.default_rng()
                 self.rng.bit_generator.state = state["rng"]
                 self._load(nest.unpack(state))
@@ -257,13 +254,12 @@ class Buffer(ABC):
     def _stores(self) -> list[Store]:
         return [] if self.store is None else [self.store]
 
-    def _all_faults(self) -> list[Faults]:
-        return [self._faults, *(store.faults for store in self._stores())]
+    def _all_error_flags(self) -> list[ErrorFlags]:
+        return [self._error_flags, *(store.error_flags for store in self._stores())]
 
-    def _take_offer(self) -> None:
-        if self._offered is not None:
-            self.storage = "device"
-            self.device = self.device or self._offered
+    @property
+    def _is_on_device(self) -> bool:
+        return self.storage == "device" or self._took_offer
 
     def _use(self, store: Store) -> Store:
         """Go on with `store`, which holds the same steps in the same slots."""
@@ -292,7 +288,7 @@ class Buffer(ABC):
     def _place(self) -> Place:
         if self.storage == "memmap":
             return self._disk()
-        return OnDevice(self.device) if self.storage == "device" else Ram(self.compress)
+        return OnDevice(self.device or self._offered) if self._is_on_device else Ram(self.compress)
 
     def _disk(self) -> Disk:
         directory, run = (None if path is None else path.resolve() for path in (self.directory, self._run_directory))
@@ -307,8 +303,10 @@ class Buffer(ABC):
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """Put every attribute back if the block fails."""
+        """Put every attribute back if the block fails. It may replace stores, so their graphs end."""
         before = dict(vars(self))
+        for store in self._stores():
+            store.index.version += 1
         try:
             yield
         except BaseException:

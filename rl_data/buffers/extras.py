@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
-from rl_data.storage.faults import Faults
+from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import Field, as_array, no_rows, on_accelerator
 
 _SCALARS = {name: Field(name, (), np.float32) for name in ("log_prob", "value", "weight")}
@@ -15,7 +15,7 @@ JUDGED = frozenset(("action", "weight", "action_mask"))  # For any other extra, 
 
 
 def checked_extras(
-    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, faults: Faults
+    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, error_flags: ErrorFlags
 ) -> dict[str, Nest]:
     """The extras that are not None. Those that mean something to a buffer are checked, in the rows that it takes."""
     extras = {name: value for name, value in given.items() if value is not None}
@@ -25,19 +25,19 @@ def checked_extras(
     for name in extras.keys() & _SCALARS.keys():
         value = extras[name]
         if name != "value":
-            extras[name] = _conformed(_SCALARS[name], value, rows, faults)
+            extras[name] = _conformed(_SCALARS[name], value, rows, error_flags)
         elif isinstance(value, Mapping):  # One for each reward stream.
-            extras[name] = {key: floats(f"value.{key}", part, rows, faults) for key, part in value.items()}
+            extras[name] = {key: floats(f"value.{key}", part, rows, error_flags) for key, part in value.items()}
         else:
-            extras[name] = floats(name, value, rows, faults)
+            extras[name] = floats(name, value, rows, error_flags)
     if (weight := extras.get("weight")) is not None:
         bad = ~((weight >= 0) & (weight < np.inf))
-        faults.check(bad, "weight of environment {row} must be finite and not negative", targets)
+        error_flags.check(bad, "weight of environment {row} must be finite and not negative", targets)
     if (mask := extras.get("action_mask")) is not None:
         legal = mask if isinstance(mask, Tensor) else as_array("action_mask", mask)
         if legal.shape[:1] == (rows,):
             bad = ~(legal != 0).reshape(rows, -1).any(1)
-            faults.check(bad, "action_mask of environment {row} allows no action", targets)
+            error_flags.check(bad, "action_mask of environment {row} allows no action", targets)
     return extras
 
 
@@ -47,15 +47,15 @@ def is_vector(name: str, value: Nest) -> bool:
     return len(shape) == 2 and shape[1] > 1
 
 
-def floats(name: str, value: Nest, rows: int, faults: Faults) -> Rows:
+def floats(name: str, value: Nest, rows: int, error_flags: ErrorFlags) -> Rows:
     """`value` as float32 `[rows]` or `[rows, K]`."""
     shape = no_rows(name, value).shape[1:] if is_vector(name, value) else ()
     field = _SCALARS[name] if name in _SCALARS and not shape else Field(name, shape, np.float32)
-    return _conformed(field, value, rows, faults)
+    return _conformed(field, value, rows, error_flags)
 
 
-def _conformed(field: Field, value: Nest, rows: int, faults: Faults) -> Rows:
-    return field.as_tensor(value, rows, faults) if on_accelerator(value) else field.conform(value, rows)
+def _conformed(field: Field, value: Nest, rows: int, error_flags: ErrorFlags) -> Rows:
+    return field.as_tensor(value, rows, error_flags) if on_accelerator(value) else field.conform(value, rows)
 
 
 def with_targets(extras: Mapping[str, Nest], targets: Mapping[str, Nest]) -> dict[str, Nest]:

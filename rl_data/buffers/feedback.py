@@ -17,8 +17,7 @@ from rl_data.buffers.samplers import HearsOfErrors
 from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.settings import suggestion
-from rl_data.storage.index import Index
-from rl_data.storage.kernels import COUNT
+from rl_data.storage.index import COUNT, Index
 from rl_data.storage.store import Store
 
 _FIXED = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
@@ -92,13 +91,13 @@ def write_back(
             slots = torch.where(taken, store.index.slots_of(~steps if name == "demos" else steps), -1)
             state = own.pop("state") if part.states is not None and "state" in own else None
             for field, leaf in store.schema.columns.paired(own):  # So that no part is written if another refuses.
-                field.as_tensor(leaf, len(slots), store.faults)
+                field.as_tensor(leaf, len(slots), store.error_flags)
             if part.states is not None and not own:  # A step that keeps no state takes none, and is not counted.
-                slots = torch.where(part.states.device_places[slots] > 0, slots, -1)
+                slots = torch.where(part.states.places[slots] > 0, slots, -1)
             writes.append((name, part, slots, state, own))
     for _, part, slots, state, extras in writes:
         if part.states is not None and state is not None:
-            part.states.overwrite(slots, state, part.store.faults)
+            part.states.overwrite(slots, state, part.store.error_flags)
         part.store.overwrite(slots, extras)
     return {name: _distinct(slots) for name, _, slots, _, _ in writes}
 

@@ -24,6 +24,7 @@ class NStepBuffer(Replay):
     """
 
     kind = "nstep"
+    capturable = True
 
     def __init__(
         self,

@@ -18,8 +18,9 @@ from rl_data.returns.protocol import Estimator, Targets
 from rl_data.settings import SettingError, count
 from rl_data.storage import saving
 from rl_data.storage.damage import expect, expect_array, expect_places
-from rl_data.storage.kernels import OLDEST
+from rl_data.storage.index import OLDEST
 from rl_data.storage.layout import Schema
+from rl_data.storage.ops import new_store
 from rl_data.storage.store import Step, Store
 
 _FIRST_KEEP = 16  # Unless it is told what to expect, the store starts with this many steps a lane. It doubles.
@@ -176,7 +177,7 @@ class OnPolicy(Buffer):
 
     def _open(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
         self._room = 0
-        store = Store(Schema(obs, columns, self.frame_stack), lanes, 1, self._place())
+        store = new_store(Schema(obs, columns, self.frame_stack), lanes, 1, self._place())
         store.grow(self._planned or _FIRST_KEEP)
         return self._use(store)
 

@@ -6,15 +6,16 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rl_data.nest import Nest
+from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
-from rl_data.storage import kernels, saving
+from rl_data.storage import saving
 from rl_data.storage.damage import expect, expect_array, expect_places
+from rl_data.storage.index import AGE, WRITTEN
 from rl_data.storage.layout import Schema
 from rl_data.storage.payload import Place
 from rl_data.storage.states import States
 from rl_data.storage.store import Step, Store
-from rl_data.storage.tree import LARGEST, DeviceTree, Masses, Tree
+from rl_data.storage.tree import LARGEST, SumTree
 
 
 class Items(NamedTuple):
@@ -32,23 +33,25 @@ class Part:
 
     store: Store
     items: Items
-    tree: Masses | None  # Without one, every held step is drawable and equally likely.
+    tree: SumTree | None  # Without one, every held step is drawable and equally likely.
     states: States | None
-    others: Mapping[str, tuple[Items, Masses]] = field(default_factory=dict)  # Of draws with their own priorities.
+    others: Mapping[str, tuple[Items, SumTree]] = field(default_factory=dict)  # Of draws with their own priorities.
+
+    def __post_init__(self) -> None:
+        self.store.index.version += 1  # Graphs of an earlier part have other trees or states.
 
     @classmethod
     def around(cls, store: Store, items: Items, with_tree: bool, state: Nest = None) -> Self:
         """A part with nothing drawable yet. `state` is an example of a recurrent state, `[rows, ...]`."""
-        slots = store.index.slots
-        tree = _empty_tree(store) if with_tree else None
-        return cls(store, items, tree, None if state is None else States(state, slots, store.device))
+        tree = store.new_tree() if with_tree else None
+        return cls(store, items, tree, None if state is None else store.new_states(state))
 
     @property
     def empty(self) -> bool:
         """Whether nothing can be drawn."""
         return not self.store.index.any_held() if self.tree is None else self.tree.empty
 
-    def tree_named(self, name: str) -> Masses:
+    def tree_named(self, name: str) -> SumTree:
         """One of `others`, or with no name its own tree."""
         tree = self.others[name][1] if name else self.tree
         assert tree is not None
@@ -62,7 +65,7 @@ class Part:
                 others[name] = self.others[name]
                 continue
             slots = self._starts(items)
-            others[name] = items, _empty_tree(self.store)
+            others[name] = items, self.store.new_tree()
             others[name][1].load_state_dict({"slots": slots, "masses": np.ones(len(slots))})
         return replace(self, others=others)
 
@@ -80,30 +83,24 @@ class Part:
 
         The extra `state` goes to `states`: where an item can begin, or with `all_states` at every step.
         """
-        index = self.store.index
+        store = self.store
         leaves = []
         if self.states is not None:
             extras = dict(extras)
-            leaves = self.states.check(extras.pop("state", None), index.lanes)
-        self.store.write(step, extras, targets)
-        active = slice(None) if targets is None else targets >= 0
-        written: np.ndarray = index.cursor[kernels.WRITTEN][active]
-        begins = self.renew(written) | all_states
+            leaves = self.states.check(extras.pop("state", None), store.lanes, store.error_flags)
+        store.write(step, extras, targets)
+        written = store.written(targets)
+        begins = self.renew(written)
         if self.states is not None:
-            self.states.put(index.host_slots(written), begins, [leaf[active] for leaf in leaves])
-        return written
+            self.states.put(store.index.slots_of(written), written >= 0 if all_states else begins, leaves)
+        added: np.ndarray = store.index.cursor[WRITTEN][slice(None) if targets is None else targets >= 0]
+        return added
 
-    def renew(self, written: np.ndarray) -> np.ndarray:
+    def renew(self, written: Rows) -> Rows:
         """Let the trees follow the steps just `written`, `[N]`. Gives whether an item's first row can lie at each."""
         for items, tree in self.others.values():
-            self._renew(items, tree, written)
-        return self._renew(self.items, self.tree, written)
-
-    def _renew(self, items: Items, tree: Masses | None, written: np.ndarray) -> np.ndarray:
-        expired, complete, begins = self.store.index.events(written, items[:3], items.across)
-        if tree is not None:
-            tree.renew(expired, complete)
-        return begins
+            self.store.follow(tree, written, items[:3], items.across)
+        return self.store.follow(self.tree, written, self.items[:3], self.items.across)
 
     def rebuilt(self, schema: Schema, place: Place) -> "Part":
         """A copy at `place`, in the dtypes of `schema`."""
@@ -113,7 +110,7 @@ class Part:
         """This part, with dtypes for its states that also hold `state`."""
         if self.states is None or not (wider := self.states.layout.dtypes_for(state)):
             return self
-        states = States(self.states.layout.example(wider), len(self.states.places), self.store.device)
+        states = self.store.new_states(self.states.layout.example(wider))
         states.load_state_dict(self.states.state_dict())
         return replace(self, states=states)
 
@@ -131,7 +128,7 @@ class Part:
             _load_tree(part.tree, store, items, saved["tree"])
         others = {}
         for name, (shape, table) in saved.get("others", {}).items():
-            others[name] = Items(*shape), _empty_tree(store)
+            others[name] = Items(*shape), store.new_tree()
             _load_tree(others[name][1], store, others[name][0], table)
         return replace(part, others=others)
 
@@ -143,18 +140,13 @@ class Part:
         }
 
 
-def _empty_tree(store: Store) -> Masses:
-    slots = store.index.slots
-    return Tree(slots) if store.on_host else DeviceTree(slots, store.device)
-
-
-def _load_tree(tree: Masses, store: Store, items: Items, saved: State) -> None:
+def _load_tree(tree: SumTree, store: Store, items: Items, saved: State) -> None:
     index = store.index
     slots = expect_places(saved["slots"], 0, index.slots, "tree slots")
     masses = expect_array(saved["masses"], slots.shape, np.float64, "priorities")
     expect(((masses > 0) & (masses <= LARGEST)).all(), "priorities")
     # A memmap store may have lost its oldest steps, and with them the first rows of some items.
     starts = index.host_index(slots)
-    before = items.burn_in if items.across else np.minimum(index.marks[slots, kernels.AGE], items.burn_in)
+    before = items.burn_in if items.across else np.minimum(index.marks[slots, AGE], items.burn_in)
     intact = (index.host_slots(starts) >= 0) & (index.host_slots(starts - before * index.lanes) >= 0)
     tree.load_state_dict({"slots": slots[intact], "masses": masses[intact]})

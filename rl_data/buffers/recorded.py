@@ -19,10 +19,12 @@ from rl_data.buffers.extras import checked_extras, is_vector
 from rl_data.buffers.part import Items, Part
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, suggestion
-from rl_data.storage.faults import Faults
+from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import Schema
+from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Place
-from rl_data.storage.store import Step, Store
+from rl_data.storage.payload.ram import Ram
+from rl_data.storage.store import Step
 
 _NAMES = ("observations", "actions", "rewards", "terminations", "truncations")
 _RESERVED = ("action", "demo", "state")
@@ -154,7 +156,8 @@ class Recorded:
         """A ring at `place` that the episodes fill exactly."""
         columns = dict(self.example)
         schema = Schema(columns.pop("obs"), columns, frames)
-        part = Part.around(Store(schema, 1, self.steps, place), items, with_tree)
+        staged = place if place.on_host else Ram()  # Only the host's backend takes an episode at once.
+        part = Part.around(new_store(schema, 1, self.steps, staged), items, with_tree)
         written = 0
         for entry, episode in zip(self._entries, self, strict=True):
             try:
@@ -163,7 +166,7 @@ class Recorded:
                 raise SettingError(f"demonstration episode {entry.number}: {error}") from None
             part.renew(np.arange(written, written + entry.steps))
             written += entry.steps
-        return part
+        return part if staged is place else part.rebuilt(schema, place)
 
     def _widen(self, number: int, fields: dict[str, Nest]) -> None:
         shapes = {name: list(leaf.shape[1:]) for name, leaf in nest.named_leaves(fields)}
@@ -228,7 +231,7 @@ def _extras(title: str, infos: Mapping[str, Nest], info_keys: Sequence[str], ste
         if len(leaf) not in (steps, steps + 1):
             raise SettingError(f"{title} has {steps} actions and {len(leaf)} {name}; expected {steps} or {steps + 1}")
     try:
-        return checked_extras(nest.apply(itemgetter(slice(-steps, None)), extras), steps, None, Faults())
+        return checked_extras(nest.apply(itemgetter(slice(-steps, None)), extras), steps, None, ErrorFlags())
     except ValueError as error:
         raise SettingError(f"{title}: {error}") from None
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import Sequences, Transitions
 from rl_data.buffers import feedback
 from rl_data.buffers.base import Buffer
@@ -34,6 +34,7 @@ from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect
 from rl_data.storage.layout import DoesNotFit, Schema
+from rl_data.storage.ops import new_store
 from rl_data.storage.payload.ram import Ram
 from rl_data.storage.spans import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
@@ -269,6 +270,8 @@ class Replay(Buffer):
     def deferred(self) -> list[Deferred]:
         """Also the check of priorities."""
         deferred = super().deferred()
+        if self.live is not None and self.live.states is not None:
+            deferred += self.live.states.free.deferred()
         if isinstance(self.skipped_priorities, Tensor):
             deferred.append(Deferred(self.skipped_priorities, _refuse_skipped))
         self.skipped_priorities = 0
@@ -295,6 +298,7 @@ class Replay(Buffer):
             return
         written = live.write(step, extras, targets, needs.all_states)
         for listener in needs.listeners:
+            graphs.refuse(f"{type(listener).__name__} hears of each step")
             listener.added(written.copy())
 
     def _open(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
@@ -316,7 +320,7 @@ class Replay(Buffer):
             check_extras(self.demos.store.schema, schema)
         if self._environment is not None:
             schema = schema.typed_like(self._environment)
-        store = Store(schema, lanes, keep, self._place())
+        store = new_store(schema, lanes, keep, self._place())
         self._hold(Part.around(store, self._items, self._has_tree, state))
         self._track()
         self._settle()

@@ -11,10 +11,9 @@ from rl_data import nest
 from rl_data.buffers.part import Items
 from rl_data.nest import Rows
 from rl_data.settings import SettingError, count
-from rl_data.storage import kernels
-from rl_data.storage.index import Index
-from rl_data.storage.kernels import COUNT, OLDEST
-from rl_data.storage.tree import Masses
+from rl_data.storage.index import COUNT, OLDEST, Index
+from rl_data.storage.ops import host_reads
+from rl_data.storage.tree import SumTree
 
 
 @dataclass(slots=True)
@@ -30,7 +29,7 @@ class Held:
     demonstrations: bool
     _index: Index
     _items: Items
-    _tree: Masses | None
+    _tree: SumTree | None
     _newest: int | None = None  # in each lane
 
     def __len__(self) -> int:
@@ -52,7 +51,7 @@ class Held:
         if self._newest is None and self._items == _SINGLE_STEPS:
             return self._signed(index.draw(fractions))
         if not self._on_grid:
-            return self._signed(self._placed(kernels.draw(fractions, self._spans())))
+            return self._signed(self._placed(host_reads.draw(fractions, self._spans())))
         steps, drawable = self._candidates()
         through = drawable.cumsum(0)
         ranks = nest.to_device(fractions, index.device) * through[-1]
@@ -111,7 +110,11 @@ class Held:
         return ~index if self.demonstrations else index
 
     def _placed(self, rows: Rows) -> Rows:
-        return nest.to_numpy(rows) if type(self._index) is Index else nest.to_device(rows, self._index.device)
+        return (
+            nest.to_numpy(rows)
+            if type(self._index) is host_reads.HostIndex
+            else nest.to_device(rows, self._index.device)
+        )
 
 
 _SINGLE_STEPS = Items()

@@ -33,6 +33,7 @@ class SequenceBuffer(Replay):
     """
 
     kind = "sequence"
+    capturable = True
     sequential = True
 
     def __init__(

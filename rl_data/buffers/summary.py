@@ -3,8 +3,18 @@
 import numpy as np
 
 from rl_data.protocols import State
-from rl_data.storage.index import MARK_BYTES, Index
-from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED
+from rl_data.storage.index import (
+    AGE,
+    COUNT,
+    FLAGS,
+    LINK_SHIFT,
+    MARK_BYTES,
+    OLDEST,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Index,
+)
 from rl_data.storage.layout import Schema
 
 QUANTILES = {"min": 0.0, "10%": 0.1, "median": 0.5, "90%": 0.9, "max": 1.0}

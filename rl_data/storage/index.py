@@ -1,29 +1,49 @@
-"""Which step lies in which slot, and where episodes begin and end. It holds no observation or action."""
+"""Which step lies in which slot, and where episodes begin and end. It holds no observation or action.
 
+Each environment has a lane of `size` slots; its step `t` has index `t * lanes + lane` and lies in slot
+`lane * size + t % size`. A slot holds the action, the extras and the newest frame of `next_obs`. A step's `obs` is
+the previous step's `next_obs`, except where the step links to a whole observation in `starts`:
+
+    starts   o0               p0
+             |                |
+    lane   [ a0 o1 | a1 o2 |  b0 p1 | b1 p2 | ... ]       o2 ended the episode; p0 came from the reset
+
+A lane has `frames` more slots than it holds steps, so that the oldest step still has its observation.
+"""
+
+from abc import abstractmethod
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rl_data import nest
+from rl_data.jit import kernel
 from rl_data.nest import Rows
 from rl_data.protocols import State
-from rl_data.settings import SettingError
-from rl_data.storage import kernels
 from rl_data.storage.damage import expect, expect_array, expect_places
-from rl_data.storage.kernels import AGE, COUNT, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED, WRITTEN
+from rl_data.storage.free_list import FreeList
 from rl_data.storage.spans import Spans
-from rl_data.transfer import Deferred
 
+# Columns of `marks`. REWARD holds a float32's bits. FLAGS holds two bits, then the link: from 1 up, or 0 for none.
+REWARD, AGE, FLAGS = range(3)
+TERMINATED = 1
+TRUNCATED = 2
+ENDED = TERMINATED | TRUNCATED
+LINK_SHIFT = 2
+# Rows of `cursor`.
+COUNT, OLDEST, WRITTEN = range(3)
 MAX_SLOTS = 2**31 - 1
 MAX_LINKS = MAX_SLOTS >> LINK_SHIFT
 MARK_BYTES = 12
-Events = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Window(NamedTuple):
-    """Columns of consecutive steps, each field `[T, B]`; see `kernels.window`."""
+    """Columns of consecutive steps, each field `[T, B]`. In padding, `slots` is -1.
+
+    An observation's address is `2 * slot`, plus 1 for that slot's `next_obs`. `addresses` has those of each step's
+    `obs`, and in the row after a column's last step that of its `next_obs`.
+    """
 
     slots: Tensor
     addresses: Tensor
@@ -34,17 +54,19 @@ class Window(NamedTuple):
     valid: Tensor
 
 
-class Index:
-    """A ring of `keep` steps in each of `lanes` lanes. `kernels` draws its layout, and says what a step's index is.
+class Index:  # Not an ABC, since old pickles make one.
+    """A ring of `keep` steps in each of `lanes` lanes. `Rows` are arrays with the host's backend, and else tensors.
 
     Attributes:
         size: the slots of a lane: `frames` more than `keep`.
         cursor: int64 `[3, lanes]`: steps ever added, the oldest step held, and the index last written.
         marks: int32 `[slots, 3]`: each step's reward, its age in its episode, and its flags and link.
-        free: how many links to first observations are unused, and then those links.
+        free: the unused links.
+        version: goes up when a table of the store is replaced, or the store itself. That ends the graphs that used it.
     """
 
     device = nest.CPU
+    version = 0
 
     def __init__(self, lanes: int, keep: int, frames: int) -> None:
         self.lanes = lanes
@@ -54,7 +76,7 @@ class Index:
         self.all_lanes = np.arange(lanes)
         self.cursor = np.zeros((3, lanes), np.int64)
         self.marks = np.zeros((lanes * self.size, 3), np.int32)
-        self.free = np.zeros(1, np.int64)
+        self.free = FreeList()
 
     def __len__(self) -> int:
         return int(self.held.sum())
@@ -77,9 +99,9 @@ class Index:
         return oldest
 
     @property
-    def links(self) -> int:
-        """How many first observations there is room for."""
-        return len(self.free) - 1
+    def device_cursor(self) -> Rows:
+        """`cursor` as `Rows`. A graph's work must compute with this one."""
+        return self.cursor
 
     def any_held(self) -> bool:
         """`len(self) > 0`, at less cost."""
@@ -90,17 +112,8 @@ class Index:
         return Spans(self.all_lanes * self.size, np.minimum(self.cursor[COUNT], self.size))
 
     def links_used(self) -> int:
-        """One more than the highest link of any slot."""
+        """The highest link of any slot."""
         return int((self.marks[:, FLAGS] >> LINK_SHIFT).max())
-
-    def next_slots(self, targets: np.ndarray) -> np.ndarray:
-        """Where a write to the lanes `targets` puts the rows that it takes. A single lane may take several steps."""
-        slots: np.ndarray = self.all_lanes * self.size + self.cursor[COUNT] % self.size
-        if targets is self.all_lanes:
-            return slots
-        lanes = targets[targets >= 0]
-        taken: np.ndarray = slots[lanes] if self.lanes > 1 else (slots + np.arange(len(lanes))) % self.size
-        return taken
 
     def open_steps(self) -> np.ndarray:
         """`[lanes]`: the held steps of an episode that has not ended."""
@@ -113,13 +126,13 @@ class Index:
         newest: np.ndarray = self.cursor[WRITTEN][(self.held > 0) & (True if lanes is None else lanes)]
         slots = self.host_slots(newest)
         self.marks[slots[self.marks[slots, FLAGS] & TERMINATED == 0], FLAGS] |= TRUNCATED
-        self.publish(slots)
+        self._publish(slots)
         return newest
 
     def release(self, steps: np.ndarray) -> None:
         """Stop holding the oldest `steps`, `[lanes]`, of each lane."""
         self.cursor[OLDEST] += steps
-        self.publish(self.all_lanes[:0])
+        self._publish(self.all_lanes[:0])
 
     def grow(self, keep: int) -> tuple[np.ndarray, np.ndarray]:
         """Hold `keep` steps a lane from now on. Gives the old and the new slot of every step that moved."""
@@ -134,57 +147,46 @@ class Index:
         new = lanes * self.size + steps % self.size
         self.marks = np.zeros((self.lanes * self.size, 3), np.int32)
         self.marks[new] = moved
-        self.publish(None)
+        self._publish(None)
         return old, new
-
-    def set_links(self, links: int) -> None:
-        """Have room for this many first observations, which is no fewer than before."""
-        self._set_free(np.concatenate([self._new_links(links), self.free[1 : self.free[0] + 1]]), links)
-
-    def deferred(self) -> list[Deferred]:
-        """What the host must learn from a device now and then."""
-        return []
-
-    def publish(self, slots: np.ndarray | None) -> None:
-        """Note that the cursor has changed, and the marks at `slots` (None: all). Only a device has work to do."""
-
-    def draw(self, fractions: np.ndarray) -> Rows:
-        """`[B]`: the index of the step at each fraction, in [0, 1), of all that are held."""
-        return kernels.draw(fractions, self.cursor)
 
     def host_slots(self, index: np.ndarray) -> np.ndarray:
         """The slot of each index, or -1 for a step that is not held."""
-        return kernels.slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
+        return slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
 
     def host_index(self, slots: np.ndarray) -> np.ndarray:
         """The inverse of `host_slots`."""
-        return kernels.index_of(slots, self.cursor[COUNT], self.cursor[OLDEST], self.size)
+        return index_of(slots, self.cursor[COUNT], self.size)
 
+    @abstractmethod
     def slots_of(self, index: Rows) -> Rows:
         """`host_slots` on `device`: a tensor for a tensor, and an array for an array."""
-        if type(index) is np.ndarray:
-            return self.host_slots(index)
-        return torch.from_numpy(self.host_slots(index.numpy()))
 
+    @abstractmethod
     def index_of(self, slots: Rows) -> Rows:
         """`host_index` on `device`."""
-        return kernels.index_of(slots, self.cursor[COUNT], self.cursor[OLDEST], self.size)
 
+    @abstractmethod
+    def fractions(self, rng: np.random.Generator, count: int) -> Rows:
+        """`rng.random(count)`, as `draw` and a tree's `find` take it. A graph gets new numbers at each replay."""
+
+    @abstractmethod
+    def draw(self, fractions: Rows, spans: Rows = None) -> Rows:
+        """`[B]`: the index of the step at each of `fractions`, `[B]` in [0, 1), of all that are held.
+
+        `spans`, `[2, lanes]`, narrows the choice: it takes the place of the first two rows of `device_cursor`.
+        """
+
+    @abstractmethod
     def ages(self, slots: Tensor) -> Tensor:
         """int64, like `slots`: how many steps of its episode came before each. 0 for slot -1."""
-        return torch.from_numpy(self.marks)[slots, AGE].long() * (slots >= 0)
 
-    def events(self, written: np.ndarray, shape: tuple[int, int, int], across: bool) -> Events:
-        """What the steps just `written`, `[N]`, mean for sequences of this shape; see `kernels.sequence_events`."""
-        return kernels.sequence_events(self.marks, self.cursor, written, shape, across, self.keep)
-
+    @abstractmethod
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         """`[rows, B]`: up to `before` steps before each of `index` `[B]`, then up to `after` from it on, then padding.
 
         A column stays within the episode of its index, unless `across` is set.
         """
-        *arrays, flags = kernels.window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
-        return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))
 
     def state_dict(self) -> State:
         """The cursor, and the marks that have been written."""
@@ -200,10 +202,12 @@ class Index:
         self.filled().put(self.marks, state["marks"], "marks")
         for slots in self.filled().chunks(16 * MARK_BYTES):
             self._check_episodes(slots)
-        links = (self.marks[:, FLAGS] >> LINK_SHIFT) - 1
-        used = expect_places(links[links != -1], 0, saved_links, "links")
-        self._set_free(np.setdiff1d(np.arange(saved_links + 1), used)[::-1], saved_links + 1)
-        self.publish(None)
+        links = self.marks[:, FLAGS] >> LINK_SHIFT
+        self.free.reset(saved_links, expect_places(links[links != 0], 1, saved_links + 1, "links"))
+        self._publish(None)
+
+    def _publish(self, slots: np.ndarray | None) -> None:
+        """Tell a device that the cursor has changed, and the marks at `slots` (None: all)."""
 
     def _check_episodes(self, slots: np.ndarray) -> None:
         index = self.host_index(slots)
@@ -219,18 +223,25 @@ class Index:
         expect(((ages >= 0) & (ages <= steps) & (follows | (previous < 0))).all(), "episode boundaries")
         expect(linked[steps == 0].all() and not ages[linked].any(), "links")
 
-    def _new_links(self, links: int) -> np.ndarray:
-        if links > MAX_LINKS:
-            raise SettingError(f"a buffer holds at most {MAX_LINKS:,} episodes: lower buffer.capacity")
-        # The last in `free` is used first. Low links go first, so that untouched pages cost no memory.
-        return np.arange(links - 1, self.links - 1, -1)
 
-    def _set_free(self, unused: np.ndarray, links: int) -> None:
-        self.free = np.zeros(links + 1, np.int64)
-        self.free[0] = len(unused)
-        self.free[1 : len(unused) + 1] = unused
+@kernel
+def slots_of(index: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int) -> np.ndarray:
+    """-1 for a step that is not held. Plain array arithmetic: `py_func` serves torch tensors."""
+    lane = index % len(count)
+    t = index // len(count)
+    slots: np.ndarray = (lane * size + t % size + 1) * ((t >= oldest[lane]) & (t < count[lane])) - 1
+    return slots
+
+
+@kernel
+def index_of(slots: np.ndarray, count: np.ndarray, size: int) -> np.ndarray:
+    """The inverse of `slots_of`, likewise for tensors."""
+    lane = slots // size
+    newest = count[lane] - 1
+    index: np.ndarray = (newest - (newest - slots) % size) * len(count) + lane
+    return index
 
 
 def _ended(marks: np.ndarray) -> np.ndarray:
-    ended: np.ndarray = marks[:, FLAGS] & (TERMINATED | TRUNCATED) != 0
+    ended: np.ndarray = marks[:, FLAGS] & ENDED != 0
     return ended

@@ -13,7 +13,7 @@ from rl_data import nest
 from rl_data.devices import widest_float
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
-from rl_data.storage.faults import Faults
+from rl_data.storage.error_flags import ErrorFlags
 
 Dtypes = Mapping[str, np.dtype]  # By a field's name.
 
@@ -47,8 +47,8 @@ class Field:
         self.require_shape(array.shape, rows)
         return array if array.dtype == self.dtype else self.cast(array, "environment")
 
-    def as_tensor(self, value: object, rows: int, faults: Faults) -> Tensor:
-        """`conform` for a tensor, which stays on its device. There, a value that would be lost goes to `faults`."""
+    def as_tensor(self, value: object, rows: int, error_flags: ErrorFlags) -> Tensor:
+        """`conform` for a tensor, which stays on its device. There, a value that would be lost sets a flag."""
         if not on_accelerator(value):
             return torch.from_numpy(np.require(self.conform(value, rows), requirements=["C", "W"]))
         self.require_shape(value.shape, rows)
@@ -64,7 +64,7 @@ class Field:
         else:
             lost = (cast.to(value.dtype) != value) | ((cast < 0) != (value < 0))
         if lost is not None:
-            faults.check(lost.reshape(rows, -1).any(1), message)
+            error_flags.check(lost.reshape(rows, -1).any(1), message)
         return cast
 
     def refuses(self, dtype: np.dtype) -> bool:
@@ -241,6 +241,18 @@ def as_bytes(tensor: Tensor, rows: int) -> Tensor:
     flat = tensor.flatten()
     packed = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return packed.view(torch.uint8).view(rows, tensor.nbytes // max(rows, 1))
+
+
+def last_writers(slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For a write to `slots` `[N]` that skips -1: where to write, the row that wins there, and whether one does.
+
+    An accelerator cannot drop rows without a wait. So there -1 becomes slot 0, which the caller writes back as it was
+    unless a row wins it. All writes to one slot then carry the same bytes, and their order does not matter.
+    """
+    ordered, order = slots.sort(stable=True)
+    at = slots[slots >= 0] if slots.is_cpu else slots.clamp(min=0)
+    last = torch.searchsorted(ordered, at, right=True) - 1
+    return at, order[last], ordered[last] == at
 
 
 def _require_numbers(name: str, dtype: np.dtype) -> None:

@@ -10,8 +10,9 @@ from rl_data import nest
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 from rl_data.storage.damage import expect, expect_array
-from rl_data.storage.kernels import COUNT, OLDEST
+from rl_data.storage.index import COUNT, OLDEST
 from rl_data.storage.layout import Field, Schema, converted
+from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Payload, Place
 from rl_data.storage.payload.compressed import saved_rows
 from rl_data.storage.payload.memmap import STAMP_BYTES, Disk, checksums_of, split_file
@@ -61,6 +62,7 @@ def rebuilt(store: Store, schema: Schema, place: Place) -> Store:
     for slots in store.index.filled().chunks(store.schema.width):
         rows = nest.to_numpy(store.payload.read(nest.to_device(slots, store.device)))
         _put(copy.payload, slots, rows, store.schema.fields, copy)
+    copy.error_flags = store.error_flags
     return copy
 
 
@@ -94,11 +96,11 @@ def _with_empty_ring(state: State, saved: Schema, wanted: Schema, place: Place, 
     stack = saved.frames * saved.obs.stop
     newest = expect_array(state["newest"], (lanes, stack), np.uint8, "newest observations")
     starts = expect_array(state["starts"], (None, stack), np.uint8, "first observations")
-    store = Store(wanted, lanes, state["keep"], place, payload)
+    store = new_store(wanted, lanes, state["keep"], place, payload)
     store.index.load_state_dict(state, len(starts))
     if "shared" in state:
         store.shared = SharedStates.from_state(state["shared"], lanes, store.device)
-    store.starts = place.allocate(store.index.links * saved.frames, store.schema.obs.stop)
+    store.starts = place.allocate((len(starts) + 1) * saved.frames, store.schema.obs.stop)
     for table, stacks in ((store.newest, newest), (store.starts, starts)):
         frames = stacks.reshape(len(stacks) * saved.frames, saved.obs.stop)
         _put_all(table, first_rows(len(frames)), [frames], saved.obs.fields, store)

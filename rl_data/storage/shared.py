@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.storage.damage import expect, expect_array
@@ -40,16 +40,15 @@ class SharedStates:
 
     def read(self, obs: Nest) -> Nest:
         """Stored observations, with their states."""
-        return obs and {**obs, KEY: self.table[obs[KEY]]}
+        return obs and {**obs, KEY: graphs.depends_on(lambda: self.table)[obs[KEY]]}
 
-    def store(
-        self, obs: Nest, next_obs: Nest, targets: np.ndarray, in_use: Callable[[], Iterator[Tensor]]
-    ) -> tuple[Nest, Nest]:
-        """Hold the states of a vector step, and give both observations `numbered`. Lane -1 in `targets` is skipped.
+    def store(self, step: Nest, targets: np.ndarray, in_use: Callable[[], Iterator[Tensor]]) -> Nest:
+        """Hold the states of a `Step`, and give it with its observations `numbered`. Lane -1 in `targets` is skipped.
 
         Args:
             in_use: gives every number that the store holds. It is asked when rows run out.
         """
+        obs, action, reward, next_obs, *flags = step
         now, later = (self.field.conform(as_array(KEY, each[KEY]), len(targets)) for each in (obs, next_obs))
         if len(self.free) < 2 * len(targets):
             self._sweep(in_use, 2 * len(targets))
@@ -58,7 +57,7 @@ class SharedStates:
         numbers = np.where(goes_on, self.newest[targets], self._add(now, taken & ~goes_on))
         next_numbers = self._add(later, taken)
         self._stored = targets[taken], next_numbers[taken], later[taken]
-        return numbered(obs, numbers), numbered(next_obs, next_numbers)
+        return numbered(obs, numbers), action, reward, numbered(next_obs, next_numbers), *flags
 
     def confirm(self) -> None:
         """The store has taken the step that was last given to `store`."""

@@ -1,74 +1,59 @@
 """Recurrent states, kept only at the slots where a sequence can begin."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data.nest import Nest, to_device, to_numpy
+from rl_data import graphs
+from rl_data.nest import Nest, Rows, to_device, to_numpy
 from rl_data.protocols import State
 from rl_data.storage.damage import expect, expect_array, expect_places
-from rl_data.storage.device import last_writers
-from rl_data.storage.faults import Faults
-from rl_data.storage.layout import Layout
+from rl_data.storage.error_flags import ErrorFlags
+from rl_data.storage.free_list import FreeList
+from rl_data.storage.layout import Layout, last_writers
 
 
 class States:
-    """States like `example`, `[rows, ...]`, for some of a store's `slots`.
+    """States like `example`, `[rows, ...]`, for some of a store's `slots`. No method but `state_dict` waits.
 
     Attributes:
         pools: for each leaf of a state, a tensor of them. Row 0 stays zero: it is the state of a slot with none.
-        places: int32 `[slots]`: each slot's row in the pools.
+        places: int32 `[slots + 1]`: each slot's row in the pools. The last, that of slot -1, stays 0.
+        free: the unused rows.
     """
 
-    def __init__(self, example: Nest, slots: int, device: torch.device) -> None:
+    def __init__(self, example: Nest, slots: int, device: torch.device, free: FreeList) -> None:
         given = Layout("state", example)
         self.layout = Layout("state", given.example(given.dtypes_on(device)))
         self.device = device
-        self.places = np.zeros(slots, np.int32)
-        self.device_places = torch.from_numpy(self.places).to(device)
+        self.places = torch.zeros(slots + 1, dtype=torch.int32, device=device)
         self.pools = [torch.zeros((1, *f.shape), dtype=f.torch_dtype, device=device) for f in self.layout.fields]
-        self.free: list[int] = []
+        self.free = free
 
-    def check(self, state: Nest, rows: int) -> list[np.ndarray]:
+    def check(self, state: Nest, rows: int, error_flags: ErrorFlags) -> list[Rows]:
         """The leaves of `state`, each `[rows, ...]`, as `put` takes them."""
-        leaves = self.layout.flatten(state)
-        return [field.conform(leaf, rows) for field, leaf in zip(self.layout.fields, leaves, strict=True)]
-
-    def put(self, slots: np.ndarray, keep: np.ndarray, leaves: list[np.ndarray]) -> None:
-        """Forget the states at `slots`, `[N]`, and hold the rows of `leaves` where `keep`, `[N]`, is set."""
-        old = self.places[slots]
-        if not (np.count_nonzero(keep) or np.count_nonzero(old)):
-            return
-        self.free += old[old > 0].tolist()
-        needed = int(keep.sum())
-        if len(self.free) < needed:
-            size = len(self.pools[0])
-            more = max(needed, size // 4)
-            self.pools = [torch.cat([pool, pool.new_zeros(more, *pool.shape[1:])]) for pool in self.pools]
-            self.free += range(size + more - 1, size - 1, -1)
-        places = np.zeros(len(slots), np.int32)
-        left = len(self.free) - needed
-        places[keep] = self.free[left:][::-1]
-        del self.free[left:]
-        self.places[slots] = places
-        self.device_places[to_device(slots, self.device)] = to_device(places, self.device)
-        for pool, leaf in zip(self.pools, leaves, strict=True):
-            pool[to_device(places[keep], self.device)] = to_device(leaf[keep], self.device)
-
-    def overwrite(self, slots: Tensor, state: Nest, faults: Faults) -> None:
-        """As `Store.overwrite`, for a `state`, each leaf `[N, ...]`. A slot that holds none is skipped too."""
         pairs = zip(self.layout.fields, self.layout.flatten(state), strict=True)
-        leaves = [to_device(field.as_tensor(leaf, len(slots), faults), self.device) for field, leaf in pairs]
-        places = self.device_places[slots].long() * (slots >= 0)
-        at, winners, _ = last_writers(places)
-        for pool, leaf in zip(self.pools, leaves, strict=True):
-            pool[at] = leaf[winners]
-            pool[0].zero_()
+        return [to_device(field.as_tensor(leaf, rows, error_flags), self.device) for field, leaf in pairs]
+
+    def put(self, slots: Rows, keep: Rows, leaves: list[Rows]) -> None:
+        """Forget the states at `slots`, `[N]`, and hold the rows of `leaves` where `keep`, `[N]`, is set."""
+        graphs.depends_on(partial(self._make_room, len(slots)))  # Which makes it run before each replay too.
+        places = self.free.exchange(self.places[slots], keep)
+        self.places[slots] = places.int()
+        self._write(places, leaves)
+
+    def overwrite(self, slots: Tensor, state: Nest, error_flags: ErrorFlags) -> None:
+        """As `Store.overwrite`, for a `state`, each leaf `[N, ...]`. A slot that holds none is skipped too."""
+        leaves = States.check(self, state, len(slots), error_flags)
+        at, winners, _ = last_writers(self.places[slots].long())
+        self._write(at, [leaf[winners] for leaf in leaves])
 
     def get(self, slots: Tensor) -> Nest:
         """The states at `slots` `[B]`, each leaf `[B, ...]`."""
-        places = self.device_places.index_select(0, slots)
-        return self.layout.build([pool.index_select(0, places) for pool in self.pools])
+        places = self.places.index_select(0, slots)
+        return self.layout.build([pool.index_select(0, places) for pool in graphs.depends_on(lambda: self.pools)])
 
     def zeros(self, rows: int) -> Nest:
         """A state of zeros, each leaf `[rows, ...]`."""
@@ -76,21 +61,50 @@ class States:
 
     def state_dict(self) -> State:
         """The pools, and the places of the slots that have one."""
-        slots = np.flatnonzero(self.places)
+        places = to_numpy(self.places)
+        slots = np.flatnonzero(places)
         pools = [to_numpy(pool) for pool in self.pools]
-        return {"example": self.layout.example(), "slots": slots, "places": self.places[slots], "pools": pools}
+        return {"example": self.layout.example(), "slots": slots, "places": places[slots], "pools": pools}
 
     def load_state_dict(self, state: State) -> None:
         """Fill new states, in their own dtypes, and refuse a place outside the pools."""
         size = len(state["pools"][0])
-        slots = expect_places(state["slots"], 0, len(self.places), "state places")
+        slots = expect_places(state["slots"], 0, len(self.places) - 1, "state places")
         places = expect_places(state["places"], 1, size, "state places")
         expect(size > 0 and len(slots) == len(places), "state places")
-        self.places[slots] = places
-        self.device_places = torch.from_numpy(self.places).to(self.device)
+        self.places[to_device(slots, self.device)] = to_device(places, self.device).int()
         self.pools = []
         saved_fields = Layout("state", state["example"]).fields
         for saved, field, pool in zip(saved_fields, self.layout.fields, state["pools"], strict=True):
             values = field.cast(expect_array(pool, (size, *saved.shape), saved.dtype, "states"), "stored row")
             self.pools.append(torch.from_numpy(values).to(self.device, copy=True))
-        self.free = np.setdiff1d(np.arange(1, size), places).tolist()
+        self.free.reset(size - 1, places)
+
+    def _make_room(self, rows: int) -> None:
+        if more := self.free.shortfall(rows, len(self.places) - 1):
+            self.pools = [torch.cat([pool, pool.new_zeros(more, *pool.shape[1:])]) for pool in self.pools]
+            self.free.grow(more)
+
+    def _write(self, places: Tensor, leaves: list[Tensor]) -> None:
+        for pool, leaf in zip(graphs.depends_on(lambda: self.pools), leaves, strict=True):
+            pool[places] = leaf
+            pool[0].zero_()
+
+
+class HostStates(States):
+    """`States` that take arrays, and can pick out the few rows that change."""
+
+    def check(self, state: Nest, rows: int, error_flags: ErrorFlags) -> list[Rows]:
+        """See `States.check`."""
+        leaves = self.layout.flatten(state)
+        return [field.conform(leaf, rows) for field, leaf in zip(self.layout.fields, leaves, strict=True)]
+
+    def put(self, slots: Rows, keep: Rows, leaves: list[Rows]) -> None:
+        """See `States.put`."""
+        held = self.places.numpy()
+        old = held[slots]
+        if np.count_nonzero(keep) or np.count_nonzero(old):
+            self._make_room(np.count_nonzero(keep))
+            held[slots] = places = self.free.exchange(old, keep)
+            for pool, leaf in zip(self.pools, leaves, strict=True):
+                pool.numpy()[places[keep]] = leaf[keep]

@@ -14,7 +14,7 @@ from rl_data import nest
 from rl_data.nest import Nest
 from rl_data.protocols import Experience
 from rl_data.settings import SettingError
-from rl_data.storage import kernels
+from rl_data.storage.error_flags import bad_shift
 
 _AS_THEY_ARE = ("action", "reward", "terminated", "truncated", "extras", "game_over", "paid")
 
@@ -42,7 +42,7 @@ def pack(steps: Sequence[Experience], frame_stack: int) -> Chunk:
     for seen, reached in zip(nest.leaves(obs), nest.leaves(next_obs), strict=True):
         starting[1:] |= _differ(seen[1:], reached[:-1])
         if frame_stack > 1 and (unshifted := active & _differ(seen[:, :, 1:], reached[:, :, :-1])).any():
-            raise SettingError(kernels.describe(kernels.BAD_SHIFT, frame_stack).format(row=unshifted.any(0).argmax()))
+            raise SettingError(bad_shift(frame_stack).format(row=unshifted.any(0).argmax()))
     return Chunk(
         active=active,
         cut=np.full(rows, steps[0].restarted),

@@ -1,33 +1,39 @@
-"""The ring's numba kernels. They see bytes, so one compilation serves every shape and dtype.
+"""Reads a store on the host, with numba kernels. They see bytes, so one compilation serves every shape and dtype."""
 
-Each environment has a lane of `size` slots; its step `t` has index `t * lanes + lane` and lies in slot
-`lane * size + t % size`. A slot holds the action, the extras and the newest frame of `next_obs`. A step's `obs` is
-the previous step's `next_obs`, except where the step links to a whole observation in `starts`:
-
-    starts   o0               p0
-             |                |
-    lane   [ a0 o1 | a1 o2 |  b0 p1 | b1 p2 | ... ]       o2 ended the episode; p0 came from the reset
-
-A lane has `frames` more slots than it holds steps, so that the oldest step still has its observation.
-"""
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rl_data.boundary import bootstraps, ends, same_episode
-from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, kernel, prefetch
+from rl_data.jit import borrowing_kernel, copy_bytes, kernel, prefetch
+from rl_data.nest import Rows
+from rl_data.storage.index import (
+    AGE,
+    COUNT,
+    FLAGS,
+    LINK_SHIFT,
+    OLDEST,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Index,
+    Window,
+    index_of,
+    slots_of,
+)
+from rl_data.storage.layout import Field
+from rl_data.storage.ops import device_reads
+from rl_data.storage.store import NEXT_OBS, OBS, STEP, Gathered, Store, Wanted
 
-# Columns of `marks`, int32 `[slots, 3]`. REWARD holds a float32's bits; FLAGS holds two bits, then the link plus 1.
-REWARD, AGE, FLAGS = range(3)
-TERMINATED = 1
-TRUNCATED = 2
-LINK_SHIFT = 2
-# Rows of `cursor`, int64 `[3, lanes]`: steps ever added, the oldest step held, and the index last written.
-COUNT, OLDEST, WRITTEN = range(3)
 # Columns of a plan, int64 `[fields, 4]`: which address a field is read by, its place in a slot and in the block.
 KIND, OFFSET, NBYTES, BLOCK = range(4)
-STEP, OBS, NEXT_OBS = range(3)
-# What a write can find wrong.
-BAD_REWARD, BAD_SHIFT, NO_ROOM = range(1, 4)
+BYTES_PER_THREAD = 1 << 20
+_ALL = True, True, True
 _CACHE_LINE = 64
 _TILE = 16
 _PREFETCHED_BYTES = 256
@@ -35,102 +41,115 @@ _ROWS_AT_ONCE = 32
 _AHEAD = 64  # Rows between a prefetch and its copy.
 
 
-def describe(fault: int, frames: int) -> str:
-    """What `BAD_REWARD` or `BAD_SHIFT` means. `{row}` stands for the environment."""
-    if fault == BAD_REWARD:
-        return "reward of environment {row} is not a finite float32"
-    shifted = "next_obs of environment {row} is not obs shifted by one frame along the first axis"
-    return f"{shifted}, as frame_stack={frames} requires"
+class HostIndex(Index):
+    """An `Index` that kernels read."""
+
+    def slots_of(self, index: Rows) -> Rows:
+        """See `Index.slots_of`."""
+        if type(index) is np.ndarray:
+            return slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
+        return torch.from_numpy(self.host_slots(index.numpy()))
+
+    def index_of(self, slots: Rows) -> Rows:
+        """See `Index.index_of`."""
+        return index_of(slots, self.cursor[COUNT], self.size)
+
+    def fractions(self, rng: np.random.Generator, count: int) -> Rows:
+        """See `Index.fractions`."""
+        return rng.random(count)
+
+    def draw(self, fractions: Rows, spans: Rows = None) -> Rows:
+        """See `Index.draw`."""
+        return draw(fractions, self.cursor if spans is None else spans)
+
+    def ages(self, slots: Tensor) -> Tensor:
+        """See `Index.ages`."""
+        return torch.from_numpy(self.marks)[slots, AGE].long() * (slots >= 0)
+
+    def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
+        """See `Index.window`."""
+        *arrays, flags = window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
+        return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))
 
 
-@borrowing_kernel
-def write(
-    block: np.ndarray,
-    plan: np.ndarray,
-    targets: np.ndarray,
-    payload: np.ndarray,
-    marks: np.ndarray,
-    cursor: np.ndarray,
-    starts: np.ndarray,
-    free: np.ndarray,
-    newest: np.ndarray,
-    frames: int,
-) -> int:
-    """Add the staged rows to the lanes in `targets` (-1: skip). Gives 0, or `4 * row + fault` and changes nothing.
+class HostReader(Store):
+    """The reading half of `HostStore`. No kernel can address compressed rows, so torch calls gather those."""
 
-    `block` has a byte per row each for terminated, truncated and "obs differs", then the fields, then the rewards.
-    In `plan`, a NEXT_OBS field directly follows its OBS field. `starts` and `newest` have a row for each frame.
-    `free[0]` counts the unused links. `payload` has a row for each slot, or else one for each of `targets`.
-    """
-    rows = len(targets)
-    lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    width = payload.shape[1]
-    frame_width = newest.shape[1]
-    reward_marks = marks.view(np.float32)
-    staged = np.int64(block.ctypes.data)
-    rest = block[plan[-1, BLOCK] + rows * plan[-1, NBYTES] :]
-    wide = len(rest) == 8 * rows
-    singles = rest.view(np.float32)
-    doubles = rest[: 8 * rows * wide].view(np.float64)
-    if free[0] < rows:
-        return NO_ROOM
-    for row in range(rows):
-        if targets[row] < 0:
-            continue
-        if not np.isfinite(np.float32(doubles[row]) if wide else singles[row]):
-            return 4 * row + BAD_REWARD
-        for f in range(len(plan) if frames > 1 else 0):
-            if plan[f, KIND] == OBS:
-                nbytes = plan[f, NBYTES]
-                at = staged + row * frames * plan[f, NBYTES]
-                if bytes_differ(at + plan[f, BLOCK] + nbytes, at + plan[f + 1, BLOCK], (frames - 1) * nbytes):
-                    return 4 * row + BAD_SHIFT
-    for row in range(rows):
-        lane = targets[row]
-        if lane < 0:
-            continue
-        t = cursor[COUNT, lane]
-        slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
-        previous = _before(slot, lane, size)
-        last = np.int64(newest.ctypes.data) + lane * frames * frame_width
-        fresh = t == 0 or block[2 * rows + row] != 0
-        for f in range(len(plan)):
-            for frame in range(frames if plan[f, KIND] == OBS else 0):
-                source = staged + plan[f, BLOCK] + (row * frames + frame) * plan[f, NBYTES]
-                fresh = fresh or bytes_differ(source, last + frame * frame_width + plan[f, OFFSET], plan[f, NBYTES])
-        ended = t == 0 or _ended(marks[previous, FLAGS])
-        if fresh and not ended:
-            marks[previous, FLAGS] |= TRUNCATED
-        if marks[slot, FLAGS] >> LINK_SHIFT:
-            free[0] += 1
-            free[free[0]] = (marks[slot, FLAGS] >> LINK_SHIFT) - 1
-        link = -1
-        if fresh:
-            link = free[free[0]]
-            free[0] -= 1
-        reward_marks[slot, REWARD] = doubles[row] if wide else singles[row]
-        marks[slot, AGE] = 0 if fresh or ended else marks[previous, AGE] + 1
-        flags = TERMINATED * (block[row] != 0) + TRUNCATED * (block[rows + row] != 0)
-        marks[slot, FLAGS] = ((link + 1) << LINK_SHIFT) | flags
-        here = np.int64(payload.ctypes.data) + (slot if len(payload) == len(marks) else row) * width
-        for f in range(len(plan)):
-            offset = plan[f, OFFSET]
-            nbytes = plan[f, NBYTES]
-            stack = nbytes if plan[f, KIND] == STEP else frames * nbytes
-            source = staged + plan[f, BLOCK] + row * stack
-            if plan[f, KIND] != OBS:
-                copy_bytes(here + offset, source + stack - nbytes, nbytes)
-            if plan[f, KIND] == NEXT_OBS or (plan[f, KIND] == OBS and fresh):
-                first = np.int64(starts.ctypes.data) + link * frames * frame_width
-                whole = last if plan[f, KIND] == NEXT_OBS else first
-                for frame in range(frames):
-                    copy_bytes(whole + frame * frame_width + offset, source + frame * nbytes, nbytes)
-        _prefetch_span(here + width, min(width, _PREFETCHED_BYTES))
-        cursor[COUNT, lane] = t + 1
-        cursor[OLDEST, lane] = max(cursor[OLDEST, lane], t + 1 - (size - frames))
-        cursor[WRITTEN, lane] = t * lanes + lane
-    return 0
+    def gather(
+        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
+    ) -> Gathered:
+        """See `Store.gather`."""
+        index = self.index
+        wanted = slots is not None, obs_at is not None, next_obs_at is not None
+        if self.place.compress:
+            marks = torch.from_numpy(index.marks)
+            return self._split(device_reads.gather(self, marks, slots, obs_at, next_obs_at), wanted)
+        given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
+        block = self._block(tuple(given[0].shape), wanted)
+        arrays = [place.numpy().ravel() for place in given]
+        places = arrays[0], arrays[int(wanted[STEP] and wanted[OBS])], arrays[-1]  # One not wanted is never read.
+        ring = self.payload.memory, index.marks, self.starts.memory, index.size, index.frames, block.plan
+        return self._split(block.fill(gather, (*ring, *places)), wanted)
+
+    def nstep(self, index: Rows, n: int, gamma: float) -> tuple[Gathered, Sequence[Rows]]:
+        """See `Store.nstep`. It takes one kernel."""
+        marks = self.index.marks
+        cursor = self.index.cursor
+        n = min(n, self.index.size)
+        sums: Rows = np.empty((3, len(index)), np.float32)
+        if self.place.compress:
+            places = nstep_sums(marks, cursor, index, n, gamma, sums, 0, len(index))
+            return self.gather(*torch.from_numpy(places)), sums
+        block = self._blocks.get((index.shape, _ALL)) or self._block(index.shape, _ALL)
+        ring = self.payload.memory, marks, self.starts.memory, cursor, self.schema.frames, block.plan
+        return self._split(block.fill(nstep, (*ring, index, n, gamma, sums)), _ALL), sums
+
+    def _new_index(self, keep: int) -> Index:
+        return HostIndex(self.lanes, keep, self.schema.frames)
+
+    @cached_property
+    def _blocks(self) -> dict[tuple[tuple[int, ...], Wanted], "Block"]:
+        return {}
+
+    def _block(self, shape: tuple[int, ...], wanted: Wanted) -> "Block":
+        if (block := self._blocks.get((shape, wanted))) is None:
+            if len(self._blocks) > 64:
+                self._blocks.clear()
+            layouts = (STEP, self.schema.columns), (OBS, self.schema.obs), (NEXT_OBS, self.schema.obs)
+            fields = [(kind, field) for kind, layout in layouts if wanted[kind] for field in layout.fields]
+            block = self._blocks[shape, wanted] = Block(fields, shape, self.schema.frames)
+        return block
+
+
+class Block:
+    """Room for `fields`, `[*shape, ...]`, with their kinds: STEP, OBS or NEXT_OBS. Each starts a cache line."""
+
+    def __init__(self, fields: list[tuple[int, Field]], shape: tuple[int, ...], frames: int) -> None:
+        self.rows = math.prod(shape)
+        self.nbytes = 0
+        self.parts: list[tuple[tuple[int, ...], np.dtype, int]] = []
+        plan = []
+        for kind, field in fields:
+            at = math.ceil(self.nbytes / _CACHE_LINE) * _CACHE_LINE
+            plan.append((kind, field.offset, field.nbytes, at))
+            self.parts.append(((*shape, *field.shape), field.dtype, at))
+            self.nbytes = at + math.prod(shape) * field.nbytes * (1 if kind == STEP else frames)
+        self.plan = np.array(plan, np.int64).reshape(-1, 4)
+
+    def fill(self, kernel: Callable[..., None], arguments: tuple[object, ...]) -> list[Tensor]:
+        """Run `kernel(*arguments, memory, low, high)` over all rows. Large gathers use torch's thread count."""
+        memory = np.empty(self.nbytes, np.uint8)
+        if self.nbytes < 2 * BYTES_PER_THREAD or torch.get_num_threads() == 1:
+            kernel(*arguments, memory, 0, self.rows)
+        else:
+            threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD)
+            edges = [self.rows * i // threads for i in range(threads + 1)]
+            with ThreadPoolExecutor(threads - 1) as pool:
+                jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
+                kernel(*arguments, memory, 0, edges[1])
+            for job in jobs:
+                job.result()
+        return [torch.from_numpy(np.ndarray(shape, dtype, memory, at)) for shape, dtype, at in self.parts]
 
 
 @kernel
@@ -149,24 +168,6 @@ def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
         rank = min(int(fractions[i] * total), total - 1)
         own = np.int64(np.uint32(rank) // np.uint32(through[0]) if even else np.searchsorted(through, rank, "right"))
         index[i] = (cursor[COUNT, own] - (through[own] - rank)) * lanes + own
-    return index
-
-
-@kernel
-def slots_of(index: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int) -> np.ndarray:
-    """-1 for a step that is not held. Plain array arithmetic: `py_func` serves torch tensors."""
-    lane = index % len(count)
-    t = index // len(count)
-    slots: np.ndarray = (lane * size + t % size + 1) * ((t >= oldest[lane]) & (t < count[lane])) - 1
-    return slots
-
-
-@kernel
-def index_of(slots: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int) -> np.ndarray:
-    """The inverse of `slots_of`, likewise for tensors."""
-    lane = slots // size
-    newest = count[lane] - 1
-    index: np.ndarray = (newest - (newest - slots) % size) * len(count) + lane
     return index
 
 
@@ -404,45 +405,6 @@ def episode_bounds(marks: np.ndarray, cursor: np.ndarray, index: np.ndarray) -> 
 
 
 @kernel
-def sequence_events(
-    marks: np.ndarray, cursor: np.ndarray, index: np.ndarray, shape: tuple[int, int, int], across: bool, keep: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What the steps just added at `index` mean for sequences of `shape = (burn_in, length, stride)`.
-
-    Gives the learning starts that expired and those now complete, as slots, and for each step whether a sequence's
-    first row can lie there. A single step is a sequence of shape `(0, 1, 1)`.
-    """
-    burn_in, length, stride = shape
-    lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    expired = [0][:0]  # Empty, with a type that numba can tell.
-    complete = [0][:0]
-    begins = np.empty(len(index), np.bool_)
-    for i in range(len(index)):
-        base = (index[i] % lanes) * size
-        t = index[i] // lanes
-        # Across episodes, the lane is one episode whose first learning start has a whole burn-in before it.
-        age = t - burn_in if across else marks[base + t % size, AGE]
-        begins[i] = (age + burn_in) % stride == 0 or (age == 0 and not across)
-        if t >= keep:
-            lost = t - keep
-            lost_age = marks[base + lost % size, AGE]
-            for distance in range(0 if lost_age == 0 and not across else burn_in, burn_in + 1):
-                if across or same_episode(marks[base + (lost + distance) % size, AGE], lost_age, distance):
-                    expired.append(base + (lost + distance) % size)
-        # A cut shows only now, so a new episode also closes the one before it.
-        for last in range(t - 1 if age == 0 and t > 0 and not across else t, t + 1):
-            slot = base + last % size
-            last_age = age if across else marks[slot, AGE]
-            closed = not across and _ended(marks[slot, FLAGS])
-            for back in range(0 if closed else length - 1, min(length, last_age + 1)):
-                first_row = last - back - (burn_in if across else min(burn_in, last_age - back))
-                if (last_age - back) % stride == 0 and first_row >= cursor[OLDEST, index[i] % lanes]:
-                    complete.append(base + (last - back) % size)
-    return np.array(expired, np.int64), np.array(complete, np.int64), begins
-
-
-@kernel
 def _terminated(flags: int) -> bool:
     return flags & TERMINATED != 0
 
@@ -470,11 +432,6 @@ def _prefetch_span(address: int | np.int64, nbytes: int) -> None:
 def _prefetch_ends(address: int, nbytes: int) -> None:
     prefetch(address)
     prefetch(address + min(nbytes, _PREFETCHED_BYTES) - 1)
-
-
-@kernel
-def _before(slot: int, lane: int, size: int) -> int:
-    return slot - 1 if slot > lane * size else slot + size - 1
 
 
 @kernel

@@ -1,0 +1,206 @@
+"""The backend for bytes on a device: torch calls of fixed shapes, which never wait, and which a graph can hold."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data import graphs, nest, transfer
+from rl_data.boundary import same_episode
+from rl_data.devices import widest_float
+from rl_data.nest import Nest, Rows
+from rl_data.storage.error_flags import BAD_REWARD, bad_shift
+from rl_data.storage.free_list import DeviceFreeList
+from rl_data.storage.index import AGE, ENDED, FLAGS, OLDEST, TERMINATED, TRUNCATED, WRITTEN
+from rl_data.storage.layout import as_array, as_bytes, on_accelerator
+from rl_data.storage.ops import device_reads
+from rl_data.storage.ops.device_index import DeviceIndex
+from rl_data.storage.ops.device_tree import DeviceTree
+from rl_data.storage.payload.device import as_words
+from rl_data.storage.states import States
+from rl_data.storage.store import REWARD_FIELD, Gathered, Step, Store
+from rl_data.storage.tree import SumTree
+
+
+class DeviceStore(Store):
+    """A `Store` in tensors."""
+
+    index: DeviceIndex
+
+    def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
+        """See `Store.write`. Values are checked where they are, so bad ones on an accelerator set `error_flags`."""
+        graphs.depends_on(partial(self._make_room, self.lanes))  # Which makes it run before each replay too.
+        if self.shared is not None:
+            graphs.refuse("global states are compared on the host")
+            step = self.shared.store(step, self.index.all_lanes if targets is None else targets, self._state_numbers)
+        terminated, truncated, reward, *parts = _on(self.device, self._checked(self._leaves(step, extras), targets))
+        taken = None if targets is None else graphs.from_host(lambda: targets >= 0, self.device)
+        observed = len(self.schema.obs.fields)
+        obs = _joined(parts[:observed])
+        next_obs = _joined(parts[observed : 2 * observed])
+        rows = _joined([next_obs[:, -1], *parts[2 * observed :]])
+        newest = self.newest.read(slice(None)).view_as(obs)
+        flags = terminated.int() * TERMINATED + truncated.int() * TRUNCATED
+        slots, links = self.index.add(reward, flags, _differ(obs, newest), targets, taken)
+        if taken is not None:
+            rows = torch.where(taken[:, None], rows, self.payload.read(slots))
+            next_obs = torch.where(taken[:, None, None], next_obs, newest)
+        self.payload.write(slots, rows)
+        newest.copy_(next_obs)
+        # Picking out the first observations would wait. So all are written, those without a link to the spare rows.
+        frames = self.schema.frames
+        in_starts = links[:, None] * frames + torch.arange(-frames, 0, device=self.device)
+        self.starts.write(in_starts.flatten(), obs.flatten(0, 1))
+        if self.shared is not None:
+            self.shared.confirm()
+
+    def written(self, targets: np.ndarray | None) -> Rows:
+        """See `Store.written`."""
+        newest = self.index.device_cursor[WRITTEN]
+        if targets is None:
+            return newest
+        return torch.where(graphs.from_host(lambda: targets >= 0, self.device), newest, -1)
+
+    def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
+        """See `Store.follow`."""
+        index = self.index
+        across = across or shape == (0, 1, 1)
+        events = graphs.fused(_events_across if across else _events_within)
+        steps = nest.to_device(written, self.device)
+        expired, complete, begins = events(index.device_marks, index.device_cursor, steps, shape, index.keep)
+        if isinstance(tree, DeviceTree):
+            tree.renew(expired, complete)
+            graphs.on_host(partial(self._infer_emptiness, tree, shape, across))
+        return begins
+
+    def gather(
+        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
+    ) -> Gathered:
+        """See `Store.gather`."""
+        leaves = device_reads.gather(self, self.index.device_marks, slots, obs_at, next_obs_at)
+        return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
+
+    def nstep(self, index: Rows, n: int, gamma: float) -> tuple[Gathered, Sequence[Rows]]:
+        """See `Store.nstep`."""
+        exponents = torch.arange(min(n, self.index.size) + 1, dtype=widest_float(self.device), device=self.device)
+        powers = exponents.new_full((), gamma) ** exponents
+        sums = graphs.fused(device_reads.nstep_sums)
+        first, last, returns, discount = sums(self.index.device_marks, self.index.device_cursor, index, powers)
+        return self.gather(first, 2 * first, 2 * last + 1), (returns, discount, torch.ones_like(returns))
+
+    def new_tree(self) -> SumTree:
+        """See `Store.new_tree`."""
+        return DeviceTree(self.index.slots, self.device)
+
+    def new_states(self, example: Nest) -> States:
+        """See `Store.new_states`."""
+        return States(example, self.index.slots, self.device, DeviceFreeList(self.device))
+
+    def _new_index(self, keep: int) -> DeviceIndex:
+        return DeviceIndex(self.lanes, keep, self.schema.frames, self.device)
+
+    def _checked(self, values: list[Nest], targets: np.ndarray | None) -> list[Tensor]:
+        """Both flags and the reward, `[N]`; then bytes: each observation `[N, frames, n]`, and each column `[N, n]`."""
+        rows = self.lanes
+        frames = self.schema.frames
+        *values, reward = values
+        pairs = zip(self._fields, values, strict=True)
+        terminated, truncated, *leaves = (field.as_tensor(value, rows, self.error_flags) for field, value in pairs)
+        if on_accelerator(reward):
+            REWARD_FIELD.require_shape(reward.shape, rows)
+        else:
+            reward = REWARD_FIELD.as_tensor(as_array("reward", reward), rows, self.error_flags)
+        reward = reward.detach().float().contiguous()
+        self.error_flags.check(~reward.isfinite(), BAD_REWARD, targets)
+        parts = [as_bytes(leaf, rows) for leaf in leaves]
+        observed = len(self.schema.obs.fields)
+        stacks = [part.view(rows, frames, part.shape[1] // frames) for part in parts[: 2 * observed]]
+        for obs, next_obs in zip(stacks[:observed], stacks[observed:], strict=True) if frames > 1 else ():
+            unshifted = _differ(obs[:, 1:], nest.to_device(next_obs, obs.device)[:, :-1])
+            self.error_flags.check(unshifted, bad_shift(frames), targets)
+        return [terminated, truncated, reward, *stacks, *parts[2 * observed :]]
+
+    def _infer_emptiness(self, tree: DeviceTree, shape: tuple[int, int, int], across: bool) -> None:
+        """A lane with `burn_in + length + stride - 1` steps has a sequence, wherever its episodes end.
+
+        Its oldest episode reaches a start on the grid with a whole burn-in. Or else a later episode begins early
+        enough to have ended, or to have `length` steps.
+        """
+        burn_in, length, stride = shape
+        held = self.index.held.max()
+        tree.known_empty = None
+        if held >= burn_in + length + stride - 1:
+            tree.known_empty = False
+        elif held < (burn_in + length if across else 1):
+            tree.known_empty = True
+
+
+Events = tuple[
+    Tensor, Tensor, Tensor
+]  # Slots that expired and slots now complete, padded with -1; and `follow`'s result.
+
+
+def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
+    """A lane is one episode, whose first start has a whole burn-in before it."""
+    burn_in, length, stride = shape
+    lanes = cursor.shape[1]
+    size = len(marks) // lanes
+    lane = index % lanes
+    t = index // lanes
+    expired = torch.where(t >= keep, lane * size + (t + (burn_in - keep)) % size, -1)
+    first_row = t - (burn_in + length - 1)
+    is_complete = (first_row % stride == 0) & (first_row >= cursor[OLDEST][lane])
+    complete = torch.where(is_complete, lane * size + (first_row + burn_in) % size, -1)
+    return expired, complete, (t >= 0) & (t % stride == 0)
+
+
+def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
+    """Starts lie at the ages that `stride` divides, so only those are looked at."""
+    burn_in, length, stride = shape
+    lanes = cursor.shape[1]
+    size = len(marks) // lanes
+    lane = index % lanes
+    t = index // lanes
+    arange = partial(torch.arange, device=index.device)
+
+    def slots(steps: Tensor) -> Tensor:
+        return lane * size + steps % size
+
+    # The lost step was the first row of the start `burn_in` later. If it began an episode, also of those before.
+    distance = arange(0, burn_in + stride, stride).clamp(max=burn_in)[:, None]  # [starts, 1]
+    after_lost = slots(t - keep + distance)
+    ages = marks[after_lost, AGE]
+    expires = (t >= keep) & ((distance == burn_in) | (ages[0] == 0)) & same_episode(ages, ages[0], distance)
+
+    # A cut shows only now, so a new episode also closes the one before it.
+    last = t - arange(2)[:, None, None]  # [2, 1, N]
+    rows = marks[slots(last)]
+    last_age = rows[..., AGE]
+    age = last_age[0, 0]
+    back = last_age % stride + arange(0, length, stride)[:, None]  # [2, starts, N]
+    is_whole = torch.where(rows[..., FLAGS] & ENDED != 0, back < length, back == length - 1) & (back <= last_age)
+    first_row = last - back - (last_age - back).clamp(max=burn_in)
+    is_complete = ((last == t) | (age == 0)) & is_whole & (first_row >= cursor[OLDEST][lane])
+
+    begins = (t >= 0) & (((age + burn_in) % stride == 0) | (age == 0))
+    expired = torch.where(expires, after_lost, -1)
+    return expired.flatten(), torch.where(is_complete, slots(last - back), -1).flatten(), begins
+
+
+def _on(device: torch.device, values: list[Tensor]) -> list[Tensor]:
+    """`values` on `device`. All that comes from the host takes one copy."""
+    if here := {number: value for number, value in enumerate(values) if value.is_cpu and device.type != "cpu"}:
+        for number, moved in transfer.upload(here, device).items():
+            values[number] = moved
+    return [nest.to_device(value, device) for value in values]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _differ(left: Tensor, right: Tensor) -> Tensor:
+    """`[N]`: which of these stacks, uint8 `[N, frames, n]`, differ in any bit."""
+    return torch.ne(*as_words(left, right)).flatten(1).any(1)

@@ -1,0 +1,171 @@
+"""The index of a store on a device, in tensors that change in place. Adding steps and reading them never waits.
+
+The host knows which lanes take each step, so it keeps a mirror of the cursor. The marks depend on the steps' values,
+and the host looks at them only when it must: to save, or to find the episodes' ends.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data import graphs, transfer
+from rl_data.boundary import same_episode
+from rl_data.devices import widest_float
+from rl_data.nest import Rows, to_device, to_numpy
+from rl_data.storage.free_list import DeviceFreeList
+from rl_data.storage.index import (
+    AGE,
+    COUNT,
+    ENDED,
+    FLAGS,
+    LINK_SHIFT,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    WRITTEN,
+    Index,
+    Window,
+    index_of,
+    slots_of,
+)
+from rl_data.storage.ops import host_reads
+
+
+class DeviceIndex(Index):
+    """An `Index` whose reads and writes are torch calls on `device`."""
+
+    _unseen: int  # The most steps of a lane that the host's copy of the marks lacks.
+
+    def __init__(self, lanes: int, keep: int, frames: int, device: torch.device) -> None:
+        super().__init__(lanes, keep, frames)
+        self.device = device
+        self.free = DeviceFreeList(device)
+        self._lanes = torch.arange(lanes, device=device)
+        self._cursor = torch.zeros(self.cursor.shape, dtype=torch.int64, device=device)
+        self._device_marks = torch.zeros(self.marks.shape, dtype=torch.int32, device=device)
+
+    @property
+    def device_cursor(self) -> Tensor:
+        """See `Index.device_cursor`. A graph that uses it, or `device_marks`, ends with the present `version`."""
+        graphs.depends_on(lambda: self.version)
+        return self._cursor
+
+    @property
+    def device_marks(self) -> Tensor:
+        """The marks themselves."""
+        graphs.depends_on(lambda: self.version)
+        return self._device_marks
+
+    @property
+    def marks(self) -> np.ndarray:
+        """A copy of `device_marks`, which waits if steps were added since its last use."""
+        graphs.refuse("it reads the ends of episodes on the host")
+        if self._unseen:
+            back = np.arange(1, min(self._unseen + 1, self.size) + 1)[:, None]  # A cut marks the step before.
+            slots = (self.all_lanes * self.size + (self.cursor[COUNT] - back) % self.size).ravel()
+            self._marks[slots] = transfer.download(self.device_marks.index_select(0, to_device(slots, self.device)))
+            self._unseen = 0
+        return self._marks
+
+    @marks.setter
+    def marks(self, marks: np.ndarray) -> None:
+        self._marks = marks
+        self._unseen = 0
+
+    def add(
+        self, reward: Tensor, flags: Tensor, differs: Tensor, targets: np.ndarray | None, taken: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Mark a step in each lane, and move the cursor. Gives the steps' slots and their links, int64 `[lanes]`.
+
+        Args:
+            reward: float32 `[lanes]`.
+            flags: int32 `[lanes]`: the bits for terminated and truncated.
+            differs: bool `[lanes]`: whether `obs` differs from the lane's last `next_obs`.
+            taken: `targets >= 0` on the device. The other lanes stay as they are.
+        """
+        marks = self.device_marks
+        count, oldest, written = self._cursor
+        first = self._lanes * self.size
+        slots = first + count % self.size
+        previous = first + (count - 1) % self.size
+        old = marks.index_select(0, slots)
+        before = marks.index_select(0, previous)
+        fresh = differs | (count == 0)
+        returned = old[:, FLAGS] >> LINK_SHIFT
+        if taken is not None:
+            fresh &= taken
+            returned *= taken
+        links = self.free.exchange(returned, fresh)
+        goes_on = (before[:, FLAGS] & ENDED == 0) & (count > 0)
+        ages = (before[:, AGE] + 1) * (goes_on & ~fresh)
+        new = torch.stack([reward.view(torch.int32), ages, flags | (links.int() << LINK_SHIFT)], 1)
+        marks[slots] = new if taken is None else torch.where(taken[:, None], new, old)
+        marks[previous, FLAGS] = before[:, FLAGS] | (fresh & goes_on).int() * TRUNCATED
+        count += 1 if taken is None else taken
+        torch.maximum(oldest, count - self.keep, out=oldest)
+        torch.clamp((count - 1) * self.lanes + self._lanes, min=0, out=written)
+        graphs.on_host(partial(self._move_mirror, targets))
+        return slots, links
+
+    def slots_of(self, index: Rows) -> Rows:
+        """See `Index.slots_of`."""
+        return slots_of.py_func(index, *self.device_cursor[:WRITTEN], self.size)
+
+    def index_of(self, slots: Rows) -> Rows:
+        """See `Index.index_of`."""
+        return index_of.py_func(slots, self.device_cursor[COUNT], self.size)
+
+    def fractions(self, rng: np.random.Generator, count: int) -> Rows:
+        """See `Index.fractions`. Without float64 they stay an array, since 24 bits could not reach every step."""
+        if widest_float(self.device) != torch.float64:
+            graphs.refuse("the device has no float64")
+            return rng.random(count)
+        return graphs.from_host(partial(rng.random, count), self.device)
+
+    def draw(self, fractions: Rows, spans: Rows = None) -> Rows:
+        """See `Index.draw`. For an array of `fractions`, the host's kernel chooses."""
+        if isinstance(fractions, np.ndarray):
+            return to_device(host_reads.draw(fractions, self.cursor if spans is None else to_numpy(spans)), self.device)
+        count, oldest = self.device_cursor[:WRITTEN] if spans is None else spans
+        through = (count - oldest).cumsum(0)
+        ranks = torch.minimum((fractions * through[-1]).long(), through[-1] - 1)
+        lane = torch.searchsorted(through, ranks, right=True)
+        return ((count - through)[lane] + ranks) * self.lanes + lane
+
+    def ages(self, slots: Tensor) -> Tensor:
+        """See `Index.ages`."""
+        return self.device_marks[slots, AGE].long() * (slots >= 0)
+
+    def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
+        """See `Index.window`."""
+        distance = torch.arange(-before, rows - before, device=self.device)[:, None]
+        slots = self.slots_of(index + distance * self.lanes)
+        marks = self.device_marks[slots]
+        valid = (slots >= 0) & (distance < after)
+        if not across:
+            valid &= same_episode(marks[..., AGE], marks[before, :, AGE], distance)
+        slots = torch.where(valid, slots, -1)
+        marks = marks * valid[..., None]
+        addresses = torch.where(valid, 2 * slots, -1)
+        addresses[1:] = torch.where(valid[1:], addresses[1:], 2 * slots[:-1] + 1)
+        reward = marks[..., REWARD].contiguous().view(torch.float32)
+        terminated = marks[..., FLAGS] & TERMINATED != 0
+        truncated = marks[..., FLAGS] & TRUNCATED != 0
+        return Window(slots, addresses, reward, terminated, truncated, valid & (marks[..., AGE] == 0), valid)
+
+    def _move_mirror(self, targets: np.ndarray | None) -> None:
+        count, oldest, written = self.cursor
+        count += 1 if targets is None else targets >= 0
+        np.maximum(oldest, count - self.keep, out=oldest)
+        np.maximum((count - 1) * self.lanes + self.all_lanes, 0, out=written)  # 0 for a lane without steps.
+        self._unseen += 1
+
+    def _publish(self, slots: np.ndarray | None) -> None:
+        self._cursor.copy_(to_device(self.cursor, self.device))
+        if slots is None:
+            self._device_marks = torch.from_numpy(self.marks).to(self.device, copy=True)
+            self.version += 1
+        elif len(slots):
+            self._device_marks[to_device(slots, self.device)] = to_device(self.marks[slots], self.device)
