@@ -19,9 +19,9 @@ LEARNING = ["--envs=1024", "--rounds=62", "--sizes", "6", "8", "--normalize"]
 COLUMNS = "Networks", "Entrant", "A round, ms", "Peak MB", "Speed of rl_data", "Memory of rl_data"
 
 
-def run(*arguments: str, timeout: float | None = None) -> dict[str, Any]:
+def run(*arguments: str) -> dict[str, Any]:
     """What `benchmarks.batched_run` prints, from a fresh process."""
-    return json.loads(python("-m", "benchmarks.batched_run", *arguments, timeout=timeout).splitlines()[-1])
+    return json.loads(python("-m", "benchmarks.batched_run", *arguments).splitlines()[-1])
 
 
 def print_results(networks: str, results: Mapping[str, Sequence[dict[str, Any]]]) -> Race:

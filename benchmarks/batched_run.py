@@ -1,13 +1,15 @@
-"""One run of PPO on the simulator `Hover`, by rl_data, rsl_rl or Stable-Baselines3. Prints a JSON line.
+"""One run of PPO or SAC on the simulator `Hover`, by rl_data, rsl_rl or Stable-Baselines3. Prints a JSON line.
 
-All have the settings of `experiment=ppo_batched`, and clip values as rsl_rl does: ELU networks on their own observation
-groups, 24 steps a round, 5 passes of 4 batches. The peers are spared episodes' last observations, and log nothing.
+PPO has the settings of `experiment=ppo_batched`, and clips values as rsl_rl does: ELU networks on their own observation
+groups, 24 steps a round, 5 passes of 4 batches. Its peers are spared episodes' last observations. A round of SAC is one
+step, and 8 updates of the actor and two plain critics on 3-step returns. Nobody logs anything.
 """
 
 import argparse
 import copy
 import gc
 import json
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -19,67 +21,79 @@ import numpy as np
 import torch
 
 from benchmarks.memory import status
+from benchmarks.race import QUIET, READY
 from rl_data.collect.hover import Hover
 
 STEPS, PASSES, BATCHES = 24, 5, 4
+SAC_UPDATES, SAC_STEPS_HELD, SAC_GAMMA = 8, 128, 0.95
 Tick = Callable[[], None]  # To be called once a round, always at the same point.
 Policy = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 
 
+class Uncapturable(Hover):
+    """A subclass is not capturable, so this stands for any simulator that runs between two graphs."""
+
+
 def simulator(args: argparse.Namespace, num_envs: int, final_obs: bool = False) -> Hover:
-    return Hover(num_envs, args.device, *args.sizes, final_obs=final_obs)
+    return (Uncapturable if args.uncapturable else Hover)(num_envs, args.device, *args.sizes, final_obs=final_obs)
 
 
 def run_rl_data(args: argparse.Namespace, tick: Tick) -> None:
     import lightning as L
 
-    from rl_data import GAE, RLDataModule, RolloutBuffer
-    from rl_data.agents import PPO
+    from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer
+    from rl_data.agents import PPO, SAC
 
     class Ticks(L.Callback):
         def on_train_batch_start(self, *_: Any) -> None:
-            if data.updates_done % (PASSES * BATCHES) == 0:
+            if data.updates_done % (SAC_UPDATES if args.sac else PASSES * BATCHES) == 0:
                 tick()
 
-    steps = args.envs * STEPS
+    if args.sac:
+        steps = args.envs
+        parts = NStepBuffer(SAC_STEPS_HELD * steps, storage=args.storage), NStep(3, SAC_GAMMA)
+        schedule = {"collect_steps": 1, "batch_size": steps // 2, "updates": SAC_UPDATES}
+        kind, settings = SAC, {"lr": 3e-4, "tau": 0.01, "temperature": 0.1}
+    else:
+        steps = args.envs * STEPS
+        parts = RolloutBuffer(storage=args.storage), GAE(0.99, 0.95)
+        schedule = {"collect_steps": STEPS, "batch_size": steps // BATCHES, "passes": PASSES}
+        kind, settings = PPO, {"lr": 1e-3, "activation": "elu", "clip_value": True, "desired_kl": 0.01}
+        settings |= {"entropy_weight": 0.005, "value_weight": 1.0, "max_grad_norm": 1.0}
+    compile = {"false": False, "auto": "auto", "true": True}[args.compile]
     data = RLDataModule(
         lambda: simulator(args, args.envs, final_obs=True),
-        RolloutBuffer(storage=args.storage),
-        GAE(0.99, 0.95),
+        *parts,
         total_steps=args.rounds * steps,
-        collect_steps=STEPS,
-        batch_size=steps // BATCHES,
-        passes=PASSES,
         seed=args.seed,
+        compile=compile,
+        **schedule,
     )
-    agent = PPO(
+    agent = kind(
         data.observation_space,
         data.action_space,
         hidden=args.hidden,
-        activation="elu",
         actor_obs=["policy"],
         critic_obs=["critic"],
-        clip_value=True,
-        desired_kl=0.01,
-        lr=1e-3,
-        entropy_weight=0.005,
-        value_weight=1.0,
-        max_grad_norm=1.0,
         normalize_obs=args.normalize,
-        compile="auto" if args.graphs else False,
+        compile=compile,
+        **settings,
     )
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    L.Trainer(accelerator=args.device, devices=1, max_epochs=-1, callbacks=[Ticks()], **quiet).fit(agent, data)
+    options = {"accelerator": args.device, "devices": 1, "precision": "bf16-mixed" if args.bf16 else "32-true"}
+    L.Trainer(max_epochs=-1, callbacks=[Ticks()], **options, **QUIET).fit(agent, data)
+    args.eager = {name: reason for name, reason in data.graphs.status.items() if reason}
 
 
 def run_rsl_rl(args: argparse.Namespace, tick: Tick) -> Policy:
     from rsl_rl.env import VecEnv
-    from rsl_rl.runners import OnPolicyRunner
+    from rsl_rl.runners import OffPolicyRunner, OnPolicyRunner
     from tensordict import TensorDict
+
+    steps = 1 if args.sac else STEPS
 
     class Envs(VecEnv):
         def __init__(self) -> None:
-            self.hover = simulator(args, args.envs)
+            self.hover = simulator(args, args.envs, final_obs=args.sac)
             self.num_envs, self.num_actions, self.device, self.cfg = args.envs, 2, args.device, {}
             self.max_episode_length = self.hover.max_steps
             self.obs = self.hover.reset(seed=args.seed)[0]
@@ -89,21 +103,45 @@ def run_rsl_rl(args: argparse.Namespace, tick: Tick) -> Policy:
             return TensorDict(self.obs, [self.num_envs])
 
         def step(self, actions: torch.Tensor) -> tuple[TensorDict, torch.Tensor, torch.Tensor, dict[str, Any]]:
-            if self.steps % STEPS == 0:
+            if self.steps % steps == 0:
                 tick()
             self.steps += 1
-            self.obs, reward, terminated, truncated, _ = self.hover.step(actions)
-            return self.get_observations(), reward, terminated | truncated, {"time_outs": truncated & ~terminated}
+            self.obs, reward, terminated, truncated, info = self.hover.step(actions)
+            extras = {"time_outs": truncated & ~terminated}
+            if args.sac:
+                extras["final_obs"] = TensorDict(info["final_obs"], [self.num_envs])
+            return self.get_observations(), reward, terminated | truncated, extras
 
     model = {"class_name": "MLPModel", "hidden_dims": args.hidden, "obs_normalization": args.normalize}
+    if args.sac:
+        model["activation"] = "relu"
+        algorithm = {
+            "class_name": "SAC",
+            "num_updates": SAC_UPDATES,
+            "batch_size": args.envs // 2,
+            "gamma": SAC_GAMMA,
+            "replay_buffer_capacity": SAC_STEPS_HELD * args.envs,
+            "num_warmup_transitions": 0,
+            "init_alpha": 0.1,
+            "target_entropy": -2.0,
+            "use_cuda_graph": args.compile != "false" and args.device == "cuda",
+            # These turn its own additions off, so that both do the same work.
+            "actor_update_interval": 1,
+            "critic_loss_type": "mse",
+            "exploration_type": "gaussian",
+            "reward_normalization": False,
+        }
+    else:
+        algorithm = {"class_name": "PPO", "entropy_coef": 0.005}  # Its defaults are the other settings.
     config = {
-        "num_steps_per_env": STEPS,
+        "num_steps_per_env": steps,
         "obs_groups": {"actor": ["policy"], "critic": ["critic"]},
-        "algorithm": {"class_name": "PPO", "entropy_coef": 0.005},  # Its defaults are the other settings.
-        "actor": {**model, "distribution_cfg": {"class_name": "GaussianDistribution"}},
-        "critic": model,
+        "algorithm": {**algorithm, "use_mixed_precision": args.bf16},
+        "actor": {**model, "distribution_cfg": {"class_name": f"{'Squashed' * args.sac}GaussianDistribution"}},
+        "critic": {**model, "class_name": "QMLPModel"} if args.sac else model,
+        "torch_compile_mode": "default" if args.compile == "true" else None,
     }
-    runner = OnPolicyRunner(Envs(), config, device=args.device)
+    runner = (OffPolicyRunner if args.sac else OnPolicyRunner)(Envs(), config, device=args.device)
     runner.learn(args.rounds)
     policy = runner.get_inference_policy()
     return lambda obs: policy(TensorDict(obs, [len(obs["policy"])]))
@@ -174,11 +212,11 @@ def greedy_return(policy: Policy, hover: Hover, seed: int) -> float:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    """Each whole round's `seconds`, and how many `bytes` the run took at its peak, on its device."""
+    """Each whole round's `seconds`, how many `bytes` the run took at its peak on its device, and what ran `eager`."""
     run = ENTRANTS[args.entrant]
     gpu = args.device == "cuda"
     small = copy.copy(args)
-    small.envs, small.rounds = 8, 2
+    small.envs, small.rounds, small.compile = 8, 2, "false"
     run(small, lambda: None)  # Libraries and kernels are loaded before the memory is counted.
     gc.collect()
     if gpu:
@@ -189,6 +227,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     ticks = []
 
     def tick() -> None:
+        if len(ticks) == args.wait_after:
+            print(READY, flush=True)
+            sys.stdin.readline()
         if gpu:
             torch.cuda.synchronize()
         ticks.append(time.process_time() if args.cpu_time else time.perf_counter())
@@ -196,7 +237,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(args.seed)
     policy = run(args, tick)
     peak = torch.cuda.max_memory_allocated() if gpu else status("VmHWM")
-    result = {"seconds": np.diff(ticks).tolist(), "bytes": peak - before}
+    result = {"seconds": np.diff(ticks[args.wait_after or 0 :]).tolist(), "bytes": peak - before, "eager": args.eager}
     return result | ({"eval_return": greedy_return(policy, simulator(args, 256), args.seed + 1)} if policy else {})
 
 
@@ -210,9 +251,19 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, nargs="+", default=[64, 64])
     parser.add_argument("--normalize", action="store_true", help="observations; not for SB3")
     parser.add_argument("--storage", default="auto", help="of rl_data")
-    parser.add_argument("--graphs", action="store_true", help="rl_data's compile=auto")
+    parser.add_argument("--sac", action="store_true", help="in the place of PPO; not for SB3")
+    parser.add_argument(
+        "--compile",
+        default="auto",
+        choices=("false", "auto", "true"),
+        help="auto: CUDA graphs, which rsl_rl has only for SAC; true: also torch.compile",
+    )
+    parser.add_argument("--bf16", action="store_true", help="mixed precision; not for SB3")
+    parser.add_argument("--uncapturable", action="store_true", help="keep the simulator out of rl_data's graphs")
+    parser.add_argument("--wait-after", type=int, help="this many rounds warm up; a line of input starts the others")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     parser.add_argument("--seed", type=int, default=0)
+    parser.set_defaults(eager={})
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     print(json.dumps(measure(parser.parse_args())))

@@ -1,20 +1,28 @@
-"""Runs the GPU tests and the GPU benchmark within eight minutes, and prints a table for the docs.
+"""Runs the GPU tests and the GPU benchmarks within eight minutes, and prints tables for the docs.
 
 It installs nothing and needs no network. What is not installed, or does not fit in the time, is named and left out.
+The entrants of a race start and compile side by side, and are then timed one at a time.
 """
 
 import argparse
+import contextlib
 import importlib.util
+import json
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from importlib.metadata import version
+from pathlib import Path
+from typing import IO
 
-from benchmarks import batched
-from benchmarks.race import OURS, ROOT, print_header
+from benchmarks import batched, whole_runs
+from benchmarks.race import OURS, READY, ROOT, print_header, print_row, python, train, train_sb3
 
-SECONDS = 450
-TEST_SECONDS = 220
+SECONDS = 460
+TEST_SECONDS = 180
 NEEDED = "torch", "lightning", "numba", "gymnasium", "psutil", "threadpoolctl", "filelock"
 # The most telling first, in case the time runs out.
 TESTS = (
@@ -31,15 +39,142 @@ TESTS = (
     "resume",
 )
 PEERS = {"rsl_rl": "rsl_rl", "SB3": "stable_baselines3"}
-VARIANTS = {"`compile=false`": [OURS], "`storage=ram`": [OURS, "--graphs", "--storage=ram"]}
-SLOW_ENTRANTS = "SB3", "`storage=ram`"
+FASTEST = ["--compile=true", "--bf16"]
+ENTRANTS = {
+    OURS: [OURS],
+    "rl_data, compiled, bf16": [OURS, *FASTEST],
+    "rl_data, the simulator not captured": [OURS, "--uncapturable"],
+    "rsl_rl": ["rsl_rl"],
+    "rsl_rl, compiled, bf16": ["rsl_rl", *FASTEST],
+}
+SMALL, LARGE = batched.NETWORKS
+PPO_ROUND = "A PPO round of 24 steps, and 5 passes of 4 batches"
+RACES = [  # The title, the networks, their options, the rounds to time, and further entrants.
+    (
+        "A SAC round of 1 step and 8 updates; rsl_rl with its graphs",
+        "256-256",
+        ["--sac", "--hidden", "256", "256"],
+        200,
+        {},
+    ),
+    (PPO_ROUND, SMALL, batched.NETWORKS[SMALL], 20, {"`compile=false`": [OURS, "--compile=false"], "SB3": ["SB3"]}),
+    (PPO_ROUND, LARGE, batched.NETWORKS[LARGE], 20, {}),
+]
+WARM_UP_ROUNDS = 8
+
+
+class Check:
+    """`failures` gets a line for all that went wrong, or that there was no time for."""
+
+    def __init__(self, rehearse: bool) -> None:
+        self.rehearse = rehearse
+        self.device = "cpu" if rehearse else "cuda"
+        self.envs = 8 if rehearse else 4096
+        self.deadline = time.monotonic() + SECONDS
+        self.absent = [name for name, module in PEERS.items() if _missing(module)]
+        self.failures: list[str] = []
+
+    def test(self) -> None:
+        missing = _missing("pytest", "hypothesis")
+        tester = ROOT / ".venv/bin/python" if missing else Path(sys.executable)  # The peers' environment lacks them.
+        if not tester.exists():
+            return self.failures.append(f"The tests did not run: {sys.executable} lacks {missing}.")
+        files = [f"tests/test_{name}.py" for name in TESTS]
+        chosen = "gpu and cpu" if self.rehearse else "cuda or gpu"
+        command = [tester, "-m", "pytest", "-q", "--tb=short", "-k", chosen, *files]
+        with self._part("The tests"):
+            if subprocess.run(command, cwd=ROOT, timeout=TEST_SECONDS).returncode:
+                raise RuntimeError("one failed.")
+
+    def race(self, title: str, networks: str, options: list[str], rounds: int, more: dict[str, list[str]]) -> None:
+        print_header(f"{title}: {self.envs:,} environments, 283 floats", *batched.COLUMNS)
+        results = {}
+        with contextlib.ExitStack() as stack:
+            started = {
+                name: stack.enter_context(self._entrant([*arguments, *options], rounds))
+                for name, arguments in (ENTRANTS | more).items()
+                if arguments[0] not in self.absent
+            }
+            for process, _ in started.values():
+                next((line for line in process.stdout if line.strip() == READY), None)
+            for name, (process, errors) in started.items():
+                with self._part(f"{name}, {networks}"):
+                    with contextlib.suppress(BrokenPipeError):  # It has failed already.
+                        process.stdin.close()
+                    output = process.stdout.read()
+                    if process.wait():
+                        errors.seek(0)
+                        raise RuntimeError(errors.read()[-3000:] if self._left() else "there was no time left.")
+                    results[name] = [json.loads(output.splitlines()[-1])]
+        batched.print_results(networks, results)
+        for name, [result] in results.items():
+            if result["eager"] and not self.rehearse and name != "`compile=false`":
+                print(f"\n{name} ran these parts eagerly: {result['eager']}")
+
+    def add_and_draw(self) -> None:
+        with self._part("Adding and drawing"):
+            size = f"--envs={self.envs}", f"--device={self.device}"
+            print(python("-m", "benchmarks.device_buffer", *size, timeout=self._left()), end="")
+
+    def whole_runs(self) -> None:
+        if missing := _missing("hydra"):
+            return self.failures.append(f"The whole runs were left out: {sys.executable} lacks {missing}.")
+        print_header(
+            "Whole runs, once each, with starting the device", "Experiment", "Steps", "rl_data, s", "SB3, s", "Speed"
+        )
+        place = f"trainer.accelerator={self.device}", "eval.episodes=1"
+        with self._part("Whole runs"):
+            train(*place, "total_steps=1100", timeout=self._left())  # Fills numba's cache on disk.
+            for experiment, tiny in ("dqn_cartpole", 1024), ("sac_pendulum", 110):
+                steps = tiny if self.rehearse else whole_runs.SHORT[experiment]
+                runs = [train(f"experiment={experiment}", f"total_steps={steps}", *place, timeout=self._left())]
+                if "SB3" not in self.absent:
+                    runs.append(train_sb3(experiment, str(steps), f"--device={self.device}", timeout=self._left()))
+                if len(work := {(run["env_steps"], run["updates"]) for run in runs}) > 1:
+                    raise RuntimeError(f"the entrants' steps and updates differ in {experiment}: {work}")
+                seconds = [run["seconds"] for run in runs]
+                speed = [f"{theirs / seconds[0]:.2f}x" for theirs in seconds[1:]] or ["", ""]
+                print_row(experiment, f"{steps:,}", *(f"{each:.1f}" for each in seconds), *speed)
+
+    def _left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+    @contextlib.contextmanager
+    def _part(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except subprocess.TimeoutExpired:
+            self.failures.append(f"{name}: there was no time left.")
+        except RuntimeError as error:
+            self.failures.append(f"{name}: {error}")
+
+    @contextlib.contextmanager
+    def _entrant(self, arguments: list[str], rounds: int) -> Iterator[tuple[subprocess.Popen[str], IO[str]]]:
+        """A process that warms up and then waits for the end of its input, and the file of its errors."""
+        warm_up, rounds = (1, 5) if self.rehearse or arguments[0] == "SB3" else (WARM_UP_ROUNDS, rounds)
+        command = [sys.executable, "-m", "benchmarks.batched_run", *arguments, f"--envs={self.envs}"]
+        command += [f"--device={self.device}", f"--wait-after={warm_up}", f"--rounds={warm_up + rounds}"]
+        if self.rehearse:  # On a CPU, torch.compile takes minutes.
+            command.append("--compile=auto")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with (
+            tempfile.TemporaryFile("w+") as errors,
+            subprocess.Popen(command, cwd=ROOT, stderr=errors, **pipes) as process,
+        ):
+            alarm = threading.Timer(self._left(), process.kill)
+            alarm.start()
+            try:
+                yield process, errors
+            finally:
+                alarm.cancel()
+                process.kill()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="a tiny run on the CPU, to try this command itself")
     rehearse = parser.parse_args().rehearse
-    deadline = time.monotonic() + SECONDS
+    check = Check(rehearse)
     if missing := _missing(*NEEDED):
         raise SystemExit(
             f"{sys.executable} lacks {missing}. Nothing was checked. Name another Python, with make gpu-check "
@@ -51,46 +186,15 @@ def main() -> None:
         raise SystemExit(f"There is no GPU: torch {torch.__version__} finds no CUDA device. Nothing was checked.")
     place = "A rehearsal on the CPU" if rehearse else torch.cuda.get_device_name()
     print(f"{place}; torch {torch.__version__}, Lightning {version('lightning')}\n", flush=True)
-    failures = _test(rehearse) + _race(rehearse, deadline)
-    if failures:
-        raise SystemExit("\nFAILED\n" + "\n".join(failures))
-
-
-def _test(rehearse: bool) -> list[str]:
-    if missing := _missing("pytest", "hypothesis"):
-        return [f"The tests did not run: {sys.executable} lacks {missing}."]
-    files = [f"tests/test_{name}.py" for name in TESTS]
-    chosen = "gpu and cpu" if rehearse else "cuda or gpu"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", chosen, *files]
-    try:
-        return ["A test failed."] if subprocess.run(command, cwd=ROOT, timeout=TEST_SECONDS).returncode else []
-    except subprocess.TimeoutExpired:
-        return [f"The tests were stopped after {TEST_SECONDS} s."]
-
-
-def _race(rehearse: bool, deadline: float) -> list[str]:
-    failures = []
-    envs = 8 if rehearse else 4096
-    device = "cpu" if rehearse else "cuda"
-    peers = {name: [name] for name, module in PEERS.items() if not _missing(module)}
-    networks = list(batched.NETWORKS.items())[: 1 if rehearse else None]
-    print_header(f"A PPO round: {envs:,} environments, 24 steps, 283 floats", *batched.COLUMNS)
-    for number, (title, options) in enumerate(networks):
-        entrants = {OURS: [OURS, "--graphs"]} | peers | (VARIANTS if number else {})
-        results = {}
-        for name, arguments in entrants.items():
-            rounds = 6 if rehearse or name in SLOW_ENTRANTS else 22
-            size = f"--envs={envs}", f"--rounds={rounds}", f"--device={device}"
-            try:
-                results[name] = [batched.run(*arguments, *options, *size, timeout=max(deadline - time.monotonic(), 0))]
-            except subprocess.TimeoutExpired:
-                failures.append(f"{name}, {title}: there was no time left.")
-            except RuntimeError as error:
-                failures.append(str(error))
-        batched.print_results(title, results)
-    for name in sorted(PEERS.keys() - peers.keys()):
+    check.test()
+    for race in RACES[: 2 if rehearse else None]:
+        check.race(*race)
+    check.whole_runs()
+    check.add_and_draw()
+    for name in check.absent:
         print(f"\n{name} is not installed, so it did not race.")
-    return failures
+    if check.failures:
+        raise SystemExit("\nFAILED\n" + "\n".join(check.failures))
 
 
 def _missing(*modules: str) -> str:

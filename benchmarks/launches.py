@@ -14,6 +14,7 @@ from typing import Any
 import lightning as L
 import numpy as np
 
+from benchmarks.batched_run import Uncapturable
 from benchmarks.race import QUIET, print_header, print_row
 from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer
 from rl_data.agents import DQN, PPO, SAC
@@ -28,16 +29,10 @@ AGENTS = {  # As the config's defaults, `experiment=ppo_batched` and `experiment
     "PPO": partial(PPO, activation="elu", desired_kl=0.01, entropy_weight=0.005, max_grad_norm=1.0, **GROUPS),
     "SAC": partial(SAC, **GROUPS),
 }
-
-
-class Subclass(Hover):
-    """A subclass is not capturable, so this stands for any simulator that runs between two graphs."""
-
-
 ENVIRONMENTS = {
     "CartPole, on the host": "CartPole-v1",
     "Hover": partial(Hover, ENVS, sim.DEVICE),
-    "Hover, not capturable": partial(Subclass, ENVS, sim.DEVICE),
+    "Hover, not capturable": partial(Uncapturable, ENVS, sim.DEVICE),
 }
 CASES = {"DQN": list(ENVIRONMENTS)[:1], "PPO": list(ENVIRONMENTS)[1:], "SAC": list(ENVIRONMENTS)[1:]}
 

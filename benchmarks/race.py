@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parents[1]
 OURS = "rl_data"
+READY = "Warmed up."  # What an entrant prints before it waits for its turn.
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 Result = TypeVar("Result")
 
@@ -82,15 +83,15 @@ def python(*arguments: str, timeout: float | None = None) -> str:
     return done.stdout
 
 
-def train(*overrides: str) -> dict[str, Any]:
+def train(*overrides: str, timeout: float | None = None) -> dict[str, Any]:
     """The `result.json` of one run in a fresh process."""
     with tempfile.TemporaryDirectory() as folder:
-        python("train.py", *overrides, f"hydra.run.dir={folder}")
+        python("train.py", *overrides, f"hydra.run.dir={folder}", timeout=timeout)
         return json.loads((Path(folder) / "result.json").read_text())
 
 
-def train_sb3(*arguments: str) -> dict[str, Any]:
-    return json.loads(python("-m", "benchmarks.sb3_run", *arguments).splitlines()[-1])
+def train_sb3(*arguments: str, timeout: float | None = None) -> dict[str, Any]:
+    return json.loads(python("-m", "benchmarks.sb3_run", *arguments, timeout=timeout).splitlines()[-1])
 
 
 def print_row(*cells: str) -> None:

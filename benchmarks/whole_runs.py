@@ -20,7 +20,7 @@ def races(lengths: dict[str, int], device: str, rounds: int) -> Iterator[Race]:
         for threads in (1, 2) if device == "cpu" and not plain else (1,):
             options = f"--device={device.replace('gpu', 'cuda')}", f"--threads={threads}"
             runs = {
-                OURS: partial(train, *ours, *(PLAIN if plain else ["compile=auto"]), f"threads={threads}"),
+                OURS: partial(train, *ours, *PLAIN * plain, f"threads={threads}"),
                 "SB3": partial(train_sb3, experiment, str(steps), *options),
             }
             work: set[tuple[int, int]] = set()
