@@ -145,7 +145,7 @@ def _raylet() -> psutil.Process:
 
 def _meters(data: RLDataModule, raylet: psutil.Process) -> Figures:
     wire = psutil.net_io_counters(pernic=True)["eth0"]
-    seconds = data.metrics.stopwatch.seconds
+    seconds = data.metrics.parts
     return {
         "cpu": time.process_time() + sum(raylet.cpu_times()[:2]),
         "received": wire.bytes_recv,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, Literal, Protocol, Self, TypeVar, cast, runtime_checkable
+from typing import Any, Literal, Protocol, Self, cast, runtime_checkable
 
 import gymnasium as gym
 import lightning as L
@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 
-from rl_data.averages import Averages
+from rl_data.averages import Averages, EpisodeStatistics
 from rl_data.batch import POLICY_VERSION, Samples, Sequences, Transitions
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw
@@ -29,9 +29,8 @@ from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.roster import Lineup, Names, Reports
 from rl_data.collect.games.match import Rules
 from rl_data.collect.games.seating import SelfPlay
-from rl_data.collect.local import LocalSource, Task
-from rl_data.collect.statistics import EpisodeStatistics
-from rl_data.collect.stopwatch import Stopwatch
+from rl_data.collect.local import LocalSource
+from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.graphs import Graphs, depends_on
 from rl_data.lightning import loggers, trainer_settings, validation
@@ -55,7 +54,7 @@ from rl_data.loop.rounds import Rounds
 from rl_data.loop.run import Run
 from rl_data.loop.schedule import Schedule
 from rl_data.migrations import format1
-from rl_data.protocols import Actor, Source, State
+from rl_data.protocols import Actor, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import info_defaults
 from rl_data.settings import SettingError, choice, count
@@ -65,37 +64,18 @@ MAX_STEPS = 2**63 - 1
 MAX_EVAL_EPISODES = 10**7
 EnvSource = str | Callable[[], Any] | EnvRecipe
 Space = gym.Space[Any]
-Value = TypeVar("Value")
+_PASSED_ON = {
+    "estimator": "_feed",
+    "batch_size": "_feed",
+    "collect_steps": "_schedule",
+    "warmup_steps": "_schedule",
+    "seed": "_run",
+}
 
 
 @runtime_checkable
 class _Discounts(Protocol):
     gamma: float
-
-
-class _OfPart(Generic[Value]):
-    """An argument that a part holds. It can be read and set on the DataModule, also before the part is made."""
-
-    def __init__(self, part: str) -> None:
-        self.part = part
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, data: "RLDataModule | None", owner: type) -> Value:
-        if data is None:
-            return cast(Value, self)
-        if self.part in vars(data):
-            return cast(Value, getattr(vars(data)[self.part], self.name))
-        if self.name not in vars(data):
-            raise AttributeError(self.name)
-        return cast(Value, vars(data)[self.name])
-
-    def __set__(self, data: "RLDataModule", value: Value) -> None:
-        if self.part in vars(data):
-            setattr(vars(data)[self.part], self.name, value)
-        else:
-            vars(data)[self.name] = value
 
 
 class RLDataModule(L.LightningDataModule):
@@ -142,16 +122,6 @@ class RLDataModule(L.LightningDataModule):
     Attributes:
         graphs: those of the latest fit. Their `status` says what was captured.
     """
-
-    estimator = _OfPart[Estimator]("_feed")
-    batch_size = _OfPart[int]("_feed")
-    collect_steps = _OfPart[int]("_schedule")
-    warmup_steps = _OfPart[int]("_schedule")
-    recipe = _OfPart[EnvRecipe]("_task")
-    eval_recipe = _OfPart[EnvRecipe]("_task")
-    eval_episodes = _OfPart[int]("_task")
-    eval_max_steps = _OfPart[int]("_task")
-    seed = _OfPart[int]("_run")
 
     def __init__(
         self,
@@ -206,56 +176,63 @@ class RLDataModule(L.LightningDataModule):
             env = no_environment if eval_env is None else eval_env
             eval_env = None
         lineup = Lineup(groups, global_state)
-        recipe = _recipe(env, lineup)
-        self._task = Task(
-            recipe=recipe,
-            eval_recipe=recipe if eval_env is None else _recipe(eval_env, lineup),
-            num_envs=1,
-            evaluates=bool(eval_every),
-            eval_episodes=count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES),
-            eval_max_steps=count("eval_max_steps", eval_max_steps, 1, MAX_STEPS),
-            info_keys=[info_keys] if isinstance(info_keys, str) else list(dict.fromkeys(info_keys)),
-            life_key=life_key,
-            seed=count("seed", seed, 0),
-            rank=rank_zero_only.rank,  # type: ignore[attr-defined]  # The launcher's word, until `setup` knows.
-            rules=Rules(teams, sides, self_play, as_opponent(eval_opponent)),
-        )
+        self.recipe = _recipe(env, lineup)
+        self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env, lineup)
+        self.eval_episodes = count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES)
+        self.eval_max_steps = count("eval_max_steps", eval_max_steps, 1, MAX_STEPS)
+        self.seed = count("seed", seed, 0)
+        self.estimator = cast(Estimator, estimator)  # None only with `draws`.
+        self.batch_size = batch_size
+        self.collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
         self._asked_envs = None if num_envs is None else _envs_in_one_process(num_envs, self.actors)
         self.num_envs = (self._asked_envs or (self._probe[0] if self.has_env else 1)) * (self.actors or 1)
-        self._task.num_envs = self.num_envs
-        collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
-        offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)
-        warmup_steps = count("warmup_steps", warmup_steps, 0, MAX_STEPS)
         averages = Averages()
         self._make_feed = partial(make_feed, ranks=self.ranks, updates=updates, passes=passes, averages=averages)
-        self._feed = self._make_feed(
-            buffer, estimator, draws=draws, batch_size=batch_size, num_envs=self.num_envs, collect_steps=collect_steps
-        )
-        self._task.stream_keys = info_defaults(self._feed.estimators.values())
-        self._task.info_keys = list(dict.fromkeys([*self._task.info_keys, *self._task.stream_keys]))
-        self._task.payments = StreamPayments(self._feed.estimators.values())
+        self._feed = self._feed_of((buffer, estimator, draws), self.num_envs)
         self.passes = 1 if passes is None else int(passes)
+        self.warmup_steps = count("warmup_steps", warmup_steps, 0, MAX_STEPS) * self._feed.warms_up
+        offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)
         self._schedule = Schedule(
             total_steps=count("total_steps", total_steps, 0 if offline_updates else 1, MAX_STEPS),
             offline_updates=offline_updates,
-            warmup_steps=warmup_steps if self._feed.warms_up else 0,
+            warmup_steps=self.warmup_steps,
             eval_every=count("eval_every", eval_every, 0, MAX_STEPS),
-            collect_steps=collect_steps,
+            collect_steps=self.collect_steps,
             batches_per_round=self._feed.batches_per_round,
             envs=self.num_envs,
         )
-        stopwatch = Stopwatch()
-        source = self._make_source(stopwatch, averages, RayOptions() if ray is None else ray)
-        gamma = next(
-            (float(each.gamma) for each in self._feed.estimators.values() if isinstance(each, _Discounts)), 1.0
+        estimators = self._feed.estimators.values()
+        stream_keys = info_defaults(estimators)
+        task = Task(
+            recipe=self.recipe,
+            eval_recipe=self.eval_recipe,
+            num_envs=self.num_envs,
+            evaluates=bool(eval_every),
+            eval_episodes=self.eval_episodes,
+            eval_max_steps=self.eval_max_steps,
+            info_keys=list(dict.fromkeys([*([info_keys] if isinstance(info_keys, str) else info_keys), *stream_keys])),
+            life_key=life_key,
+            stream_keys=stream_keys,
+            payments=StreamPayments(estimators),
+            seed=self.seed,
+            rank=_launchers_rank(),
+            rules=Rules(teams, sides, self_play, as_opponent(eval_opponent)),
         )
+        gamma = next((float(each.gamma) for each in estimators if isinstance(each, _Discounts)), 1.0)
         episodes = EpisodeStatistics(self.num_envs, gamma, averages)
-        self.metrics = Metrics(self._schedule, self.ranks, episodes, stopwatch, self._figures, self._publish)
-        self.rounds = Rounds(source, self._feed, self._schedule, self.metrics)
-        self._run = Run(self.rounds, self.ranks, count("seed", seed, 0))
+        self.metrics = Metrics(self._schedule, self.ranks, episodes, self._figures, self._publish)
+        self._source = self._make_source(task, RayOptions() if ray is None else ray)
+        self.rounds = Rounds(self._source, self._feed, self._schedule, self.metrics)
+        self._run = Run(self.rounds, self.ranks, self.seed)
         self._copies: SideStream | None = None
         self._goals = GoalFunctions()
         self._evaluation: dict[str, float] = {}
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """A new value for one of `_PASSED_ON` also reaches the part that acts on it."""
+        if name in _PASSED_ON and _PASSED_ON[name] in vars(self):
+            setattr(vars(self)[_PASSED_ON[name]], name, value)
+        super().__setattr__(name, value)
 
     @classmethod
     def offline(
@@ -313,8 +290,8 @@ class RLDataModule(L.LightningDataModule):
             raise SettingError("a dataset needs a replay buffer: buffer=nstep or buffer=sequence")
         if spaces is not None and self.has_env:
             raise SettingError("spaces is for a run with no environment: this one has its environment's")
-        dataset = Dataset(episodes, holdout, info_keys, self.buffer.directory, self._task.info_keys)
-        for key in sorted(set(self._task.info_keys) - dataset.training.example.keys()):
+        dataset = Dataset(episodes, holdout, info_keys, self.buffer.directory, self._source.task.info_keys)
+        for key in sorted(set(self._source.task.info_keys) - dataset.training.example.keys()):
             warnings.warn(f"The dataset has no {key!r} in its infos, so its steps hold zeros there.", stacklevel=2)
         if not self.has_env:
             self._probe = 1, *(spaces or dataset.spaces)
@@ -369,7 +346,7 @@ class RLDataModule(L.LightningDataModule):
 
     def log_scalars(self, **scalars: float | torch.Tensor) -> None:
         """Log numbers as `train/<name>`, like those that `training_step` returns, from any hook of the agent."""
-        self.rounds.metrics.observe(scalars)
+        self.metrics.averages.observe(scalars)
 
     def check(self, agent: L.LightningModule) -> None:
         """Refuse what cannot work, before any step."""
@@ -394,8 +371,13 @@ class RLDataModule(L.LightningDataModule):
         env_seeds = partial(seeds.for_envs, seed=self.seed, rank=rank, purpose=purpose, env_steps=self._schedule.clock)
         share = len(range(rank, self.eval_episodes, self.ranks.count))
         before = sum(len(range(other, self.eval_episodes, self.ranks.count)) for other in range(rank))
-        self._task.rules = replace(self._task.rules, first_side=before)
-        played = self.rounds.source.evaluate(ModuleActor(agent), share, env_seeds)
+        task = self._source.task
+        self._source.task = replace(
+            task, eval_max_steps=self.eval_max_steps, rules=replace(task.rules, first_side=before)
+        )
+        running = self._run.actor  # Its graphs are already captured.
+        actor = running if running is not None and running.module is agent else ModuleActor(agent)
+        played = self._source.evaluate(actor, share, env_seeds)
         self._evaluation = evaluation.summary(self.ranks.gather(played))
         return self._evaluation["return"]
 
@@ -419,8 +401,7 @@ class RLDataModule(L.LightningDataModule):
         if trainer is None or stage == "predict":
             return
         self.ranks.join(trainer.global_rank, trainer.world_size, trainer_settings.timeout(trainer))
-        self._task.seed = self.seed
-        self._task.rank = trainer.global_rank
+        self._source.task = replace(self._source.task, seed=self.seed, rank=trainer.global_rank)
         self._schedule.envs = self.num_envs * trainer.world_size
         self._stage.enter_context(loggers.one_axis(trainer, self._schedule))
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
@@ -489,11 +470,11 @@ class RLDataModule(L.LightningDataModule):
         check_version(state[VERSION_KEY])
         check_same(offline.tied_settings(state), {"background": self.background, **self._settings(ranks)})
 
-    def _make_source(self, stopwatch: Stopwatch, averages: Averages, ray: RayOptions) -> Source:
+    def _make_source(self, task: Task, ray: RayOptions) -> LocalSource | RaySource:
         if not isinstance(ray, RayOptions):
             raise SettingError(f"ray must be RayOptions(...); got {ray!r}")
         if not self.actors:
-            return (BackgroundSource if self.background else LocalSource)(self._task, stopwatch)
+            return (BackgroundSource if self.background else LocalSource)(task, self.metrics.parts)
         if self.background:
             raise SettingError("background and actors exclude each other: actors collect during the updates anyway")
         learner = Learner(
@@ -503,9 +484,9 @@ class RLDataModule(L.LightningDataModule):
             replays=not self.buffer.on_policy,
             updates_per_round=self._feed.batches_per_round,
             frame_stack=self.buffer.frame_stack,
-            averages=averages,
+            averages=self.metrics.averages,
         )
-        return RaySource(self._task, stopwatch, self.actors, ray, learner)
+        return RaySource(task, self.metrics.parts, self.actors, ray, learner)
 
     def _takes_lag(self, actor: Actor) -> bool:
         return self._feed.refusal(actor, lags=True) is None
@@ -515,8 +496,8 @@ class RLDataModule(L.LightningDataModule):
         store = self.buffer.store
         held = store is not None and POLICY_VERSION in store.schema.columns.template
         self.rounds.stamps = held and not self.actors and not self.background
-        if isinstance(source := self.rounds.source, RaySource):
-            source.stamps = held or store is None
+        if isinstance(self._source, RaySource):
+            self._source.stamps = held or store is None
 
     def _set_up_fit(self, trainer: L.Trainer) -> None:
         trainer_settings.check(trainer)
@@ -530,8 +511,7 @@ class RLDataModule(L.LightningDataModule):
         self._match_versions()
         self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
         self._stage.enter_context(trainer_settings.dynamic_counters())
-        source = self.rounds.source
-        wait = source.wait if isinstance(source, BackgroundSource) else None
+        wait = self._source.wait if isinstance(self._source, BackgroundSource) else None
         self.graphs = Graphs(trainer.strategy.root_device, bool(self.compile), self.compile is True, wait)
         self._stage.enter_context(self.graphs.active())
         if self.graphs.are_available:
@@ -590,25 +570,27 @@ class RLDataModule(L.LightningDataModule):
 
     @cached_property
     def _probe(self) -> tuple[int, Space, Space]:
-        return self._task.probe(self._asked_envs)
+        rank = _launchers_rank()
+        return self.recipe.probe(self._asked_envs, seeds.derive(self.seed, rank, seeds.FACTORY), rank)
 
     @cached_property
     def _grouping(self) -> Grouping | None:
         """Only a built environment shows that it has several agents. Their feeds then replace the first one."""
         reports = self._probe[1]
         if not isinstance(reports, Reports):
-            refuse_for_one_agent(self._task)
+            refuse_for_one_agent(self._source.task)
             return None
         if self.actors:
             raise SettingError("actors need an environment of one agent. For several, use env.vector=async")
-        parts = self.buffer, self._feed.estimator if self.draws is None else None, self.draws
-        grouping = Grouping(reports, self._task, parts, self._group_feed)
+        parts = self.buffer, self.estimator, self.draws
+        grouping = Grouping(reports, self._source.task, parts, self._feed_of)
+        self._source.task = grouping.task
         self._feed = grouping.feeds.first
         self.rounds.feed = grouping.feeds
         self._schedule.batches_per_round = grouping.feeds.batches_per_round
         return grouping
 
-    def _group_feed(self, parts: Parts, rows: int) -> Member:
+    def _feed_of(self, parts: Parts, rows: int) -> Member:
         buffer, estimator, draws = parts
         return self._make_feed(
             buffer, estimator, draws=draws, batch_size=self.batch_size, num_envs=rows, collect_steps=self.collect_steps
@@ -618,6 +600,11 @@ class RLDataModule(L.LightningDataModule):
 def _recipe(env: EnvSource, lineup: Lineup) -> EnvRecipe:
     recipe = env if isinstance(env, EnvRecipe) else EnvRecipe(env)
     return recipe if lineup == Lineup() else replace(recipe, lineup=lineup)
+
+
+def _launchers_rank() -> int:
+    """It is known before any Trainer is, and a Trainer sets it to its own."""
+    return int(rank_zero_only.rank)  # type: ignore[attr-defined]
 
 
 def _envs_in_one_process(num_envs: int, actors: int) -> int:

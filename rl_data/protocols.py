@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -14,14 +14,13 @@ from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
 from rl_data.transfer import Deferred
 
-if TYPE_CHECKING:
-    from gymnasium import Space
-
 Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
 Outputs = Mapping[str, object]  # What `training_step` returned.
 DeviceWork = Callable[[], None]  # Also a nest of the tensors that it reads, so a graph can take it as an input.
 Log = Mapping[str, float | Tensor]  # Figures that a simulator reports. A tensor is `[]`, and the receiver's own.
+Seconds = dict[str, float]  # By the host's clock, for each part of a run, such as "acting".
+Seeds = Callable[[int], list[int]]  # From a number of environments to a seed for each.
 _NO_LOG: Log = MappingProxyType({})
 
 
@@ -86,7 +85,7 @@ class Progress(Protocol):
 
 
 class Outcome(NamedTuple):
-    """What one vector step of `Envs` gave, each `[num_envs, ...]` and the receiver's own."""
+    """What one vector step of the environments gave, each `[num_envs, ...]` and the receiver's own."""
 
     next_obs: Nest  # the true successor
     reward: Array
@@ -96,45 +95,6 @@ class Outcome(NamedTuple):
     info: dict[str, Nest]  # the entries that were asked for, and no others
     success: Array | None = None  # bool; None where the environments report none
     log: Log = _NO_LOG
-
-
-class Envs(Protocol):
-    """A vector of environments. It hides their autoreset mode and array type, and checks what they return."""
-
-    num_envs: int
-    num_seeds: int  # How many its `reset` uses: one, or one for each environment.
-    obs: Nest  # What to act on next, `[num_envs, ...]`. Never changed in place.
-    device: torch.device | None  # Where a simulator's tensors are, once it is reset. None: arrays on the host.
-    observation_space: "Space[Any]"  # Of one environment.
-
-    @property
-    def action_space(self) -> "Space[Any]":
-        """Of one environment."""
-        ...
-
-    def reset(self, seeds: Sequence[int]) -> Nest:
-        """Start an episode in every environment, and give `obs`."""
-        ...
-
-    def step(self, action: Array) -> Outcome:
-        """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
-        ...
-
-    def deferred(self) -> list[Deferred]:
-        """The checks that were put off because looking would make a device wait."""
-        ...
-
-    def state_dict(self) -> State:
-        """What `restore` needs."""
-        ...
-
-    def restore(self, state: State) -> bool:
-        """Go back to a saved state. False if that failed, and the environments need a `reset`."""
-        ...
-
-    def close(self) -> None:
-        """Release the environments and their workers."""
-        ...
 
 
 class Decision(NamedTuple):
@@ -220,6 +180,11 @@ class Experience(NamedTuple):
 class Payments(Protocol):
     """Further amounts to total over each episode, like its reward."""
 
+    @property
+    def streams(self) -> Mapping[str, object]:
+        """By name. Without any, only a step's `info` can pay."""
+        ...
+
     def __call__(self, actor: Actor, obs: Nest, action: Array, extras: Nest, outcome: Outcome, /) -> dict[str, Array]:
         """Each `[num_envs]`, under the same names at every step. `extras` are the other keys that `act` gave."""
         ...
@@ -232,14 +197,18 @@ class Episodes(NamedTuple):
     lengths: list[int]
     successes: list[bool]  # empty if the environment reports none
     paid: dict[str, list[float]]  # by name, the totals of `Payments`
-    verdicts: list[tuple[str, int]] | None = None  # Against an opponent: the side played, and 1, 0 or -1 for a win.
+    verdicts: list[tuple[str, int]]  # Against an opponent: the side played, and 1, 0 or -1 for a win.
 
 
-class Seeds(Protocol):
-    """The seeds of some environments."""
+class Sink(Protocol):
+    """Where a source's steps go. A graph's work may call both methods."""
 
-    def __call__(self, num_envs: int, /) -> list[int]:
-        """One for each."""
+    def add(self, experience: Experience) -> None:
+        """Store and count one vector step. Any episodes before it have been cut."""
+        ...
+
+    def log(self, figures: Log) -> None:
+        """Count what a simulator has logged at a step."""
         ...
 
 
@@ -255,8 +224,8 @@ class Source(Protocol):
         """Get ready to collect. True if saved episodes go on, and False if new ones begin."""
         ...
 
-    def collect(self, actor: Actor, steps: int) -> Iterator[Experience]:
-        """The next `steps` vector steps."""
+    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience | None]:
+        """The next `steps` vector steps. None stands for one that a graph has already given to `sink`."""
         ...
 
     def expect(self, actor: Actor, steps: int, progress: Progress) -> None:

@@ -16,8 +16,9 @@ from odd_envs import BOX, Counter, Counters, forked, sync
 
 from rl_data import nest
 from rl_data.collect import spaces as own_spaces
-from rl_data.collect.envs import EnvError, EnvRecipe, Stepper, journal
-from rl_data.collect.envs.intake import Actions
+from rl_data.collect.envs import EnvError, EnvRecipe, Stepper
+from rl_data.collect.envs import lane as lanes
+from rl_data.collect.envs.stepper import Actions
 from rl_data.collect.tasks import BitFlip
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:rl_data")
@@ -461,22 +462,22 @@ def test_state_that_the_observation_hides_is_restored(env, steps):
     [(curriculum, r"Counter\.episode"), (hidden_counter, "episode's rewards"), (normalized, "NormalizeReward")],
 )
 def test_state_that_a_long_run_cannot_restore_is_named(env, name, monkeypatch):
-    monkeypatch.setattr(journal, "MAX_ACTIONS", 20)
+    monkeypatch.setattr(lanes, "MAX_ACTIONS", 20)
     with pytest.warns(UserWarning, match=f"not exact.*{name}"):
         resumed(env, 41)
 
 
 @pytest.mark.parametrize("env, steps", [(curriculum, 8), (normalized, 41)])
 def test_a_run_is_replayed_from_actions_that_have_left_memory(env, steps, monkeypatch):
-    monkeypatch.setattr(journal, "BYTES_IN_MEMORY", 40)
+    monkeypatch.setattr(lanes, "BYTES_IN_MEMORY", 40)
     whole, parts = resumed(env, steps)
     assert parts == whole
 
 
 def test_a_runs_log_holds_little_memory_up_to_its_limit(monkeypatch):
-    monkeypatch.setattr(journal, "BYTES_IN_MEMORY", 40)
-    monkeypatch.setattr(journal, "MAX_ACTIONS", 50)
-    log = journal.RunLog((2,), np.dtype(np.int64))
+    monkeypatch.setattr(lanes, "BYTES_IN_MEMORY", 40)
+    monkeypatch.setattr(lanes, "MAX_ACTIONS", 50)
+    log = lanes.ActionLog((2,), np.dtype(np.int64))
     actions = np.arange(100).reshape(50, 2)
     seen = []
     for action in actions:
@@ -492,8 +493,8 @@ def test_a_runs_log_holds_little_memory_up_to_its_limit(monkeypatch):
 
 
 def test_without_a_disk_the_log_ends_and_the_run_goes_on(monkeypatch):
-    monkeypatch.setattr(journal, "BYTES_IN_MEMORY", 40)
-    monkeypatch.setattr(journal.tempfile, "tempdir", "missing")
+    monkeypatch.setattr(lanes, "BYTES_IN_MEMORY", 40)
+    monkeypatch.setattr(lanes.tempfile, "tempdir", "missing")
     with pytest.warns(UserWarning, match="not exact.*NormalizeReward"):
         resumed(normalized, 41)
 

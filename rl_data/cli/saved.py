@@ -20,6 +20,7 @@ from rl_data.collect.envs import Stepper
 from rl_data.collect.envs.roster import Reports
 from rl_data.collect.envs.stepper import SUCCESS_KEYS
 from rl_data.collect.games.match import Rules
+from rl_data.collect.local import Collector
 from rl_data.datamodule import MAX_EVAL_EPISODES
 from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
@@ -128,7 +129,9 @@ def eval_command(argv: list[str]) -> None:
             rules.check(stepper.observation_space)
         elif args.opponent:
             raise SettingError("--opponent needs an environment of several agents")
-        played = evaluation.play(ModuleActor(agent), stepper, episodes, env_seeds, config.eval.max_steps, rules=rules)
+        played = evaluation.play(
+            Collector(stepper, rules), ModuleActor(agent), episodes, env_seeds, config.eval.max_steps
+        )
     found = evaluation.summary([played])
     rates = {name.removesuffix("_rate"): value for name, value in found.items() if name.endswith("_rate")}
     shares = "".join(f", {name.replace('_win', ' win')} rate {value:.1%}" for name, value in rates.items())
@@ -190,4 +193,4 @@ def _record(builder: Builder, agent: L.LightningModule, rules: Rules, env_seeds:
 
             seeds_used = env_seeds[:1] * stepper.num_envs
             limit = builder.config.eval.max_steps
-            evaluation.play(ModuleActor(agent), stepper, 1, seeds_used, limit, add_frame, rules=rules)
+            evaluation.play(Collector(stepper, rules), ModuleActor(agent), 1, seeds_used, limit, add_frame)

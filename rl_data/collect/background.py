@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from rl_data.collect.local import LocalSource, Task
-from rl_data.collect.stopwatch import Stopwatch
-from rl_data.protocols import Actor, Episodes, Experience, Progress, Seeds, State
+from rl_data.collect.local import LocalSource
+from rl_data.collect.task import Task
+from rl_data.protocols import Actor, Episodes, Experience, Progress, Seconds, Seeds, Sink, State
 from rl_data.transfer import Deferred, SideStream
 
 
 class BackgroundSource(LocalSource):
     """Never more than one round ahead, which bounds the lag and keeps the ratio of updates to steps."""
 
-    def __init__(self, task: Task, stopwatch: Stopwatch) -> None:
-        super().__init__(task, stopwatch)
+    def __init__(self, task: Task, seconds: Seconds) -> None:
+        super().__init__(task, seconds)
+        self.earlier_checks: list[Deferred] = []  # Those whose tensors existed when the thread last rested.
         self.worker: _Worker | None = None
         self.copied_at: int | None = None
         self.stopping = False
@@ -26,10 +27,10 @@ class BackgroundSource(LocalSource):
         self.stopping = False
         return restored
 
-    def collect(self, actor: Actor, steps: int) -> Iterator[Experience]:
+    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience | None]:
         """The steps that the thread took, and then any more that are wanted."""
         self._wait()
-        return super().collect(actor, steps)
+        return super().collect(actor, steps, sink)
 
     def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
         """Have the thread collect until `steps` vector steps are ready, with the agent's present weights."""
@@ -38,6 +39,7 @@ class BackgroundSource(LocalSource):
         self.lag = 0 if self.copied_at is None else progress.updates_done - self.copied_at
         self.copied_at = progress.updates_done
         self.worker.actor.module.load_state_dict(actor.module.state_dict())
+        self.earlier_checks = super().deferred()
         self.worker.queue.follow_caller()
         self.worker.job = self.worker.thread.submit(self._fill, self.worker, steps)
 
@@ -50,7 +52,7 @@ class BackgroundSource(LocalSource):
     def deferred(self) -> list[Deferred]:
         """While the thread is collecting, only the checks of the rounds before."""
         busy = self.worker is not None and self.worker.job is not None
-        return self._unread() if busy else super().deferred()
+        return self.earlier_checks if busy else super().deferred()
 
     def state_dict(self) -> State | None:
         """The open episodes and the steps that are ready, once the thread has ended its round."""
@@ -79,8 +81,7 @@ class BackgroundSource(LocalSource):
         job = self.worker.job
         self.worker.job = None
         job.result()
-        self._take_checks()
-        self.worker.queue.lead_caller((tuple(self.ready), [check.values for check in self.checks]))
+        self.worker.queue.lead_caller((tuple(self.ready), [check.values for check in super().deferred()]))
 
     def _fill(self, worker: "_Worker", steps: int) -> None:
         with worker.queue.entered(), worker.actor.inference():

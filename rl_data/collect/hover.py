@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.protocols import State
 from rl_data.settings import count
 from rl_data.transfer import device_for
@@ -36,6 +36,8 @@ class Hover(gym.Env[Any, Any]):
         final_obs: False hides the last observation, as many simulators do.
     """
 
+    capturable = True  # `step` changes only tensors, in place, and gets its random number through `graphs.from_host`.
+
     def __init__(
         self,
         num_envs: int = 1024,
@@ -58,15 +60,20 @@ class Hover(gym.Env[Any, Any]):
         # On the host, so that a seed gives the same episodes on every device.
         self.generator = torch.Generator().manual_seed(0)
         self.sensors = {"policy": self._sensors(6, policy_size), "critic": self._sensors(8, critic_size)}
+        with torch.inference_mode(False):
+            self.starts = torch.zeros(num_envs + _SPARE_STARTS, 8, device=self.device)
+            self.pucks = torch.zeros(num_envs, 8, device=self.device)
+            self.steps = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
+            self.lanes = torch.arange(num_envs, device=self.device)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Groups, dict[str, Any]]:
         """Start all episodes anew. Each group is `[num_envs, size]`."""
         if seed is not None:
             self.generator.manual_seed(seed)
         uniform = torch.rand(self.num_envs + _SPARE_STARTS, 8, generator=self.generator)
-        self.starts = nest.to_device((2 * uniform - 1) * _START_RANGES, self.device)
-        self.pucks = self._new_pucks()
-        self.steps = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
+        self.starts.copy_(nest.to_device((2 * uniform - 1) * _START_RANGES, self.device))
+        self.pucks.copy_(self._new_pucks())
+        self.steps.zero_()
         return self._observe(self.pucks), {}
 
     def step(self, action: Tensor) -> tuple[Groups, Tensor, Tensor, Tensor, dict[str, Any]]:  # type: ignore[override]
@@ -77,13 +84,13 @@ class Hover(gym.Env[Any, Any]):
         moved = torch.cat([position, velocity, goal, wind], 1)
         distance = (goal - position).norm(dim=1)
         terminated = position.abs().amax(1) > 1
-        truncated = self.steps + 1 >= self.max_steps
+        truncated = self.steps.add_(1) >= self.max_steps
         ended = terminated | truncated
         info: dict[str, Any] = {"success": distance < 0.1, "log": {"distance": distance.mean()}}
         if self.final_obs:
             info["final_obs"] = self._observe(moved)
-        self.pucks = torch.where(ended[:, None], self._new_pucks(), moved)
-        self.steps = (self.steps + 1).masked_fill(ended, 0)
+        self.pucks.copy_(torch.where(ended[:, None], self._new_pucks(), moved))
+        self.steps.masked_fill_(ended, 0)
         return self._observe(self.pucks), (-3 * distance).exp(), terminated, truncated, info
 
     def state_dict(self) -> State:
@@ -93,7 +100,8 @@ class Hover(gym.Env[Any, Any]):
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
         self.generator.set_state(state["generator"].cpu())
-        self.starts, self.pucks, self.steps = (tensor.to(self.device) for tensor in state["tensors"])
+        for own, saved in zip((self.starts, self.pucks, self.steps), state["tensors"], strict=True):
+            own.copy_(saved)
 
     def _sensors(self, known: int, size: int) -> Tensor:
         """`[known, size]`: the first readings are the quantities themselves, and the others mix them."""
@@ -101,8 +109,8 @@ class Hover(gym.Env[Any, Any]):
         return nest.to_device(torch.cat([torch.eye(known), mixtures], 1), self.device)
 
     def _new_pucks(self) -> Tensor:
-        first = int(torch.randint(_SPARE_STARTS, (), generator=self.generator))
-        return self.starts[first : first + self.num_envs]
+        first = graphs.from_host(lambda: torch.randint(_SPARE_STARTS, (1,), generator=self.generator), self.device)
+        return self.starts.index_select(0, first + self.lanes)
 
     def _observe(self, pucks: Tensor) -> Groups:
         position, velocity, goal, wind = pucks.chunk(4, 1)

@@ -1,82 +1,245 @@
-"""The source that steps environments in this process, when asked."""
+"""Steps environments in this process: the collector, and the source that opens, saves and lends its environments."""
 
 import contextlib
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Space
+from torch import Tensor
 
-from rl_data import nest, transfer
+from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD
-from rl_data.boundary import ends
 from rl_data.collect import evaluation
-from rl_data.collect.envs import EnvRecipe, Stepper
-from rl_data.collect.envs.info import SUCCESS_KEYS, Defaults
-from rl_data.collect.envs.intake import as_stored
+from rl_data.collect.envs import Stepper
 from rl_data.collect.envs.roster import Reports
+from rl_data.collect.envs.screen import Screen
+from rl_data.collect.envs.tensors import Returned
 from rl_data.collect.games.match import Match, Rules
-from rl_data.collect.seeds import FACTORY, OPPONENTS, TRAIN, derive, for_envs, generators_kept
-from rl_data.collect.stopwatch import Stopwatch
+from rl_data.collect.seeds import OPPONENTS, TRAIN, derive, for_envs, generators_kept
+from rl_data.collect.task import Task
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Episodes, Experience, Payments, Progress, Seeds, State
+from rl_data.protocols import (
+    Actor,
+    Array,
+    Episodes,
+    Experience,
+    Log,
+    Outcome,
+    Payments,
+    Progress,
+    Seconds,
+    Seeds,
+    Sink,
+    State,
+)
 from rl_data.settings import SettingError
 from rl_data.transfer import Deferred
 
-# Stored under these names, an entry would be taken for a field of the step or of the batch.
-_OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
 _CUT_BY_EVALUATION = (
     "Evaluation borrows the training environments, so each evaluation truncates their open episodes. Keep eval.every "
     "far above num_envs times an episode's length, set it to 0, or give an eval_env."
 )
+_NOT_RESTORED = (
+    "The environments could not be restored by replaying their actions. Their open episodes are truncated, so this "
+    "run differs from one that never stopped."
+)
+_SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
 
 
-@dataclass
-class Task:
-    """Which environments a source steps, and what it takes from them. `RLDataModule` describes the fields."""
+class _Carried(NamedTuple):
+    """What a step takes from the one before, each `[num_envs, ...]`."""
 
-    recipe: EnvRecipe
-    eval_recipe: EnvRecipe  # If it is `recipe` itself, evaluation may borrow the training environments.
-    num_envs: int
-    evaluates: bool  # during the fit
-    eval_episodes: int
-    eval_max_steps: int
-    info_keys: Sequence[str]
-    life_key: str | None
-    stream_keys: Defaults = field(default_factory=dict)  # Entries of `info` that evaluation needs too.
-    payments: Payments | None = None
-    seed: int = 0
-    rank: int = 0
-    rules: Rules = field(default_factory=Rules)  # For an environment of several agents.
+    obs: Nest
+    state: Nest
+    lives: Nest
 
-    def __post_init__(self) -> None:
+
+class _Choice(NamedTuple):
+    """What the agent chose, each `[num_envs, ...]` and ours."""
+
+    action: Array
+    extras: dict[str, Nest]
+    state: Nest
+    initial_state: Nest = None  # Only on an accelerator, where asking whether an episode has ended would wait.
+
+
+class Collector:
+    """Has an agent act in `envs`, for training or for evaluation. Call `reset` or `restore` first.
+
+    With a simulator on an accelerator, a step is the graph "act", the simulator's own step, and the graph "record".
+    A simulator that is capturable joins all three in the graph "step". Where one is refused, those inside it remain.
+
+    Args:
+        info_keys: the entries of `info` that become extras.
+        life_key: the entry of `info` whose fall terminates.
+        seconds: takes the time spent.
+
+    Attributes:
+        match: if the environments have several agents, it chooses the actions and makes the steps of each group.
+    """
+
+    def __init__(
+        self,
+        envs: Stepper,
+        rules: Rules,
+        payments: Payments | None = None,
+        info_keys: Sequence[str] = (),
+        life_key: str | None = None,
+        seconds: Seconds | None = None,
+    ) -> None:
+        self.envs = envs
+        self.rules = rules
+        self.payments = payments
+        self.info_keys = info_keys
+        self.life_key = life_key
+        self.seconds = defaultdict(float) if seconds is None else seconds
+        space = envs.observation_space
+        self.match = Match(envs.num_envs, space, rules, payments) if isinstance(space, Reports) else None
+        self.state: Nest = None
+        self.lives: Nest = None
+        self.is_on_accelerator = False
+        self._booked_at = 0.0
+
+    def reset(self, actor: Actor, seeds: Sequence[int]) -> None:
+        """Begin new episodes."""
+        self._begin(actor)
+        self.envs.reset(seeds)
+        self._go_on_with(np.zeros(self.envs.num_envs, np.float32))
+
+    def step(self, actor: Actor, explore: bool) -> Experience:
+        """Act once in every environment."""
+        envs = self.envs
+        self._booked_at = perf_counter()
+        if self.is_on_accelerator:
+            carried = _Carried(envs.obs, self.state, self.lives)
+            choice, returned, log = self._simulate(actor, explore, carried)
+            experience, (envs.obs, self.state, self.lives) = self._conclude(actor, carried, choice, returned)
+            return experience._replace(log={**experience.log, **log})
+        obs = envs.obs
+        if self.match is None:
+            choice = _choose(actor, obs, self.state, explore, envs.device)
+            action = choice.action
+        else:
+            action = self.match.choose(actor, obs, explore)
+        self._book("acting")
+        outcome = envs.step(action)
+        self._book("environment")
+        if self.match is not None:
+            return self.match.conclude(action, outcome)
+        experience, self.state, self.lives = self._experience(actor, obs, self.lives, choice, outcome)
+        return experience
+
+    def record(self, actor: Actor, sink: Sink) -> None:
+        """On an accelerator: give `sink` an exploring `step`, within the graphs that make it."""
+        carried = _Carried(self.envs.obs, self.state, self.lives)
+        self._booked_at = perf_counter()
+        if self.envs.capturable_simulator is None:
+            carried = self._act_and_record(actor, sink, carried)
+        else:
+            carried = graphs.run("step", self._whole_step, actor, sink, carried, key=self)
+            self._book("environment")
+        self.envs.obs, self.state, self.lives = carried
+
+    def state_dict(self) -> State:
+        """The open episodes."""
+        match = {} if self.match is None else {"match": self.match.state_dict()}
+        return {"envs": self.envs.state_dict(), "state": self.state, "lives": self.lives, **match}
+
+    def restore(self, saved: State, actor: Actor) -> bool:
+        """The inverse of `state_dict`. False if the episodes cannot go on, and so need a `reset`."""
+        if self.match is not None:
+            self.match.load_pool(saved["match"], actor)
+        if not self.envs.restore(saved["envs"]):
+            return False
+        self._begin(actor, saved)
+        self._go_on_with(saved["lives"])
+        return True
+
+    def _begin(self, actor: Actor, saved: State | None = None) -> None:
+        if self.match is not None:
+            self.match.begin(actor, saved and saved["match"])
+            return
+        self.state = actor.initial_state(self.envs.num_envs)
+        if saved:
+            self.state = nest.apply(lambda like, leaf: leaf.to(like, copy=True), self.state, saved["state"])
+
+    def _go_on_with(self, lives: Array) -> None:
+        device = self.envs.device
+        self.lives = transfer.beside(lives, device)
+        self.is_on_accelerator = self.match is None and device is not None and device.type != "cpu"
+
+    def _whole_step(self, actor: Actor, sink: Sink, carried: _Carried) -> _Carried:
+        graphs.requires(actor.module)
+        graphs.uses(self.envs.capturable_simulator, ignore=_SPACES)
+        return self._act_and_record(actor, sink, carried)
+
+    def _act_and_record(self, actor: Actor, sink: Sink, carried: _Carried) -> _Carried:
+        choice, returned, log = self._simulate(actor, True, carried)
+        sink.log(log)
+        carried = graphs.run("record", self._record, actor, sink, carried, choice, returned, key=self)
+        self._book("drawing")
+        return carried
+
+    def _simulate(self, actor: Actor, explore: bool, carried: _Carried) -> tuple[_Choice, Returned, Log]:
+        assert self.envs.tensors is not None
+        inputs = actor, carried.obs, carried.state, explore, self.envs.tensors.screen
+        choice, action = graphs.run("act" if explore else "evaluate", _choose_and_check, *inputs, key=_choose_and_check)
+        self._book("acting")
+        returned, log = self.envs.simulate(action)
+        self._book("environment")
+        return choice, returned, log
+
+    def _record(self, actor: Actor, sink: Sink, carried: _Carried, choice: _Choice, returned: Returned) -> _Carried:
+        experience, carried = self._conclude(actor, carried, choice, returned)
+        sink.add(experience)
+        return carried
+
+    def _conclude(
+        self, actor: Actor, carried: _Carried, choice: _Choice, returned: Returned
+    ) -> tuple[Experience, _Carried]:
+        tensors = self.envs.tensors
+        assert tensors is not None
+        outcome, obs = graphs.run("check", tensors.outcome, carried.obs, returned, key=tensors)
+        experience, state, lives = self._experience(actor, carried.obs, carried.lives, choice, outcome)
+        return experience, _Carried(obs, state, lives)
+
+    def _experience(
+        self, actor: Actor, obs: Nest, lives: Nest, choice: _Choice, outcome: Outcome
+    ) -> tuple[Experience, Nest, Nest]:
+        """One agent's step, and the recurrent state and the lives for its next."""
+        action, extras, state, initial_state = choice
+        next_obs, reward, terminated, truncated, active, info, success, log = outcome
+        paid = None
+        if self.payments and (info or self.payments.streams):
+            paid = self.payments(actor, obs, action, extras, outcome)
+        game_over = terminated | truncated
+        if self.life_key:
+            terminated = terminated | (info[self.life_key] < lives)
+            lives = info[self.life_key] * ~game_over
         for key in self.info_keys:
-            if key in _OWN_FIELDS:
-                raise SettingError(
-                    f"info_keys names {key!r}, which would replace the batch's own {key}. Give that entry another "
-                    "name, in the environment or in a wrapper"
-                )
+            if key in extras:
+                raise SettingError(f"both act() and info_keys give {key!r}")
+            extras[key] = info[key]
+        if VECTOR_REWARD in info:
+            extras[VECTOR_REWARD] = info[VECTOR_REWARD]
+        if state is not None:
+            starting = terminated | truncated if active is None else terminated | truncated | ~active
+            state = (
+                actor.restart(state, starting) if initial_state is None else nest.where(starting, initial_state, state)
+            )
+        lanes = None if active is None else np.where(active, np.arange(len(active)), -1)
+        step = lanes, obs, self.envs.actions.stored(action), reward, next_obs, terminated, truncated, extras
+        return Experience(*step, game_over, success, log, paid), state, lives
 
-    def probe(self, num_envs: int | None) -> tuple[int, Space[Any], Space[Any]]:
-        """As `EnvRecipe.probe`, with what the training environments will be built with."""
-        return self.recipe.probe(num_envs, derive(self.seed, self.rank, FACTORY), self.rank)
-
-    def training_envs(self) -> Stepper:
-        """New ones, or those that `probe` built."""
-        seed = derive(self.seed, self.rank, FACTORY)
-        keys = self.info_keys, self.life_key, self.stream_keys
-        return Stepper(self.recipe, self.num_envs, True, *keys, seed, self.rank)
-
-    def evaluation_envs(self) -> Stepper:
-        """No more than there are episodes to play."""
-        seed = derive(self.seed, self.rank, FACTORY, 1)
-        size = min(self.num_envs, self.eval_episodes)
-        return Stepper(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
+    def _book(self, part: str) -> None:
+        now = perf_counter()
+        self.seconds[part] += now - self._booked_at
+        self._booked_at = now
 
 
 class LocalSource:
@@ -84,78 +247,42 @@ class LocalSource:
 
     lag: int | None = None
 
-    def __init__(self, task: Task, stopwatch: Stopwatch) -> None:
+    def __init__(self, task: Task, seconds: Seconds) -> None:
         self.task = task
-        self.stopwatch = stopwatch
-        self.envs: Stepper | None = None
+        self.seconds = seconds
+        self.collector: Collector | None = None
         self.eval_envs: Stepper | None = None
-        self.lends = False  # Whether evaluation borrows `envs`.
+        self.lends = False  # Whether evaluation borrows the collector's environments.
         self.restarted = False  # It has done so since the last step, and new episodes have begun.
-        self.checks: list[Deferred] = []  # Taken from `envs`, and not yet passed.
-        self.match: Match | None = None  # It plays `envs`, if they have several agents.
-        self.state: Nest = None
-        self.lives: Nest = np.zeros(task.num_envs)
+        self.checks: list[Deferred] = []  # Of environments that are closed.
         self.ready: deque[Experience] = deque()  # Taken ahead of time, and not yet asked for.
         self.saved: State | None = None  # Empty: there were episodes, but they cannot go on.
         self.whole = True  # False in mid-step, when the environments are in no state to be saved.
 
-    def collect(self, actor: Actor, steps: int) -> Iterator[Experience]:
-        """The next `steps` vector steps."""
+    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience | None]:
+        """See `Source.collect`."""
+        assert self.collector is not None
         for _ in range(steps):
-            yield self.ready.popleft() if self.ready else self.step(actor)
+            if self.ready:
+                yield self.ready.popleft()
+            elif self.restarted or not self.collector.is_on_accelerator:
+                yield self.step(actor)
+            else:
+                self.whole = False
+                self.collector.record(actor, sink)
+                self.whole = True
+                yield None
 
     def step(self, actor: Actor) -> Experience:
-        """Act once in every environment."""
-        assert self.envs is not None
+        """Explore once in every environment."""
+        assert self.collector is not None
         self.whole = False
-        experience = self._step_alone(actor, self.envs) if self.match is None else self.match.step(actor, explore=True)
+        experience = self.collector.step(actor, explore=True)
         if self.restarted:
             experience = experience._replace(restarted=True)
         self.restarted = False
         self.whole = True
         return experience
-
-    def _step_alone(self, actor: Actor, envs: Stepper) -> Experience:
-        obs = envs.obs
-        started = perf_counter()
-        chosen, extras, next_state = actor.act(obs, self.state, explore=True)
-        if self.state is not None:
-            extras |= {"state": self.state, "next_state": next_state}
-        action, extras = transfer.beside((chosen, extras), envs.device)
-        acted = self.stopwatch.add("acting", started)
-        outcome = envs.step(action)
-        self.stopwatch.add("environment", acted)
-
-        paid = self.task.payments(actor, obs, action, extras, outcome) if self.task.payments else None
-        game_over = ends(outcome.terminated, outcome.truncated)
-        terminated = outcome.terminated
-        if self.task.life_key:
-            lives = outcome.info[self.task.life_key]
-            terminated = terminated | (lives < self.lives)
-            self.lives = lives * ~game_over
-        for key in self.task.info_keys:
-            if key in extras:
-                raise SettingError(f"both act() and info_keys give {key!r}")
-            extras[key] = outcome.info[key]
-        if VECTOR_REWARD in outcome.info:
-            extras[VECTOR_REWARD] = outcome.info[VECTOR_REWARD]
-        if self.state is not None:
-            ended = ends(terminated, outcome.truncated)
-            self.state = actor.restart(next_state, ended if outcome.active is None else ended | ~outcome.active)
-        return Experience(
-            lanes=None if outcome.active is None else np.where(outcome.active, np.arange(len(action)), -1),
-            obs=obs,
-            action=as_stored(action, envs.action_space),
-            reward=outcome.reward,
-            next_obs=outcome.next_obs,
-            terminated=terminated,
-            truncated=outcome.truncated,
-            extras=extras,
-            game_over=game_over,
-            success=outcome.success,
-            log=outcome.log,
-            paid=paid,
-        )
 
     def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
         """Steps wait until they are asked for, and so are taken with the newest weights."""
@@ -163,16 +290,14 @@ class LocalSource:
     def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
         """Play greedy episodes, on environments of their own that stay open for the next time, or on borrowed ones."""
         envs = self._open_evaluation(actor)
-        task = self.task
         own_seeds = seeds(envs.num_seeds)
-        with self._lent(envs, actor, own_seeds[0]) if envs is self.envs else contextlib.nullcontext():
-            limit = task.eval_max_steps
-            return evaluation.play(actor, envs, episodes, own_seeds, limit, payments=task.payments, rules=task.rules)
+        collector = Collector(envs, self.task.rules, self.task.payments)
+        with contextlib.nullcontext() if envs is self.eval_envs else self._lent(envs, actor, own_seeds[0]):
+            return evaluation.play(collector, actor, episodes, own_seeds, self.task.eval_max_steps)
 
     def deferred(self) -> list[Deferred]:
         """The environments' checks that were put off. One that fails comes again, so its steps are never saved."""
-        self._take_checks()
-        return self._unread()
+        return self.checks if self.collector is None else self.checks + self.collector.envs.deferred()
 
     def open(self, actor: Actor, seeds: Seeds) -> bool:
         """Build the environments. True if saved episodes go on in them, and False if new ones begin."""
@@ -181,44 +306,45 @@ class LocalSource:
         if self.eval_envs is not None and self.eval_envs.batched and task.eval_recipe is task.recipe:
             self.eval_envs.close()  # From an evaluation before the fit.
             self.eval_envs = None
-        self.envs = task.training_envs()
-        self.lends = self.envs.batched and task.eval_recipe is task.recipe
+        envs = task.training_envs()
+        self.collector = collector = Collector(
+            envs, task.rules, task.payments, task.info_keys, task.life_key, self.seconds
+        )
+        self.lends = envs.batched and task.eval_recipe is task.recipe
         if task.evaluates:
             self._open_evaluation(actor)  # Now, so that a fault in them shows at once.
-            if self.lends and self.envs.saver is None:
+            if self.lends and envs.saver is None:
                 warnings.warn(_CUT_BY_EVALUATION, stacklevel=1)
+        if collector.match is not None:
+            collector.match.seat_league(derive(task.seed, task.rank, OPPONENTS))
+        saved = self.saved
+        restored = bool(saved and collector.restore(saved, actor))
         self.restarted = False
-        if isinstance(reports := self.envs.observation_space, Reports):
-            self.match = Match(self.envs, reports, actor, task.rules.teams, task.payments)
-            self.match.stopwatch = self.stopwatch
-            self.match.train_by(task.rules, derive(task.seed, task.rank, OPPONENTS))
-        restored = self.saved is not None and self._restore(self.envs, actor, self.saved)
-        if not restored:
-            self._reset(self.envs, actor, seeds(self.envs.num_seeds))
+        if saved and restored:
+            self.restarted = saved.get("restarted", False)
+            # Only a simulator's steps hold tensors, which a checkpoint may have moved.
+            self.ready.extend(map(_from_plain, nest.apply(partial(_moved, envs.device), saved["ready"])))
+        else:
+            if saved is not None:
+                warnings.warn(_NOT_RESTORED, stacklevel=1)
+            collector.reset(actor, seeds(envs.num_seeds))
         self.saved = None
         self.whole = True
         return restored
 
     def restart(self, actor: Actor, seeds: Seeds) -> None:
         """Give up the open episodes, and begin new ones in the same environments."""
-        assert self.envs is not None
-        self._reset(self.envs, actor, seeds(self.envs.num_seeds))
+        assert self.collector is not None
+        self.collector.reset(actor, seeds(self.collector.envs.num_seeds))
         self.restarted = True
 
     def state_dict(self) -> State | None:
         """The open episodes. None before the first step."""
-        if self.envs is None:
+        if self.collector is None:
             return self.saved
         if not self.whole:
             return self.saved or {}
-        return {
-            "envs": self.envs.state_dict(),
-            "state": self.state,
-            "lives": self.lives,
-            "ready": list(map(_to_plain, self.ready)),
-            "restarted": self.restarted,
-            **({} if self.match is None else {"match": self.match.state_dict()}),
-        }
+        return {**self.collector.state_dict(), "ready": list(map(_to_plain, self.ready)), "restarted": self.restarted}
 
     def load_state_dict(self, state: State | None) -> None:
         """Have the next `open` go on from `state`."""
@@ -232,41 +358,39 @@ class LocalSource:
             if self.eval_envs is not None:
                 closing.callback(self.eval_envs.close)
                 self.eval_envs = None
-            if self.envs is None:
+            if self.collector is None:
                 return
-            closing.callback(self.envs.close)
-            self._take_checks()
+            closing.callback(self.collector.envs.close)
+            self.checks = self.checks + self.collector.envs.deferred()
             saved: State | None = {}  # It stays so if a worker has died.
             try:
                 saved = self.state_dict()
             finally:
                 self.saved = saved
-                self.envs = None
-                self.match = None
+                self.collector = None
                 self.ready.clear()
 
     def _open_evaluation(self, actor: Actor) -> Stepper:
-        if self.envs is not None and self.lends:
-            return self.envs
+        training = None if self.collector is None else self.collector.envs
+        if training is not None and self.lends:
+            return training
         if self.eval_envs is None:
             try:
                 with generators_kept(actor.device):
                     self.eval_envs = self.task.evaluation_envs()
             except Exception as error:
                 # Nothing but this failure says that an environment allows only one of itself.
-                is_second = self.envs is not None and self.task.eval_recipe is self.task.recipe
-                if self.envs is None or not is_second or isinstance(error, SettingError):
+                if training is None or self.task.eval_recipe is not self.task.recipe or isinstance(error, SettingError):
                     raise
                 message = f"A second env could not be built ({error!r}), so evaluation borrows the training one."
                 warnings.warn(message, stacklevel=1)
                 self.lends = True
-                return self.envs
+                return training
         return self.eval_envs
 
     @contextlib.contextmanager
     def _lent(self, envs: Stepper, actor: Actor, seed: int) -> Iterator[None]:
         """Afterwards a simulator that saves itself goes on where it was. In any other, new episodes begin."""
-        self._take_checks()
         before = envs.state_dict() if envs.saver else None
         self.whole = False
         yield
@@ -275,42 +399,21 @@ class LocalSource:
                 self.restart(actor, lambda count: for_envs(count, seed, 0, TRAIN, 0))
         self.whole = True
 
-    def _reset(self, envs: Stepper, actor: Actor, seeds: Sequence[int]) -> None:
-        if self.match is None:
-            self.state = actor.initial_state(envs.num_envs)
-        else:
-            self.match.begin(actor)
-        envs.reset(seeds)
-        self.lives = transfer.beside(np.zeros(envs.num_envs, np.float32), envs.device)
 
-    def _take_checks(self) -> None:
-        if self.envs is not None:
-            self.checks += self.envs.deferred()
+def _choose(actor: Actor, obs: Nest, state: Nest, explore: bool, device: torch.device | None) -> _Choice:
+    action, extras, next_state = actor.act(obs, state, explore)
+    if state is not None:
+        extras |= {"state": state, "next_state": next_state}
+    action, extras = transfer.beside((action, extras), device)
+    return _Choice(action, extras, next_state)
 
-    def _unread(self) -> list[Deferred]:
-        return [*self.checks, Deferred(None, lambda _: self.checks.clear())] if self.checks else []
 
-    def _restore(self, envs: Stepper, actor: Actor, saved: State) -> bool:
-        if not saved or not envs.restore(saved["envs"]):
-            warnings.warn(
-                "The environments could not be restored by replaying their actions. Their open episodes are "
-                "truncated, so this run differs from one that never stopped.",
-                stacklevel=1,
-            )
-            if saved and self.match is not None:
-                self.match.load_pool(saved["match"], actor)
-            return False
-        if self.match is None:
-            initial = actor.initial_state(envs.num_envs)
-            self.state = nest.apply(lambda like, leaf: leaf.to(like, copy=True), initial, saved["state"])
-        else:
-            self.match.load_state_dict(saved["match"], actor)
-        self.lives = transfer.beside(saved["lives"], envs.device)
-        self.restarted = saved.get("restarted", False)
-        for fields in saved["ready"]:
-            # Only a simulator's steps hold tensors, which a checkpoint may have moved.
-            self.ready.append(_from_plain(nest.apply(lambda leaf: _moved(leaf, envs.device), fields)))
-        return True
+def _choose_and_check(actor: Actor, obs: Nest, state: Nest, explore: bool, screen: Screen) -> tuple[_Choice, Tensor]:
+    """Also gives the action that the simulator gets."""
+    choice = _choose(actor, obs, state, explore, screen.device)
+    if state is not None:
+        choice = choice._replace(initial_state=actor.initial_state(screen.rows[0]))
+    return choice, screen.action(nest.to_device(choice.action, screen.device))
 
 
 def _to_plain(experience: Experience) -> State:
@@ -323,5 +426,5 @@ def _from_plain(fields: State) -> Experience:
     return Experience(**{**fields, "groups": groups})
 
 
-def _moved(leaf: object, device: torch.device | None) -> object:
-    return nest.to_device(leaf, device) if device and isinstance(leaf, torch.Tensor) else leaf
+def _moved(device: torch.device | None, leaf: object) -> object:
+    return nest.to_device(leaf, device) if device and isinstance(leaf, Tensor) else leaf

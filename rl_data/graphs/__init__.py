@@ -96,7 +96,7 @@ def depends_on(read: Callable[[], Result]) -> Result:
         compiled_code.has_read = True
         return read()
     recording = current.recording
-    if recording is None:
+    if recording is None or recording.refusal is not None:  # No later value changes a refusal.
         return read()
     with recording.paused():
         value = read()

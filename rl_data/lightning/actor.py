@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from operator import attrgetter
 from typing import Protocol, Self, cast
 
 import torch
 from lightning import LightningModule
 from torch import nn
 
-from rl_data import nest, transfer
+from rl_data import graphs, nest, transfer
 from rl_data.collect.games.match import Opponent
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
@@ -37,8 +39,25 @@ class ModuleActor:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, and eval mode. Afterwards each submodule has the mode that it had."""
-        modes = [(part, part.training) for part in self.module.modules()]
-        self.module.eval()
+        # Torch's walks and its `__setattr__` cost more than a small network does, so plain modules are set directly.
+        flags = []
+        others = []
+        modes = []
+        parts: list[nn.Module | None] = [self.module]
+        for part in parts:
+            if part is None:
+                continue
+            attributes = vars(part)
+            if _keeps_torchs_modes(type(part)) and "train" not in attributes:
+                flags.append((attributes, attributes["training"]))
+                parts += attributes["_modules"].values()
+            elif any(map(attrgetter("training"), part.modules())):
+                others.append(part)
+                modes += [(each, each.training) for each in part.modules()]
+        for attributes, _ in flags:
+            attributes["training"] = False
+        for part in others:
+            part.eval()
         try:
             with torch.no_grad():
                 yield
@@ -46,6 +65,8 @@ class ModuleActor:
             for part, training in modes:  # Parents come first, and their `train` may have set a child already.
                 if part.training != training:
                     part.train(training)
+            for attributes, training in flags:
+                attributes["training"] = training
 
     def initial_state(self, num_envs: int) -> Nest:
         """`[num_envs, ...]` on the agent's device, or None for a feed-forward agent."""
@@ -56,13 +77,11 @@ class ModuleActor:
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
         """Choose actions for `obs`, `[num_envs, ...]`."""
-        # Copies, so that an agent that works in place cannot change what is stored.
-        obs = transfer.upload(obs, self.device)
-        return _decision(cast(Acts, self.module).act(obs, nest.copy(state), explore), state)
+        return _decision(self._act(obs, state, explore), state)
 
     def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, Decision]:
         """The agent's result may be a dict by group, or have one under `action` and each other key."""
-        result: Nest = cast(Acts, self.module).act(transfer.upload(obs, self.device), nest.copy(state), explore)
+        result = self._act(obs, state, explore)
         if isinstance(result, Mapping) and isinstance(result.get("action"), Mapping):
             given = {key: values for key, values in result.items() if values is not None}
             result = {name: {key: values.get(name) for key, values in given.items()} for name in result["action"]}
@@ -91,6 +110,14 @@ class ModuleActor:
         module.trainer = self.module.trainer
         return type(self)(module)
 
+    def _act(self, obs: Nest, state: Nest, explore: bool) -> Nest:
+        # Copies, so that an agent that works in place cannot change what is stored.
+        device = self.device
+        obs = transfer.upload(obs, device)
+        if device == nest.CPU:
+            return cast(Acts, self.module).act(obs, None if state is None else nest.copy(state), explore)
+        return graphs.run("act" if explore else "evaluate", _act_on_device, self.module, obs, state, explore)
+
 
 def as_opponent(given: object) -> Opponent:
     """What `eval_opponent` may be, as evaluation takes it."""
@@ -115,6 +142,17 @@ class _Member(ModuleActor):
 
 class _HasGroups(Protocol):
     def group(self, name: str, /) -> nn.Module: ...
+
+
+@cache
+def _keeps_torchs_modes(kind: type[nn.Module]) -> bool:
+    """Whether its `train` and `eval` do nothing but set the flag `training`, in it and in its children."""
+    return (kind.train, kind.eval, kind.__setattr__) == (nn.Module.train, nn.Module.eval, nn.Module.__setattr__)
+
+
+def _act_on_device(module: Acts, obs: Nest, state: Nest, explore: bool) -> Nest:
+    graphs.uses(module)
+    return module.act(obs, nest.copy(state), explore)
 
 
 def _decision(result: Nest, state: Nest) -> Decision:

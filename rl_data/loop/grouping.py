@@ -8,7 +8,7 @@ from rl_data.buffers.nstep import NStepBuffer
 from rl_data.collect.envs.roster import Reports
 from rl_data.collect.games.seating import Sides
 from rl_data.collect.games.view import spaces_of, views_of
-from rl_data.collect.local import Task
+from rl_data.collect.task import Task
 from rl_data.loop import pairing
 from rl_data.loop.feeds.base import Draws
 from rl_data.loop.feeds.followers import Member, copy_for_group
@@ -27,6 +27,7 @@ class Grouping:
         make_feed: from the parts, and the rows that a step gives at most, to a feed.
 
     Attributes:
+        task: the given one, with environments that report each agent's own entries of `info`.
         observation_space, action_space: of one lane. With several groups, each is a Dict by group.
     """
 
@@ -51,7 +52,7 @@ class Grouping:
             own[0].shares_state = reports.state is not None and view.width > 1 and not reports.in_turns
         self.feeds = GroupFeeds(feeds, {name: view.width for name, view in views.items()})
         self.observation_space, self.action_space = spaces_of(views)
-        _ask_for_info(task)
+        self.task = _asking_for_info(task)
 
     def check(self, actor: Actor, draws: Draws | None, background: bool) -> None:
         """Refuse an agent that cannot learn from each group's feed."""
@@ -104,10 +105,10 @@ def refuse_for_one_agent(task: Task) -> None:
             raise SettingError(f"{name} needs an environment of several agents, from PettingZoo or VMAS")
 
 
-def _ask_for_info(task: Task) -> None:
-    """Have the environments report each agent's own entries."""
-    info = {key: task.stream_keys.get(key) for key in task.info_keys}
-    if info:
-        shared = task.eval_recipe is task.recipe
-        task.recipe = replace(task.recipe, lineup=replace(task.recipe.lineup, info=info))
-        task.eval_recipe = task.recipe if shared else replace(task.eval_recipe, lineup=task.recipe.lineup)
+def _asking_for_info(task: Task) -> Task:
+    if not task.info_keys:
+        return task
+    lineup = replace(task.recipe.lineup, info={key: task.stream_keys.get(key) for key in task.info_keys})
+    recipe = replace(task.recipe, lineup=lineup)
+    eval_recipe = recipe if task.eval_recipe is task.recipe else replace(task.eval_recipe, lineup=lineup)
+    return replace(task, recipe=recipe, eval_recipe=eval_recipe)

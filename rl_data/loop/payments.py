@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from rl_data import nest, transfer
+from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.nest import Nest
 from rl_data.protocols import Actor, Array, Outcome
@@ -31,6 +31,7 @@ class StreamPayments:
         for name, stream in self.streams.items():
             amounts = _stored(stream, outcome)
             if amounts is None:
+                graphs.refuse(f"the stream {name!r} is computed for the log")
                 steps = steps or _one_row(actor.device, obs, action, extras, outcome)
                 amounts = stream.paid(steps, actor.module)[0]
             paid |= _numbered(name, amounts)

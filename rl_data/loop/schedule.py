@@ -45,17 +45,17 @@ class Schedule:
     @property
     def progress(self) -> float:
         """From 0 at the run's start to 1 at its end."""
-        return min(self.clock / self.length, 1.0)
+        return min(self.clock / (self.total_steps or self.offline_updates), 1.0)
 
     @property
     def warming_up(self) -> bool:
         """Whether the run's first `warmup_steps` are still being taken."""
-        return self.env_steps < self.warmup_steps and not self.dev_run
+        return self.position.env_steps < self.warmup_steps and not self.dev_run
 
     @property
     def warm(self) -> bool:
         """Whether the buffer has been filling for long enough to serve."""
-        return self.dev_run or self.env_steps > self.position.filling_since + self.warmup_steps
+        return self.dev_run or self.position.env_steps > self.position.filling_since + self.warmup_steps
 
     @property
     def clock(self) -> int:
@@ -75,7 +75,7 @@ class Schedule:
     @property
     def finished(self) -> bool:
         """Whether the last round's last batch is learned from."""
-        return self.out_of_rounds and not self.position.batches_left
+        return not self.position.batches_left and self.out_of_rounds
 
     @property
     def evaluation_due(self) -> bool:
@@ -83,9 +83,12 @@ class Schedule:
         return bool(self.eval_every) and self._crossed(self.position.evaluated_at, self.eval_every, self.clock)
 
     @property
-    def report_due(self) -> bool:
-        """Whether it is time to log."""
-        return self._crossed(self.position.reported_at, self.length // REPORTS_PER_RUN or 1, self.clock)
+    def next_report(self) -> int:
+        """The `clock` from which on it is time to log."""
+        length = self.length
+        since = self.position.reported_at
+        period = length // REPORTS_PER_RUN or 1
+        return max(min((since // period + 1) * period, length), since + 1)
 
     @property
     def total_updates(self) -> int:
@@ -94,7 +97,7 @@ class Schedule:
 
     def offline_round(self) -> int:
         """As many batches of demonstrations as pass before there is something to report. 0 once acting begins."""
-        if self.env_steps or self.updates_done >= self.offline_updates:
+        if self.position.env_steps or self.updates_done >= self.offline_updates:
             return 0
         periods = [self.offline_updates // REPORTS_PER_RUN or 1, self.eval_every or self.offline_updates]
         to_next = min(period - self.updates_done % period for period in periods)
@@ -104,7 +107,7 @@ class Schedule:
         """Whether the batch under way is the last before an evaluation or the run's end."""
         if self.position.batches_left != 1:
             return False
-        after = self.env_steps if self.total_steps else self.updates_done + 1  # The `clock` by then.
+        after = self.position.env_steps if self.total_steps else self.position.updates_done + 1  # The `clock` by then.
         evaluates = bool(self.eval_every) and self._crossed(self.position.evaluated_at, self.eval_every, after)
         return evaluates or after >= self.length
 

@@ -18,15 +18,15 @@ from rl_data.collect.actors.crew import Crew, Ref, Stage
 from rl_data.collect.actors.options import RayOptions
 from rl_data.collect.actors.worker import Brief, Delivery, Original, Seat
 from rl_data.collect.envs.recipe import find_spec
-from rl_data.collect.local import LocalSource, Task
+from rl_data.collect.local import LocalSource
 from rl_data.collect.seeds import TRAIN, derive
-from rl_data.collect.stopwatch import Stopwatch
-from rl_data.protocols import Actor, Episodes, Experience, Progress, Seeds, State
+from rl_data.collect.task import Task
+from rl_data.protocols import Actor, Episodes, Experience, Progress, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError
 from rl_data.transfer import Deferred
 
 
-@dataclass
+@dataclass(frozen=True)
 class Learner:
     """What a `RaySource` must know of the run that it collects for."""
 
@@ -51,14 +51,14 @@ class RaySource:
 
     lag: int | None = None
 
-    def __init__(self, task: Task, stopwatch: Stopwatch, actors: int, options: RayOptions, learner: Learner) -> None:
+    def __init__(self, task: Task, seconds: Seconds, actors: int, options: RayOptions, learner: Learner) -> None:
         self.task = task
-        self.stopwatch = stopwatch
+        self.seconds = seconds
         self.actors = actors
         self.options = options
         self.learner = learner
         self.stamps = True
-        self.local = LocalSource(task, stopwatch)  # Only for evaluation.
+        self.local = LocalSource(task, seconds)  # Only for evaluation.
         self.crew: Crew | None = None
         self.closing = contextlib.ExitStack()
         self.arrived: list[tuple[int, Delivery]] = []  # With their actors' numbers, and not yet asked for.
@@ -84,7 +84,7 @@ class RaySource:
             self.closing = closing.pop_all()
         return False
 
-    def collect(self, actor: Actor, steps: int) -> Iterator[Experience]:
+    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience]:
         """`steps` vector steps' worth. In replay, quick actors make up for slow ones."""
         crew = self._crew()
         started = perf_counter()
@@ -114,6 +114,7 @@ class RaySource:
     def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
         """In the actors if that was asked for and they run. A share that one fails at goes to the next that is idle."""
         crew = self.crew
+        self.local.task = self.task
         if crew is None:
             return self.local.evaluate(actor, episodes, seeds)
         if not self.options.evaluate or actor.module is not self.original.module:
@@ -240,7 +241,7 @@ class RaySource:
         for name, (total, count) in delivery.logged.items():
             averages.add(name, total, count)
         for part, seconds in delivery.seconds.items():
-            self.stopwatch.seconds[part] += seconds / self.actors
+            self.seconds[part] += seconds / self.actors
         chunk = delivery.chunk
         if POLICY_VERSION in chunk.fields["extras"]:
             raise SettingError(f"actors give each step the extra {POLICY_VERSION!r} themselves: rename yours")
@@ -250,7 +251,7 @@ class RaySource:
 
 
 def _together(parts: Sequence[Episodes]) -> Episodes:
-    played = Episodes([], [], [], {})
+    played = Episodes([], [], [], {}, [])
     for part in parts:
         played.returns.extend(part.returns)
         played.lengths.extend(part.lengths)

@@ -3,8 +3,10 @@
 import pickle
 import signal
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -15,10 +17,10 @@ from gymnasium.envs.registration import EnvSpec
 from rl_data import nest, transfer
 from rl_data.averages import Averages, Sums
 from rl_data.collect.actors.chunks import Chunk, pack
-from rl_data.collect.local import LocalSource, Task
+from rl_data.collect.local import LocalSource
 from rl_data.collect.seeds import EXPLORATION, FACTORY, derive, seed_globals
-from rl_data.collect.stopwatch import Stopwatch
-from rl_data.protocols import Actor, Episodes, Experience
+from rl_data.collect.task import Task
+from rl_data.protocols import Actor, Episodes, Experience, Seconds
 from rl_data.settings import SettingError
 
 
@@ -75,7 +77,7 @@ class Delivery(NamedTuple):
     chunk: Chunk
     version: int  # The updates that its weights had had.
     logged: Sums
-    seconds: dict[str, float]  # of the `Stopwatch`
+    seconds: Seconds
 
 
 class Worker:
@@ -93,12 +95,12 @@ class Worker:
         torch.set_num_threads(self.brief.threads)
         gym.registry.update({spec.id: spec for spec in self.brief.specs})
         task = self.brief.task
-        task.seed = derive(task.seed, task.rank, FACTORY, 2, seat.number)
+        task = replace(task, seed=derive(task.seed, task.rank, FACTORY, 2, seat.number))
         seed_globals(derive(seeds[0], task.rank, EXPLORATION))
         self.averages = Averages()
         self.agent = self.brief.replicate(seat, self.averages)
         self.agent.follow(news)
-        self.source = LocalSource(task, Stopwatch())
+        self.source = LocalSource(task, defaultdict(float))
         with self.agent.inference():
             self.source.open(self.agent, partial(_repeated, seeds))
         self.source.restarted = True
@@ -106,17 +108,16 @@ class Worker:
     def collect(self, news: object, version: int, steps: int, anew: Sequence[int] | None) -> Delivery:
         """Take `steps` vector steps. With the seeds `anew`, the open episodes are given up first."""
         self.agent.follow(news)
-        self.source.stopwatch = Stopwatch()
+        self.source.seconds.clear()
         with self.agent.inference():
             if anew is not None:
                 self.source.restart(self.agent, partial(_repeated, anew))
-            taken = list(self.source.collect(self.agent, steps))
+            taken = [self.source.step(self.agent) for _ in range(steps)]
         for step in taken:
-            for name, value in step.log.items():
-                self.averages.add(f"env/{name}", value)
+            self.averages.add_all(step.log, "env/")
         transfer.settle([*self.source.deferred(), *self.averages.deferred()])
         chunk = pack([_on_host(step) for step in taken], self.brief.frame_stack)
-        return Delivery(chunk, version, self.averages.take(), self.source.stopwatch.seconds)
+        return Delivery(chunk, version, self.averages.take(), dict(self.source.seconds))
 
     def evaluate(self, news: object, episodes: int, seeds: Sequence[int]) -> Episodes:
         """Play greedy episodes."""

@@ -1,4 +1,4 @@
-"""Environments behind one interface, `rl_data.protocols.Envs`."""
+"""Environments behind one interface, `Stepper`."""
 
 from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.recipe import MAX_ENVS, EnvRecipe, close, method_of

@@ -87,6 +87,11 @@ class Batched(VectorEnv[Any, Any, Any]):
         return batch_space(self.single_action_space, self.num_envs)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `step` is the simulator's own, and nothing more."""
+        return not (self._in_jax or self._needs_resets)
+
+    @property
     def saver(self) -> SavesItself | None:
         """What saves and restores the simulator, if anything can. A module's `state_dict` is only its weights."""
         saves = isinstance(self.simulator, SavesItself) and not isinstance(self.simulator, nn.Module)

@@ -20,6 +20,7 @@ Leaf = tuple[Path, np.ndarray, np.ndarray]  # With its values `[num_envs, ...]`,
 
 FINAL_OBS = ("final_obs", "final_observation")
 FINAL_INFO = "final_info"
+CARRIED = "rl_data/reward"  # Gymnasium's vector classes stack only numbers, so a lane's vector travels in its `info`.
 SUCCESS_KEYS = ("is_success", "success")
 NO_DEFAULTS: Defaults = MappingProxyType({})
 

@@ -18,8 +18,10 @@ BOOL = np.dtype(bool)
 FLOAT = np.dtype(np.float64)
 FLOAT32 = np.dtype(np.float32)
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
-_ACTION = "act()'s action"
 _INFOS = (dict, list, NoneType, Mapping)
+FitLeaf = Callable[[str, object, tuple[int, ...], np.dtype], Nest]
+TERMINAL = "At a terminal step, {}. It is stored as 0."
+INFINITE = "Most networks turn infinity into NaN, and {}."
 OLD_API = "An environment in the old Gym interface needs a wrapper, such as Shimmy's GymV21CompatibilityV0"
 
 
@@ -116,7 +118,7 @@ def fit_observation(
     rows: tuple[int, ...],
     lane: int | None = None,
     name: str = "the observation",
-    fit_leaf: Callable[[str, object, tuple[int, ...], np.dtype], Nest] | None = None,
+    fit_leaf: FitLeaf | None = None,
 ) -> Nest:
     """`value` with the structure, shapes and dtypes of its space. Tensors of a whole vector stay tensors.
 
@@ -149,6 +151,11 @@ def fit_observation(
     return array
 
 
+def reward_shape(given: tuple[int, ...], rows: tuple[int, ...]) -> tuple[int, ...]:
+    """What a reward of the shape `given` is meant as: `[num_envs, K]` for a vector reward, or else `rows`."""
+    return tuple(given) if len(given) == 2 and given[:1] == rows and given[1] > 1 else rows
+
+
 def is_listed(entry: object) -> bool:
     """Whether an entry of `info` has one object for each environment, as Gymnasium's `final_obs` does."""
     return isinstance(entry, list) or (isinstance(entry, np.ndarray) and entry.dtype == object)
@@ -176,28 +183,18 @@ class Intake:
         self.rows = (num_envs,)
         self._warned: set[str] = set()
 
-    def observation(self, value: Nest) -> Nest:
-        """`value` as its space declares it. It may still be the environment's own memory."""
-        return fit_observation(self.parts, value, self.rows)
-
-    def reward(self, value: object) -> np.ndarray:
-        """A float64 copy: `[num_envs]`, or `[num_envs, K]` for a vector reward."""
-        array = as_numbers("the reward", value)
-        vector = array.ndim == 2 and array.shape[:1] == self.rows and array.shape[1] > 1
-        return fit("the reward", array, array.shape if vector else self.rows, FLOAT).copy()
-
-    def flag(self, name: str, value: object) -> np.ndarray:
-        """A bool copy."""
-        return fit(name, value, self.rows, BOOL).copy()
-
-    def screen_reward(self, reward: np.ndarray) -> None:
-        """Refuse NaN, infinity, and what would become infinite in a buffer's float32."""
-        if not is_small(reward):
-            refuse("the reward", reward, ~(np.abs(reward) <= MAX_FLOAT32), "a finite number that float32 can hold")
+    def step(self, result: object) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, object]:
+        """What `step` returned, as the spaces declare it. Only the observation may be the environment's own memory."""
+        obs, reward, terminated, truncated, info = unpack_step(result)
+        terminated = fit("terminated", terminated, self.rows, BOOL).copy()
+        truncated = fit("truncated", truncated, self.rows, BOOL).copy()
+        reward = as_numbers("the reward", reward)
+        reward = fit("the reward", reward, reward_shape(reward.shape, self.rows), FLOAT).copy()
+        return fit_observation(self.parts, obs, self.rows), reward, terminated, truncated, info
 
     def screen_observation(self, obs: Nest, terminated: np.ndarray | None = None) -> None:
         """Refuse NaN and warn of infinity. In the `terminated` rows, which nothing is learned from, both become 0."""
-        if not (is_small(obs) if type(obs) is np.ndarray else all(map(is_small, nest.leaves(obs)))):
+        if not all(map(is_small, nest.leaves(obs))):
             for name, leaf in nest.named_leaves(obs, "the observation"):
                 self._screen(name, leaf, terminated)
 
@@ -208,63 +205,18 @@ class Intake:
             unused = odd & terminated.reshape(-1, *[1] * (array.ndim - 1))
             if unused.any():
                 # The discount there is 0, but 0 times NaN would still spoil a loss.
-                self._warn("terminal", f"At a terminal step, {first_entry(name, array, unused)}. It is stored as 0.")
+                self.warn("terminal", TERMINAL.format(first_entry(name, array, unused)))
                 leaf[unused] = 0
                 odd &= ~unused
         refuse(name, array, odd & np.isnan(array), "a number")
         if odd.any():
-            self._warn("infinite", f"Most networks turn infinity into NaN, and {first_entry(name, array, odd)}.")
+            self.warn("infinite", INFINITE.format(first_entry(name, array, odd)))
 
-    def _warn(self, kind: str, message: str) -> None:
+    def warn(self, kind: str, message: str) -> None:
+        """Say the first `message` of each `kind`."""
         if kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(message, stacklevel=1)
-
-
-class Actions:
-    """Turns the agent's actions, `[num_envs, ...]`, into those that the environments get."""
-
-    def __init__(self, space: spaces.ArraySpace, num_envs: int) -> None:
-        self.space = space
-        self.shape = (num_envs, *(space.shape or ()))
-        self.dtype = np.dtype(space.dtype)
-        self.clips = isinstance(space, gym.spaces.Box)
-        self.has_rounded = False
-        self.low, self.high = (np.broadcast_to(bound, self.shape).copy() for bound in spaces.bounds(space))
-
-    def take(self, action: np.ndarray) -> np.ndarray:
-        """A copy in the space's dtype. A Box's actions are clipped to it; all others must lie in their space."""
-        if action.shape != self.shape:
-            raise EnvError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.shape)}")
-        if action.dtype.kind == "f":
-            if not is_small(action):
-                refuse(_ACTION, action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
-            if self.dtype.kind != "f" and np.count_nonzero(action != action.round()):
-                action = self._rounded(action)
-        clipped = np.minimum(np.maximum(action, self.low), self.high)
-        # Equal bytes are the quickest sign that nothing was clipped.
-        if not self.clips and clipped.tobytes() != action.tobytes() and np.count_nonzero(clipped != action):
-            refuse(_ACTION, action, clipped != action, f"one in {self.space}")
-        return fit(_ACTION, clipped, self.shape, self.dtype)
-
-    def _rounded(self, action: np.ndarray) -> np.ndarray:
-        """A Gaussian policy may serve a Box of integers. Any other space takes no fractions."""
-        if not self.clips:
-            refuse(_ACTION, action, action != action.round(), f"no fractions in {self.space}")
-        if not self.has_rounded:
-            self.has_rounded = True
-            message = f"act() gave fractions for {self.space}. The environments get them rounded; the buffer, as given."
-            warnings.warn(message, stacklevel=1)
-        return action.round()
-
-
-def as_stored(action: np.ndarray | Tensor, space: gym.Space[Any]) -> np.ndarray | Tensor:
-    """A discrete action that came as floats, which `Actions` checks to be whole, is stored as integers."""
-    if isinstance(space, gym.spaces.Box):
-        return action
-    if isinstance(action, np.ndarray):
-        return action.astype(space.dtype) if action.dtype.kind == "f" else action
-    return action.long() if action.is_floating_point() else action
 
 
 def check_action_mask(obs: Nest, resetting: np.ndarray | None) -> None:

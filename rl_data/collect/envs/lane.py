@@ -1,18 +1,22 @@
-"""One environment of a vector, checked before Gymnasium casts its results into arrays."""
+"""The environments that we vectorise: each is checked before its results are cast, and replays its open episode."""
 
 import copy
+import math
+import tempfile
+import weakref
 from collections.abc import Collection, Mapping
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import IO, Any
 
 import gymnasium as gym
 import numpy as np
 
 from rl_data import nest
 from rl_data.collect import spaces
-from rl_data.collect.envs import intake, journal
-from rl_data.collect.envs.vector_rewards import CARRIED, is_vector
+from rl_data.collect.envs import intake
+from rl_data.collect.envs.fingerprints import fingerprints
+from rl_data.collect.envs.info import CARRIED, Merger
 from rl_data.nest import Nest
 from rl_data.protocols import State
 
@@ -20,35 +24,60 @@ Env = gym.Env[Any, Any]
 Info = dict[str, Any]
 Step = tuple[Nest, float, bool, bool, Info]
 
+# These bound a log's memory, and the time that a resume spends replaying it.
+MAX_ACTIONS = 2_000_000
+MAX_BYTES = 64 << 20
+BYTES_IN_MEMORY = 1 << 16  # Of a whole run's log.
 _NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
 _FLAGS = frozenset((bool, np.bool_))
 
 
-class Checks:
-    """The `step` and `reset` of `env`, with results that Gymnasium can stack without loss.
+class Lane(gym.Wrapper[Any, Any, Any, Any]):
+    """`env`, with results that can be stacked without loss.
 
     Args:
+        replays: keep the generator's state from the episode's start, and the actions since.
         stacks_vectors: the vector environment takes a reward that is a vector as it is, as MO-Gymnasium's do.
     """
 
-    def __init__(self, env: Env, lane: int, stacks_vectors: bool = False) -> None:
+    def __init__(self, env: Env, lane: int, replays: bool = True, stacks_vectors: bool = False) -> None:
+        super().__init__(env)
         self.lane = lane
+        self.episode_to_replay: State | None = None
+        self._replays = replays
         self._stacks_vectors = stacks_vectors
-        self._step = env.step
+        self._step = env.step  # Bound now, since `Tenancy` may put ours in their place.
         self._reset = env.reset
         self._parts = spaces.leaf_spaces(env.observation_space)
         self._shape = env.observation_space.shape
         self._dtype = env.observation_space.dtype
         self._whole_numbers = (int, np.int64) if self._shape == () and self._dtype == np.int64 else ()
+        self._action_dtype = np.dtype(env.action_space.dtype)
+        self._limit = _log_limit(env.action_space.shape or (), self._action_dtype)
+        self._actions: bytearray | None = None  # Also once the episode has outgrown the limit.
+        self._first_seed: int | None = None
+        self._generator: State | None = None
+        self._paid = 0.0
+        self._info_keys: Collection[str] | None = None
 
-    def step(self, action: object) -> Step:
-        """As `gymnasium.Env.step`."""
+    def send_only(self, info_keys: Collection[str]) -> None:
+        """Blank all other `info` entries, which a worker might be unable to pickle. Their names stay."""
+        self._info_keys = info_keys
+
+    def step(self, action: Any) -> Step:
+        """As `gymnasium.Env.step`. It runs for every environment at every step, so the usual case calls nothing."""
+        actions = self._actions
+        if actions is not None:
+            dtype = self._action_dtype
+            # A NumPy scalar, as a vector hands a discrete action to one environment, is its own bytes.
+            actions.extend(action if type(action) is dtype.type else np.asarray(action, dtype).tobytes())
+            if len(actions) > self._limit:
+                self._actions = None
         try:
             result: Any = self._step(action)
         except ValueError as error:
             intake.explain_old_api(error)
             raise
-        # Each test lets the usual case through without a call: this runs for every environment at every step.
         if type(result) is not tuple or len(result) != 5:
             result = intake.unpack_step(result)
         obs, reward, terminated, truncated, info = result
@@ -63,24 +92,63 @@ class Checks:
         if type(info) is not dict:
             info = self._info(info)
         if terminated or truncated:
-            obs = nest.copy(obs)  # Gymnasium does not copy a last observation, and the reset may reuse its array.
-        return obs, reward, terminated, truncated, info
+            obs = obs.copy() if fits else nest.copy(obs)  # The reset may reuse its array.
+        if self._replays:
+            self._paid += reward
+        return obs, reward, terminated, truncated, info if self._info_keys is None else self._to_send(info)
 
-    def reset(self, **arguments: Any) -> tuple[Nest, Info]:
-        """As `gymnasium.Env.reset`."""
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, Info]:
+        """As `gymnasium.Env.reset`. If `episode_to_replay` is set, it goes to that episode's newest step instead."""
+        if self.episode_to_replay is not None:
+            return self._replay(self.episode_to_replay)
+        self._paid = 0.0
+        if self._replays:
+            self._actions = bytearray()
+            self._generator = _generator_state(self.np_random) if seed is None else None
+            self._first_seed = self._first_seed if seed is None else seed
         try:
-            result = self._reset(**arguments)
+            result: Any = self._reset(seed=seed, options=options or None)
         except TypeError as error:
             intake.explain_old_api(error)
             raise
-        obs, info = intake.unpack_reset(result)
-        return intake.fit_observation(self._parts, obs, (), self.lane), self._info(info)
+        if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
+            result = intake.unpack_reset(result)[0], self._info(result[1])
+        obs, info = result
+        if type(obs) is not np.ndarray or obs.dtype is not self._dtype or obs.shape != self._shape:
+            obs = intake.fit_observation(self._parts, obs, (), self.lane)
+        return obs, info if self._info_keys is None else self._to_send(info)
+
+    def saved_episode(self) -> State:
+        """What replays the open episode, and the `marks` that a faithful replay leaves again."""
+        actions = None
+        if self._actions is not None:
+            shape = self.action_space.shape or ()
+            actions = np.frombuffer(self._actions.copy(), self._action_dtype).reshape(-1, *shape)
+        marks = {"the episode's rewards": float(self._paid), **fingerprints(self.env)}
+        return {"seed": self._first_seed, "generator": self._generator, "actions": actions, "marks": marks}
+
+    def _replay(self, episode: State) -> tuple[Nest, Info]:
+        self.episode_to_replay = None
+        obs, info = self.reset(seed=episode["seed"])
+        if episode["generator"] is not None:
+            _set_generator_state(self.np_random, episode["generator"])
+            obs, info = self.reset()
+        for action in episode["actions"]:
+            obs, _, terminated, truncated, info = self.step(action)
+            if terminated or truncated:
+                break
+        return obs, info
+
+    def _to_send(self, info: Info) -> Info:
+        kept = self._info_keys or ()
+        # Copied, because a same-step reset comes before the sending.
+        return {key: copy.deepcopy(value) if key in kept else None for key, value in info.items()}
 
     def _reward(self, reward: object, info: object) -> tuple[float | np.ndarray, object]:
         if isinstance(reward, (Real, Decimal)):
             return float(reward), info
         array = intake.as_numbers("the reward", reward, self.lane)
-        if not is_vector(array, 1):
+        if array.ndim != 1 or len(array) < 2:
             return float(intake.fit("the reward", array, (), intake.FLOAT, self.lane)), info
         vector = array.astype(intake.FLOAT)
         return (vector, info) if self._stacks_vectors else (float(vector.sum()), {**self._info(info), CARRIED: vector})
@@ -99,66 +167,113 @@ class Checks:
         return dict(info)
 
 
-class Lane(gym.Wrapper[Any, Any, Any, Any]):
-    """An environment that we vectorise: checked, and able to save and replay its open episode.
+class SerialLanes:
+    """Steps `lanes` in turn, without the general loop of `SyncVectorEnv`. Their observations are arrays of `dtype`."""
 
-    It keeps the generator's state from the episode's start, and the actions since.
+    def __init__(self, lanes: list[Lane], dtype: np.dtype, merger: Merger) -> None:
+        self._lanes = lanes
+        self._dtype = dtype
+        self._merger = merger
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+        """As `VectorEnv.step`, but nothing resets. The arrays are new, each `[num_envs, ...]`."""
+        steps = []
+        info: Info = {}
+        for number, lane in enumerate(self._lanes):
+            step = lane.step(actions[number])
+            steps.append(step)
+            if step[4]:  # Read now: the next environment may write to the same dict, or to an array in it.
+                self._merger.add(info, step[4], number)
+        obs, rewards, terminated, truncated, _ = zip(*steps, strict=True)
+        flags = np.array(terminated, bool), np.array(truncated, bool)
+        return np.array(obs, self._dtype), np.array(rewards, np.float64), *flags, info
+
+    def restarted(self, obs: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """Reset where `ended`, `[num_envs]`, is set. Gives a copy of `obs` with those first observations."""
+        obs = obs.copy()
+        for number in ended.nonzero()[0].tolist():
+            obs[number], info = self._lanes[number].reset()
+            self._merger.names.update(info)
+        return obs
+
+
+class ActionLog:
+    """A whole run's actions, of one `shape` and `dtype`. Past its limit it holds nothing.
+
+    All but the newest lie in a file without a name, so that memory does not creep.
     """
 
-    def __init__(self, env: Env, lane: int) -> None:
-        super().__init__(env)
-        self.episode_to_replay: State | None = None
-        self._checks = Checks(env, lane)
-        self._log = journal.ActionLog(env.action_space.shape or (), np.dtype(env.action_space.dtype))
-        self._first_seed: int | None = None
-        self._generator: State | None = None
-        self._paid = 0.0
-        self._info_keys: Collection[str] | None = None
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.limit = _log_limit(shape, dtype)
+        self._file: IO[bytes] | None = None
+        self.load(np.zeros(0))
 
-    def send_only(self, info_keys: Collection[str]) -> None:
-        """Blank all other `info` entries, which a worker might be unable to pickle. Their names stay."""
-        self._info_keys = info_keys
+    def append(self, action: np.ndarray) -> None:
+        """Add one action, which has the log's dtype."""
+        if self.data is not None:
+            self.data += action.tobytes()
+            if len(self.data) > self._room:
+                self._spill(self.data)
 
-    def step(self, action: object) -> Step:
-        """As `gymnasium.Env.step`."""
-        self._log.append(action)
-        result = self._checks.step(action)
-        self._paid += result[1]
-        return result if self._info_keys is None else (*result[:4], self._to_send(result[4]))
+    def actions(self) -> np.ndarray | None:
+        """`[steps, *shape]`, or None past the limit. Those in the file are mapped, not copied."""
+        if self._file and self.data:
+            self._spill(self.data)
+        if self.data is None:
+            return None
+        if self._file is None:
+            return np.frombuffer(self.data.copy(), self.dtype).reshape(-1, *self.shape)
+        mapped = np.memmap(self._file, self.dtype, "c", shape=self._written // self.dtype.itemsize)
+        return np.asarray(mapped).reshape(-1, *self.shape)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, Info]:
-        """As `gymnasium.Env.reset`. If `episode_to_replay` is set, it goes to that episode's newest step instead."""
-        if self.episode_to_replay is not None:
-            return self._replay(self.episode_to_replay)
-        self._log.clear()
-        self._paid = 0.0
-        if seed is None:
-            self._generator = journal.generator_state(self.np_random)
-        else:
-            self._first_seed = seed
-            self._generator = None
-        obs, info = self._checks.reset(seed=seed, options=options or None)
-        return obs, self._to_send(info)
+    def load(self, actions: np.ndarray | None) -> None:
+        """The inverse of `actions`. What that gave before stays as it is."""
+        if self._file:
+            self._file.close()
+        self._file = None
+        self._written = 0
+        self._room = min(self.limit, BYTES_IN_MEMORY)
+        self.data: bytearray | None = None if actions is None else bytearray(actions.tobytes())
 
-    def saved_episode(self) -> State:
-        """What replays the open episode, and the `marks` that a faithful replay leaves again."""
-        marks = {"the episode's rewards": float(self._paid), **journal.fingerprints(self.env)}
-        return {"seed": self._first_seed, "generator": self._generator, "actions": self._log.actions(), "marks": marks}
+    def _spill(self, data: bytearray) -> None:
+        if self._written + len(data) > self.limit or not self._write(data):
+            self.load(None)
+            return
+        self._written += len(data)
+        self._room = min(self.limit - self._written, BYTES_IN_MEMORY)
+        data.clear()
 
-    def _replay(self, episode: State) -> tuple[Nest, Info]:
-        self.episode_to_replay = None
-        obs, info = self.reset(seed=episode["seed"])
-        if episode["generator"] is not None:
-            journal.set_generator_state(self.np_random, episode["generator"])
-            obs, info = self.reset()
-        for action in episode["actions"]:
-            obs, _, terminated, truncated, info = self.step(action)
-            if terminated or truncated:
-                break
-        return obs, info
+    def _write(self, data: bytearray) -> bool:
+        """A full disk ends the log, as the limit does, and not the run."""
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            return self._file.write(data) == len(data)
+        except OSError:
+            return False
 
-    def _to_send(self, info: Info) -> Info:
-        if self._info_keys is None:
-            return info
-        # Copied, because a same-step reset comes before the sending.
-        return {key: copy.deepcopy(value) if key in self._info_keys else None for key, value in info.items()}
+
+def _log_limit(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    return min(MAX_BYTES, MAX_ACTIONS * math.prod(shape) * dtype.itemsize)
+
+
+def _generator_state(generator: object) -> State:
+    """The state of an environment's `np_random`. Empty for other kinds than NumPy's two."""
+    if isinstance(generator, np.random.Generator):
+        return dict(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return dict(generator.get_state(legacy=False))
+    return {}
+
+
+def _set_generator_state(generator: object, state: Any) -> None:
+    """The inverse of `_generator_state`. Another kind of generator is left alone, for the replay's check to notice."""
+    if _generator_state(generator).get("bit_generator") != state.get("bit_generator"):
+        return
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)

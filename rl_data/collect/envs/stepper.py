@@ -8,36 +8,89 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
-from rl_data import nest, transfer
+from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD
-from rl_data.boundary import ends
+from rl_data.collect import spaces
 from rl_data.collect.envs import intake, simulators
 from rl_data.collect.envs.batched import Batched
-from rl_data.collect.envs.in_turn import InTurn
-from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, NO_DEFAULTS, SUCCESS_KEYS, Columns, Defaults, Info, Merger
-from rl_data.collect.envs.intake import Actions, EnvError, Intake
-from rl_data.collect.envs.journal import RunLog
+from rl_data.collect.envs.info import (
+    CARRIED,
+    FINAL_INFO,
+    FINAL_OBS,
+    NO_DEFAULTS,
+    SUCCESS_KEYS,
+    Columns,
+    Defaults,
+    Info,
+    Merger,
+)
+from rl_data.collect.envs.intake import MAX_FLOAT32, EnvError, Intake
+from rl_data.collect.envs.lane import ActionLog, Lane, SerialLanes
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.tenancy import Tenancy
-from rl_data.collect.envs.tensors import TensorSteps
-from rl_data.collect.envs.vector_rewards import CARRIED, VectorRewards
-from rl_data.collect.spaces import ArraySpace
+from rl_data.collect.envs.tensors import Returned, TensorSteps
+from rl_data.collect.envs.vector_rewards import VectorRewards
 from rl_data.nest import Nest
-from rl_data.protocols import Array, Outcome, State
+from rl_data.protocols import Array, Log, Outcome, State
 from rl_data.transfer import Deferred
 
-__all__ = ["SUCCESS_KEYS", "Stepper"]
+__all__ = ["SUCCESS_KEYS", "Actions", "Stepper"]
+_ACTION = "act()'s action"
 _SET_THE_MODE = "Set env.autoreset to its real mode, which `rl-data check` shows"
 
 
+class Actions:
+    """Turns the agent's actions, `[num_envs, ...]`, into those that the environments get."""
+
+    def __init__(self, space: spaces.ArraySpace, num_envs: int) -> None:
+        self.space = space
+        self.shape = (num_envs, *(space.shape or ()))
+        self.dtype = np.dtype(space.dtype)
+        self.clips = isinstance(space, gym.spaces.Box)
+        self.has_rounded = False
+        self.low, self.high = (np.broadcast_to(bound, self.shape).copy() for bound in spaces.bounds(space))
+
+    def take(self, action: np.ndarray) -> np.ndarray:
+        """A copy in the space's dtype. A Box's actions are clipped to it; all others must lie in their space."""
+        if action.shape != self.shape:
+            raise EnvError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.shape)}")
+        if action.dtype.kind == "f":
+            if not float(np.vdot(action, action)) < MAX_FLOAT32:
+                intake.refuse(_ACTION, action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
+            if self.dtype.kind != "f" and np.count_nonzero(action != action.round()):
+                action = self._rounded(action)
+        clipped = np.minimum(np.maximum(action, self.low), self.high)
+        # Equal bytes are the quickest sign that nothing was clipped.
+        if not self.clips and clipped.tobytes() != action.tobytes() and np.count_nonzero(clipped != action):
+            intake.refuse(_ACTION, action, clipped != action, f"one in {self.space}")
+        return clipped if clipped.dtype == self.dtype else intake.fit(_ACTION, clipped, self.shape, self.dtype)
+
+    def stored(self, action: Array) -> Array:
+        """A discrete action that came as floats, which `take` checks to be whole, is stored as integers."""
+        if isinstance(action, np.ndarray):
+            return action.astype(self.dtype) if action.dtype.kind == "f" and not self.clips else action
+        return action.long() if action.is_floating_point() and not self.clips else action
+
+    def _rounded(self, action: np.ndarray) -> np.ndarray:
+        """A Gaussian policy may serve a Box of integers. Any other space takes no fractions."""
+        if not self.clips:
+            intake.refuse(_ACTION, action, action != action.round(), f"no fractions in {self.space}")
+        if not self.has_rounded:
+            self.has_rounded = True
+            message = f"act() gave fractions for {self.space}. The environments get them rounded; the buffer, as given."
+            warnings.warn(message, stacklevel=1)
+        return action.round()
+
+
 class Stepper:
-    """Gymnasium's environments and batched simulators as `rl_data.protocols.Envs`.
+    """Gymnasium's environments and batched simulators behind one interface, whatever their autoreset mode.
 
     Args:
         exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and
@@ -50,8 +103,10 @@ class Stepper:
     Attributes:
         envs: the vector environment.
         observation_space, action_space: of one environment.
+        num_seeds: how many seeds `reset` uses: one, or one for each environment.
         mode: the autoreset mode that `envs` is stepped in.
         device: known after a reset. That of a simulator whose steps stay tensors; None for the host's arrays.
+        tensors: with a `device`, what turns the simulator's results into an `Outcome`.
         takes: the device on which the environments want their actions; None: as arrays.
         replayable: whether a resume can restore them by repeating their actions.
         saver: saves and restores the simulator without a replay, if anything can.
@@ -81,7 +136,7 @@ class Stepper:
         self.envs = envs = self._build(num_envs)
         self.num_envs: int = envs.num_envs
         self.observation_space = envs.single_observation_space
-        self.action_space = cast(ArraySpace, envs.single_action_space)  # The recipe has checked it.
+        self.action_space = cast(spaces.ArraySpace, envs.single_action_space)  # The recipe has checked it.
         bare = type(envs) in (SyncVectorEnv, AsyncVectorEnv)
         batched = envs if isinstance(envs, Batched) else None
         with contextlib.ExitStack() as closing:
@@ -100,18 +155,18 @@ class Stepper:
         self.replayable = batched is None or (batched.replayable and self.saver is None)
         self._undeclared = simulators.declared_mode(envs) is None
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
-        self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what `lane.Checks` has let through.
-        self._in_turn = InTurn.of(envs, self.mode, self._merger)
+        self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what each `Lane` has let through.
+        self._serial = _serial_lanes(envs, self.mode, self._merger)
         self._intake = Intake(envs.single_observation_space, self.num_envs)
         self._vectors = VectorRewards(self.num_envs)
-        self._actions = Actions(self.action_space, self.num_envs)
+        self.actions = Actions(self.action_space, self.num_envs)
         self._columns = Columns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
-        self._log = RunLog(self._actions.shape, self._actions.dtype)
+        self._log = ActionLog(self.actions.shape, self.actions.dtype)
         self._seeds: list[int] = []
         self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
         self._resetting: np.ndarray | None = None  # Where the next step is a reset step.
         self.device: torch.device | None = None
-        self._tensors: TensorSteps | None = None
+        self.tensors: TensorSteps | None = None
         self.takes: torch.device | None = None
         self._info_before: Info = {}
         self.obs: Nest = None
@@ -124,7 +179,7 @@ class Stepper:
 
     def deferred(self) -> list[Deferred]:
         """The checks of a simulator's steps that are still on its device."""
-        return self._tensors.screen.deferred() if self._tensors else []
+        return self.tensors.screen.deferred() if self.tensors else []
 
     def absences(self) -> list[str]:
         """A sentence for each of `info_keys` that nothing has shown to exist."""
@@ -133,59 +188,66 @@ class Stepper:
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start an episode in every environment, and give `obs`."""
         self._seeds = list(seeds[: self.num_seeds])
-        self._log.clear()
         self._paid = np.zeros(self.num_envs)
         self._resetting = None
         obs, info = self._reset(seed=self._simulator.seed(self._seeds))
         self._intake.screen_observation(obs)
         intake.check_action_mask(obs, None)
         self._columns.start(info)
-        self._remember(info)
+        self._info_before = info if self._simulator.last_info else {}
         leaf = nest.leaves(obs)[0]
         self.takes = leaf.device if isinstance(leaf, Tensor) else None
         stock = isinstance(self.envs.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
         wraps_arrays = stock or self._simulator.last_info is not None  # Only a wrapper has made tensors of them.
         if self.mode == AutoresetMode.SAME_STEP and (self.batched or self.takes) and not wraps_arrays:
             self.device = self.takes or nest.CPU
-            self._tensors = self._tensors or self._tensor_steps(self.device, info)
+            if self.tensors is None:
+                keys = {key: self.defaults.get(key) for key in (self.info_keys if self.exact else self.defaults)}
+                self.tensors = TensorSteps(Screen(self._intake, self.actions, self.device), self._merger, keys, info)
             obs = transfer.beside(obs, self.device)
         self.replayable &= self.device in (None, nest.CPU)  # A device's actions would have to be read.
-        if not self.replayable:
-            self._log.load(None)
+        self._log.load(np.zeros(0) if self.replayable else None)
         self.obs = obs
         return obs
 
     def step(self, action: Array) -> Outcome:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
-        if self._tensors:
-            return self._advance_tensors(self._tensors, action)
-        outcome = self._advance(self._actions.take(nest.to_numpy(action)))
-        if self._columns.missing:
-            self._columns.look_for_missing(int(np.count_nonzero(ends(outcome.terminated, outcome.truncated))))
-        return outcome
-
-    def _tensor_steps(self, device: torch.device, reset_info: Info) -> TensorSteps:
-        keys = self.info_keys if self.exact else self.defaults
-        defaults = {key: self.defaults.get(key) for key in keys}
-        return TensorSteps(Screen(self._actions, device), self._intake.parts, self._merger, defaults, reset_info)
-
-    def _advance_tensors(self, tensors: TensorSteps, action: Array) -> Outcome:
-        taken = tensors.screen.action(nest.to_device(action, tensors.screen.device))
-        self._log.append(nest.cheapest(taken))
-        outcome, self.obs = tensors.outcome(self.obs, self.envs.step(taken if self.takes else taken.numpy()))
+        if self.tensors is None:
+            outcome = self._advance(self.actions.take(action if type(action) is np.ndarray else nest.to_numpy(action)))
+            if self._columns.missing:
+                self._columns.look_for_missing(int(np.count_nonzero(outcome.terminated | outcome.truncated)))
+            return outcome
+        screen = self.tensors.screen
+        returned, log = self.simulate(screen.action(nest.to_device(action, screen.device)))
+        outcome, self.obs = self.tensors.outcome(self.obs, returned)
         if self._log.data is not None:
             self._paid += nest.to_numpy(outcome.reward)
-        return outcome
+        return outcome._replace(log={**outcome.log, **log})
+
+    def simulate(self, action: Tensor) -> tuple[Returned, Log]:
+        """The part of `step` with `tensors` that runs the simulator, on an `action` that has passed their checks."""
+        assert self.tensors is not None
+        if action.is_cpu:
+            self._log.append(action.numpy())
+        return self.tensors.select(self.envs.step(action if self.takes else action.numpy()))
+
+    @property
+    def capturable_simulator(self) -> object:
+        """The simulator, if a graph may hold its `step`. Otherwise None."""
+        envs = self.envs
+        return (
+            envs.simulator if type(envs) is Batched and envs.is_plain and graphs.is_capturable(envs.simulator) else None
+        )
 
     def _advance(self, action: np.ndarray) -> Outcome:
         self._log.append(action)
-        in_turn = self._in_turn
-        obs, reward, terminated, truncated, info = in_turn.step(action) if in_turn else self._step_vector(action)
+        serial = self._serial
+        obs, reward, terminated, truncated, info = serial.step(action) if serial else self._step_vector(action)
         vector = None
         if (type(info) is dict and info) or self._vectors.parts or reward.ndim > 1:
             vector = self._vectors.take(reward, info, self._resetting)
             reward = reward if vector is None else vector.sum(1)
-        ended = ends(terminated, truncated)
+        ended = terminated | truncated
         any_ended = bool(np.count_nonzero(ended))
 
         active = None
@@ -195,26 +257,32 @@ class Stepper:
                 reward[self._resetting] = 0
             active = ~self._resetting
             self._resetting = None
-        self._intake.screen_reward(reward)
+        if not float(np.vdot(reward, reward)) < MAX_FLOAT32:
+            wrong = ~(np.abs(reward) <= MAX_FLOAT32)
+            intake.refuse("the reward", reward, wrong, "a finite number that float32 can hold")
         self._paid += reward
 
         has_reset = any_ended and self.mode == AutoresetMode.SAME_STEP
         next_obs = self._last_observations(obs, info, ended) if has_reset else obs
-        self._intake.screen_observation(next_obs, terminated)
+        self._screen(next_obs, terminated)
         asked = self._asked(info, active, ended if has_reset else None, terminated) if self.info_keys else {}
         if vector is not None:
             asked[VECTOR_REWARD] = vector.astype(np.float32)
 
         if has_reset:
-            self._intake.screen_observation(obs)
+            self._screen(obs)
         elif any_ended and self._resets_itself:
             if self._undeclared:
                 self._check_not_reset(obs, info, ended)
             self._resetting = ended
         elif any_ended:
-            obs = self._restarted(obs, ended)
-            self._intake.screen_observation(obs)
-        intake.check_action_mask(obs, self._resetting)
+            if serial:
+                obs = serial.restarted(obs, ended)
+            else:
+                obs = nest.where(ended, self._reset(options={"reset_mask": ended.copy()})[0], obs)
+            self._screen(obs)
+        if type(obs) is dict:
+            intake.check_action_mask(obs, self._resetting)
         self.obs = obs
         return Outcome(next_obs, reward, terminated, truncated, active, asked, _success(asked) if asked else None)
 
@@ -224,13 +292,8 @@ class Stepper:
         except ValueError as error:
             intake.explain_old_api(error)
             raise
-        obs, reward, terminated, truncated, info = result if self._checked_by_lane else self._conformed(result)
-        return self._own(obs), reward, terminated, truncated, info
-
-    def _restarted(self, obs: Nest, ended: np.ndarray) -> Nest:
-        if self._in_turn:
-            return self._in_turn.restarted(obs, ended)
-        return nest.where(ended, self._reset(options={"reset_mask": ended.copy()})[0], obs)
+        obs, reward, terminated, truncated, info = result if self._checked_by_lane else self._intake.step(result)
+        return nest.copy(obs), reward, terminated, truncated, info
 
     def _reset(self, **arguments: Any) -> tuple[Nest, Info]:
         try:
@@ -239,17 +302,13 @@ class Stepper:
             intake.explain_old_api(error)
             raise
         obs, info = intake.unpack_reset(result)
-        return self._own(obs), self._merger.joined(info)
-
-    def _conformed(self, result: object) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Any]:
-        obs, reward, terminated, truncated, info = intake.unpack_step(result)
-        flags = self._intake.flag("terminated", terminated), self._intake.flag("truncated", truncated)
-        return obs, self._intake.reward(reward), *flags, info
-
-    def _own(self, obs: Nest) -> Nest:
         if not self._checked_by_lane:
-            obs = self._intake.observation(obs)
-        return obs.copy() if type(obs) is np.ndarray else nest.copy(obs)
+            obs = intake.fit_observation(self._intake.parts, obs, self._intake.rows)
+        return nest.copy(obs), self._merger.joined(info)
+
+    def _screen(self, obs: Nest, terminated: np.ndarray | None = None) -> None:
+        if type(obs) is not np.ndarray or (obs.dtype.kind == "f" and not float(np.vdot(obs, obs)) < MAX_FLOAT32):
+            self._intake.screen_observation(obs, terminated)
 
     def _asked(
         self, given: object, active: np.ndarray | None, reset: np.ndarray | None, terminated: np.ndarray
@@ -262,12 +321,8 @@ class Stepper:
             last = self._simulator.last_info(self._info_before, info, terminated)
         else:
             reset = None  # With no other `info` on offer, this one is the last step's own.
-        self._remember(info)
+        self._info_before = info if self._simulator.last_info else {}
         return self._columns.take(info, active, reset, last)
-
-    def _remember(self, info: Info) -> None:
-        if self._simulator.last_info:
-            self._info_before = info
 
     def _last_observations(self, obs: Nest, given: object, ended: np.ndarray) -> Nest:
         """`obs`, with the true last observation in the rows that a same-step reset has overwritten."""
@@ -369,8 +424,8 @@ class Stepper:
         self._reopen_if_used()
         self.reset(state["seeds"])
         for action in state["actions"]:
-            if self._tensors:
-                self._advance_tensors(self._tensors, action)
+            if self.tensors:
+                self.step(action)
             else:
                 self._advance(action.copy())
         if not intake.same(self.obs, state["obs"]):
@@ -391,6 +446,15 @@ def _success(asked: dict[str, Nest]) -> np.ndarray | None:
         if isinstance(entry, np.ndarray) and entry.ndim == 1:
             return entry.astype(bool)
     return None
+
+
+def _serial_lanes(envs: simulators.Vector, mode: AutoresetMode, merger: Merger) -> SerialLanes | None:
+    """For a bare `SyncVectorEnv` of `Lane`s, whose ended episodes the caller restarts. None for any other."""
+    if type(envs) is not SyncVectorEnv or mode == AutoresetMode.SAME_STEP:
+        return None
+    lanes = [env for env in envs.envs if type(env) is Lane]
+    dtype = envs.single_observation_space.dtype  # A Dict or a Tuple has none.
+    return SerialLanes(lanes, dtype, merger) if len(lanes) == envs.num_envs and dtype is not None else None
 
 
 def _takes_reset_masks(envs: simulators.Vector, mode: AutoresetMode) -> bool:

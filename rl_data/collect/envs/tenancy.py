@@ -5,6 +5,7 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakValueDictionary
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
@@ -12,7 +13,7 @@ from rl_data import nest
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.batched import Batched
 from rl_data.collect.envs.info import Merger
-from rl_data.collect.envs.lane import Checks, Lane
+from rl_data.collect.envs.lane import Lane
 from rl_data.collect.envs.simulators import Vector, layers
 from rl_data.protocols import State
 from rl_data.settings import SettingError
@@ -89,10 +90,10 @@ class Tenancy(ExitStack):
     def _check_lanes(self, envs: "SyncVectorEnv[Any, Any]") -> None:
         # In place, not by wrapping: the owner may go on reading `envs.envs[0].attribute`.
         for lane, env in enumerate(envs.envs):
-            if isinstance(env, Lane):
+            if isinstance(env, Lane) or not isinstance(env, gym.Env):
                 continue
             with suppress(SettingError):  # Its space is one that only the vector's wrappers make storable.
-                checks = Checks(env, lane, stacks_vectors="reward_space" in vars(envs))
+                checks = Lane(env, lane, replays=False, stacks_vectors="reward_space" in vars(envs))
                 self.enter_context(patch.object(env, "step", checks.step))
                 self.enter_context(patch.object(env, "reset", checks.reset))
 

@@ -1,8 +1,8 @@
 """A step of a simulator that resets within it, in tensors of fixed shapes, so that nothing waits for its device."""
 
-import operator
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,87 +32,109 @@ OVERWRITTEN = (
 )
 
 
+class Returned(NamedTuple):
+    """All that is needed of a simulator's step, in plain containers. The arrays are its own, and still unchecked."""
+
+    obs: Nest
+    reward: object
+    terminated: object
+    truncated: object
+    final: Nest  # The last observations, if it gave any.
+    shared: Nest  # Whether each of their arrays is also that of `obs`. None if they are listed.
+    info: Info
+    last_info: Info
+    success: object
+    log: dict[str, Tensor]  # Only what is on a device.
+
+
 class TensorSteps:
-    """Turns what the simulator returned into an `Outcome` that shares no memory with it.
+    """Turns what the simulator returned into an `Outcome` that shares no memory with it: `select`, then `outcome`.
 
     Args:
-        parts: the observation space, from `spaces.leaf_spaces`.
         info_keys: the entries to give in `Outcome.info`, each with the value for steps that lack it. With None that
             is 0, and the entry must be there at the first step or in `reset_info`.
     """
 
-    def __init__(self, screen: Screen, parts: Nest, merger: Merger, info_keys: Defaults, reset_info: Info) -> None:
+    def __init__(self, screen: Screen, merger: Merger, info_keys: Defaults, reset_info: Info) -> None:
         self.screen = screen
-        self._parts = parts
         self._merger = merger
-        self._reward_shape: tuple[int, ...] | None = None
+        self._reward_shape: tuple[int, ...] | None = None  # The first step fixes whether it is a vector.
         self._info_keys = info_keys
+        self._wanted = [name for key in info_keys for name in (key, f"_{key}")]
         self._blanks = {key: self._blank(key, reset_info) for key in info_keys if reset_info.get(key) is not None}
 
-    def outcome(self, acted_on: Nest, result: object) -> tuple[Outcome, Nest]:
-        """With what to act on next."""
-        screen = self.screen
-        returned, reward, terminated, truncated, given = intake.unpack_step(result)
+    def select(self, result: object) -> tuple[Returned, Log]:
+        """What `outcome` needs of a step's `result`, and the figures that the simulator logs on the host.
+
+        The rest may be any object, and differ at each step, so it must not reach a graph.
+        """
+        obs, reward, terminated, truncated, given = intake.unpack_step(result)
         info = self._merger.joined(given)
-        last_info = self._merger.joined(info.get(FINAL_INFO))
-        vector = self._vector(reward)
-        reward = screen.reward(reward if vector is None else vector.sum(1))
-        terminated = screen.fit("terminated", terminated, screen.rows, intake.BOOL).clone()
-        truncated = screen.fit("truncated", truncated, screen.rows, intake.BOOL).clone()
+        last = self._merger.joined(info.get(FINAL_INFO))
+        if self._reward_shape is None:
+            shape = reward.shape if isinstance(reward, (Tensor, np.ndarray)) else ()
+            self._reward_shape = intake.reward_shape(shape, self.screen.rows)
+        for key in self._info_keys.keys() - self._blanks.keys():
+            self._blanks[key] = self._blank(key, {**info, **last})
+        obs = self._observation(obs, "the observation", _as_it_is)
+        final = next((info[key] for key in FINAL_OBS if info.get(key) is not None), None)
+        shared = None
+        if final is not None and not intake.is_listed(final):
+            final = self._observation(final, "info['final_obs']", _as_it_is)
+            shared = nest.apply(_share_memory, final, obs)
+        on_host, on_device = _log(info.get("log"))
+        asked = [{key: nest.apply(_same, each[key]) for key in self._wanted if key in each} for each in (info, last)]
+        rest = asked[0], asked[1], self._success(last, info), on_device
+        return Returned(obs, reward, terminated, truncated, final, shared, *rest), on_host
+
+    def outcome(self, acted_on: Nest, returned: Returned) -> tuple[Outcome, Nest]:
+        """With what to act on next. A graph's work may call this."""
+        screen = self.screen
+        screen.begin()
+        vector = None
+        if self._reward_shape is not None and self._reward_shape != screen.rows:
+            vector = screen.fit("the reward", returned.reward, self._reward_shape, intake.FLOAT32).clone()
+        reward = screen.reward(returned.reward if vector is None else vector.sum(1))
+        terminated = screen.fit("terminated", returned.terminated, screen.rows, intake.BOOL).clone()
+        truncated = screen.fit("truncated", returned.truncated, screen.rows, intake.BOOL).clone()
         ended = ends(terminated, truncated)
-        obs = screen.observation(nest.copy(self._observation(returned, "the observation")))
+        obs = screen.observation(nest.copy(self._observation(returned.obs, "the observation", screen.fit)))
         if type(obs) is dict and "action_mask" in obs:
             allows = obs["action_mask"].reshape(len(ended), -1).any(1)
             screen.refuse(allows == 0, "action_mask of environment {} allows no action")
 
-        final = next((info[key] for key in FINAL_OBS if info.get(key) is not None), None)
         if ended.is_cpu and not ended.any():
             next_obs = obs
-        elif final is None:
-            screen.warn(ended, HIDDEN)
+        elif returned.final is None:
+            screen.refuse(ended, HIDDEN, warning=HIDDEN)
             next_obs = nest.where(ended, acted_on, obs)
-        elif intake.is_listed(final):
-            next_obs = intake.with_listed_last(self._parts, obs, final, nest.to_numpy(ended))
+        elif returned.shared is None:
+            next_obs = intake.with_listed_last(screen.parts, obs, returned.final, nest.to_numpy(ended))
             next_obs = screen.observation(next_obs, terminated)
         else:
-            last = self._observation(final, "info['final_obs']")
-            shared = nest.apply(operator.eq, self._addresses(final), self._addresses(returned))
-            last = nest.apply(partial(self._last_leaf, ended), last, acted_on, shared)
+            last = self._observation(returned.final, "info['final_obs']", screen.fit)
+            last = nest.apply(partial(self._last_leaf, ended), last, acted_on, returned.shared)
             next_obs = screen.observation(nest.where(ended, last, obs), terminated)
-        asked = {key: self._asked(key, info, last_info, ended) for key in self._info_keys}
+        screen.end()
+        asked = {key: self._asked(key, returned.info, returned.last_info, ended) for key in self._info_keys}
         if vector is not None:
             asked[VECTOR_REWARD] = vector
-        success = self._success(last_info, info)
-        return Outcome(next_obs, reward, terminated, truncated, None, asked, success, self._log(info)), obs
+        success = None if returned.success is None else self._tensor("success", returned.success).flatten() != 0
+        log = {name: value.float().mean() for name, value in returned.log.items()}
+        return Outcome(next_obs, reward, terminated, truncated, None, asked, success, log), obs
 
-    def _vector(self, reward: object) -> Tensor | None:
-        """A float32 copy of a `reward` `[num_envs, K]`. The first step fixes whether there is one, and its `K`."""
-        if self._reward_shape is None:
-            shape = tuple(reward.shape) if isinstance(reward, (Tensor, np.ndarray)) else ()
-            is_vector = len(shape) == 2 and shape[:1] == self.screen.rows and shape[1] > 1
-            self._reward_shape = shape if is_vector else self.screen.rows
-        if self._reward_shape == self.screen.rows:
-            return None
-        return self.screen.fit("the reward", reward, self._reward_shape, intake.FLOAT32).clone()
-
-    def _observation(self, value: Nest, name: str) -> Nest:
-        return intake.fit_observation(self._parts, value, self.screen.rows, None, name, self.screen.fit)
-
-    def _addresses(self, value: Nest) -> Nest:
-        """Of the simulator's own arrays, since a cast to the space's dtype would copy them."""
-        return intake.fit_observation(self._parts, value, (), fit_leaf=lambda _, leaf, *__: _address(leaf))
+    def _observation(self, value: Nest, name: str, fit_leaf: intake.FitLeaf) -> Nest:
+        return intake.fit_observation(self.screen.parts, value, self.screen.rows, None, name, fit_leaf)
 
     def _last_leaf(self, ended: Tensor, last: Tensor, acted_on: Tensor, shared: bool) -> Tensor:
         """A `shared` leaf shows the next episode. That does no harm, and is not reported, while it is constant."""
         if not shared:
             return last
-        self.screen.warn(ended & (last != acted_on).reshape(len(ended), -1).any(1), OVERWRITTEN)
+        self.screen.refuse(ended & (last != acted_on).reshape(len(ended), -1).any(1), OVERWRITTEN, warning=OVERWRITTEN)
         return acted_on.to(last.dtype)
 
     def _asked(self, key: str, info: Info, last: Info, ended: Tensor) -> Nest:
         """An ended row's entry is its last step's, never the reset's."""
-        if key not in self._blanks:
-            self._blanks[key] = self._blank(key, {**info, **last})
         entry = self._given(key, info)
         return nest.where(ended, self._given(key, last), entry) if key in last else nest.copy(entry)
 
@@ -148,28 +170,41 @@ class TensorSteps:
         array = value.detach() if isinstance(value, Tensor) else np.array(intake.as_numbers(name, value))
         return nest.to_device(array, self.screen.device)
 
-    def _success(self, last: Info, info: Info) -> Tensor | None:
+    def _success(self, last: Info, info: Info) -> object:
         """Only the rows that ended are read, so the last steps' `info` serves for all."""
         shapes = self.screen.rows, (*self.screen.rows, 1)
         for holder in (last, info):
             for key in SUCCESS_KEYS:
                 flags = holder.get(key)
                 if isinstance(flags, (Tensor, np.ndarray)) and flags.shape in shapes and not intake.is_listed(flags):
-                    return self._tensor(f"info[{key!r}]", flags).flatten() != 0
+                    return flags
         return None
 
-    def _log(self, info: Info) -> Log:
-        entries = info.get("log")
-        log: dict[str, float | Tensor] = {}
-        for name, value in entries.items() if isinstance(entries, Mapping) else ():
-            if isinstance(value, (Tensor, np.ndarray)) and 0 not in value.shape and value.ndim:
-                value = (value.float() if isinstance(value, Tensor) else value).mean()
-            if (number := scalar(value)) is not None:
-                log[str(name)] = number.clone() if isinstance(number, Tensor) else number
-        return log
+
+def _log(entries: object) -> tuple[Log, dict[str, Tensor]]:
+    """The means of the entries on the host, and those on a device as they are."""
+    on_host = {}
+    on_device = {}
+    for name, value in entries.items() if isinstance(entries, Mapping) else ():
+        is_array = isinstance(value, (Tensor, np.ndarray)) and 0 not in value.shape
+        if is_array and isinstance(value, Tensor) and not value.is_cpu:
+            on_device[str(name)] = value.detach()
+            continue
+        if is_array and value.ndim:
+            value = (value.float() if isinstance(value, Tensor) else value).mean()
+        if (number := scalar(value)) is not None:
+            on_host[str(name)] = number
+    return on_host, on_device
 
 
-def _address(leaf: object) -> int:
-    if isinstance(leaf, Tensor):
-        return leaf.data_ptr()
-    return leaf.ctypes.data if isinstance(leaf, np.ndarray) else id(leaf)
+def _as_it_is(name: str, leaf: object, *_: object) -> object:
+    """Numbers in a list would pass for a nest."""
+    return leaf if isinstance(leaf, Tensor) else intake.as_numbers(name, leaf)
+
+
+def _same(leaf: object) -> object:
+    return leaf
+
+
+def _share_memory(*leaves: Tensor | np.ndarray) -> bool:
+    return len({leaf.data_ptr() if isinstance(leaf, Tensor) else leaf.ctypes.data for leaf in leaves}) == 1

@@ -3,14 +3,7 @@
 import numpy as np
 
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.info import FINAL_INFO, Info
-
-CARRIED = "rl_data/reward"  # Gymnasium's vector classes stack only numbers, so a lane's vector travels in its `info`.
-
-
-def is_vector(reward: np.ndarray, axes: int) -> bool:
-    """Whether `reward` has `axes` axes, and several entries along the last."""
-    return reward.ndim == axes and reward.shape[-1] > 1
+from rl_data.collect.envs.info import CARRIED, FINAL_INFO, Info
 
 
 class VectorRewards:

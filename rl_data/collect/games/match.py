@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from time import perf_counter
 from types import NoneType
 from typing import Literal, Protocol, runtime_checkable
 
@@ -10,15 +9,14 @@ import numpy as np
 
 from rl_data import nest, transfer
 from rl_data.boundary import ends
-from rl_data.collect.envs.intake import Actions, as_stored
 from rl_data.collect.envs.roster import Names, Reports, Space, blank
+from rl_data.collect.envs.stepper import Actions
 from rl_data.collect.games.players import Choice, Player, Plays, RandomPlayer
 from rl_data.collect.games.seating import League, Seating, SelfPlay, Sides
 from rl_data.collect.games.view import Rows, spaces_of, views_of
 from rl_data.collect.spaces import describe, leaf_spaces
-from rl_data.collect.stopwatch import Stopwatch
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Envs, Experience, Outcome, Payments, State
+from rl_data.protocols import Actor, Array, Experience, Outcome, Payments, State
 from rl_data.settings import SettingError
 
 Opponent = Actor | Literal["random"] | None
@@ -59,7 +57,7 @@ class Rules:
 
 
 class Match:
-    """Plays `envs`, which give `reports`. Call `begin` after each of their resets.
+    """The several agents of `copies` environments, which give `reports`. A step is `choose`, and then `conclude`.
 
     Attributes:
         pending: by group, each lane's latest `obs`, action and extras, which wait for their outcome.
@@ -67,62 +65,67 @@ class Match:
         scores: with `seating`, `[copies, sides]`: what each side's agents have earned on average in this episode.
     """
 
-    def __init__(
-        self, envs: Envs, reports: Reports, actor: Actor, teams: bool, payments: Payments | None = None
-    ) -> None:
-        self.envs = envs
+    def __init__(self, copies: int, reports: Reports, rules: Rules, payments: Payments | None) -> None:
+        self.copies = copies
         self.reports = reports
+        self.rules = rules
         self.payments = payments
-        self.views = views_of(reports, teams)
+        self.views = views_of(reports, rules.teams)
         self.seating: Seating | None = None
-        self.stopwatch = Stopwatch()
-        self._actions = {
-            name: Actions(view.action_space, envs.num_envs * view.width) for name, view in self.views.items()
-        }
+        self._actions = {name: Actions(view.action_space, copies * view.width) for name, view in self.views.items()}
         self._idle = {name: blank(view.action_space) for name, view in self.views.items()}
-        self.begin(actor)
+        self._everywhere = {name: np.ones(actions.shape[0], bool) for name, actions in self._actions.items()}
 
-    def train_by(self, rules: Rules, seed: int) -> None:
+    def seat_league(self, seed: int) -> None:
         """From now on, seat the opponents of self-play, if there are any."""
-        if rules.self_play is not None and rules.pool:
-            sides = Sides(self.reports, rules.sides)
-            self.seating = League(sides, self.envs.num_envs, self.views, rules.self_play, seed)
+        if self.rules.self_play is not None and self.rules.pool:
+            sides = Sides(self.reports, self.rules.sides)
+            self.seating = League(sides, self.copies, self.views, self.rules.self_play, seed)
 
-    def evaluate_by(self, rules: Rules) -> None:
+    def seat_opponent(self) -> None:
         """From now on, seat the opponent of evaluation, if there is one."""
-        if rules.opponent is not None:
-            copies = self.envs.num_envs
-            other = rules.opponent
-            opponent: Plays = RandomPlayer(self.views) if other == "random" else Player(other, self.views, copies)
-            self.seating = Seating(Sides(self.reports, rules.sides), copies, opponent, rules.first_side)
+        if (other := self.rules.opponent) is not None:
+            opponent: Plays = RandomPlayer(self.views) if other == "random" else Player(other, self.views, self.copies)
+            self.seating = Seating(Sides(self.reports, self.rules.sides), self.copies, opponent, self.rules.first_side)
 
-    def begin(self, actor: Actor) -> None:
-        """New episodes have begun in every copy."""
-        self.player = Player(actor, self.views, self.envs.num_envs)
-        self.pending: dict[str, tuple[Nest, np.ndarray, dict[str, Nest]]] = {}
-        self.starting = np.ones(self.envs.num_envs, bool)
-        self.scores = np.zeros((self.envs.num_envs, 1))
-        everywhere = {name: np.ones(actions.shape[0], bool) for name, actions in self._actions.items()}
-        for opponent in self.seating.opponents.values() if self.seating else ():
-            opponent.restart(everywhere)
+    def begin(self, actor: Actor, saved: State | None = None) -> None:
+        """New episodes begin in every copy, or those of a `state_dict` go on, after `load_pool`."""
+        self.player = Player(actor, self.views, self.copies)
+        self.scores = np.zeros((self.copies, 1))
+        self.pending: dict[str, tuple[Nest, np.ndarray, dict[str, Nest]]] = dict(saved["pending"]) if saved else {}
+        self.starting: np.ndarray = saved["starting"] if saved else np.ones(self.copies, bool)
+        if saved:
+            self.player.load_states(saved["states"])
+        elif self.seating is not None:
+            for opponent in self.seating.opponents.values():
+                opponent.restart(self._everywhere)
 
-    def step(self, actor: Actor, explore: bool) -> Experience:
-        """One step of every copy. Its rows are the copies; the learner's finished transitions are in its `groups`."""
-        started = perf_counter()
+    def choose(self, actor: Actor, reports: Nest, explore: bool) -> np.ndarray:
+        """`[copies, width]`: the checked actions of the learner and of its opponents."""
         self.player.actor = actor
         if self.seating is not None:
             self.seating.seat(self.starting, actor)
-        now = self._rows(self.envs.obs)
+        now = self._rows(reports)
         own = self._own_lanes()
         acting = {name: rows.acts & own[name] for name, rows in now.items()}
-        choices = self.player.choose(now, acting, explore)
-        for name, choice in choices.items():
-            self._hold(name, now[name].obs, choice, acting[name])
-        action = self._joint_action(now, own, choices, explore)
-        acted = self.stopwatch.add("acting", started)
-        outcome = self.envs.step(action)
-        self.stopwatch.add("environment", acted)
+        taken = {}
+        for name, choice in self.player.choose(now, acting, explore).items():
+            new = now[name].obs, *choice
+            held = self.pending.get(name)
+            self.pending[name] = new if held is None or acting[name].all() else nest.where(acting[name], new, held)
+            taken[name] = self._checked(name, choice, acting[name])
+        for key, opponent in self.seating.opponents.items() if self.seating else ():
+            assert self.seating is not None
+            there = self.seating.against == key
+            acting = {name: now[name].acts & ~own[name] & there.repeat(view.width) for name, view in self.views.items()}
+            if any(marks.any() for marks in acting.values()):
+                for name, choice in opponent.choose(now, acting, explore).items():
+                    taken[name] = nest.where(acting[name], self._checked(name, choice, acting[name]), taken[name])
+        return np.concatenate([taken[name].reshape(self.copies, -1) for name in now], 1, dtype=np.float64)
 
+    def conclude(self, action: Array, outcome: Outcome) -> Experience:
+        """The step of every copy, which are its rows. The learner's finished transitions are in its `groups`."""
+        own = self._own_lanes()
         later = self._rows(outcome.next_obs)
         ended = {name: rows.closes & ends(rows.terminated, rows.truncated) for name, rows in later.items()}
         self.player.restart(ended)
@@ -135,21 +138,23 @@ class Match:
         groups = {name: self._transitions(name, rows, rows.closes & own[name]) for name, rows in later.items()}
         return self._whole(outcome, action, own, groups)
 
+    def verdicts(self, over: np.ndarray) -> list[tuple[str, int]]:
+        """For the copies that are `over`, the learner's side, and 1 if that has earned the most, 0 for a tie, or -1."""
+        if self.seating is None:
+            return []
+        found = []
+        for side, scores in zip(self.seating.side[over], self.scores[over], strict=True):
+            found.append((self.seating.sides.names[side], int(np.sign(scores[side] - np.delete(scores, side).max()))))
+        return found
+
     def state_dict(self) -> State:
         """What the environments' own state leaves out."""
         league = self.seating.state_dict() if isinstance(self.seating, League) else None
         states = dict(self.player.states)
         return {"states": states, "pending": dict(self.pending), "starting": self.starting, "league": league}
 
-    def load_state_dict(self, state: State, actor: Actor) -> None:
-        """The inverse of `state_dict`."""
-        self.player.load_states(state["states"])
-        self.pending = dict(state["pending"])
-        self.starting = state["starting"]
-        self.load_pool(state, actor)
-
     def load_pool(self, state: State, actor: Actor) -> None:
-        """Take the snapshots alone from a `state_dict`, for when its episodes cannot go on."""
+        """Take the snapshots from a `state_dict`. They are kept even if its episodes cannot go on."""
         if isinstance(self.seating, League) and state["league"] is not None:
             self.seating.load_state_dict(state["league"], actor)
 
@@ -157,28 +162,7 @@ class Match:
         return {name: view.rows(reports) for name, view in self.views.items()}
 
     def _own_lanes(self) -> Mapping[str, np.ndarray]:
-        if self.seating is None:
-            return {name: np.ones(actions.shape[0], bool) for name, actions in self._actions.items()}
-        return self.seating.sides.lanes(self.seating.side)
-
-    def _hold(self, name: str, obs: Nest, choice: Choice, acting: np.ndarray) -> None:
-        new = obs, *choice
-        held = self.pending.get(name)
-        self.pending[name] = new if held is None or acting.all() else nest.where(acting, new, held)
-
-    def _joint_action(
-        self, now: Mapping[str, Rows], own: Mapping[str, np.ndarray], choices: Mapping[str, Choice], explore: bool
-    ) -> np.ndarray:
-        """`[copies, width]`: the checked actions of the learner and of its opponents."""
-        taken = {name: self._checked(name, choices[name], rows.acts & own[name]) for name, rows in now.items()}
-        for key, opponent in self.seating.opponents.items() if self.seating else ():
-            assert self.seating is not None
-            there = self.seating.against == key
-            acting = {name: now[name].acts & ~own[name] & there.repeat(view.width) for name, view in self.views.items()}
-            if any(marks.any() for marks in acting.values()):
-                for name, choice in opponent.choose(now, acting, explore).items():
-                    taken[name] = nest.where(acting[name], self._checked(name, choice, acting[name]), taken[name])
-        return np.concatenate([each.reshape(self.envs.num_envs, -1) for each in taken.values()], 1, dtype=np.float64)
+        return self._everywhere if self.seating is None else self.seating.sides.lanes(self.seating.side)
 
     def _checked(self, name: str, choice: Choice, acting: np.ndarray) -> np.ndarray:
         """What was chosen for a lane that does not act may be anything."""
@@ -199,7 +183,7 @@ class Match:
         return Experience(
             lanes=None if closes.all() else np.where(closes, np.arange(len(closes)), -1),
             obs=obs,
-            action=as_stored(action, self.views[name].action_space),
+            action=self._actions[name].stored(action),
             reward=np.where(closes, rows.reward, 0.0),
             next_obs=rows.obs,
             terminated=rows.terminated,
@@ -210,7 +194,7 @@ class Match:
         )
 
     def _whole(
-        self, outcome: Outcome, action: np.ndarray, own: Mapping[str, np.ndarray], groups: dict[str, Experience]
+        self, outcome: Outcome, action: Array, own: Mapping[str, np.ndarray], groups: dict[str, Experience]
     ) -> Experience:
         """The step of each copy, for what is logged: it earns what all the learner's seats do."""
         copies = len(action)

@@ -1,0 +1,53 @@
+"""Which environments a source steps, and what it takes from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rl_data.collect.envs import EnvRecipe, Stepper
+from rl_data.collect.envs.info import SUCCESS_KEYS, Defaults
+from rl_data.collect.games.match import Rules
+from rl_data.collect.seeds import FACTORY, derive
+from rl_data.protocols import Payments
+from rl_data.settings import SettingError
+
+# Stored under these names, an entry would be taken for a field of the step or of the batch.
+_OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
+
+
+@dataclass(frozen=True)
+class Task:
+    """`RLDataModule` describes the fields."""
+
+    recipe: EnvRecipe
+    eval_recipe: EnvRecipe  # If it is `recipe` itself, evaluation may borrow the training environments.
+    num_envs: int
+    evaluates: bool  # during the fit
+    eval_episodes: int
+    eval_max_steps: int
+    info_keys: Sequence[str]
+    life_key: str | None
+    stream_keys: Defaults = field(default_factory=dict)  # Entries of `info` that evaluation needs too.
+    payments: Payments | None = None
+    seed: int = 0
+    rank: int = 0
+    rules: Rules = field(default_factory=Rules)  # For an environment of several agents.
+
+    def __post_init__(self) -> None:
+        for key in self.info_keys:
+            if key in _OWN_FIELDS:
+                raise SettingError(
+                    f"info_keys names {key!r}, which would replace the batch's own {key}. Give that entry another "
+                    "name, in the environment or in a wrapper"
+                )
+
+    def training_envs(self) -> Stepper:
+        """New ones, or those that `probe` built."""
+        seed = derive(self.seed, self.rank, FACTORY)
+        keys = self.info_keys, self.life_key, self.stream_keys
+        return Stepper(self.recipe, self.num_envs, True, *keys, seed, self.rank)
+
+    def evaluation_envs(self) -> Stepper:
+        """No more than there are episodes to play."""
+        seed = derive(self.seed, self.rank, FACTORY, 1)
+        size = min(self.num_envs, self.eval_episodes)
+        return Stepper(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
