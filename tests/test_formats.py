@@ -1,8 +1,10 @@
 """What earlier releases stored opens, and goes on with the rows that they would have served."""
 
+import io
 import json
 import math
 import multiprocessing
+import pickle
 import re
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import torch
 from commands import Command, checkpoint, metrics, result
 from fixtures import scripted
 
+import rl_data
 from rl_data import load_agent
 
 VERSIONS = sorted(int(path.name.removeprefix("format")) for path in scripted.FOLDER.glob("format*") if path.is_dir())
@@ -130,3 +133,43 @@ def test_the_second_fixtures_hold_what_their_names_say():
     assert saved("device_sequences")["buffer"]["live"]["states"]
     assert saved("device_ppo")["loop"]["random"]["device_type"] == "sim"
     assert "digest" in saved("offline")["buffer"]["demos"]["store"]
+
+
+class OwnBuffer(rl_data.NStepBuffer):
+    def __init__(self, label):
+        super().__init__(24, Listener(), seed=0)
+        self.label = label
+
+
+class Listener(rl_data.Recent):
+    heard = 0
+
+    def __init__(self):
+        super().__init__(4)
+
+    def added(self, index):
+        self.heard += len(index)
+
+
+@pytest.mark.parametrize("name", scripted.BUFFERS)
+def test_a_pickle_of_today_names_only_public_classes_and_goes_on_with_the_same_rows(name):
+    named = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("rl_data"):
+                named.add(name)
+            return super().find_class(module, name)
+
+    buffer = scripted.fill_buffer(name)
+    twin = Unpickler(io.BytesIO(pickle.dumps(buffer))).load()
+    assert type(buffer).__name__ in named <= set(rl_data.__all__)
+    served = [scripted.draw_and_add(each, range(23, 40), scripted.BUFFERS[name].pixels) for each in (buffer, twin)]
+    np.testing.assert_equal(*served)
+
+
+def test_a_pickle_keeps_a_subclass_and_its_sampler_as_they_are():
+    buffer = OwnBuffer("mine")
+    scripted.add_steps(buffer, range(15), pixels=False)
+    twin = pickle.loads(pickle.dumps(buffer))
+    assert (type(twin), twin.label, len(twin), twin.sampler.heard) == (OwnBuffer, "mine", 24, 30)

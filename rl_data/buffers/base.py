@@ -13,9 +13,10 @@ from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.estimators import misfit
 from rl_data.buffers.extras import JUDGED, checked_extras, floats, is_vector
-from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
+from rl_data.buffers.pickling import PicklesByState
+from rl_data.formats import FORMAT_VERSION, check_same, check_version
 from rl_data.graphs.recording import current
-from rl_data.migrations import format1, pickles
+from rl_data.migrations import format1
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator
@@ -37,7 +38,7 @@ MAX_LANES = 2**20
 MAX_LENGTH = 1_000_000
 
 
-class Buffer(ABC):
+class Buffer(PicklesByState, ABC):
     """Holds raw steps. Each subclass is a way of reading them.
 
     Args:
@@ -98,15 +99,6 @@ class Buffer(ABC):
 
     def __len__(self) -> int:
         return sum(map(len, self._stores()))
-
-    def __getstate__(self) -> State:
-        return {VERSION_KEY: FORMAT_VERSION, "attributes": vars(self)}
-
-    def __setstate__(self, pickled: State) -> None:
-        if VERSION_KEY in pickled:
-            vars(self).update(pickled["attributes"])
-        else:
-            pickles.restore(self, pickles.upgrade(pickled))
 
     def add(
         self, obs: Nest, action: Nest, reward: Nest, next_obs: Nest, terminated: Nest, truncated: Nest, **extras: Nest
@@ -281,7 +273,8 @@ class Buffer(ABC):
 
     def _misplaced(self, store: Store) -> bool:
         if isinstance(store.place, Disk):  # The files of another run, or of a fork's parent, are not ours to write.
-            return store.inherited or store.place.run_directory not in (None, self._disk().run_directory)
+            foreign = store.inherited or store.place.run_directory not in (None, self._disk().run_directory)
+            return foreign or self.storage != "memmap"
         place = self._place()
         return (store.on_host, store.device) != (place.on_host, place.device)
 

@@ -496,7 +496,8 @@ class Replay(Buffer):
         self.rewritten = frozenset(state.get("rewritten", ()))
         self._track()
         self._settle()
-        saved = state.get("samplers", {})
+        if (saved := state["samplers"]) is None:  # A pickle holds the samplers themselves.
+            return
         for name, sampler in self._needs.stateful.items():
             if name in saved:
                 sampler.load_state_dict(saved[name])

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from rl_data import nest
+from rl_data.formats import VERSION_KEY
 from rl_data.protocols import State
 
 _CLASSES = {
@@ -39,7 +40,7 @@ _ARGUMENTS = """burn_in capacity compress cross_episodes device directory frame_
     overlap recompute replace sampler seed storage"""
 _INTERNAL = """demo_bonus demo_share demos last_drawn live order passes rewritten rng sequential serve_steps
     skipped_priorities store taken targets _bare_store _environment _estimated_with _faults _file_owner _follows_steps
-    _items _needs _offered _planned _room _round _run_directory _shuffles"""
+    _items _needs _room _round _shuffles"""
 _INTERNAL_IN_FORMAT_1 = "bare estimated_with places room rows shape steps"
 
 
@@ -68,41 +69,31 @@ def stand_in_for_retired_classes() -> None:
 
 
 def upgrade(old: State) -> State:
-    """A pickled buffer's constructor `arguments`, `draws`, `state` and other `attributes`."""
+    """What a buffer pickles now, from the attributes that it pickled then."""
     state = {
         "version": 2,
         "settings": {},
         "rng": old["rng"].bit_generator.state,
         "on_device": old["storage"] == "device",
     }
-    needs = _read(old["_needs"]) if "_needs" in old else SimpleNamespace(draws={}, stateful={})
     if "live" in old:
         state |= {name: old[name] and _part(old[name]) for name in ("live", "demos")}
         state["demo"] = old["demo_share"], old["demo_bonus"]
         state["shuffles"] = old.get("_shuffles", "bare" not in old)
         state["rewritten"] = sorted(old.get("rewritten", ()))
-        state["samplers"] = {name: sampler.state_dict() for name, sampler in needs.stateful.items()}
+        state["samplers"] = None
     else:
         state |= {name: old[name] for name in ("taken", "targets", "order", "passes")}
         state["store"] = None if old["store"] is None else _store(old["store"])
     arguments = {name: old[name] for name in _ARGUMENTS.split() if name in old} | {"steps": old["serve_steps"]}
     if not old.get("compress"):  # On-policy buffers take no such argument.
         arguments.pop("compress", None)
-    if old.get("_follows_steps") and old["storage"] == "ram":
+    if old.get("_follows_steps"):
         arguments["storage"] = "auto"
     ours = f"{_ARGUMENTS} {_INTERNAL} {_INTERNAL_IN_FORMAT_1 if 'bare' in old else ''}".split()
     attributes = {name: value for name, value in old.items() if name not in ours}
-    return {"arguments": arguments, "draws": needs.draws, "state": nest.pack(state), "attributes": attributes}
-
-
-def restore(buffer: Any, pickled: State) -> None:
-    """Set up a `buffer` that pickle has made without its constructor. A subclass's own is not called, as is usual."""
-    ours = next(kind for kind in reversed(type(buffer).__mro__) if "kind" in vars(kind))
-    ours.__init__(buffer, **pickled["arguments"])
-    vars(buffer).update(pickled["attributes"])
-    if pickled["draws"]:
-        buffer.set_draws(pickled["draws"])
-    buffer.load_state_dict(pickled["state"])
+    draws = _read(old["_needs"]).draws if "_needs" in old else {}
+    return {VERSION_KEY: 2, "arguments": arguments, "draws": draws, "state": nest.pack(state), "attributes": attributes}
 
 
 def _read(pickled: object) -> SimpleNamespace:
