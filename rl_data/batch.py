@@ -171,18 +171,31 @@ class Samples(Batch):
     time: Tensor | None = None
     streams: dict[str, StreamTargets] | None = None
 
+    def defer_next_obs(self, make: Callable[[], Nest]) -> Later:
+        """Have `next_obs` made only when it is read, by name or through `vars`."""
+        del self.next_obs
+        self._later = later = Later(make)
+        return later
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)  # Python's own would find `Later`, so a copy or a pickle would hold the whole round.
 
-    if not TYPE_CHECKING:  # A type checker would take it to mean that any attribute exists.
+    if not TYPE_CHECKING:  # A type checker would take these to mean that any attribute exists.
 
-        def __getattribute__(self, name: str) -> Any:
-            """Make `next_obs`, if it was given as `Later`, before it is read by name or through `vars`."""
-            if name in ("next_obs", "__dict__"):
-                fields = super().__getattribute__("__dict__")
-                if isinstance(fields.get("next_obs"), Later):
-                    fields["next_obs"] = fields["next_obs"]()
-            return super().__getattribute__(name)  # Through `object`, every field would break a compiled graph.
+        def __getattr__(self, name: str) -> Any:
+            if name != "next_obs":
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            self.next_obs = self._later()
+            return self.next_obs
+
+        @property
+        def __dict__(self) -> dict[str, Any]:
+            fields = stored_fields(self)
+            if "_later" in fields:
+                for name in self.__dataclass_fields__:  # Back in their order.
+                    fields[name] = self.next_obs if name not in fields else fields.pop(name)
+                del fields["_later"]
+            return fields
 
 
 @dataclass
@@ -238,6 +251,14 @@ class Sequences(Batch):
     streams: dict[str, StreamTargets] | None = None
     truncated: Tensor | None = None
     step_index: Tensor | None = None
+
+
+def stored_fields(instance: object) -> dict[str, Any]:
+    """`vars`, but an unread `Later` is left as it is."""
+    fields: dict[str, Any] = (
+        vars(Batch)["__dict__"].__get__(instance) if isinstance(instance, Batch) else vars(instance)
+    )
+    return fields
 
 
 @runtime_checkable

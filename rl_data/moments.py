@@ -1,6 +1,6 @@
-"""Running mean and variance, and the observation normaliser built on them."""
+"""Running mean and variance, the observation normaliser built on them, and the observations on their way to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -8,14 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_data import nest
+from rl_data import graphs, nest, transfer
 from rl_data.devices import widest_float
+from rl_data.graphs.copies import refilled
 from rl_data.nest import Nest
 
 if TYPE_CHECKING:
     from gymnasium import Space
 
 EPSILON = 1e-8
+_MOST_UNSEEN_BYTES = 4 << 20
 _MANY_FLOATS = 1 << 17  # From here on, a simulator's float32 rows are not widened: that would cost more than acting.
 
 
@@ -60,8 +62,9 @@ class Moments(nn.Module):
 
     def mean_and_scale(self) -> tuple[Tensor, Tensor]:
         """Both `[*shape]`, on the module's device and in its widest float."""
-        self._follow()
         device = self.place.device
+        if self.mean.device != device:
+            self._follow()
         if self.mean.device == device:
             return self.mean, self.scale()
         return nest.to_device(self.mean.float(), device), nest.to_device(self.scale().float(), device)
@@ -146,6 +149,8 @@ class ObservationNormalizer(nn.Module):
         clip: the results are clamped to `[-clip, clip]`.
     """
 
+    capturable = True
+
     def __init__(self, observation_space: "Space[Any]", clip: float = 10.0) -> None:
         super().__init__()
         self.clip = clip
@@ -161,15 +166,121 @@ class ObservationNormalizer(nn.Module):
 
     def forward(self, obs: Nest) -> Nest:
         """`obs`, with any leading axes, its float leaves standardised and in float32. A Dict may lack some keys."""
-        leaves = dict(nest.named_leaves(obs, "obs"))
+        leaves = {"obs": obs} if isinstance(obs, Tensor) else dict(nest.named_leaves(obs, "obs"))
         for path, moments in zip(self.paths, self.moments, strict=True):
             if path in leaves or not isinstance(obs, Mapping):
                 mean, scale = cast(Moments, moments).mean_and_scale()
                 if _is_large(leaves[path]):
                     mean, scale = mean.float(), scale.float()
                 leaves[path] = (leaves[path] - mean).mul_(scale).clamp_(-self.clip, self.clip).float()
+        if isinstance(obs, Tensor):
+            return leaves["obs"]
         ordered = iter(leaves.values())
         return nest.apply(lambda _: next(ordered), obs)
+
+
+class UnseenObservations:
+    """Holds what was collected until the agent's normalisers may see it.
+
+    A large round would take too much memory, so it goes into a second set of statistics, some steps at a time.
+
+    Attributes:
+        steps: observations, each with the rows that count; None: all.
+        ahead: the normalisers' state once they have seen the steps before `steps`, if there were any.
+    """
+
+    def __init__(self) -> None:
+        self.normalizers: Sequence[ObservationNormalizer] = ()
+        self.device = nest.CPU
+        self.steps: list[tuple[Nest, np.ndarray | None]] = []
+        self.nbytes = 0
+        self.ahead: dict[str, Tensor] | None = None
+        self._second: dict[str, Tensor] = {}  # The tensors of `ahead`, which stay from round to round for a graph.
+
+    def watch(self, normalizers: Sequence[ObservationNormalizer], device: torch.device) -> None:
+        """From now on, collect for these."""
+        self.normalizers = normalizers
+        self.device = device
+
+    def add(self, obs: Nest, kept: np.ndarray | None = None, counts: bool = True) -> None:
+        """Hold the rows `kept`, `[N]`, of `obs`, `[N, ...]`. All ranks must add equally many bytes with `counts`."""
+        if self.normalizers:
+            graphs.on_host(self._hold, obs, kept, counts)
+
+    def shrink(self) -> None:
+        """Put the steps into `ahead`, if they are many. All ranks must call."""
+        if self.nbytes > _MOST_UNSEEN_BYTES:
+            if self.ahead is not self._second:
+                device = self.device if widest_float(self.device) == torch.float64 else nest.CPU
+                self.ahead = self._second = refilled(self._second, self.ahead or self._statistics(), device)
+            self._use_steps(ahead=True)
+
+    def show(self) -> None:
+        """Bring the agent's statistics up to date. All ranks must call."""
+        if self.ahead is not None:
+            nn.ModuleList(self.normalizers).load_state_dict(self.ahead, strict=False)
+            self.ahead = None
+        if self.steps:
+            self._use_steps(ahead=False)
+
+    def state_dict(self) -> dict[str, Nest]:
+        """What the agent has not seen."""
+        return {"steps": list(self.steps), "ahead": nest.copy(self.ahead)}
+
+    def load_state_dict(self, state: dict[str, Nest]) -> None:
+        """The inverse of `state_dict`."""
+        self.steps = list(state["steps"])
+        self.nbytes = sum(leaf.nbytes for obs, _ in self.steps for leaf in nest.leaves(obs))
+        self.ahead = state["ahead"]
+
+    def _hold(self, obs: Nest, kept: np.ndarray | None, counts: bool) -> None:
+        if self.nbytes > _MOST_UNSEEN_BYTES:  # Not earlier, since `show` often comes first.
+            self.shrink()
+        self.steps.append((obs, kept))
+        if counts:
+            self.nbytes += obs.nbytes if type(obs) is np.ndarray else sum(leaf.nbytes for leaf in nest.leaves(obs))
+
+    def _use_steps(self, ahead: bool) -> None:
+        parts, kept = zip(*self.steps, strict=True)
+        firsts = parts if type(parts[0]) is np.ndarray else [nest.leaves(part)[0] for part in parts]
+        if all(isinstance(first, Tensor) and rows is None for first, rows in zip(firsts, kept, strict=True)):
+            given = transfer.moved(parts, self.device), None  # A simulator's rows all count, and need no copy.
+        else:
+            weight = [
+                np.ones(len(first), bool) if rows is None else rows for first, rows in zip(firsts, kept, strict=True)
+            ]
+            given = transfer.upload(((nest.apply(_joined, *parts),), np.concatenate(weight)), self.device)
+        graphs.run("normalize", self._update, *given, ahead, key=self)
+        self.steps = []
+        self.nbytes = 0
+
+    def _update(self, parts: tuple[Nest, ...], weight: Tensor | None, ahead: bool) -> None:
+        graphs.uses(*self.normalizers)
+        obs = parts[0] if len(parts) == 1 else nest.apply(_joined, *parts)
+        if ahead:  # The normalisers themselves do the work, as a subclass may have its own way.
+            self._swap_statistics()
+        try:
+            for normalizer in self.normalizers:
+                normalizer.update(obs, weight)
+        finally:
+            if ahead:
+                self._swap_statistics()
+
+    def _swap_statistics(self) -> None:
+        second = graphs.depends_on(lambda: self._second)
+        for name, own in self._statistics().items():
+            before = own.clone()
+            own.copy_(second[name])
+            second[name].copy_(before)
+
+    def _statistics(self) -> dict[str, Tensor]:
+        state = nn.ModuleList(self.normalizers).state_dict()
+        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def _joined(*parts: Nest) -> Tensor:
+    tensors = list(map(torch.as_tensor, parts))
+    return torch.cat([tensor.to(tensors[-1].device) for tensor in tensors])  # Those from a checkpoint are on the host.
 
 
 def _float_shapes(space: "Space[Any]", path: str) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -409,7 +409,7 @@ def test_statistics_cover_every_episode_since_the_last_report():
 
 
 def test_a_large_round_reaches_the_statistics_whole_and_only_afterwards(monkeypatch):
-    monkeypatch.setattr("rl_data.loop.observations._MOST_BYTES", 30)  # Three observations.
+    monkeypatch.setattr("rl_data.moments._MOST_UNSEEN_BYTES", 30)  # Three observations.
 
     def run(ckpt_path=None):
         agent, seen = Probe(), []

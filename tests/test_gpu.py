@@ -1,7 +1,6 @@
 """Whole runs with the simulator, the store and the agent on a real GPU. The CPU runs those that it can."""
 
 import warnings
-from unittest import mock
 
 import lightning as L
 import pytest
@@ -40,8 +39,7 @@ def train(name, device, ckpt_path=None, compile=False, **hooks):
     data = RLDataModule(env, buffer, estimator, num_envs=2, compile=compile, **sizes, **schedule)
     L.seed_everything(0, verbose=False)
     agent = make_agent(data.observation_space, data.action_space, hidden=[8], normalize_obs=True, compile=compile)
-    with mock.patch("rl_data.buffers.round._SMALL_ROUND_BYTES", 0):  # As for thousands of environments.
-        fit(agent, data, ckpt_path, accelerator=device, callbacks=[LambdaCallback(**hooks)])
+    fit(agent, data, ckpt_path, accelerator=device, callbacks=[LambdaCallback(**hooks)])
     assert data.updates_done == ROUNDS * BATCHES
     assert name in ON_HOST or buffer.store.device.type == device
     return agent.state_dict(), data.graphs.status

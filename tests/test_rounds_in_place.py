@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES, Critic, World, advantage_of, end_rates, seeds
 from toys import Counting, Probe, fit
 
@@ -21,14 +22,10 @@ from rl_data import GAE, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, RLDataMo
 from rl_data.agents import PPO
 from rl_data.batch import Samples
 from rl_data.collect.hover import Hover
+from rl_data.storage.ops.device import DeviceStore
 from rl_data.storage.ops.host import HostStore
 
 ON_POLICY_STORAGES = [storage for storage in STORAGES if storage["storage"] != "memmap"]
-
-
-def in_place(wanted=True):
-    """Small rounds are otherwise copied whole."""
-    return mock.patch("rl_data.buffers.round._SMALL_ROUND_BYTES", 0 if wanted else 1 << 30)
 
 
 def successors(world, batch):
@@ -53,8 +50,7 @@ def test_batches_that_are_kept_equal_the_reference(storage, kind, seed, end_rate
         world.run(6)
         if not buffer.can_serve(1, 1):
             continue
-        with in_place():
-            kept += buffer.batches(4, GAE(0.9, 0.8), Critic())
+        kept += buffer.batches(4, GAE(0.9, 0.8), Critic())
         for id, advantage in zip(kept[-1].action.tolist(), kept[-1].advantage.tolist(), strict=True):
             assert advantage == pytest.approx(advantage_of(world.following(id, 999), 0.9, 0.8), abs=1e-4)
     due = [id for id in world.where if kind is RolloutBuffer or world.following(id, 999)[-1].ends]
@@ -87,8 +83,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_next_obs_is_a_plain_tensor_however_it_is_read(way):
     world = World(RolloutBuffer(), 2, 0).run(4)
-    with in_place():
-        batch = world.buffer.sample(4, MonteCarlo(0.5))
+    batch = world.buffer.sample(4, MonteCarlo(0.5))
     copy.deepcopy(world.buffer)
     found = way(batch)
     assert type(found) is torch.Tensor and np.array_equal(found, successors(world, batch))
@@ -98,8 +93,7 @@ def test_next_obs_is_a_plain_tensor_however_it_is_read(way):
 
 def test_a_compiled_loss_stays_whole_and_leaves_next_obs_alone():
     loss = torch.compile(lambda batch: batch.obs.sum() + batch.returns.sum(), backend="eager", fullgraph=True)
-    with in_place():
-        first, batch = World(RolloutBuffer(), 2, 0).run(4).buffer.batches(4, MonteCarlo(0.5))
+    first, batch = World(RolloutBuffer(), 2, 0).run(4).buffer.batches(4, MonteCarlo(0.5))
     loss(first)  # The compiler itself looks at every field.
     with mock.patch.object(HostStore, "gather", side_effect=AssertionError):
         assert loss(batch) == batch.obs.sum() + batch.returns.sum()
@@ -109,30 +103,27 @@ def test_a_compiled_loss_reads_each_batchs_own_next_obs():
     successor = torch.compile(lambda batch: batch.next_obs + 0, backend="eager")
     world = World(RolloutBuffer(), 2, 0)
     for _ in range(3):
-        with in_place():
-            for batch in world.run(4).buffer.batches(4, MonteCarlo(0.5)):
-                assert np.array_equal(successor(batch), successors(world, batch))
+        for batch in world.run(4).buffer.batches(4, MonteCarlo(0.5)):
+            assert np.array_equal(successor(batch), successors(world, batch))
 
 
-@pytest.mark.parametrize("wanted", [True, False])
-def test_a_kept_batch_does_not_keep_its_round(wanted):
+def test_a_kept_batch_does_not_keep_its_round():
     world = World(RolloutBuffer(), 2, 0).run(4)
-    with in_place(wanted):
-        batch = world.buffer.sample(4, MonteCarlo(0.5))
-    served = weakref.ref(world.buffer._round)
+    batch = world.buffer.sample(4, MonteCarlo(0.5))
     world.run(1)
+    store = weakref.ref(world.buffer.store)
+    world.buffer = None
     gc.collect()
-    assert served() is None
+    assert store() is None
     assert np.array_equal(batch.next_obs, successors(world, batch))
 
 
 @pytest.mark.parametrize("storage", ON_POLICY_STORAGES, ids=str)
 def test_batches_from_before_and_after_a_load_in_mid_round_are_right(storage):
     world = World(RolloutBuffer(seed=0, **storage), 3, 0).run(16)
-    with in_place():
-        before = world.buffer.sample(24, MonteCarlo(0.5))
-        world.buffer.load_state_dict(world.buffer.state_dict())
-        after = world.buffer.sample(24, MonteCarlo(0.5))
+    before = world.buffer.sample(24, MonteCarlo(0.5))
+    world.buffer.load_state_dict(world.buffer.state_dict())
+    after = world.buffer.sample(24, MonteCarlo(0.5))
     world.run(16)
     assert sorted(before.action.tolist() + after.action.tolist()) == sorted(world.where)[:48]
     for batch in before, after:
@@ -150,16 +141,17 @@ class Hoarder(Probe):
 
 
 @pytest.mark.parametrize("background", [False, True])
-def test_batches_that_are_read_after_the_run_are_those_of_copied_rounds(background):
-    def served(wanted):
+def test_batches_that_are_read_after_the_run_are_those_that_are_read_at_once(background):
+    def served(**hooks):
         agent = Hoarder()
         schedule = {"total_steps": 48, "num_envs": 2, "collect_steps": 6, "batch_size": 6, "background": background}
-        with in_place(wanted):
-            fit(agent, RLDataModule(partial(Counting, 4), RolloutBuffer(), GAE(0.5, 0.5), eval_episodes=1, **schedule))
+        data = RLDataModule(partial(Counting, 4), RolloutBuffer(), GAE(0.5, 0.5), eval_episodes=1, **schedule)
+        fit(agent, data, callbacks=[LambdaCallback(**hooks)])
         assert len(agent.batches) == 8
         return [vars(batch) for batch in agent.batches]
 
-    torch.testing.assert_close(served(True), served(False), rtol=0, atol=0)
+    at_once = served(on_train_batch_start=lambda trainer, agent, batch, number: batch.next_obs)
+    torch.testing.assert_close(served(), at_once, rtol=0, atol=0)
 
 
 class Curious(returns.Transform):
@@ -176,33 +168,33 @@ class Curious(returns.Transform):
         GAE(0.5, 0.5, [Curious("reward")]),
     ],
 )
-def test_any_estimator_gives_what_it_gives_for_a_copied_round(estimator):
-    batches = []
-    for wanted in True, False:
-        with in_place(wanted):
-            batches.append(World(RolloutBuffer(seed=0), 3, 0).run(9).buffer.sample(27, estimator, Critic()))
-    torch.testing.assert_close(*map(vars, batches), rtol=0, atol=0)
+def test_any_estimator_gives_what_it_gives_for_whole_steps(estimator):
+    buffer = World(RolloutBuffer(seed=0), 3, 0).run(9).buffer
+    buffer.sample(27, estimator, Critic())
+    torch.testing.assert_close(buffer.targets, estimator(buffer.steps, Critic()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("storage", ["ram", "device"])
 def test_ppo_reads_each_observation_once_a_pass_and_once_for_its_value(storage):
-    def train(wanted):
-        torch.manual_seed(0)
-        buffer = RolloutBuffer(storage=storage)
-        schedule = {"total_steps": 96, "num_envs": 4, "collect_steps": 8, "batch_size": 16, "passes": 2}
-        data = RLDataModule(lambda: Hover(4, max_steps=99), buffer, GAE(0.9, 0.9), eval_episodes=1, **schedule)
-        agent = PPO(data.observation_space, data.action_space, hidden=[8])
-        with (
-            in_place(wanted),
-            mock.patch.object(HostStore, "gather", autospec=True, side_effect=HostStore.gather) as gather,
-        ):
-            fit(agent, data)
-        assert buffer.store.index.keep == 8
-        return agent.state_dict(), sum(len(call.kwargs.get("obs_at", ())) for call in gather.call_args_list)
-
-    (weights, rows), (expected, _) = train(True), train(False)
+    buffer = RolloutBuffer(storage=storage)
+    schedule = {"total_steps": 96, "num_envs": 4, "collect_steps": 8, "batch_size": 16, "passes": 2}
+    data = RLDataModule(lambda: Hover(4, max_steps=99), buffer, GAE(0.9, 0.9), eval_episodes=1, **schedule)
+    kind = HostStore if storage == "ram" else DeviceStore
+    with mock.patch.object(kind, "gather", autospec=True, side_effect=kind.gather) as gather:
+        fit(PPO(data.observation_space, data.action_space, hidden=[8]), data)
+    assert buffer.store.index.keep == 8
+    rows = sum(len(call.kwargs.get("obs_at", ())) for call in gather.call_args_list)
     assert 3 * 96 < rows <= 3 * 96 + 3 * 4  # And the successors of each round's last steps.
-    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+
+
+def test_the_round_after_a_cut_starts_an_episode_though_the_observation_is_the_same():
+    buffer = RolloutBuffer()
+    for _ in range(2):
+        buffer.end_round()
+        buffer.cut()
+        buffer.add([[0.0]], [0], [1.0], [[0.0]], [False], [False])
+        buffer.sample(1, MonteCarlo(0.5))
+        assert buffer.steps.first.all() and len(buffer) == 1
 
 
 @pytest.mark.parametrize("storage", [*STORAGES, {"storage": "memmap", "directory": "steps"}], ids=str)

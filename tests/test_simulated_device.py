@@ -4,7 +4,6 @@ import sys
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import gymnasium as gym
 import lightning as L
@@ -295,11 +294,10 @@ def a_step_waits_once(name, uploads):
     assert {rest["wait"] for rest in rests} == {1}, rests
 
 
-def a_simulator_waits_once_a_round(name, whole_rounds):
+def a_simulator_waits_once_a_round(name):
     """Nothing but the read of the round's figures, which follows its last batch."""
     agent, data = build(name, total_steps=96, eval_every=0)
-    with mock.patch("rl_data.buffers.round._SMALL_ROUND_BYTES", 1 << 30 if whole_rounds else 0):
-        steps, rests = trips(agent, data)
+    steps, rests = trips(agent, data)
     assert data.buffer.store.device == sim.DEVICE, "storage=auto follows the simulator"
     assert {(step["wait"], step["download"]) for step in steps} == {(0, 0)}, steps
     assert {(rest["wait"], rest["download"]) for rest in rests} == {(1, 1)}, rests
@@ -394,8 +392,7 @@ def all_checks():
     for name in OTHER_WAITS:
         checks[f"other_waits-{name}-float64"] = partial(other_runs_wait_as_the_manual_says, name), True
     for name in SIMULATOR_RUNS:
-        checks[f"round_wait-{name}-float64"] = partial(a_simulator_waits_once_a_round, name, False), True
-    checks["round_wait-ppo_whole-float64"] = partial(a_simulator_waits_once_a_round, "ppo_simulator", True), True
+        checks[f"round_wait-{name}-float64"] = partial(a_simulator_waits_once_a_round, name), True
     return checks
 
 

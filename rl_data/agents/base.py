@@ -45,6 +45,7 @@ class Agent(L.LightningModule):
     """
 
     learns_from: tuple[str, ...]
+    takes_any_draw = False  # Whether `loss` also takes named draws, raw steps, `repeat` and `length`.
     first_param_group = 0  # Within `Groups`, others come before its own.
 
     def __init__(

@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import Samples, Sequences, Steps, device_of
 from rl_data.buffers.base import MAX_LENGTH, Buffer
 from rl_data.buffers.estimators import settings_of
 from rl_data.buffers.round import Round
-from rl_data.buffers.streams import lifted
+from rl_data.graphs.recording import current
 from rl_data.nest import Nest
 from rl_data.protocols import State
+from rl_data.returns.estimators import BuiltIn
 from rl_data.returns.protocol import Estimator, Targets
 from rl_data.settings import SettingError, count
 from rl_data.storage import saving
 from rl_data.storage.damage import expect, expect_array, expect_places
-from rl_data.storage.index import OLDEST
 from rl_data.storage.layout import Schema
 from rl_data.storage.ops import new_store
 from rl_data.storage.store import Step, Store
@@ -37,12 +37,13 @@ class OnPolicy(Buffer):
 
     on_policy = True
     _planned = 0
+    _spare: Round | None = None  # The last round, whose tensors the next may reuse.
     # The round being served.
     taken: np.ndarray | None  # `[lanes]`: the steps of each lane that belong to it
     targets: Targets
     order: list[np.ndarray]  # the items of each batch that is left of this pass
     passes: int
-    _round: Round | None
+    _round: Round | None = None
     _estimated_with: tuple[object, ...] | None
 
     def __init__(
@@ -80,12 +81,12 @@ class OnPolicy(Buffer):
         """
         if self.taken is None:
             self.start_round(estimator, agent)
-        current = self._current(agent)
+        served = self._current(agent)
         settings = settings_of(estimator)
         if self._estimated_with not in (None, settings):
             self.estimate_again(estimator, agent)
         self._estimated_with = settings
-        return self.next_batch(batches_per_pass(len(current), batch_size), estimator, agent)
+        return self.next_batch(batches_per_pass(len(served.places), batch_size), estimator, agent)
 
     def batches(
         self, batch_size: int, estimator: Estimator, agent: object = None, passes: int = 1
@@ -115,35 +116,57 @@ class OnPolicy(Buffer):
 
     def start_round(self, estimator: Estimator, agent: object) -> None:
         """Take the steps that wait, and compute their targets."""
-        self._require(estimator)
-        if self.store is None or not self._servable(self.store).any():
+        if not (isinstance(estimator, BuiltIn) and estimator.works_with(self.kind)):
+            self._require(estimator)
+        if self.store is None or not (taken := self._servable(self.store)).any():
             reason = "no episode has ended yet" if len(self) else "the buffer is empty"
             raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
-        taken = self._servable(self.store)
-        current = Round(self.store, taken, self.length, device_of(agent, self.store.device))
-        self.targets = current.estimate(estimator, agent, replayed=False)
-        self._let_go()
+        served = self._take(self.store, taken, agent)
+        targets = served.estimate(estimator, agent, replayed=False)
+        served.set_targets(targets)
+        if self._round is not None:
+            self._round.let_go()
         self.taken = taken
-        self._round = current
+        self.targets = targets
+        self._round = served
 
     def estimate_again(self, estimator: Estimator, agent: object) -> None:
         """Replace the targets of the round under way, with the agent's present values."""
         self._require(estimator)
-        self.targets = self._current(agent).estimate(estimator, agent, replayed=True)
+        served = self._current(agent)
+        self.targets = served.estimate(estimator, agent, replayed=True)
+        served.set_targets(self.targets)
 
     def next_batch(self, batches: int, estimator: Estimator, agent: object) -> Samples | Sequences:
         """The next batch of the round, whose passes each have `batches` of them."""
-        current = self._current(agent)
+        served = self._round or self._current(agent)
         if not self.order:
             if self.recompute and self.passes:
                 self.estimate_again(estimator, agent)
-            order = self.rng.permutation(len(current))
+            order = self.rng.permutation(len(served.places))
             self.order = [order[part::batches] for part in range(batches)]
             self.passes += 1
-        chosen = nest.to_device(self.order.pop(), current.device)
-        batch = current.batch(chosen, self.targets)
-        batch.steps = current.steps if self.serve_steps else None
-        return lifted(batch)
+        batch = served.batch(self.order.pop())
+        batch.steps = served.steps if self.serve_steps else None
+        return batch
+
+    def end_round(self) -> None:
+        """Drop the round's steps now, and not at the next `add`, so that all adds are alike and one graph serves."""
+        if self.store is not None and self.taken is not None:
+            if self._round is not None:
+                self._round.let_go()
+            self.store.index.release(self.taken)
+            self._clear_round()
+            self._make_room(self.store)
+
+    def cut(self, lanes: np.ndarray | None = None) -> None:
+        """See `Buffer.cut`. A newest step that was dropped is marked too, so that the next one starts an episode."""
+        if self.store is not None:
+            index = self.store.index
+            dropped = ((index.held == 0) & (index.oldest >= self.store.lanes)).astype(np.int64)
+            index.release(-dropped)
+            super().cut(lanes)
+            index.release(dropped)
 
     def settings(self) -> dict[str, object]:
         """What must match for saved steps to mean the same."""
@@ -158,16 +181,21 @@ class OnPolicy(Buffer):
         if self._round is None:
             if self.store is None or self.taken is None:
                 raise ValueError("no round is under way: call start_round first")
-            device = device_of(agent, self.store.device)
-            self.targets = nest.apply(lambda leaf: nest.to_device(leaf, device), self.targets)
-            self._round = Round(self.store, self.taken, self.length, device)
+            served = self._take(self.store, self.taken, agent)
+            served.set_targets(nest.apply(lambda leaf: nest.to_device(leaf, served.device), self.targets))
+            self._round = served
         return self._round
 
-    def _let_go(self) -> None:
-        if self._round is not None:
-            self._round.let_go()
+    def _take(self, store: Store, taken: np.ndarray, agent: object) -> Round:
+        served = self._spare or Round()
+        self._spare = None
+        served.take(store, taken, self.length, device_of(agent, store.device), self._planned)
+        return served
 
     def _clear_round(self) -> None:
+        if self._round is not None:
+            self._round.clear()
+            self._spare = self._round
         self.taken = None
         self.targets = {}
         self.order = []
@@ -176,28 +204,39 @@ class OnPolicy(Buffer):
         self._estimated_with = None
 
     def _open(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
-        self._room = 0
         store = new_store(Schema(obs, columns, self.frame_stack), lanes, 1, self._place())
         store.grow(self._planned or _FIRST_KEEP)
+        self._make_room(store)
         return self._use(store)
 
     def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
-        index = store.index
-        self._let_go()
+        if current.recording is not None:
+            if graphs.depends_on(lambda: self._room > 0 and self.taken is None):
+                store.write(step, extras, targets)
+                return graphs.on_host(self._use_room)
+            graphs.refuse("the buffer had to make room")
+        if self._round is not None:
+            self._round.let_go()
         if self._room == 0:
-            waiting = int((index.held - (0 if self.taken is None else self.taken)).max())
-            if waiting == index.keep:
-                store.grow(2 * index.keep)
-                self._round = None  # Its steps have moved. If this one is refused, `_current` finds them again.
-            self._room = index.keep - waiting
+            self._make_room(store)
         if self.taken is None:
             store.write(step, extras, targets)
         else:
-            served = index.cursor[OLDEST] + self.taken
-            store.write(step, extras, targets)  # It may itself overwrite one of those.
-            index.release(served - index.cursor[OLDEST])
+            oldest = store.index.oldest
+            store.write(step, extras, targets)  # It may itself overwrite a step of the round.
+            store.index.release(self.taken - (store.index.oldest - oldest) // store.lanes)
             self._clear_round()
         self._room -= 1
+
+    def _use_room(self) -> None:
+        self._room -= 1
+
+    def _make_room(self, store: Store) -> None:
+        waiting = int((store.index.held - (0 if self.taken is None else self.taken)).max())
+        if waiting == store.index.keep:
+            store.grow(2 * waiting)
+            self._round = None  # Its steps have moved. If this one is refused, `_current` finds them again.
+        self._room = store.index.keep - waiting
 
     def _state(self) -> State:
         store = None if self.store is None else saving.save(self.store)
@@ -210,6 +249,7 @@ class OnPolicy(Buffer):
         }
 
     def _load(self, state: State) -> None:
+        self._round = self._spare = None  # Batches that someone holds may still read the round, in the old store.
         self._clear_round()
         self._room = 0
         self.store = None if state["store"] is None else self._load_store(state["store"])
@@ -223,7 +263,7 @@ class OnPolicy(Buffer):
         self.targets = nest.copy(state["targets"])
         expect({"returns", "advantage"} <= self.targets.keys(), "targets")
         expect(all(leaf.shape[:2] == (taken.max(), lanes) for leaf in nest.leaves(self.targets)), "targets")
-        items = len(Round(self.store, taken, self.length, self.store.device)) if self.sequential else int(taken.sum())
+        items = len(self._take(self.store, taken, None).places)
         self.order = [expect_places(part, 0, items, "order of batches") for part in state["order"]]
 
 
@@ -231,6 +271,7 @@ class RolloutBuffer(OnPolicy):
     """Serves all the steps added since the last round. See `OnPolicy` and `Buffer` for the options."""
 
     kind = "rollout"
+    capturable = True
 
 
 class EpisodeBuffer(OnPolicy):
@@ -241,6 +282,7 @@ class EpisodeBuffer(OnPolicy):
     """
 
     kind = "episode"
+    capturable = True
 
     def __init__(
         self,
@@ -277,14 +319,17 @@ class EpisodeBuffer(OnPolicy):
         ended: np.ndarray = store.index.held - store.index.open_steps()
         return ended
 
-    def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
+    def _make_room(self, store: Store) -> None:
         limit = self.max_episode_steps
-        if store.index.keep >= limit and (open_steps := store.index.open_steps()).max() >= limit:
+        # Looking at the open episodes would make a device wait, and none can be longer than the store.
+        open_steps = store.index.open_steps() if 2 * store.index.keep > limit else np.zeros(1, int)
+        if open_steps.max() >= limit:
             raise SettingError(
                 f"the episode of environment {open_steps.argmax()} outgrew buffer.max_episode_steps={limit:,}. "
                 "Raise that, give the environment a time limit, or use buffer=rollout"
             )
-        super()._write(store, targets, step, extras)
+        super()._make_room(store)
+        self._room = min(self._room, limit - int(open_steps.max()))
 
 
 def batches_per_pass(items: int, batch_size: int) -> int:

@@ -29,7 +29,7 @@ from rl_data.cli.build import locate
 from rl_data.cli.config import Section, flatten
 from rl_data.lightning.run.folder import folder_of
 from rl_data.returns import Anneal, Info
-from rl_data.returns.base import BuiltIn
+from rl_data.returns.estimators import BuiltIn
 from rl_data.returns.protocol import Composite
 from rl_data.returns.transforms import Transform
 from rl_data.settings import SettingError

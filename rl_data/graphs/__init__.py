@@ -33,6 +33,7 @@ from rl_data.nest import Nest
 __all__ = [
     "Compiled",
     "Graphs",
+    "are_on",
     "declares_capture",
     "depends_on",
     "from_host",
@@ -83,6 +84,11 @@ def uses(*parts: object, ignore: Collection[str] = ()) -> None:
     if current.recording is not None:
         requires(*parts)
         watches(*parts, ignore=ignore)
+
+
+def are_on(device: torch.device) -> bool:
+    """Whether `run` may capture work on `device`, so that it pays to keep tensors where they are."""
+    return current.graphs is not None and current.graphs.device == device
 
 
 def is_capturing() -> bool:

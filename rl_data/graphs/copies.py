@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data import transfer
-from rl_data.batch import Later
+from rl_data import nest, transfer
+from rl_data.batch import Later, stored_fields
+from rl_data.devices import takes_pinned_memory
 from rl_data.nest import Nest
 
 _PLAIN = (bool, int, float, str, bytes, np.generic, torch.device, torch.dtype, type(None))
@@ -64,7 +65,7 @@ def _fields(value: object) -> dict[str, Nest] | None:
     if type(value) is dict:
         return value
     if dataclasses.is_dataclass(type(value)):
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]  # `vars` would read a `Later`.
+        return stored_fields(value)
     return None
 
 
@@ -80,7 +81,7 @@ def _rebuilt(value: Any, tensors: Iterator[Tensor]) -> Nest:
     if type(value) is dict:
         return fields
     made = object.__new__(type(value))
-    object.__getattribute__(made, "__dict__").update(fields)
+    stored_fields(made).update(fields)
     return made
 
 
@@ -98,6 +99,22 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             target.copy_(source.detach())
     if to:
         torch._foreach_copy_(to, origins)
+
+
+def refilled(kept: Nest, fresh: Nest, device: torch.device) -> Nest:
+    """A copy of the tensors `fresh` on `device`. It is `kept` itself if that has the same names, shapes and dtypes."""
+    layouts = [[(name, leaf.shape, leaf.dtype) for name, leaf in nest.named_leaves(each)] for each in (kept, fresh)]
+    if layouts[0] != layouts[1] or any(leaf.device != device for leaf in nest.leaves(kept)):
+        kept = nest.apply(lambda leaf: torch.empty(leaf.shape, dtype=leaf.dtype, device=device), fresh)
+    targets = nest.leaves(kept)
+    sources = nest.leaves(fresh)
+    if all(source.device == device for source in sources):
+        copy_all(targets, sources)
+        return kept
+    for target, source in zip(targets, sources, strict=True):
+        is_upload = source.is_cpu and takes_pinned_memory(device)
+        target.copy_(source.pin_memory() if is_upload else source, non_blocking=is_upload)
+    return kept
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -134,6 +134,8 @@ class _Captured:
     def __init__(self, graphs: Graphs, work: Work, inputs: Flattened, last: Recording) -> None:
         self._inputs = [torch.empty_like(tensor) for tensor in inputs.tensors]
         self._fed = HostValues(last.fed, graphs.device) if last.fed else None
+        # Wherever a capture does run its kernels, as on a simulated device, indices must be in range.
+        copy_all([*self._inputs, *(self._fed.tensors if self._fed else ())], [*inputs.tensors, *last.fed])
         self.recording = recording = Recording(fed=self._fed.tensors if self._fed else [])
         self._replay, result = graphs.capture(lambda: recording.call(work, inputs.holding(self._inputs)))
         if recording.refusal or len(recording.feeds) != len(last.feeds):

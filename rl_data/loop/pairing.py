@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw
 from rl_data.buffers.sequence import SequenceBuffer
+from rl_data.graphs import declares_capture
 from rl_data.protocols import Actor
 from rl_data.returns import Estimator
 from rl_data.settings import SettingError
@@ -21,6 +22,11 @@ _FAMILIES = ({"nstep", "sequence"}, {"rollout", "episode"})
 @runtime_checkable
 class _Specialised(Protocol):
     learns_from: tuple[str, ...] | None  # the kinds of buffer; None: any
+
+
+@runtime_checkable
+class _NamesItsDraws(Protocol):
+    takes_any_draw: bool
 
 
 @runtime_checkable
@@ -58,9 +64,10 @@ def agent_refusal(
     if acts and not actor.has("act"):
         return f"{name} has no act(obs, state, explore), which the collector needs"
     if isinstance(draws, Mapping) or (draws is not None and (draws.repeat or draws.length or not draws.estimator)):
-        ours = type(actor.module).__module__.startswith("rl_data.")
+        if _takes_any_draw(actor.module):
+            return None
         plain = "one batch, with an estimator and no repeat or length"
-        return f"{name} learns from {plain}: other draws are for your own agent" if ours else None
+        return f"{name} learns from {plain}: other draws are for your own agent, with takes_any_draw = True"
     recurrent = actor.initial_state(1) is not None
     if recurrent and not buffer.sequential:
         return f"{name} is recurrent, so it needs buffer=sequence, or an on-policy buffer with buffer.length"
@@ -88,6 +95,11 @@ def missing_method(actor: Actor, needs: Iterable[str], estimator: Estimator, buf
 def corrects_lag(part: object) -> bool:
     """Whether an estimator or an agent allows for steps that older weights took."""
     return isinstance(part, _MayCorrectLag) and part.corrects_lag
+
+
+def _takes_any_draw(agent: object) -> bool:
+    """Only a class that vouches for all its code is taken at its word: a plain subclass may have a loss of its own."""
+    return not (isinstance(agent, _NamesItsDraws) and declares_capture(type(agent))) or agent.takes_any_draw
 
 
 def _learns_from(agent: object) -> tuple[str, ...] | None:

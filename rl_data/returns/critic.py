@@ -1,18 +1,16 @@
 """Asks the agent for the values behind some steps, as few as it can."""
 
 from functools import cached_property
-from operator import itemgetter
-from typing import cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import Steps
 from rl_data.boundary import cuts
 from rl_data.nest import Nest
 from rl_data.protocols import Evaluates, HasValue
-from rl_data.returns.heads import uses_agent
 from rl_data.settings import SettingError
 
 # Bounds the activations of one forward pass, which matters for images.
@@ -20,46 +18,78 @@ ROWS_PER_CALL = 4096
 _BYTES_PER_CALL = 1 << 26
 
 
-def rows_per_call(row_bytes: int, device: torch.device) -> int:
-    """How many observations of this size `agent.value` gets at once. On an accelerator, calls cost more than rows."""
-    if device.type == "cpu":
-        return ROWS_PER_CALL
-    return min(max(_BYTES_PER_CALL // max(row_bytes, 1), ROWS_PER_CALL), 8 * ROWS_PER_CALL)
+class ObservationSource(Protocol):
+    """Reads the observations of steps `[T, B]` a few at a time, so that they need not all be copied."""
+
+    @property
+    def obs_bytes(self) -> int:
+        """The size of one observation."""
+        ...
+
+    def observations(self, places: Tensor | slice, successors: bool) -> Nest:
+        """Each leaf `[N, ...]`: the `obs`, or with `successors` the `next_obs`, at `places` of the flattened steps."""
+        ...
 
 
-def checked_values(agent: HasValue, obs: Nest, state: Nest) -> Tensor:
-    """`[N]`: `agent.value` of `obs` and `state`, each leaf `[N, ...]`."""
-    values = agent.value(obs, state)
-    rows = len(nest.leaves(obs)[0])
-    if values.shape != (rows,):
-        raise ValueError(f"agent.value must give shape [{rows}]; got {list(values.shape)}")
-    return values
+class _OwnObservations(NamedTuple):
+    steps: Steps
+
+    @property
+    def obs_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in nest.leaves(self.steps.obs)) // self.steps.reward.numel()
+
+    def observations(self, places: Tensor | slice, successors: bool) -> Nest:
+        return _rows(self.steps.next_obs if successors else self.steps.obs, places)
 
 
-def has_method(agent: object, method: str) -> bool:
-    """Whether the agent has a method.
+class AgentProxy:
+    """Stands in for an agent, and has just the methods that the agent has."""
 
-    Not `isinstance` with a protocol, which is slow, and from Python 3.12 sees neither a submodule nor through
-    `torch.compile`.
-    """
-    return callable(getattr(agent, method, None))
+    def __init__(self, agent: object) -> None:
+        self._agent = agent
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._agent, name)
+        return {"value": self._value, "evaluate": self._evaluate}.get(name, found) if callable(found) else found
+
+    def _value(self, obs: Nest, state: Nest = None) -> Nest:
+        return cast(HasValue, self._agent).value(obs, state)
+
+    def _evaluate(self, steps: Steps) -> dict[str, Nest]:
+        return cast(Evaluates, self._agent).evaluate(steps)
+
+
+def uses_agent(agent: object) -> None:
+    """Tell a graph under way that it runs the agent's methods, also where `agent` only stands in for it."""
+    while isinstance(agent, AgentProxy):
+        agent = agent._agent
+    graphs.uses(agent)
 
 
 class Critic:
     """The agent's values for `steps`, computed when first read.
 
     Every result is `[T, B]` in the rewards' dtype, and 0 on padding. `steps` must be closed.
+
+    Args:
+        source: has the observations for `agent.value`, if `steps` has none.
+
+    Attributes:
+        available: whether the agent can give values at all.
     """
 
-    def __init__(self, steps: Steps, agent: object) -> None:
+    def __init__(self, steps: Steps, agent: object, source: ObservationSource | None = None) -> None:
         self.steps = steps
         self.agent = agent
         self.stored = None if steps.replayed else steps.value
-
-    @property
-    def available(self) -> bool:
-        """Whether the agent can give values at all."""
-        return has_method(self.agent, "value") or has_method(self.agent, "evaluate")
+        self._source = _OwnObservations(steps) if source is None else source
+        # A protocol is slow to test, and from Python 3.12 sees neither a submodule nor through `torch.compile`.
+        has_value = callable(getattr(agent, "value", None))
+        evaluates = callable(getattr(agent, "evaluate", None))
+        self.available = has_value or evaluates
+        # Whether values come from `evaluate`. On-policy buffers keep each step's state, so `value` alone will do.
+        recurrent = steps.state is not None
+        self._unrolls = (recurrent or not has_value) if evaluates else (recurrent and "next_state" not in steps.extras)
 
     @cached_property
     def cut(self) -> Tensor:
@@ -73,7 +103,7 @@ class Critic:
             return self._clean("the stored value", self.stored)
         if self._unrolls:
             return self.evaluated("value")
-        return self._values_where(self.steps.valid, self.steps.obs, self.steps.extras.get("state"))
+        return self._values(self.steps.valid, False, self.steps.extras.get("state"))
 
     @cached_property
     def next_value(self) -> Tensor:
@@ -82,11 +112,8 @@ class Critic:
         if self._unrolls:
             return self.evaluated("next_value")
         if steps.replayed and not steps.on_policy:
-            # All rows: choosing some would make a GPU wait at every draw.
-            rows = nest.apply(lambda leaf: leaf.flatten(0, 1), steps.next_obs)
-            return self._clean("agent.value", self._values(rows, None).view_as(steps.reward))
-        asked = self.cut & steps.valid & ~steps.terminated
-        at_cuts = self._values_where(asked, steps.next_obs, steps.extras.get("next_state"))
+            return self._values(steps.valid, True, None, picks=False)
+        at_cuts = self._values(self.cut & steps.valid & ~steps.terminated, True, steps.extras.get("next_state"))
         return torch.where(self.cut, at_cuts, self.value.roll(-1, 0))
 
     @property
@@ -111,41 +138,36 @@ class Critic:
         return self._clean(f"evaluate()[{key!r}]", self._evaluation[key])
 
     @cached_property
-    def _unrolls(self) -> bool:
-        """Whether values come from `evaluate`, and not from `value`."""
-        recurrent = self.steps.state is not None
-        if has_method(self.agent, "evaluate"):
-            return recurrent or not has_method(self.agent, "value")
-        # On-policy buffers keep each step's state, so `value` alone can serve a recurrent agent.
-        return recurrent and "next_state" not in self.steps.extras
-
-    @cached_property
     def _evaluation(self) -> dict[str, Tensor]:
         self._require("evaluate")
         return cast(Evaluates, self.agent).evaluate(self.steps)
 
-    def _values_where(self, rows: Tensor, obs: Nest, state: Nest) -> Tensor:
-        if not rows.is_cpu:  # Picking rows would make the device wait.
-            flat = nest.apply(lambda leaf: leaf.flatten(0, 1), (obs, state))
-            return torch.where(rows, self._values(*flat).view_as(rows), 0.0)
-        values = torch.zeros_like(self.steps.reward)
-        chosen = rows.nonzero(as_tuple=True)
-        if len(chosen[0]):
-            values[chosen] = self._values(*nest.apply(itemgetter(chosen), (obs, state)))
-        return values
-
-    def _values(self, obs: Nest, state: Nest) -> Tensor:
+    def _values(self, wanted: Tensor, successors: bool, state: Nest, picks: bool = True) -> Tensor:
+        """`agent.value` where `wanted` is set, and 0 elsewhere. If it `picks`, a CPU computes no other rows."""
+        reward = self.steps.reward
+        places = wanted.flatten().nonzero()[:, 0] if picks and wanted.is_cpu else None  # A device would have to wait.
+        total = wanted.numel() if places is None else len(places)
+        if not total:
+            return torch.zeros_like(reward)
         self._require("value")
-        leaves = nest.leaves(obs)
-        size = rows_per_call(sum(leaf.nbytes for leaf in leaves) // len(leaves[0]), leaves[0].device)
+        size = ROWS_PER_CALL
+        if not wanted.is_cpu:  # There, calls cost more than rows.
+            size = min(max(_BYTES_PER_CALL // max(self._source.obs_bytes, 1), size), 8 * size)
         parts = []
-        for start in range(0, len(leaves[0]), size):
-            rows = nest.apply(itemgetter(slice(start, start + size)), (obs, state))
-            parts.append(checked_values(cast(HasValue, self.agent), *rows))
-        return torch.cat(parts).to(self.steps.reward)
+        for start in range(0, total, size):
+            rows = min(size, total - start)
+            part = slice(start, start + rows) if places is None else places[start : start + rows]
+            obs = self._source.observations(part, successors)
+            parts.append(cast(HasValue, self.agent).value(obs, None if state is None else _rows(state, part)))
+            if parts[-1].shape != (rows,):
+                raise ValueError(f"agent.value must give shape [{rows}]; got {list(parts[-1].shape)}")
+        values = torch.cat(parts).to(reward)
+        if places is None:
+            return torch.where(wanted, values.view_as(wanted), 0.0)
+        return reward.new_zeros(reward.numel()).index_copy_(0, places, values).view_as(reward)
 
     def _require(self, method: str) -> None:
-        if not has_method(self.agent, method):
+        if not callable(getattr(self.agent, method, None)):
             raise SettingError(f"the estimator needs an agent with {method}(); got {type(self.agent).__name__}")
         uses_agent(self.agent)
 
@@ -153,3 +175,7 @@ class Critic:
         if values.shape != self.steps.reward.shape:
             raise ValueError(f"{name} has shape {list(values.shape)}, but reward has {list(self.steps.reward.shape)}")
         return torch.where(self.steps.valid, values.to(self.steps.reward), 0.0)
+
+
+def _rows(fields: Nest, places: Tensor | slice) -> Nest:
+    return nest.apply(lambda leaf: leaf.flatten(0, 1)[places], fields)

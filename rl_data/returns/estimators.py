@@ -1,22 +1,179 @@
-"""The built-in estimators. Each docstring of `functions` has the formula and the paper."""
+"""The built-in estimators and their base class. Each docstring of `functions` has the formula and the paper."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
+from rl_data import graphs
 from rl_data.batch import Steps
-from rl_data.boundary import bootstraps
+from rl_data.boundary import bootstraps, close
+from rl_data.nest import Nest
+from rl_data.protocols import State
 from rl_data.returns import functions
-from rl_data.returns.base import TIME, Checks, Targets, Transforms, bootstrap, derived, leaves_obs_to_critic
-from rl_data.returns.base import BuiltIn as BuiltIn
-from rl_data.returns.critic import Critic
-from rl_data.returns.scan import window_sums
-from rl_data.returns.schedules import Schedule
-from rl_data.returns.transforms import ON_POLICY
-from rl_data.settings import choice, count, positive, within
+from rl_data.returns.critic import Critic, ObservationSource
+from rl_data.returns.scan import bootstrapped, td_scan, window_sums
+from rl_data.returns.schedules import Checks, Schedule, Tunable
+from rl_data.returns.transforms import BUFFER_KINDS, ON_POLICY, Transform
+from rl_data.settings import SettingError, choice, count, positive, within
 
 MAX_HORIZON = 1_000_000_000
+TIME = "_time"  # The target that becomes `batch.time`.
+_SETTINGS = ("gamma", "lam", "n", "horizon", "_critic", "one_step", "_schedules", "_changed", "_numbers")
+Targets = dict[str, Nest]
+Transforms = Iterable[Transform] | Mapping[str, Transform]
+Value = TypeVar("Value")
+
+
+class derived(Generic[Value]):
+    """Like `property`, but an instance may still assign a value of its own."""
+
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        self.function = function
+        self.__doc__ = function.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
+        return self if instance is None else self.function(instance)  # type: ignore[return-value]
+
+
+def _checked_transforms(name: str, transforms: Transforms) -> list[Transform]:
+    if not isinstance(transforms, list):
+        transforms = list(transforms.values() if isinstance(transforms, Mapping) else transforms)
+    for transform in transforms:
+        if not isinstance(transform, Transform):
+            raise SettingError(f"{name} must each be an rl_data.returns.Transform; got {transform!r}")
+    return transforms
+
+
+class BuiltIn(Tunable):
+    """Runs the reward transforms, then `targets`, then the other transforms in their order.
+
+    A setting may be changed at any time, and so may the list `transforms`. It applies from the next call.
+    `gamma`, `lam`, `n` and `horizon` also take a schedule: `Anneal`, or any function of the run's `Progress`.
+
+    Args:
+        gamma: the discount, from 0 to 1.
+        transforms: a list of them, or a mapping whose values they are.
+
+    Attributes:
+        horizon: steps of look-ahead in replay. None: the whole rollout, episode or sequence.
+        serves: the kinds of buffer that it works with.
+        fusable: whether a replay buffer may compute the targets itself, as plain n-step sums.
+    """
+
+    gamma: float
+    horizon: int | None = None
+    serves: tuple[str, ...] = BUFFER_KINDS
+    fusable = False
+    _checks: ClassVar[Checks] = {"gamma": within, "transforms": _checked_transforms}
+
+    def __init__(self, gamma: float | Schedule, transforms: Transforms = ()) -> None:
+        self.gamma = gamma  # type: ignore[assignment]
+        self.transforms = list(_checked_transforms("transforms", transforms))
+
+    @derived
+    def needs(self) -> tuple[str, ...]:
+        """The agent's methods that it calls, itself or through its transforms."""
+        methods: list[str] = []
+        for transform in _checked_transforms("transforms", self.transforms):
+            methods += transform.needs
+        return tuple(dict.fromkeys([*self._own_needs(), *methods]))
+
+    @property
+    def only_asks_for_values(self) -> bool:
+        """Whether observations go to `agent.value` and nowhere else, so that `steps` need not hold them.
+
+        Its class and its transforms' must each say `obs_through_critic = True` in their own body. That is not
+        inherited, since a subclass may read `steps.obs` itself.
+        """
+        for part in (self, *self.transforms):
+            if not vars(type(part)).get("obs_through_critic"):
+                return False
+        return "evaluate" not in self.needs
+
+    @derived
+    def reads_obs(self) -> bool:
+        """False lets a replay buffer leave the observations out of `steps`."""
+        return not self.only_asks_for_values or bool(self.needs)
+
+    def works_with(self, kind: str) -> bool:
+        """Whether it and all its transforms name this kind of buffer in `serves`."""
+        return all(kind in part.serves for part in (self, *self.transforms) if isinstance(part, (BuiltIn, Transform)))
+
+    def targets(self, steps: Steps, critic: Critic) -> Targets:
+        """The targets, `[T, B]` each, before any transform of them."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def __call__(self, steps: Steps, agent: object = None, source: ObservationSource | None = None) -> Targets:
+        """The targets of `steps`, `[T, B]` each. `agent` has what `needs` names. See `Critic` for `source`."""
+        transforms = _checked_transforms("transforms", self.transforms)
+        graphs.uses(self, *transforms)
+        steps = closed(steps)
+        critic = Critic(steps, agent, source)
+        for transform in transforms:
+            if transform.key == "reward":
+                steps = replace(steps, reward=transform(steps.reward, steps, critic))
+        targets = self.targets(steps, critic)
+        for transform in transforms:
+            if transform.key == "advantage":
+                _add_advantage(targets, critic)
+            if transform.key != "reward":
+                targets[transform.output] = transform(targets[transform.key], steps, critic)
+        return completed(targets, steps, critic)
+
+    def state_dict(self) -> State:
+        """The running statistics of its transforms, and the settings that changed since it was built."""
+        transforms = [transform.state_dict() for transform in self.transforms]
+        return {"transforms": transforms, "settings": self._saved_settings()}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore what `state_dict` gave, into the same transforms."""
+        if "transforms" not in state:
+            raise SettingError("cannot resume: the checkpoint's estimator had streams, or was not a built-in one")
+        if len(state["transforms"]) != len(self.transforms):
+            raise SettingError("the checkpoint's estimator had other transforms")
+        for transform, saved in zip(self.transforms, state["transforms"], strict=True):
+            transform.load_state_dict(saved)
+        self._load_settings(state.get("settings", {}))
+
+    def _tuning(self) -> tuple[object, ...]:
+        return *self._numbers, len(self.transforms), self.fusable
+
+    def _own_needs(self) -> tuple[str, ...]:
+        return ("value",)
+
+
+def adopt(own: BuiltIn, original: BuiltIn) -> None:
+    """Give `own`, a copy of `original`, what a run may have set on that since, apart from the transforms."""
+    vars(own).update({name: value for name, value in vars(original).items() if name in _SETTINGS})
+
+
+def closed(steps: Steps) -> Steps:
+    """`steps`, truncated wherever padding follows an open episode."""
+    return replace(steps, truncated=close(steps.terminated, steps.truncated, steps.valid))
+
+
+def bootstrap(targets: Targets, next_value: Tensor) -> None:
+    """Fold `discount` and `span` into `returns`, with `next_value` `[T, B]`."""
+    targets["returns"] = bootstrapped(targets["returns"], targets.pop("discount"), targets.pop("span"), next_value)
+
+
+def completed(targets: Targets, steps: Steps, critic: Critic) -> Targets:
+    """An on-policy agent does not bootstrap, so it gets whole `returns`, and an `advantage`."""
+    if steps.on_policy:
+        if "discount" in targets:
+            bootstrap(targets, critic.next_value)
+        _add_advantage(targets, critic)
+    return targets
+
+
+def _add_advantage(targets: Targets, critic: Critic) -> None:
+    if "advantage" not in targets:
+        has_value = critic.available or critic.stored is not None
+        targets["advantage"] = targets["returns"] - critic.value if has_value else targets["returns"]
 
 
 def _look_ahead(name: str, value: object) -> int:
@@ -41,14 +198,9 @@ class ReturnToGo(BuiltIn):
     def __init__(self, gamma: float | Schedule = 1.0, transforms: Transforms = ()) -> None:
         super().__init__(gamma, transforms)
 
-    @derived
-    def reads_obs(self) -> bool:
-        """Whether it may look at observations."""
-        return not leaves_obs_to_critic(self) or bool(self.needs)
-
-    def __call__(self, steps: Steps, agent: object = None) -> Targets:
+    def __call__(self, steps: Steps, agent: object = None, source: ObservationSource | None = None) -> Targets:
         """As any estimator. No value is asked for or subtracted unless a transform needs one."""
-        return super().__call__(steps, agent) if self.needs else super().__call__(replace(steps, value=None), None)
+        return super().__call__(steps, agent, source) if self.needs else super().__call__(replace(steps, value=None))
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`. With `steps.around`, also the time and `ended`."""
@@ -134,10 +286,10 @@ class NStep(BuiltIn):
     def critic(self, critic: str | None) -> None:
         self._critic = choice("critic", critic, (None, "v", "q"))
 
-    @derived
-    def reads_obs(self) -> bool:
-        """Whether it may look at observations, as any subclass or transform of the user's may."""
-        return not leaves_obs_to_critic(self) or self.one_step or self.critic is not None
+    @property
+    def only_asks_for_values(self) -> bool:
+        """See `BuiltIn`. With `one_step`, it serves observations."""
+        return not self.one_step and super().only_asks_for_values
 
     @derived
     def fusable(self) -> bool:
@@ -226,7 +378,6 @@ class Retrace(Windowed):
     """
 
     capturable = True
-    obs_through_critic = True
     serves = ("nstep", "sequence")
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
@@ -262,15 +413,11 @@ class GAE(Traced):
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns` and `advantage`, `[T, B]`."""
-        advantage, returns = functions.gae(
-            steps.reward,
-            critic.value,
-            critic.next_value,
-            steps.terminated,
-            steps.truncated,
-            gamma=self.gamma,
-            lam=self.lam,
-        )
+        given = steps.reward, critic.value, critic.next_value, steps.terminated, steps.truncated
+        if given[0].dtype is given[1].dtype is torch.float32 and given[0].ndim == 2 and not given[0].requires_grad:
+            advantage, returns = td_scan(*given, self.gamma, self.lam)  # As from any buffer: nothing is left to check.
+        else:
+            advantage, returns = functions.gae(*given, gamma=self.gamma, lam=self.lam)
         return {"returns": returns, "advantage": advantage}
 
 
@@ -292,7 +439,6 @@ class VTrace(Traced):
     """
 
     capturable = True
-    obs_through_critic = True
     corrects_lag = True
 
     def __init__(

@@ -1,58 +1,32 @@
 """An agent with several values, as the estimator of one stream or of one part of a vector reward sees it."""
 
 from collections.abc import Mapping
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from rl_data import graphs, nest
+from rl_data import nest
 from rl_data.batch import Steps
 from rl_data.nest import Nest
-from rl_data.protocols import Evaluates, HasValue
+from rl_data.returns.critic import AgentProxy
 from rl_data.settings import SettingError
 
 MAIN = "reward"  # The stream whose targets are the batch's own.
 _VALUES = ("value", "next_value", "q")
 
 
-class _Proxy:
-    """Stands in for an agent, and has just the methods that the agent has."""
-
-    def __init__(self, agent: object) -> None:
-        self._agent = agent
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._agent, name)
-        return {"value": self._value, "evaluate": self._evaluate}.get(name, found) if callable(found) else found
-
-    def _value(self, obs: Nest, state: Nest = None) -> Nest:
-        return cast(HasValue, self._agent).value(obs, state)
-
-    def _evaluate(self, steps: Steps) -> dict[str, Nest]:
-        return cast(Evaluates, self._agent).evaluate(steps)
-
-
-def uses_agent(agent: object) -> None:
-    """Tell a graph under way that it runs the agent's methods, also where `agent` only stands in for it."""
-    while isinstance(agent, _Proxy):
-        agent = agent._agent
-    graphs.uses(agent)
-
-
-class _Remembering(_Proxy):
+class _Remembering(AgentProxy):
     """Answers a question that was asked before without the agent, whose one answer holds all its values."""
 
-    def __init__(self, agent: object, compares: bool) -> None:
+    def __init__(self, agent: object) -> None:
         super().__init__(agent)
-        self._compares = compares
         self._values: list[tuple[list[Tensor], Nest]] = []
         self._evaluations: list[tuple[Steps, dict[str, Nest]]] = []
 
     def _value(self, obs: Nest, state: Nest = None) -> Nest:
         given = nest.leaves((obs, state))
-        for asked, answer in self._values if self._compares else ():
-            if len(asked) == len(given) and all(map(torch.equal, asked, given)):
+        for asked, answer in self._values:
+            if len(asked) == len(given) and all(map(_same, asked, given)):
                 return answer
         self._values.append((given, super()._value(obs, state)))
         return self._values[-1][1]
@@ -65,12 +39,19 @@ class _Remembering(_Proxy):
         return self._evaluations[-1][1]
 
 
-def remembering(agent: object, steps: Steps) -> object:
-    """`agent`, for several estimators of the same `steps`. Comparing inputs would make a device wait at each draw."""
-    return None if agent is None else _Remembering(agent, steps.on_policy or steps.reward.is_cpu)
+def _same(left: Tensor, right: Tensor) -> bool:
+    if left.is_cpu:
+        return torch.equal(left, right)
+    # Comparing values would make a device wait. There, a critic asks with views of the steps.
+    return (left.data_ptr(), left.shape, left.stride()) == (right.data_ptr(), right.shape, right.stride())
 
 
-class Head(_Proxy):
+def remembering(agent: object) -> object:
+    """`agent`, for several estimators of the same steps."""
+    return None if agent is None else _Remembering(agent)
+
+
+class Head(AgentProxy):
     """The agent with one of its values.
 
     Args:

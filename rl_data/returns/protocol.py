@@ -9,9 +9,9 @@ import torch
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Steps, device_of
 from rl_data.protocols import Progress
-from rl_data.returns.base import BuiltIn, Targets, closed, completed
-from rl_data.returns.critic import Critic
-from rl_data.returns.heads import Head, part_of, remembering, uses_agent
+from rl_data.returns.critic import Critic, uses_agent
+from rl_data.returns.estimators import BuiltIn, Targets, closed, completed
+from rl_data.returns.heads import Head, part_of, remembering
 from rl_data.returns.schedules import Tunable, follow, tuning
 from rl_data.returns.transforms import Normalize, Running, Transform
 from rl_data.settings import SettingError
@@ -122,7 +122,7 @@ def _of_vector(estimator: Estimator, steps: Steps, agent: object) -> Targets:
             "stream of its own: Stream(estimator, source=0)"
         )
     rewards = steps.extras[VECTOR_REWARD].float().unbind(2)
-    agent = remembering(agent, steps)
+    agent = remembering(agent)
     each = []
     for part, reward in enumerate(rewards):
         which = part, len(rewards)

@@ -14,9 +14,9 @@ from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.boundary import ends
 from rl_data.nest import Nest
 from rl_data.protocols import State
-from rl_data.returns.base import TIME, closed
-from rl_data.returns.estimators import ReturnToGo
-from rl_data.returns.heads import MAIN, Head, of_stream, remembering, uses_agent
+from rl_data.returns.critic import uses_agent
+from rl_data.returns.estimators import TIME, ReturnToGo, closed
+from rl_data.returns.heads import MAIN, Head, of_stream, remembering
 from rl_data.returns.protocol import Composite, Estimator, Targets, estimate, running_transforms
 from rl_data.returns.scan import window_ends
 from rl_data.settings import SettingError, count, suggestion, within
@@ -215,7 +215,7 @@ class Streams(Composite):
 
     def __call__(self, steps: Steps, agent: object = None) -> Targets:
         """The targets of "reward", and what will be `batch.streams`."""
-        agent = remembering(agent, steps)
+        agent = remembering(agent)
         return merged([stream(steps, agent) for stream in self.streams.values()])
 
     def state_dict(self) -> State:

@@ -11,8 +11,8 @@ from rl_data import nest
 from rl_data.batch import Served
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw, Stateful
-from rl_data.loop.observations import UnseenObservations
 from rl_data.loop.ranks import Ranks
+from rl_data.moments import UnseenObservations
 from rl_data.protocols import Actor, Experience, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import streams_of

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 from rl_data.loop.feeds.on_policy import OnPolicyFeed
 from rl_data.loop.feeds.replay import ReplayFeed
-from rl_data.returns.base import BuiltIn, adopt
+from rl_data.returns.estimators import BuiltIn, adopt
 from rl_data.returns.protocol import parts_of
 from rl_data.returns.streams import streams_of
 

@@ -33,6 +33,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
     def before_collecting(self, actor: Actor) -> None:
         """Update the agent's statistics only now: a round is learned from under those that it was acted with."""
         self.unseen.show()
+        self.buffer.end_round()
 
     def wants_more(self) -> bool:
         """Whether some rank has too few steps, or too few of whole episodes, for its batches."""
@@ -40,6 +41,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
 
     def after_collecting(self, actor: Actor, progress: Progress) -> None:
         """Estimate the round's targets. Schedules move only here, so that a round is estimated once."""
+        self.unseen.shrink()
         estimator = self.estimators[LONE]
         follow(estimator, progress)
         self.drawn_under = [tuning(estimator)]
