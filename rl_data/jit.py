@@ -39,6 +39,11 @@ def borrowing_kernel(function: Callable[_Arguments, _Result]) -> Kernel[_Argumen
     return _compiled(function, _nrt=False)
 
 
+def inlined_kernel(function: Callable[_Arguments, _Result]) -> Kernel[_Arguments, _Result]:
+    """A `borrowing_kernel` for the inner loops of other kernels, where a call would cost more than its work."""
+    return _compiled(function, _nrt=False, forceinline=True)
+
+
 def _compiled(function: Callable[_Arguments, _Result], **options: bool) -> Kernel[_Arguments, _Result]:
     function.__qualname__ += f"_{_SHARED:x}"
     njit: Callable[..., object] = partial(numba.njit, function, nogil=True, error_model="numpy")
@@ -86,11 +91,17 @@ def bytes_differ(_: Any, left: Any, right: Any, nbytes: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Start loading the cache line at an address. A bad address is harmless."""
+    return numba.void(numba.int64), partial(_generate_prefetch, 3)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTE_POINTER), word(0), word(3), word(1)])
 
-    return numba.void(numba.int64), generate
+@intrinsic
+def prefetch_far(_: Any, address: Any) -> Any:
+    """`prefetch` into the second cache only, for which more loads can be under way at once."""
+    return numba.void(numba.int64), partial(_generate_prefetch, 2)
+
+
+def _generate_prefetch(locality: int, context: Any, builder: Any, signature: Any, args: Any) -> None:
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(args[0], _BYTE_POINTER), word(0), word(locality), word(1)])

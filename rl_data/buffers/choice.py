@@ -1,16 +1,18 @@
 """Chooses the steps of a batch: how many are demonstrations, which they are, and in what order."""
 
+from functools import partial
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.samplers import Held, Recent, Sampler, uniformly
 from rl_data.nest import Rows
+from rl_data.storage.index import COUNT, OLDEST
 
 
 class Choice(NamedTuple):
@@ -29,21 +31,21 @@ class Choice(NamedTuple):
     weight: Tensor | None
 
     @classmethod
-    def of(cls, index: Rows, live: Part | None, demos: Part | None, weight: Tensor | None = None) -> "Choice":
-        """The steps at `index`, `[B]`. If that is on a device, and both parts are given, it is waited for."""
-        if live is None or demos is None:
-            part = live or demos
+    def of(
+        cls, index: Rows, shown: int, live: Part | None, demos: Part | None, weight: Tensor | None = None
+    ) -> "Choice":
+        """The steps at `index`, `[B]`, of which `shown` are demonstrations."""
+        if live is None or demos is None or shown in (0, len(index)):
+            part = demos if shown else live
             assert part is not None
-            return cls([(part, index if part is live else ~index)], None, index, weight)
-        shown = index < 0
-        if shown.all() or not shown.any():
-            return cls.of(index, None, demos, weight) if shown.all() else cls.of(index, live, None, weight)
-        order = nest.as_tensor(~shown).argsort(stable=True).argsort()
-        return cls([(demos, ~index[shown]), (live, index[~shown])], order, index, weight)
+            return cls([(part, ~index if shown else index)], None, index, weight)
+        by_part = (index >= 0).argsort(stable=True)
+        own = index[by_part]
+        return cls([(demos, ~own[:shown]), (live, own[shown:])], by_part.argsort(), index, weight)
 
 
 class Chooser(NamedTuple):
-    """How one draw chooses.
+    """How one draw chooses. Its random numbers come from the host, so every storage serves the same rows.
 
     Attributes:
         items: which steps it can serve, or start at.
@@ -59,62 +61,51 @@ class Chooser(NamedTuple):
     sampler: Sampler | None
     share: float | None
     replace: bool
-    shuffles: bool = True
+    shuffles: bool
 
     def can_serve(self, size: int) -> bool:
         """Whether `choose(size, ...)` would give a batch now."""
-        live = self._drawable(self.live)
-        demos = self._drawable(self.demos)
         if self.replace:
-            return bool(live or demos)
-        sizes = [len(self._held(part)) if part else 0 for part in (demos, live)]
-        if not (live and demos) or self.share is None:
+            return self._has_any(self.live) or self._has_any(self.demos)
+        sizes = [len(self._held(part)) if part and self._has_any(part) else 0 for part in (self.demos, self.live)]
+        if not all(sizes) or self.share is None:
             return sum(sizes) >= size
         shown = round(self.share * size)
         return shown <= sizes[0] and size - shown <= sizes[1]
 
-    def choose(self, size: int, rng: np.random.Generator, batches: int = 1) -> Choice:
+    def choose(self, size: int, rng: np.random.Generator, batches: int) -> Choice:
         """`batches` batches of `size`, one after the other. Each is mixed and weighted by itself."""
-        if self.demos is None or self.live is None:
-            if batches == 1 or (self.sampler is None and self.replace):
-                return self._from_one(self.live or self.demos, batches * size, rng)
-        elif batches == 1:
-            return self._from_both(size, rng)
-        return _chained([self.choose(size, rng) for _ in range(batches)], self.demos)
-
-    def _from_one(self, part: Part | None, size: int, rng: np.random.Generator) -> Choice:
+        live, demos, *_ = self
+        part = live or demos
         assert part is not None
-        index, weight = self._draw(part, size, rng)
-        return Choice([(part, ~index if part is self.demos else index)], None, index, weight)
+        if not (live and demos) and (batches == 1 or (self.sampler is None and self.replace)):
+            index, weight = self._draw(part, batches * size, rng)
+            return Choice.of(index, 0 if live else len(index), live, demos, weight)
+        drawn: list[tuple[Rows, Tensor | None]] = []
+        places = []
+        shown = 0
+        for number in range(batches):
+            own = self._count_demos(size, rng)
+            shown += own
+            wanted = [(each, rows) for each, rows in ((demos, own), (live, size - own)) if each and rows]
+            drawn += self._draw_together(wanted, rng)
+            shuffler = rng if self.shuffles and len(wanted) > 1 else None
+            places.append(graphs.from_host(partial(_places, number * size, size, shuffler), part.store.device))
+        index = torch.cat([nest.as_tensor(rows) for rows, _ in drawn])
+        weight = torch.cat([ones_if_none(weights, rows) for rows, weights in drawn])
+        parts, order, *_ = Choice.of(index, shown, live, demos)
+        shuffled = torch.cat(places)
+        return Choice(parts, None if order is None else order[shuffled], index[shuffled], weight[shuffled])
 
-    def _from_both(self, size: int, rng: np.random.Generator) -> Choice:
-        assert self.demos is not None and self.live is not None
-        shown = self._count_demos(self.demos, self.live, size, rng)
-        if shown in (0, size):
-            return self._from_one(self.demos if shown else self.live, size, rng)
-        wanted = (self.demos, shown), (self.live, size - shown)
-        weight = None
-        if _follows_priorities(self.sampler):  # Its weights compare the rows of both parts.
-            (first, second), masses = zip(*(self._by_priority(*each, rng) for each in wanted), strict=True)
-            weight = self.sampler.weights(torch.cat(masses))
-        else:
-            (first, second), weights = zip(*(self._draw(*each, rng) for each in wanted), strict=True)
-            if any(each is not None for each in weights):
-                weight = torch.cat([ones_if_none(*each) for each in zip(weights, (first, second), strict=True)])
-        places = np.arange(size)
-        if self.shuffles:  # By a generator of its own, so that it has no effect on which steps later batches hold.
-            np.random.Generator(rng.bit_generator.jumped()).shuffle(places)  # type: ignore[attr-defined]
-        order = nest.to_device(places, self.live.store.device)
-        index = torch.cat([nest.as_tensor(first), nest.as_tensor(second)])[order]
-        parts = [(self.demos, ~first), (self.live, second)]
-        return Choice(parts, order, index, None if weight is None else weight[order])
-
-    def _count_demos(self, demos: Part, live: Part, size: int, rng: np.random.Generator) -> int:
-        if not (self._drawable(demos) and self._drawable(live)):
-            return size if self._drawable(demos) else 0
+    def _count_demos(self, size: int, rng: np.random.Generator) -> int:
+        has_demos, has_live = graphs.depends_on(lambda: (self._has_any(self.demos), self._has_any(self.live)))
+        if not (self.demos and self.live and has_demos and has_live):
+            return size if has_demos else 0
         if self.share is not None:
             return round(self.share * size)
-        shown, lived = (self._mass(part) for part in (demos, live))
+        graphs.refuse("without a fixed share, the number of demonstrations in a batch varies")
+        shown = self._mass(self.demos)
+        lived = self._mass(self.live)
         if self.replace:
             return int(rng.binomial(size, shown / (shown + lived)))
         return int(rng.hypergeometric(int(shown), int(lived), size))
@@ -125,19 +116,33 @@ class Chooser(NamedTuple):
         if _follows_priorities(self.sampler) or type(self.sampler) is Recent:  # Ours need no check.
             return self.sampler.draw(held, size, rng)
         if self.sampler is not None:
+            graphs.refuse(f"{type(self.sampler).__name__} chooses on the host")
             return _checked(type(self.sampler).__name__, self.sampler.draw(held, size, rng), held, part, size)
         if self.tree is not None:
-            return held.by_priority(rng.random(size))[0], None
+            return held.by_priority(held.fractions(size, rng))[0], None
         if self.replace:
             return uniformly(held, size, rng), None
+        graphs.refuse("with replace=False it chooses on the host")
         return held.at((rng.choice(len(held), size, replace=False) + 0.5) / len(held)), None
 
-    def _by_priority(self, part: Part, size: int, rng: np.random.Generator) -> tuple[Rows, Tensor]:
-        index, masses = self._held(part).by_priority(rng.random(size))
-        if self.share is not None and self.tree is not None:
-            # Weights correct the priorities within each part. A fixed share is meant, and is not undone.
-            masses = masses * (len(part.store) / part.tree_named(self.tree).total)
-        return index, nest.as_tensor(masses)
+    def _draw_together(
+        self, wanted: list[tuple[Part, int]], rng: np.random.Generator
+    ) -> list[tuple[Rows, Tensor | None]]:
+        """`_draw` of each part of one batch. The weights of priorities compare the rows of both."""
+        if len(wanted) == 1 or self.tree is None or not _follows_priorities(self.sampler):
+            return [self._draw(part, size, rng) for part, size in wanted]
+        indices = []
+        all_masses = []
+        for part, size in wanted:
+            held = self._held(part)
+            index, masses = held.by_priority(held.fractions(size, rng))
+            if self.share is not None:  # Weights correct the priorities within each part. A fixed share is not undone.
+                cursor = part.store.index.device_cursor
+                masses = masses * ((cursor[COUNT] - cursor[OLDEST]).sum() / part.tree_named(self.tree).total)
+            indices.append(index)
+            all_masses.append(nest.as_tensor(masses))
+        weights = self.sampler.weights(torch.cat(all_masses)).split_with_sizes([size for _, size in wanted])
+        return list(zip(indices, weights, strict=True))
 
     def _held(self, part: Part) -> Held:
         tree = None if self.tree is None else part.tree_named(self.tree)
@@ -149,13 +154,12 @@ class Chooser(NamedTuple):
             return len(self._held(part))
         return float(part.tree_named(self.tree).total)
 
-    def _drawable(self, part: Part | None) -> Part | None:
+    def _has_any(self, part: Part | None) -> bool:
         if part is None:
-            return None
+            return False
         if self.tree is not None:
-            return None if part.tree_named(self.tree).empty else part
-        any_held = part.store.index.any_held() if self.items.length == 1 else len(self._held(part)) > 0
-        return part if any_held else None
+            return not part.tree_named(self.tree).empty
+        return part.store.index.any_held() if self.items.length == 1 else len(self._held(part)) > 0
 
 
 def ones_if_none(weight: Tensor | None, index: Rows) -> Tensor:
@@ -167,21 +171,12 @@ def _follows_priorities(sampler: Sampler | None) -> TypeGuard[Prioritized]:
     return isinstance(sampler, Prioritized) and type(sampler).draw is Prioritized.draw
 
 
-def _chained(choices: list[Choice], demos: Part | None) -> Choice:
-    """The batches of `choices` as one, so that each part is read once."""
-    index = torch.cat([nest.as_tensor(each.index) for each in choices])
-    weight = torch.cat([ones_if_none(each.weight, each.index) for each in choices])
-    pieces = [piece for each in choices for piece in each.parts]
-    parts = {id(part): part for part, _ in sorted(pieces, key=lambda piece: piece[0] is not demos)}.values()
-    joined = [(part, torch.cat([nest.as_tensor(rows) for own, rows in pieces if own is part])) for part in parts]
-    if len(joined) == 1:
-        return Choice(joined, None, index, weight)
-    # A row lies where it did among its batch's parts, moved to where that piece went.
-    moved = np.concatenate([np.full(len(rows), part is not demos) for part, rows in pieces]).argsort(stable=True)
-    size = len(choices[0].index)
-    own = torch.arange(size, device=index.device)
-    within = torch.cat([(own if each.order is None else each.order) + size * n for n, each in enumerate(choices)])
-    return Choice(joined, nest.to_device(moved.argsort(), index.device)[within], index, weight)
+def _places(first: int, size: int, rng: np.random.Generator | None) -> np.ndarray:
+    """`size` numbers from `first` on. A copy of `rng` shuffles them, so that later batches hold the same steps."""
+    places = np.arange(first, first + size)
+    if rng is not None:
+        np.random.Generator(rng.bit_generator.jumped()).shuffle(places)  # type: ignore[attr-defined]
+    return places
 
 
 def _checked(name: str, drawn: object, held: Held, part: Part, size: int) -> tuple[Tensor, Tensor | None]:

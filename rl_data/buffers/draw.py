@@ -7,8 +7,7 @@ from typing import Protocol, runtime_checkable
 from rl_data.buffers.base import MAX_LENGTH
 from rl_data.buffers.part import Items
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.reading import Form
-from rl_data.buffers.samplers import HearsOfSteps, Sampler, checked_sampler
+from rl_data.buffers.samplers import HearsOfSteps, Recent, Sampler, checked_sampler
 from rl_data.protocols import State
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count, within
@@ -63,11 +62,6 @@ class Draw:
             raise SettingError("last_obs needs cross_episodes: within an episode, the last valid row always holds it")
 
 
-def form_of(draw: Draw, own: Form | None) -> Form | None:
-    """The rows of its sequences, on a buffer that serves `own`. None for single steps."""
-    return own if draw.length is None else Form(0, draw.length, bool(draw.cross_episodes), bool(draw.last_obs))
-
-
 def starts_of(draw: Draw, own: Items) -> Items:
     """Which steps it can serve or start at, on a buffer that draws `own`."""
     if draw.length is None:
@@ -89,7 +83,7 @@ class Stateful(Protocol):
         ...
 
 
-class Needs:
+class DrawRequirements:
     """What a buffer with `sampler` and `items` must keep for `draws`. Its own sampler has the name "".
 
     Attributes:
@@ -115,6 +109,11 @@ class Needs:
         self.listeners = [each for each in samplers.values() if isinstance(each, HearsOfSteps)]
         self.all_states = any(draw.length for draw in draws.values())
         self.longest = max(starts.burn_in + starts.length for _, _, starts in uses)
+
+    def serves(self, sampler: Sampler) -> bool:
+        """Whether a draw may use `sampler`: it needs nothing from the buffer, or gets it."""
+        known = any(sampler is each for each in (*self.stateful.values(), *self.listeners))
+        return known or type(sampler) is Recent or not isinstance(sampler, (Stateful, HearsOfSteps))
 
     def settings(self) -> dict[str, object]:
         """What must match for saved priorities and states to mean the same."""

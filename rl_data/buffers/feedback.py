@@ -7,24 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.choice import Chooser
 from rl_data.buffers.part import Part
 from rl_data.buffers.prioritized import ETA, Prioritized
-from rl_data.buffers.reading import Form
+from rl_data.buffers.reading import SequenceSpec
 from rl_data.buffers.samplers import HearsOfErrors
 from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.settings import suggestion
-from rl_data.storage.index import COUNT, Index
+from rl_data.storage.index import Index
 from rl_data.storage.store import Store
 
 _FIXED = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
 
 
 def set_priorities(
-    chooser: Chooser, index: Nest, errors: Nest, form: Form | None, repeated: bool, bonus: float
+    chooser: Chooser, index: Nest, errors: Nest, mask: Nest, spec: SequenceSpec | None, repeated: bool, bonus: float
 ) -> Tensor | None:
     """Hand `errors` to the sampler that drew `index`. On a device, gives how many were not finite, and so skipped."""
     live, demos, _, name, sampler, *_ = chooser
@@ -37,8 +37,9 @@ def set_priorities(
     if repeated and values.ndim > 1 and (len(values), values.shape[-1]) == chosen.shape:
         chosen = chosen.flatten()
         values = values.movedim(0, -2).flatten(-2)
-    if form is not None and values.ndim == 2 and values.shape[1:] == chosen.shape:
-        values = _of_sequences(chooser, chosen, values, form)
+    if spec is not None and values.ndim == 2 and values.shape[1:] == chosen.shape:
+        rows = None if mask is None else _as_tensor(mask, (torch.bool,), store).movedim(-2, 0).flatten(1)
+        values = _of_sequences(chooser, chosen, values, rows, spec)
     if chosen.ndim != 1 or values.shape != chosen.shape:
         raise ValueError(f"priorities have shape {list(values.shape)}, but index has {list(chosen.shape)}")
     skipped = None
@@ -50,6 +51,7 @@ def set_priorities(
     else:
         skipped = (~values.isfinite()).sum()
     if not isinstance(sampler, Prioritized):
+        graphs.refuse(f"{type(sampler).__name__} hears of errors on the host")
         sampler.update(nest.as_tensor(chosen), nest.as_tensor(values))
     elif name is not None:
         if live is not None:
@@ -124,27 +126,19 @@ def all_held(index: Index) -> np.ndarray:
     return np.sort(steps[index.host_slots(steps) >= 0])
 
 
-def age(index: Index, steps: Rows) -> tuple[Rows, Rows]:
-    """As `Replay.age`. Each lane is taken to have added as many steps since as the step's own."""
-    counts: Rows = index.cursor[COUNT]
-    if isinstance(steps, Tensor):
-        counts = nest.to_device(counts.copy(), steps.device)
-    is_live = steps >= 0
-    since = counts[steps % index.lanes] - 1 - steps // index.lanes
-    return (since * is_live).sum() * index.lanes, is_live.sum()
-
-
-def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, form: Form) -> Tensor:
+def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, served: Tensor | None, spec: SequenceSpec) -> Tensor:
     """`[B]` from errors that are `[T, B]`, like the batch, or `[length, B]`, the learning part alone."""
-    if len(errors) != form.length:
-        errors = errors[form.burn_in : form.burn_in + form.length]
-    if len(errors) != form.length:
-        raise ValueError(f"priorities must have the batch's rows, or the {form.length} of its learning part")
+    if len(errors) != spec.length:
+        errors = errors[spec.burn_in : spec.burn_in + spec.length]
+    if len(errors) != spec.length:
+        raise ValueError(f"priorities must have the batch's rows, or the {spec.length} of its learning part")
     mask = torch.zeros_like(errors, dtype=torch.bool)
     for part, own in ((chooser.live, index), (chooser.demos, ~index)):
         if part:
-            valid = form._replace(burn_in=0).window(part.store.index, own).valid[: form.length]
+            valid = spec._replace(burn_in=0).window(part.store.index, own).valid[: spec.length]
             mask |= valid & (part.store.index.slots_of(own) >= 0)
+    if served is not None:
+        mask &= served[spec.burn_in : spec.burn_in + spec.length]
     errors = torch.where(mask, errors.abs(), 0.0)
     eta = chooser.sampler.eta if isinstance(chooser.sampler, Prioritized) else ETA
     return eta * errors.amax(0) + (1 - eta) * errors.sum(0) / mask.sum(0).clamp(min=1)

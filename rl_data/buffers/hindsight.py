@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import Steps
 from rl_data.boundary import ends
+from rl_data.buffers.streams import cut_to, with_last_obs
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, choice, within
 from rl_data.storage.layout import Field
@@ -19,6 +20,7 @@ from rl_data.storage.ops.host_reads import episode_bounds
 from rl_data.storage.store import Store
 
 GOAL_KEYS = ("achieved_goal", "desired_goal")
+_OF_A_STEP = ("action", "reward", "next_obs", "terminated", "truncated", "first", "extras", "log_prob", "value")
 GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, np.ndarray]], ArrayLike]
 
 
@@ -28,7 +30,7 @@ class _HasKeys(Protocol):
 
 
 class Hindsight:
-    """Gives a `share` of the drawn windows a goal that their episode reached, and recomputes rewards and ends.
+    """Gives a `share` of the drawn windows or sequences a goal that their episode reached, and new rewards and ends.
 
     Args:
         strategy: the goal is reached by this step or a later one (`future`), by the episode's newest step (`final`),
@@ -63,6 +65,24 @@ class Hindsight:
 
     def relabel(self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator) -> Steps:
         """Relabel some of the windows `steps`, `[T, B]`, which start at `index` `[B]` of `store`. Changes `steps`."""
+        return self._relabel(steps, store, index, rng, steps.valid, 0)
+
+    def relabel_sequences(
+        self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, burn_in: int
+    ) -> Steps:
+        """Like `relabel`, for sequences whose row `burn_in` is the step `index`. All rows of one get the same goal.
+
+        Reaching the goal ends a sequence, except in its burn-in. The rows after that end become padding.
+        """
+        steps = self._relabel(steps, store, index, rng, with_last_obs(steps.valid), burn_in)
+        fields = {name: value for name, value in vars(steps).items() if name in _OF_A_STEP}
+        observations = cut_to({"obs": steps.obs}, with_last_obs(steps.valid))
+        return replace(steps, **cut_to(fields, steps.valid), **observations)
+
+    def _relabel(
+        self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, has_obs: Tensor, burn_in: int
+    ) -> Steps:
+        graphs.refuse("hindsight computes rewards on the host")
         compute_reward = self.check(steps.obs)
         goals = self._choose_goals(store, index, rng)
         relabelled = nest.to_device(rng.random(len(index)) < self.share, store.device)
@@ -73,7 +93,8 @@ class Hindsight:
         goal = goals[rows[1]]
         achieved = steps.next_obs["achieved_goal"][rows]
         info = nest.apply(itemgetter(rows), steps.extras)
-        steps.obs["desired_goal"][rows] = goal
+        seen = (has_obs & relabelled).nonzero(as_tuple=True)
+        steps.obs["desired_goal"][seen] = goals[seen[1]]
         steps.next_obs["desired_goal"][rows] = goal
         steps.reward[rows] = _call(compute_reward, "compute_reward", achieved, goal, info)
         if self.compute_terminated is None:
@@ -82,7 +103,7 @@ class Hindsight:
         succeeds = _call(self.compute_terminated, "compute_terminated", achieved, goal, info).bool()
         # Reaching the old goal no longer ends the episode; the data merely stops there. Any other end still counts.
         was_terminal = steps.terminated[rows]
-        steps.terminated[rows] = succeeds | (was_terminal & ~succeeded)
+        steps.terminated[rows] = (succeeds & (rows[0] >= burn_in)) | (was_terminal & ~succeeded)
         steps.truncated[rows] |= was_terminal & ~steps.terminated[rows]
         stops = ends(steps.terminated, steps.truncated).long()
         return replace(steps, valid=steps.valid & (stops.cumsum(0) == stops))

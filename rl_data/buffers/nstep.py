@@ -1,11 +1,11 @@
 """Replay of single steps with their n-step returns."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from rl_data.batch import Transitions
-from rl_data.buffers.estimators import fusable
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Sampler
@@ -63,9 +63,7 @@ class NStepBuffer(Replay):
             return f"{type(estimator).__name__} reads whole rollouts or episodes, but buffer=nstep serves windows"
         return super().refusal(estimator)
 
-    def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions:
-        """Draw steps, each field `[batch_size, ...]`. `agent` is for an estimator that needs its values."""
-        if not fusable(estimator):
-            self._require(estimator)
-        choice = self._choose(self._chooser(), batch_size)
-        return self._reader().transitions(choice, estimator, agent)
+    if TYPE_CHECKING:
+
+        def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions:
+            """Draw steps, each field `[batch_size, ...]`. `agent` is for an estimator that needs its values."""

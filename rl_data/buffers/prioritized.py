@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_data import graphs
 from rl_data.buffers.samplers import Held
 from rl_data.nest import Rows
 from rl_data.settings import positive, within
@@ -21,6 +22,8 @@ class Prioritized:
 
     `beta` moves linearly to `final_beta` as `progress` goes from 0 to 1; `RLDataModule` sets `progress`.
     """
+
+    capturable = True
 
     def __init__(
         self, alpha: float = 0.6, beta: float = 0.4, *, final_beta: float = 1.0, eps: float = 1e-6, eta: float = ETA
@@ -39,11 +42,13 @@ class Prioritized:
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
         """See `Sampler.draw`."""
-        index, masses = held.by_priority(rng.random(n))
+        index, masses = held.by_priority(held.fractions(n, rng))
         return index, self.weights(masses)
 
     def weights(self, masses: Rows) -> Tensor:
         """float32 `[B]`: the importance weights of rows drawn with `masses` `[B]`."""
-        if isinstance(masses, Tensor):
-            return (masses.min() / masses).pow_(self.beta).float()
-        return torch.from_numpy(((masses[masses.argmin()] / masses) ** self.beta).astype(np.float32))
+        if not isinstance(masses, Tensor):
+            return torch.from_numpy(((masses[masses.argmin()] / masses) ** self.beta).astype(np.float32))
+        dtype = np.float64 if masses.dtype == torch.float64 else np.float32
+        beta = graphs.from_host(lambda: np.array(self.beta, dtype), masses.device)
+        return (masses.min() / masses).pow_(beta).float()

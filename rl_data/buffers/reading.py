@@ -3,13 +3,12 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
-from torch import Tensor, from_numpy
+from torch import Tensor
 
 from rl_data import nest
 from rl_data.batch import VECTOR_REWARD, Sequences, Steps, Transitions
@@ -20,22 +19,31 @@ from rl_data.buffers.extras import with_targets
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.mixing import fill_in, joined
 from rl_data.buffers.part import Part
-from rl_data.buffers.streams import crosses, cut_to, first_rows, lifted, reach, require_infos, timed, to_the_end
-from rl_data.nest import Rows
+from rl_data.buffers.streams import (
+    crosses,
+    cut_to,
+    first_rows,
+    lifted,
+    reach,
+    require_infos,
+    timed,
+    to_the_end,
+    with_last_obs,
+)
 from rl_data.returns.estimators import NStep
 from rl_data.returns.protocol import Estimator, Targets, estimate
 from rl_data.returns.scan import window_ends
 from rl_data.returns.streams import Streams, merged, successors
 from rl_data.settings import SettingError
-from rl_data.storage.index import Index, Window
+from rl_data.storage.index import NO_STEP, Index, Window
+from rl_data.storage.ops.host_reads import MAX_SUMMED, HostReader
 from rl_data.storage.room import require_draw_room
 
-NO_STEP = -(2**62)  # The `step_index` of a row that holds none. Small negative numbers are demonstrations.
 _RAW = NStep(1, 1.0)
 _first_row = itemgetter(0)
 
 
-class Form(NamedTuple):
+class SequenceSpec(NamedTuple):
     """The rows of a sequence."""
 
     burn_in: int
@@ -47,7 +55,7 @@ class Form(NamedTuple):
         """`[T, B]`: the sequences whose learning parts start at `starts`, `[B]`."""
         if self.across:
             window = index.window(starts, self.burn_in, self.length, self.burn_in + self.length, True)
-            return _with_last_obs(window) if self.last_obs else window
+            return _with_last_obs_rows(window) if self.last_obs else window
         # The last row is no step: it holds the observation that the one before it led to.
         after = self.length + look_ahead
         return index.window(starts, self.burn_in, after, self.burn_in + after + 1)
@@ -65,7 +73,7 @@ class Reader(NamedTuple):
 
     def transitions(self, choice: Choice, estimator: Estimator | None, agent: object) -> Transitions:
         """Each field `[B, ...]`."""
-        if (estimator is None or fusable(estimator)) and self.plain and choice.parts[0][0].store.on_host:
+        if self._store_sums(estimator) and not (self.live and self.live.states):
             batch = self._summed(choice, estimator)
         elif isinstance(estimator, Streams):
             batch = self._stream_by_stream(choice, estimator, agent)
@@ -75,95 +83,118 @@ class Reader(NamedTuple):
             batch.weight *= batch.extras.pop("weight")
         return batch
 
-    def sequences(self, choice: Choice, form: Form, estimator: Estimator | None, agent: object) -> Sequences:
+    def sequences(self, choice: Choice, spec: SequenceSpec, estimator: Estimator | None, agent: object) -> Sequences:
         """Each field `[T, B, ...]`."""
         raw = estimator is None
         estimator = estimator or _RAW
+        self._check(estimator)
         look_ahead = min(estimator.horizon or 1, self.capacity) - 1
-        serves_next_obs = form.across and not (raw and form.last_obs)
+        if batch := self._summed_sequences(choice, spec, look_ahead, estimator):
+            return batch
+        serves_next_obs = spec.across and not (raw and spec.last_obs)
         with_next_obs = self.with_steps or serves_next_obs or (not fusable(estimator) and reads_obs(estimator))
-        steps = self._columns(choice, form, look_ahead, True, with_next_obs)
+        again = self._with_same_goals()
+        steps = self._columns(choice, spec, look_ahead, True, with_next_obs)
         index = nest.as_tensor(choice.index)
         mask = steps.valid.clone()
-        learns = nest.cheapest(mask)
-        learns[: form.burn_in] = False
-        learns[form.burn_in + form.length :] = False
-        targets = self._sequence_targets(choice, form, estimator, steps, agent)
+        mask[: spec.burn_in].fill_(False)
+        mask[spec.burn_in + spec.length :].fill_(False)
+        targets = again._sequence_targets(choice, spec, estimator, steps, agent)
         batch = sequences(steps, targets, mask, ones_if_none(choice.weight, index), index)
-        batch.step_index = self._step_index(steps.valid, index, form)
-        if form.across and batch.next_index is not None:
+        batch.step_index = self._step_index(steps.valid, index, spec)
+        if spec.across and batch.next_index is not None:
             if serves_next_obs:
                 last = window_ends(batch.next_index - row_numbers(mask))
                 columns = torch.arange(len(index), device=mask.device)
                 batch.next_obs = nest.apply(itemgetter((last, columns)), steps.next_obs)
             batch.next_index = None
         batch.steps = steps if self.with_steps else None
-        return lifted(batch, steps.next_obs if form.across else None)
-
-    @property
-    def plain(self) -> bool:
-        """Whether a batch of single steps is nothing more than their stored rows."""
-        return not (self.hindsight or self.with_steps or (self.live and self.live.states) or self._vector)
+        return lifted(batch, steps.next_obs if spec.across else None)
 
     @property
     def _vector(self) -> bool:
         part = self.live or self.demos
         return part is not None and VECTOR_REWARD in part.store.schema.columns.template
 
-    def require_room(self, batch_size: int, rows: int, with_obs: bool = True) -> None:
-        """Refuse a read of `[rows, batch_size]` steps that would not fit in memory."""
-        part = self.live or self.demos
-        assert part is not None
-        schema = part.store.schema
-        width = schema.read_width if with_obs else schema.width - schema.obs.stop
-        require_draw_room(batch_size, rows, width, part.store.device)
+    def _store_sums(self, estimator: Estimator | None) -> TypeGuard[NStep | None]:
+        """Whether the targets are plain sums of the stored rewards, which a store can compute as it gathers."""
+        return (estimator is None or fusable(estimator)) and not (self.hindsight or self.with_steps or self._vector)
+
+    def _with_same_goals(self) -> "Reader":
+        """A reader whose next read gets the goals that the next read of this one will."""
+        return self._replace(rng=copy.deepcopy(self.rng)) if self.hindsight else self
+
+    def _summed_sequences(
+        self, choice: Choice, spec: SequenceSpec, look_ahead: int, estimator: Estimator
+    ) -> Sequences | None:
+        """The whole batch from one kernel. None unless it is of the kind that the host has a kernel for."""
+        part, index = choice.parts[0]
+        store = part.store
+        if self.demos or spec.across or not isinstance(store, HostReader) or store.place.compress:
+            return None
+        if not self._store_sums(estimator) or estimator is None or estimator.n > MAX_SUMMED:
+            return None
+        after = spec.length + look_ahead
+        require_room(part, len(index), spec.burn_in + after + 1)
+        batch, first = store.sequences(
+            nest.to_numpy(index), spec.burn_in, spec.length, after, estimator.n, estimator.gamma
+        )
+        if part.states:
+            batch.state = part.states.get(torch.from_numpy(first))
+        if choice.weight is not None:
+            batch.weight = choice.weight
+        return batch
 
     def _columns(
-        self, choice: Choice, form: Form, look_ahead: int, obs: bool, next_obs: bool, time: bool = False
+        self, choice: Choice, spec: SequenceSpec, look_ahead: int, obs: bool, next_obs: bool, time: bool = False
     ) -> Steps:
         """The steps of the chosen sequences, `[T, B]`."""
-        self.require_room(len(choice.index), form.burn_in + form.length + (0 if form.across else look_ahead + 1), obs)
+        rows = spec.burn_in + spec.length + (0 if spec.across else look_ahead + 1)
+        require_room(self.live or self.demos, len(choice.index), rows, obs)
+        relabels = self.hindsight is not None
 
         def read(part: Part, index: Tensor) -> Steps:
-            window = form.window(part.store.index, index, look_ahead)
-            steps = part.store.steps(window, obs, next_obs)
+            window = spec.window(part.store.index, index, look_ahead)
+            steps = part.store.steps(window, obs or relabels, next_obs or relabels)
             if part.states:
-                padding = (window.slots[: form.burn_in] < 0).sum(0, keepdim=True)
+                padding = (window.slots[: spec.burn_in] < 0).sum(0, keepdim=True)
                 steps.state = part.states.get(window.slots.gather(0, padding)[0])
+            if self.hindsight:
+                steps = self.hindsight.relabel_sequences(steps, part.store, index, self.rng, spec.burn_in)
             return timed(steps, part.store.index.ages(window.slots)) if time else steps
 
         return self._steps(choice, read)
 
     def _sequence_targets(
-        self, choice: Choice, form: Form, estimator: Estimator, steps: Steps, agent: object
+        self, choice: Choice, spec: SequenceSpec, estimator: Estimator, steps: Steps, agent: object
     ) -> Targets:
         """The targets of `steps`, the batch's. Some estimators need to see later ones too."""
-        self._check(estimator)
         rows = len(steps.valid)
         if fusable(estimator) or not (to_the_end(estimator) or crosses(estimator)):
             return estimate(estimator, steps, agent)
         if isinstance(estimator, Streams):
             streams = estimator.streams.values()
-            return merged([self._sequence_targets(choice, form, stream, steps, agent) for stream in streams])
+            return merged([self._sequence_targets(choice, spec, stream, steps, agent) for stream in streams])
         if crosses(estimator):
-            longer = self._columns(choice, form._replace(length=form.length + 1), 0, True, True)
+            longer = self._columns(choice, spec._replace(length=spec.length + 1), 0, True, True)
             return estimate(
                 estimator, first_rows(replace(longer, around={"successor": successors(longer)}), rows), agent
             )
         # The last step that a sequence across episodes can have may begin a long one. Rows of `last_obs` push it back.
-        last = (form.length - 1) * form.across
+        last = (spec.length - 1) * spec.across
         more = max(reach(part.store.index, index, last) for part, index in choice.parts) + 2 * last
         with_obs = reads_obs(estimator)
-        longer = self._columns(choice, form._replace(length=max(more, rows)), 0, with_obs, with_obs, time=True)
+        longer = self._with_same_goals()._columns(
+            choice, spec._replace(length=max(more, rows)), 0, with_obs, with_obs, time=True
+        )
         return cut_to(estimate(estimator, longer, agent), steps.valid)
 
     def _stream_by_stream(self, choice: Choice, estimator: Streams, agent: object) -> Transitions:
         """Each stream reads a window of its own. With hindsight, all draw the same goals."""
         main, *others = estimator.streams.values()
-        batches = []
-        for stream in others:
-            reader = self._replace(with_steps=False, rng=copy.deepcopy(self.rng) if self.hindsight else self.rng)
-            batches.append(reader._estimated(choice, stream, agent))
+        batches = [
+            self._with_same_goals()._replace(with_steps=False)._estimated(choice, each, agent) for each in others
+        ]
         batch = self._estimated(choice, main, agent)
         for other in batches:
             batch.streams = (batch.streams or {}) | (other.streams or {})
@@ -179,25 +210,20 @@ class Reader(NamedTuple):
             )
 
     def _summed(self, choice: Choice, estimator: NStep | None) -> Transitions:
-        """Plain n-step sums, or raw steps, which a store on the host computes as it gathers."""
-        raw = estimator is None
-        estimator = estimator or _RAW
+        """Plain n-step sums, or raw steps."""
+        sums = estimator or _RAW
         batches = []
         for part, index in choice.parts:
-            rows = index if type(index) is np.ndarray else index.numpy()
-            (extras, obs, next_obs), sums = part.store.nstep(rows, estimator.n, estimator.gamma)
-            action = extras.pop("action")
-            if self.demos is not None:
-                if self.live is not None:
-                    fill_in(extras, rows.shape, self.live, self.demos)
-                extras["demo"] = from_numpy(np.full(len(rows), part is self.demos))
-            returns = from_numpy(sums[0])
-            discount = from_numpy(sums[1])
-            signed = from_numpy(~rows if part is self.demos else rows)
-            batches.append(Transitions(obs, action, returns, discount, next_obs, from_numpy(sums[2]), signed, extras))
-            if raw:
-                _add_raw(batches[-1], part.store.index.window(from_numpy(rows), 0, 1, 1))
+            batch = part.store.nstep(index, sums.n, sums.gamma)
+            if self.live is not None and self.demos is not None:
+                fill_in(batch.extras, (len(index),), self.live, self.demos)
+            if estimator is None:
+                _add_raw(batch, part.store.index.window(batch.index, 0, 1, 1))
+            batches.append(batch)
         batch = batches[0] if choice.order is None else joined(batches, choice.order)
+        if self.demos is not None:
+            batch.index = nest.as_tensor(choice.index)
+            batch.extras["demo"] = batch.index < 0
         if choice.weight is not None:
             batch.weight = choice.weight
         return batch
@@ -215,7 +241,7 @@ class Reader(NamedTuple):
         horizon = horizon if self.with_steps else min(horizon, self.capacity)
         rows = horizon + (self.with_steps or across)
         with_obs = bool(self.with_steps or self.hindsight or len(choice.parts) > 1) or reads_obs(estimator)
-        self.require_room(len(choice.index), rows, with_obs)
+        require_room(self.live or self.demos, len(choice.index), rows, with_obs)
 
         def read(part: Part, index: Tensor) -> Steps:
             window = part.store.index.window(index, 0, rows, rows, across)
@@ -266,43 +292,36 @@ class Reader(NamedTuple):
         steps = parts[0] if choice.order is None else joined(parts, choice.order)
         steps.replayed = True
         if self.demos is not None:
-            index = nest.cheapest(nest.as_tensor(choice.index))
-            steps.extras["demo"] = nest.as_tensor(nest.cheapest(steps.valid) & (index < 0))
+            steps.extras["demo"] = steps.valid & (nest.as_tensor(choice.index) < 0)
         return steps
 
-    def _step_index(self, has_step: Tensor, index: Tensor, form: Form) -> Tensor:
+    def _step_index(self, has_step: Tensor, index: Tensor, spec: SequenceSpec) -> Tensor:
         """int64 `[T, B]`: the index of each row's step, for sequences whose learning parts start at `index`, `[B]`."""
-        valid = nest.cheapest(has_step)
-        starts = nest.cheapest(index)
-        distance = valid.cumsum(0) - 1 if form.last_obs else _row_numbers(len(valid), index.device) - form.burn_in
-        stride: Rows = 1 if self.live is None else self.live.store.lanes
-        if self.demos is not None:  # Their indices count down.
-            stride = stride - (stride + 1) * (starts < 0)
-        steps = starts + distance * stride
-        if not has_step.is_cpu:
-            return torch.where(has_step, steps, NO_STEP)
-        np.putmask(steps, ~valid, NO_STEP)
-        return from_numpy(steps)
+        distance = has_step.cumsum(0) - 1 if spec.last_obs else row_numbers(has_step) - spec.burn_in
+        lanes = 1 if self.live is None else self.live.store.lanes
+        stride = torch.where(index < 0, -1, lanes)  # The indices of demonstrations count down.
+        return torch.where(has_step, index + distance * stride, NO_STEP)
+
+
+def require_room(part: Part | None, batch_size: int, rows: int, with_obs: bool = True) -> None:
+    """Refuse a read of `[rows, batch_size]` steps like those of `part` that would not fit in memory."""
+    assert part is not None
+    schema = part.store.schema
+    width = schema.read_width if with_obs else schema.width - schema.obs.stop
+    require_draw_room(batch_size, rows, width, part.store.device)
 
 
 def row_numbers(like: Tensor) -> Tensor:
-    """`[T, 1]`: 0 to T - 1, for `like` `[T, ...]`. Shared between callers, so not to be changed."""
-    return nest.as_tensor(_row_numbers(len(like), like.device))
-
-
-@lru_cache(64)
-def _row_numbers(rows: int, device: torch.device) -> Rows:
-    return nest.cheapest(torch.arange(rows, device=device)[:, None])
+    """`[T, 1]`: 0 to T - 1, for `like` `[T, ...]`."""
+    return torch.arange(len(like), device=like.device)[:, None]
 
 
 def sequences(steps: Steps, targets: Targets, mask: Tensor, weight: Tensor, index: Tensor) -> Sequences:
     """The batch of `steps`, `[T, B]`, whose `obs` has the last observation in the row after the last step."""
-    valid = steps.valid.clone()
-    nest.cheapest(valid)[1:] |= nest.cheapest(steps.valid)[:-1]
     returns = targets.pop("returns")
     discount = targets.pop("discount") if "discount" in targets else torch.zeros_like(returns)
     advantage = targets.pop("advantage", None)
-    span = nest.cheapest(targets.pop("span", steps.valid))
+    span = targets.pop("span", steps.valid)
     return Sequences(
         obs=steps.obs,
         action=steps.action,
@@ -310,12 +329,12 @@ def sequences(steps: Steps, targets: Targets, mask: Tensor, weight: Tensor, inde
         returns=returns,
         discount=discount,
         extras=with_targets(steps.extras, targets),
-        valid=valid,
+        valid=with_last_obs(steps.valid),
         mask=mask,
         first=steps.first,
         terminated=steps.terminated,
         truncated=steps.truncated,
-        next_index=nest.as_tensor(_row_numbers(len(mask), mask.device) + span),
+        next_index=row_numbers(mask) + span,
         state=steps.state,
         weight=weight,
         index=index,
@@ -332,7 +351,7 @@ def _add_raw(batch: Transitions, rows: Window | Steps) -> None:
     batch.truncated = rows.truncated[0]
 
 
-def _with_last_obs(window: Window) -> Window:
+def _with_last_obs_rows(window: Window) -> Window:
     """`window`, with a row that holds only an observation after each episode's last step. As many rows drop out."""
     rows = len(window.valid)
     stops = ends(window.terminated, window.truncated).long()

@@ -2,10 +2,9 @@
 
 import math
 import warnings
-from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,34 +12,42 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs, nest
-from rl_data.batch import Sequences, Transitions
+from rl_data.batch import VECTOR_REWARD, Sequences, Transitions
 from rl_data.buffers import feedback
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.choice import Choice, Chooser
 from rl_data.buffers.demonstrations import same_episodes
-from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, Needs, Stateful, form_of, starts_of
+from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, DrawRequirements, starts_of
 from rl_data.buffers.estimators import fusable, misfit
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.mixing import check_extras, stacked
 from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.reading import Form, Reader
+from rl_data.buffers.reading import Reader, SequenceSpec, require_room
 from rl_data.buffers.recorded import Episode, Recorded
 from rl_data.buffers.samplers import HearsOfSteps, Sampler, checked_sampler
 from rl_data.buffers.streams import sequence_misfit
+from rl_data.graphs.recording import current
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
+from rl_data.returns.estimators import NStep
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect
+from rl_data.storage.index import COUNT
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.ops import new_store
+from rl_data.storage.ops.host_reads import HostReader
 from rl_data.storage.payload.ram import Ram
 from rl_data.storage.spans import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred, settle
 
 _SMALL_BATCH = 1024  # Single steps up to this many are drawn without asking for room.
+_OWN = Draw(1)  # How the buffer itself chooses and reads. `sample` brings the size and the estimator.
+_REREAD = frozenset(("weight", VECTOR_REWARD))  # Extras that change other fields of a batch.
+# What a graph of a draw or of feedback can outlive a change of, or depends on in some other way.
+_RUN_STATE = ("store", "live", "demos", "sampler", "rewritten", "_needs", "_bare_store", "_error_flags", "_skipped")
 
 
 class Replay(Buffer):
@@ -62,6 +69,8 @@ class Replay(Buffer):
     hindsight: Hindsight | None = None
     rewritten: frozenset[str] = frozenset()
     demos_stand_in: State | None = None
+    _skipped: Tensor | None = None  # On a device: how many priorities were not finite. A graph adds to it in place.
+    _relabels_draws = True  # A run that began with no hindsight on draws with a length goes on without.
     _shuffles = True  # A run of format 1 goes on with its rows in the order that it had.
 
     def __init__(
@@ -92,7 +101,6 @@ class Replay(Buffer):
         self.demos: Part | None = None
         self.demo_share: float | None = None
         self.demo_bonus = 0.0
-        self.skipped_priorities: Tensor | int = 0
         self._items = Items()
         self._environment: Schema | None = None  # From `check_demonstrations`.
 
@@ -166,7 +174,7 @@ class Replay(Buffer):
                 raise SettingError(f"draws must map names to Draw(...); got {name!r}: {draw!r}")
             if reason := self.draw_refusal(draw):
                 raise SettingError(f"draws.{name}: {reason}")
-        needs = Needs(self.sampler, self._items, draws)
+        needs = DrawRequirements(self.sampler, self._items, draws)
         if self.store is not None and self.store.index.keep < needs.longest:
             raise SettingError(f"a draw needs {needs.longest:,} steps in each environment: raise buffer.capacity")
         unaware = [each for each in needs.listeners if all(each is not other for other in self._needs.listeners)]
@@ -177,30 +185,21 @@ class Replay(Buffer):
 
     def draw_refusal(self, draw: Draw) -> str | None:
         """Why this buffer cannot serve `draw`, if it cannot."""
-        if draw.estimator is None or fusable(draw.estimator):
-            return None
-        if draw.length is None:
-            return self.refusal(draw.estimator)
-        unbroken = draw.cross_episodes and not draw.last_obs
-        return misfit(draw.estimator, "sequence") or sequence_misfit(draw.estimator, unbroken)
+        return None if draw.estimator is None or fusable(draw.estimator) else self._misfit(draw, draw.estimator)
 
     def can_serve(self, batch_size: int | Draw) -> bool:
         """Whether `sample(batch_size, ...)` would give a batch now; or, given a `Draw`, whether `draw` would."""
         if isinstance(batch_size, Draw):
             return self._chooser(batch_size).can_serve(batch_size.size)
-        return self._chooser().can_serve(batch_size)
+        return self._chooser(_OWN).can_serve(batch_size)
+
+    def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions | Sequences:
+        """Draw a batch, with the targets of `estimator`. `agent` is for an estimator that needs its values."""
+        return self._draw(_OWN, batch_size, estimator, agent)
 
     def draw(self, draw: Draw, agent: object = None) -> Transitions | Sequences:
         """The batch that `draw` describes. `agent` is for an estimator that needs its values."""
-        if reason := self.draw_refusal(draw):
-            raise SettingError(reason)
-        if draw.share and self.demos is None:
-            raise SettingError("share needs demonstrations: first call buffer.add_demonstrations")
-        choice = self._choose(self._chooser(draw), draw.size, draw.repeat or 1)
-        batch = self._batch(self._reader(), choice, draw, agent)
-        if draw.length is not None and batch.index.is_cpu:  # Elsewhere the look would wait.
-            self._mention_missing_states(batch)
-        return batch if draw.repeat is None else stacked(batch, draw.repeat)
+        return self._draw(draw, draw.size, draw.estimator, agent)
 
     def read(
         self,
@@ -221,8 +220,8 @@ class Replay(Buffer):
         draw = Draw(len(chosen), estimator, length=length, cross_episodes=cross_episodes, last_obs=last_obs)
         if reason := self.draw_refusal(draw):
             raise SettingError(reason)
-        reader = self._reader()._replace(hindsight=None)
-        batch = self._batch(reader, Choice.of(chosen, self.live, self.demos), draw, agent)
+        choice = Choice.of(chosen, int((chosen < 0).sum()), self.live, self.demos)
+        batch = self._read(choice, self._spec_of(draw), estimator, agent, None)
         self._mention_missing_states(batch)
         return batch
 
@@ -238,30 +237,40 @@ class Replay(Buffer):
             mask: bool, like `step_index`: only these rows are written.
         """
         parts = {name: part for name, part in (("live", self.live), ("demos", self.demos)) if part is not None}
+        self._declare()
         written = feedback.write_back(parts, step_index, values, mask)
-        self.rewritten |= written.keys()
+        graphs.on_host(self._note_rewritten, tuple(written))
         return sum(written.values())
 
-    def age(self, index: Rows) -> tuple[Rows, Rows]:
+    def age(self, index: Rows) -> tuple[int, int]:
         """Of the live steps among `index`, `[B]`: the sum of how many were added after each, and their number."""
-        return (0, 0) if self.live is None else feedback.age(self.live.store.index, index)
+        if self.live is None:
+            return 0, 0
+        steps = nest.to_numpy(index)
+        ring = self.live.store.index
+        own, lanes = np.divmod(steps[steps >= 0], ring.lanes)
+        # Every lane is taken to have added as many steps since as the step's own.
+        return int((ring.cursor[COUNT, lanes] - 1 - own).sum()) * ring.lanes, len(own)
 
-    @abstractmethod
-    def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions | Sequences:
-        """Draw a batch, with the targets of `estimator`. `agent` is for an estimator that needs its values."""
-
-    def update_priorities(self, index: Nest, errors: Nest, draw: Draw | None = None) -> None:
+    def update_priorities(self, index: Nest, errors: Nest, draw: Draw | None = None, mask: Nest = None) -> None:
         """Set the priorities of `batch.index` from `errors`, both `[B]`. A sequence's errors may be `[T, B]`.
 
-        Give the `draw` that served the batch, if one did; with its `repeat`, both have that axis first. Rows
-        overwritten since are skipped; without a sampler, all are. NaN or infinity raises `ValueError` and changes
-        nothing. On a device, where that check would wait, such rows are skipped and `check_priorities` raises later.
+        Give the `draw` that served the batch, if one did; with its `repeat`, both have that axis first. Hindsight may
+        end a sequence early, so with that also give `batch.mask`. Rows overwritten since are skipped; without a
+        sampler, all are. NaN or infinity raises `ValueError` and changes nothing. On a device, where that check would
+        wait, such rows are skipped and `check_priorities` raises later.
         """
-        form = self._form_of(draw)
-        repeated = draw is not None and draw.repeat is not None
-        skipped = feedback.set_priorities(self._chooser(draw), index, errors, form, repeated, self.demo_bonus)
-        if skipped is not None:
-            self.skipped_priorities = self.skipped_priorities + skipped
+        draw = draw or _OWN
+        chooser = self._chooser(draw)
+        self._declare(chooser.sampler)
+        spec = self._spec_of(draw)
+        skipped = feedback.set_priorities(chooser, index, errors, mask, spec, bool(draw.repeat), self.demo_bonus)
+        if skipped is None:
+            return
+        if self._skipped is None or self._skipped.device != skipped.device:
+            self._skipped = skipped
+        else:
+            self._skipped += skipped
 
     def check_priorities(self) -> None:
         """Raise `ValueError` if a device has skipped priorities since the last call. It waits for the device."""
@@ -272,9 +281,8 @@ class Replay(Buffer):
         deferred = super().deferred()
         if self.live is not None and self.live.states is not None:
             deferred += self.live.states.free.deferred()
-        if isinstance(self.skipped_priorities, Tensor):
-            deferred.append(Deferred(self.skipped_priorities, _refuse_skipped))
-        self.skipped_priorities = 0
+        if self._skipped is not None:
+            deferred.append(Deferred(self._skipped, partial(_refuse_skipped, self._skipped)))
         return deferred
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
@@ -284,7 +292,9 @@ class Replay(Buffer):
 
     def settings(self) -> dict[str, object]:
         """What must match for saved steps to mean the same."""
-        needs = Needs(self.sampler, self._items, self._needs.draws)  # A sampler's settings may have been changed.
+        needs = DrawRequirements(
+            self.sampler, self._items, self._needs.draws
+        )  # A sampler's settings may have been changed.
         return {**super().settings(), "buffer.capacity": self.capacity, **needs.settings()}
 
     # Adding
@@ -372,16 +382,91 @@ class Replay(Buffer):
     # Drawing
 
     @cached_property
-    def _needs(self) -> Needs:
-        return Needs(self.sampler, self._items, {})
+    def _needs(self) -> DrawRequirements:
+        return DrawRequirements(self.sampler, self._items, {})
 
-    @property
-    def _form(self) -> Form:
-        return Form(self._items.burn_in, self._items.length, self._items.across)
+    def _draw(self, draw: Draw, size: int, estimator: Estimator | None, agent: object) -> Transitions | Sequences:
+        """The one way to a batch: choose indices, read their windows, estimate."""
+        is_small = type(size) is int and 0 < size * (draw.repeat or 1) <= _SMALL_BATCH
+        if isinstance(estimator, NStep) and estimator.fusable:
+            if is_small and (store := self._plain_store(draw)) is not None:
+                return store.nstep(np.empty(size, np.int64), estimator.n, estimator.gamma, self.rng.random(size))
+        elif estimator is not None and (reason := self._misfit(draw, estimator)):
+            raise SettingError(reason)
+        if draw.share and self.demos is None:
+            raise SettingError("share needs demonstrations: first call buffer.add_demonstrations")
+        size = size if is_small else count("batch_size", size, maximum=MAX_BATCH_SIZE)
+        chooser = self._chooser(draw)
+        self._declare(chooser.sampler, estimator)
+        if not graphs.depends_on(partial(chooser.can_serve, size)):
+            raise ValueError(self._why_not_ready(chooser, size))
+        if not is_small:
+            require_room(self.live or self.demos, size * (draw.repeat or 1), 1)
+        choice = chooser.choose(size, self.rng, draw.repeat or 1)
+        spec = self._spec_of(draw)
+        relabels = spec is None or (self._relabels_draws and not spec.across)
+        batch = self._read(choice, spec, estimator, agent, self.hindsight if relabels else None)
+        if draw.length is not None and batch.index.is_cpu:  # Elsewhere the look would wait.
+            self._mention_missing_states(batch)
+        return batch if draw.repeat is None else stacked(batch, draw.repeat)
 
-    def _form_of(self, draw: Draw | None) -> Form | None:
-        own = self._form if self.sequential else None
-        return own if draw is None else form_of(draw, own)
+    def _plain_store(self, draw: Draw) -> HostReader | None:
+        """The store, if `draw` asks for no more than uniform rows of it as they lie. One kernel can then do it all."""
+        live = self.live
+        if live is None or self.demos or live.tree or live.states or self.hindsight or self.serve_steps:
+            return None
+        if self.sampler is not None or draw.sampler is not None or not self.replace:
+            return None
+        store = live.store
+        if draw.share or draw.length or draw.repeat or not isinstance(store, HostReader):
+            return None
+        return store if _REREAD.isdisjoint(store.schema.columns.template) and store.index.any_held() else None
+
+    def _read(
+        self,
+        choice: Choice,
+        spec: SequenceSpec | None,
+        estimator: Estimator | None,
+        agent: object,
+        hindsight: Hindsight | None,
+    ) -> Transitions | Sequences:
+        reader = Reader(self.live, self.demos, self.serve_steps, self.capacity, hindsight, self.rng)
+        if spec is None:
+            return reader.transitions(choice, estimator, agent)
+        return reader.sequences(choice, spec, estimator, agent)
+
+    def _declare(self, sampler: Sampler | None = None, estimator: Estimator | None = None) -> None:
+        """Tell a graph under way which settings it depends on. The stores declare their own tensors."""
+        if current.recording is None:
+            return
+        if any(store.on_host for store in self._stores()):
+            graphs.refuse("the steps are stored on the host")
+        graphs.uses(self, ignore=_RUN_STATE)
+        graphs.depends_on(lambda: (self.live, self.demos, self.sampler, self._needs))
+        graphs.uses(sampler, ignore=["progress"])  # It moves only `beta`, which comes from the host.
+        graphs.uses(estimator)
+
+    def _misfit(self, draw: Draw, estimator: Estimator) -> str | None:
+        if draw.length is None:
+            return self.refusal(estimator)
+        unbroken = draw.cross_episodes and not draw.last_obs
+        return misfit(estimator, "sequence") or sequence_misfit(estimator, unbroken)
+
+    def _why_not_ready(self, chooser: Chooser, size: int) -> str:
+        if not chooser.replace:
+            shared = "" if chooser.share is None else f", and demos.share is {chooser.share}"
+            return f"cannot draw {size} steps without replacement: the buffer holds {len(self)}{shared}"
+        reason = "no sequence is complete yet" if len(self) else "the buffer is empty"
+        return f"nothing is ready to draw: {reason}. Add more steps first"
+
+    def _spec_of(self, draw: Draw) -> SequenceSpec | None:
+        """The rows of its sequences. None for single steps."""
+        if draw.length is not None:
+            return SequenceSpec(0, draw.length, bool(draw.cross_episodes), bool(draw.last_obs))
+        return SequenceSpec(self._items.burn_in, self._items.length, self._items.across) if self.sequential else None
+
+    def _note_rewritten(self, parts: tuple[str, ...]) -> None:
+        self.rewritten = self.rewritten.union(parts)
 
     def _track(self) -> None:
         """Give the parts the priorities that the draws need."""
@@ -396,52 +481,23 @@ class Replay(Buffer):
                 held = feedback.all_held(part.store.index)
                 listener.added(~held if part is self.demos else held)
 
-    def _chooser(self, draw: Draw | None = None) -> Chooser:
+    def _chooser(self, draw: Draw) -> Chooser:
         if self.demos is not None and self.storage == "device" and self.demos.store.on_host:
             self._settle()  # No run has come to choose their device.
-        if draw is None:
-            own = "" if self._has_tree else None
-            options = self.sampler, self.demo_share, self.replace, self._shuffles
-            return Chooser(self.live, self.demos, self._items, own, *options)
         sampler = draw.sampler or self.sampler
         items = starts_of(draw, self._items)
         tree = "" if self.sequential and draw.length is None else None
         if isinstance(sampler, Prioritized):
-            tree = self._needs.trees.get((sampler, items))
+            # The buffer's own priorities stay with it when its `sampler` is replaced.
+            tree = "" if draw.sampler is None and items == self._items else self._needs.trees.get((sampler, items))
             lost = tree is None
         else:
-            unknown = all(draw.sampler is not known.sampler for known in self._needs.draws.values())
-            lost = unknown and isinstance(draw.sampler, (Stateful, HearsOfSteps))
+            lost = draw.sampler is not None and not self._needs.serves(draw.sampler)
         if lost:
             raise SettingError(f"{type(sampler).__name__} has a state: first call buffer.set_draws({{name: draw}})")
         share = self.demo_share if draw.share is None else draw.share
-        return Chooser(self.live, self.demos, items, tree, sampler, share, self.replace or sampler is not None)
-
-    def _choose(self, chooser: Chooser, batch_size: int, batches: int = 1) -> Choice:
-        small = type(batch_size) is int and 0 < batches * batch_size <= _SMALL_BATCH
-        if not small:
-            batch_size = count("batch_size", batch_size, maximum=MAX_BATCH_SIZE)
-        if not chooser.can_serve(batch_size):
-            if not chooser.replace:
-                shared = "" if chooser.share is None else f", and demos.share is {chooser.share}"
-                raise ValueError(
-                    f"cannot draw {batch_size} steps without replacement: the buffer holds {len(self)}{shared}"
-                )
-            reason = "no sequence is complete yet" if len(self) else "the buffer is empty"
-            raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
-        if not small:
-            self._reader().require_room(batches * batch_size, 1)
-        choice = chooser.choose(batch_size, self.rng, batches)
-        return choice
-
-    def _reader(self) -> Reader:
-        return Reader(self.live, self.demos, self.serve_steps, self.capacity, self.hindsight, self.rng)
-
-    def _batch(self, reader: Reader, choice: Choice, draw: Draw, agent: object) -> Transitions | Sequences:
-        form = self._form_of(draw)
-        if form is None:
-            return reader.transitions(choice, draw.estimator, agent)
-        return reader.sequences(choice, form, draw.estimator, agent)
+        replace = self.replace or sampler is not None
+        return Chooser(self.live, self.demos, items, tree, sampler, share, replace, self._shuffles or draw is not _OWN)
 
     def _mention_missing_states(self, batch: Transitions | Sequences) -> None:
         """Warn of sequences whose first step kept no state, since zeros pass for a real one."""
@@ -454,7 +510,7 @@ class Replay(Buffer):
             warnings.warn(
                 "Some sequences begin at a step that kept no recurrent state, so theirs is zeros. A SequenceBuffer "
                 "keeps every state only for the steps added after set_draws was given a Draw with a length.",
-                stacklevel=3,
+                stacklevel=1,
             )
 
     # Saving
@@ -466,6 +522,7 @@ class Replay(Buffer):
             "live": self.live and self.live.state_dict(),
             "demos": self.demos and self.demos.state_dict(stand_in),
             "shuffles": self._shuffles,
+            "relabels_draws": self._relabels_draws,
             "rewritten": sorted(self.rewritten),
             "samplers": {name: sampler.state_dict() for name, sampler in self._needs.stateful.items()},
         }
@@ -493,6 +550,7 @@ class Replay(Buffer):
         if self.store is not None:
             expect(self.store.index.keep == (self.capacity - demos) // self.store.lanes, "size")
         self._shuffles = bool(state.get("shuffles", False))
+        self._relabels_draws = bool(state.get("relabels_draws", self.hindsight is None or self.sequential))
         self.rewritten = frozenset(state.get("rewritten", ()))
         self._track()
         self._settle()
@@ -528,6 +586,7 @@ class Replay(Buffer):
         return Part.restored(self._load_store(saved["store"]), self._items, saved)
 
 
-def _refuse_skipped(skipped: int) -> None:
+def _refuse_skipped(counter: Tensor, skipped: int) -> None:
     if skipped:
+        counter.zero_()
         raise ValueError(f"priorities must be finite; {skipped} were NaN or infinite, and were skipped")

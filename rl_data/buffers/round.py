@@ -13,7 +13,7 @@ from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD, Later, Samples, Sequences, Steps
 from rl_data.boundary import ends
 from rl_data.buffers.extras import with_targets
-from rl_data.buffers.sequence import sequences
+from rl_data.buffers.reading import sequences
 from rl_data.buffers.streams import lifted, timed, to_the_end
 from rl_data.graphs.copies import refilled
 from rl_data.nest import Nest

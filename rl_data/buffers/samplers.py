@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.buffers.part import Items
 from rl_data.nest import Rows
 from rl_data.settings import SettingError, count
 from rl_data.storage.index import COUNT, OLDEST, Index
-from rl_data.storage.ops import host_reads
+from rl_data.storage.ops.host_reads import HostIndex
 from rl_data.storage.tree import SumTree
 
 
@@ -33,9 +33,7 @@ class Held:
     _newest: int | None = None  # in each lane
 
     def __len__(self) -> int:
-        if self._on_grid:
-            return int(self._candidates()[1].sum())
-        return int((self._spans()[COUNT] - self._spans()[OLDEST]).sum())
+        return int(self._candidates()[1].sum()) if self._on_grid else self._count_spanned()
 
     def at(self, fractions: np.ndarray) -> Rows:
         """int64 `[B]`: the step at each of `fractions`, `[B]` in [0, 1), of all. Uniform fractions draw uniformly."""
@@ -45,18 +43,23 @@ class Held:
             raise ValueError(f"held.at takes fractions in [0, 1) of shape [B], such as rng.random(n); got {fractions}")
         return self._at(given)
 
-    def _at(self, fractions: np.ndarray) -> Rows:
-        """`at`, for float64 `fractions` that are known to lie in [0, 1)."""
+    def _at(self, fractions: Rows) -> Rows:
+        """`at`, for `fractions` that are known to be good: a float64 array, or what `fractions` gave."""
         index = self._index
         if self._newest is None and self._items == _SINGLE_STEPS:
             return self._signed(index.draw(fractions))
         if not self._on_grid:
-            return self._signed(self._placed(host_reads.draw(fractions, self._spans())))
+            spans = graphs.from_host(self._spans, index.device) if isinstance(fractions, Tensor) else self._spans()
+            return self._signed(index.draw(fractions, spans))
         steps, drawable = self._candidates()
         through = drawable.cumsum(0)
         ranks = nest.to_device(fractions, index.device) * through[-1]
         found = torch.searchsorted(through, torch.minimum(ranks.long(), through[-1] - 1), right=True)
         return self._signed(self._placed(steps[found]))
+
+    def fractions(self, n: int, rng: np.random.Generator) -> Rows:
+        """`rng.random(n)` beside the steps, for `by_priority`. A graph gets new numbers at each replay."""
+        return self._index.fractions(rng, n)
 
     def newest(self, steps: int) -> Self:
         """Only those among the newest `steps`, which are shared evenly between the environments."""
@@ -72,7 +75,7 @@ class Held:
         step = own // self._index.lanes
         return self._placed((starts <= step) & (step < ends) & self._drawable(own))
 
-    def by_priority(self, fractions: np.ndarray) -> tuple[Rows, Rows]:
+    def by_priority(self, fractions: Rows) -> tuple[Rows, Rows]:
         """Like `at`, by the priorities that the buffer keeps for a `Prioritized`. Also gives each step's, `[B]`."""
         assert self._tree is not None
         slots, masses = self._tree.find(fractions)
@@ -95,11 +98,19 @@ class Held:
 
     def _candidates(self) -> tuple[Tensor, Tensor]:
         """`[N]` each: every step of the spans, and whether a sequence starts there."""
-        spans = self._spans()
-        steps = spans[OLDEST] + np.arange((spans[COUNT] - spans[OLDEST]).max())[:, None]
-        index = (steps * self._index.lanes + self._index.all_lanes)[steps < spans[COUNT]]
-        candidates = nest.to_device(index, self._index.device)
+        graphs.depends_on(self._count_spanned)
+        candidates = graphs.from_host(self._spanned, self._index.device)
         return candidates, self._drawable(candidates)
+
+    def _spanned(self) -> np.ndarray:
+        ends, starts = self._spans()
+        steps = starts + np.arange((ends - starts).max())[:, None]
+        index: np.ndarray = (steps * self._index.lanes + self._index.all_lanes)[steps < ends]
+        return index
+
+    def _count_spanned(self) -> int:
+        ends, starts = self._spans()
+        return int((ends - starts).sum())
 
     def _drawable(self, index: Tensor) -> Tensor:
         slots = self._index.slots_of(index)
@@ -109,12 +120,8 @@ class Held:
     def _signed(self, index: Rows) -> Rows:
         return ~index if self.demonstrations else index
 
-    def _placed(self, rows: Rows) -> Rows:
-        return (
-            nest.to_numpy(rows)
-            if type(self._index) is host_reads.HostIndex
-            else nest.to_device(rows, self._index.device)
-        )
+    def _placed(self, rows: Tensor) -> Rows:
+        return rows.numpy() if isinstance(self._index, HostIndex) else rows
 
 
 _SINGLE_STEPS = Items()
@@ -122,7 +129,7 @@ _SINGLE_STEPS = Items()
 
 def uniformly(held: Held, n: int, rng: np.random.Generator) -> Rows:
     """int64 `[n]`: steps of `held`, without the time that `at` takes for its check."""
-    return held._at(rng.random(n))
+    return held._at(held.fractions(n, rng))
 
 
 @runtime_checkable
@@ -166,6 +173,8 @@ class Recent:
     Args:
         window: how many steps, over all of a rank's environments.
     """
+
+    capturable = True
 
     def __init__(self, window: int) -> None:
         self.window = count("window", window, maximum=2**62)

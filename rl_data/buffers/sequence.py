@@ -1,15 +1,14 @@
 """Replay of sequences, for recurrent agents and world models."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from rl_data.batch import Sequences
 from rl_data.buffers.base import MAX_LENGTH
-from rl_data.buffers.estimators import fusable
+from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.part import Items
-from rl_data.buffers.reading import row_numbers as row_numbers
-from rl_data.buffers.reading import sequences as sequences
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Sampler
 from rl_data.buffers.streams import sequence_misfit
@@ -30,6 +29,7 @@ class SequenceBuffer(Replay):
         overlap: consecutive learning parts share this many steps.
         sampler: `Prioritized(...)`, `Recent(...)` or another `Sampler`; None for uniform draws.
         cross_episodes: serve unpadded runs of `burn_in + length` steps, with `first` at episode starts.
+        hindsight: gives some sequences a new goal as they are drawn. They must keep within episodes.
     """
 
     kind = "sequence"
@@ -46,6 +46,7 @@ class SequenceBuffer(Replay):
         seed: int | None = None,
         *,
         cross_episodes: bool = False,
+        hindsight: Hindsight | None = None,
         frame_stack: int | None = 1,
         steps: bool = False,
         storage: str = "auto",
@@ -70,18 +71,19 @@ class SequenceBuffer(Replay):
         self.cross_episodes = bool(cross_episodes)
         if self.overlap >= self.length:
             raise SettingError(f"overlap must be less than length ({self.length}); got {self.overlap}")
+        if hindsight is not None and cross_episodes:
+            raise SettingError("hindsight gives a sequence one goal of its episode, so it excludes cross_episodes")
+        self.hindsight = hindsight
         self._items = Items(self.burn_in, self.length, self.length - self.overlap, self.cross_episodes)
 
     def refusal(self, estimator: Estimator) -> str | None:
         """Why this buffer cannot serve `estimator`, if it cannot."""
         return super().refusal(estimator) or sequence_misfit(estimator, self.cross_episodes)
 
-    def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Sequences:
-        """Draw sequences, `[T, batch_size, ...]`. `agent` is for an estimator that needs its values."""
-        if not fusable(estimator):
-            self._require(estimator)
-        choice = self._choose(self._chooser(), batch_size)
-        return self._reader().sequences(choice, self._form, estimator, agent)
+    if TYPE_CHECKING:
+
+        def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Sequences:
+            """Draw sequences, `[T, batch_size, ...]`. `agent` is for an estimator that needs its values."""
 
     def settings(self) -> dict[str, object]:
         """What must match for saved steps to mean the same."""

@@ -53,6 +53,13 @@ def first_rows(steps: Steps, rows: int) -> Steps:
     return replace(cut, state=steps.state)
 
 
+def with_last_obs(valid: Tensor) -> Tensor:
+    """`[T, B]`: the rows of sequences that hold an observation. They are the `valid` steps, and the row after."""
+    rows = valid.clone()
+    rows[1:] |= valid[:-1]
+    return rows
+
+
 def cut_to(targets: Targets, valid: Tensor) -> Targets:
     """The first rows of `targets`, as many as `valid`, `[T, B]`, has. They are 0 where it is False."""
 

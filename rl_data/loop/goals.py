@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium import Space
 
 from rl_data.buffers.base import Buffer
-from rl_data.buffers.nstep import NStepBuffer
+from rl_data.buffers.replay import Replay
 from rl_data.collect import envs
 from rl_data.collect.envs import EnvRecipe
 
@@ -22,7 +22,7 @@ class GoalFunctions:
     def attached(self, buffer: Buffer, recipe: EnvRecipe, observation_space: Space[Any]) -> Iterator[None]:
         """Meanwhile an environment is open for `buffer`'s relabelling, if that lacks functions of its own."""
         with ExitStack() as closing:
-            if isinstance(buffer, NStepBuffer) and buffer.hindsight is not None:
+            if isinstance(buffer, Replay) and buffer.hindsight is not None:
                 hindsight = buffer.hindsight
                 if hindsight.compute_reward is None or self.lent:
                     self.lent = True

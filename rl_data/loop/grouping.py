@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rl_data.buffers.base import Buffer
-from rl_data.buffers.nstep import NStepBuffer
+from rl_data.buffers.replay import Replay
 from rl_data.collect.envs.roster import Reports
 from rl_data.collect.games.seating import Sides
 from rl_data.collect.games.view import spaces_of, views_of
@@ -38,7 +38,7 @@ class Grouping:
         rules.check(reports)
         if task.life_key:
             raise SettingError("life_key needs an environment of one agent: have each agent terminate by itself")
-        if isinstance(buffer, NStepBuffer) and buffer.hindsight is not None:
+        if isinstance(buffer, Replay) and buffer.hindsight is not None:
             raise SettingError("buffer.hindsight needs an environment of one agent")
         if len(buffer):
             self.check_demonstrations()

@@ -36,6 +36,7 @@ COUNT, OLDEST, WRITTEN = range(3)
 MAX_SLOTS = 2**31 - 1
 MAX_LINKS = MAX_SLOTS >> LINK_SHIFT
 MARK_BYTES = 12
+NO_STEP = -(2**62)  # The `step_index` of a row that holds none. Small negative numbers are demonstrations.
 
 
 class Window(NamedTuple):

@@ -1,14 +1,14 @@
 """The one store: an `Index` says which step lies in which slot, and a `Payload` holds the slots' bytes."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rl_data import nest
-from rl_data.batch import Steps
+from rl_data.batch import Steps, Transitions
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
 from rl_data.storage.error_flags import ErrorFlags
@@ -102,12 +102,8 @@ class Store:  # Not an ABC, since old pickles make one.
         """The columns at `slots` and the observations at two sets of addresses, all of one shape. -1 gives zeros."""
 
     @abstractmethod
-    def nstep(self, index: Rows, n: int, gamma: float) -> tuple[Gathered, Sequence[Rows]]:
-        """The n-step windows that start at the steps `index`, `[B]`.
-
-        Gives the first step's columns and `obs` and the last one's `next_obs`, each `[B, ...]`; and three float32
-        `[B]`: returns, discounts, and ones.
-        """
+    def nstep(self, index: Rows, n: int, gamma: float) -> Transitions:
+        """The n-step windows that start at the steps `index`, `[B]`, with their sums, and weights of 1."""
 
     @abstractmethod
     def new_tree(self) -> SumTree:

@@ -1,17 +1,20 @@
 """From steps to batches that are drawn from everything held."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.averages import Averages
 from rl_data.batch import Batch, Sequences, Served, Transitions
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.replay import Replay
+from rl_data.buffers.samplers import Recent
+from rl_data.graphs.recording import current
 from rl_data.loop import pairing
 from rl_data.loop.feeds.base import LONE, MAX_COUNT, BufferFeed, Draws, packed, unpacked
 from rl_data.loop.ranks import Ranks
@@ -23,6 +26,7 @@ from rl_data.settings import RunError, SettingError, count, suggestion
 from rl_data.transfer import Deferred, settle
 
 _MOST_WAITING = 32  # Batches' feedback. Bounds how stale the draws of a long round get.
+_NO_CONTEXT = nullcontext()
 _MEASURE_EVERY = 16  # Draws between two looks at the age of what is served.
 
 
@@ -38,12 +42,16 @@ class _Feedback(NamedTuple):
 
     def __call__(self) -> None:
         feed, key, name, steps, mask, values = self
+        buffer = feed.buffer
+        graphs.requires(buffer)
         if key == "write":
-            feed.buffer.write(steps, values, mask)
-        elif feed.samples:
-            feed.buffer.update_priorities(steps, values)
+            buffer.write(steps, values, mask)
+        elif mask is not None:
+            buffer.update_priorities(steps, values, feed.draws[name], mask)
+        elif feed.samples:  # A subclass's method may take no more.
+            buffer.update_priorities(steps, values)
         else:
-            feed.buffer.update_priorities(steps, values, feed.draws[name])
+            buffer.update_priorities(steps, values, feed.draws[name])
 
 
 class ReplayFeed(BufferFeed[Replay]):
@@ -120,11 +128,8 @@ class ReplayFeed(BufferFeed[Replay]):
             self.batch = self.restored.pop(0)
             return self.batch
         self.restored = []
-        if asks_agent:
-            with actor.inference():
-                drawn = self._draw(actor, due)
-        else:
-            drawn = self._draw(actor, due)
+        with actor.inference() if asks_agent else _NO_CONTEXT:
+            drawn = graphs.run("draw", self._draw, actor, due, key=(self, due))
         for name in due:
             if done % (self.draws[name].every * _MEASURE_EVERY) == 0 and progress.env_steps:
                 self._measure(name, drawn[name], progress)
@@ -132,15 +137,16 @@ class ReplayFeed(BufferFeed[Replay]):
         return self.batch
 
     def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
-        """Set priorities, and write back. What would have to leave a device waits for the round's end."""
+        """Set priorities, and write back. Gives the part of that which a graph could do, to be called at once."""
         served = self.batch
         assert served is not None
         self.batch = None
+        work: list[DeviceWork] = []
         for key in ("priority", "write"):
             if outputs.get(key) is not None:
                 for name, batch, values in self._by_draw(key, served, outputs[key]):
-                    self._take(key, name, batch, values)
-        return ()
+                    work += self._take(key, name, batch, values)
+        return work
 
     def deferred(self, round_over: bool) -> list[Deferred]:
         """The buffer's checks, the ages to log and, with `round_over`, the feedback that waits."""
@@ -184,6 +190,8 @@ class ReplayFeed(BufferFeed[Replay]):
         return [bool(self.buffer.rewritten), *map(tuning, self.estimators.values())]
 
     def _draw(self, actor: Actor, due: tuple[str, ...]) -> dict[str, Batch]:
+        if current.recording is not None:
+            self._declare(actor)
         drawn: dict[str, Batch] = {}
         for name in due:
             draw = self.draws[name]
@@ -192,6 +200,16 @@ class ReplayFeed(BufferFeed[Replay]):
             else:
                 drawn[name] = self.buffer.draw(draw, actor.module)
         return drawn
+
+    def _declare(self, actor: Actor) -> None:
+        """Tell a graph under way what it depends on, beside what the buffer will."""
+        graphs.depends_on(lambda: tuple(self.draws.values()))
+        graphs.requires(self.buffer)
+        part = graphs.depends_on(lambda: self.buffer.live or self.buffer.demos)
+        if part is None or part.store.on_host:
+            graphs.refuse("the steps are stored on the host")
+        elif part.store.device != actor.device:
+            graphs.refuse("the steps are stored on another device than the agent")
 
     def _measure(self, name: str, batch: Batch, progress: Progress) -> None:
         """Log how many steps have been served for each one collected. Their age waits until a device is read anyway."""
@@ -228,23 +246,29 @@ class ReplayFeed(BufferFeed[Replay]):
                 found.append((name, batch, values))
         return found
 
-    def _take(self, key: str, name: str, batch: Batch, values: Nest) -> None:
+    def _take(self, key: str, name: str, batch: Batch, values: Nest) -> list[DeviceWork]:
+        """Apply feedback, or give it back if it lies on the steps' device. What would have to leave a device waits."""
         assert isinstance(batch, (Transitions, Sequences))
+        buffer = self.buffer
+        sampler = self.draws[name].sampler or buffer.sampler
+        mask = batch.mask if isinstance(batch, Sequences) else None
         if key == "write":
-            mask = batch.mask if isinstance(batch, Sequences) else None
             feedback = _Feedback(self, key, name, batch.step_index, mask, values)
-        elif (self.draws[name].sampler or self.buffer.sampler) is not None:
-            feedback = _Feedback(self, key, name, batch.index, None, values)
+        elif sampler is None or type(sampler) is Recent:
+            return []
         else:
-            return
-        part = self.buffer.live or self.buffer.demos
-        leaves = [leaf for leaf in nest.leaves(values) if isinstance(leaf, Tensor)]
-        if part is not None and part.store.device.type == "cpu" and not all(leaf.is_cpu for leaf in leaves):
+            feedback = _Feedback(self, key, name, batch.index, mask if buffer.hindsight else None, values)
+        away = [isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in nest.leaves(values)]
+        part = buffer.live or buffer.demos
+        if any(away) and part is not None and part.store.device.type == "cpu":
             self.waiting.append(feedback._replace(values=nest.apply(_detached, values)))
             if len(self.waiting) == _MOST_WAITING:
                 settle(self._waiting_feedback())
+        elif all(away) and graphs.is_capturable(buffer) and (key == "write" or graphs.is_capturable(sampler)):
+            return [feedback]
         else:
             feedback()
+        return []
 
     def _waiting_feedback(self) -> list[Deferred]:
         waiting = self.waiting

@@ -1,6 +1,5 @@
 """The backend for bytes on a device: torch calls of fixed shapes, which never wait, and which a graph can hold."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs, nest, transfer
+from rl_data.batch import Transitions
 from rl_data.boundary import same_episode
 from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
@@ -82,13 +82,15 @@ class DeviceStore(Store):
         leaves = device_reads.gather(self, self.index.device_marks, slots, obs_at, next_obs_at)
         return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
 
-    def nstep(self, index: Rows, n: int, gamma: float) -> tuple[Gathered, Sequence[Rows]]:
+    def nstep(self, index: Rows, n: int, gamma: float) -> Transitions:
         """See `Store.nstep`."""
         exponents = torch.arange(min(n, self.index.size) + 1, dtype=widest_float(self.device), device=self.device)
         powers = exponents.new_full((), gamma) ** exponents
         sums = graphs.fused(device_reads.nstep_sums)
         first, last, returns, discount = sums(self.index.device_marks, self.index.device_cursor, index, powers)
-        return self.gather(first, 2 * first, 2 * last + 1), (returns, discount, torch.ones_like(returns))
+        extras, obs, next_obs = self.gather(first, 2 * first, 2 * last + 1)
+        ones = torch.ones_like(returns)
+        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
     def new_tree(self) -> SumTree:
         """See `Store.new_tree`."""
