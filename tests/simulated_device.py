@@ -14,6 +14,7 @@ Code finds the device through `torch.accelerator` and `torch.get_device_module`.
 """
 
 import contextlib
+import functools
 import os
 import sys
 import types
@@ -167,14 +168,15 @@ def _note(kind):
 
 def _call_site():
     frame = sys._getframe(1)
-    while frame.f_back and not _is_call_site(frame.f_code):
+    while frame.f_back and not _is_call_site(frame.f_code.co_filename, frame.f_code.co_name):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-def _is_call_site(code):
-    helper = os.path.basename(code.co_filename) in _HELPERS or code.co_name.startswith("<")
-    return not helper and not code.co_filename.startswith(_NOT_CALLERS)
+@functools.cache
+def _is_call_site(file, function):
+    helper = os.path.basename(file) in _HELPERS or function.startswith("<")
+    return not helper and not file.startswith(_NOT_CALLERS)
 
 
 # Kernels
