@@ -16,6 +16,7 @@ from rl_data.settings import SettingError
 from rl_data.storage.error_flags import ErrorFlags
 
 Dtypes = Mapping[str, np.dtype]  # By a field's name.
+_ARRAYS = frozenset({np.ndarray, Tensor})
 
 
 class DoesNotFit(ValueError):
@@ -43,8 +44,9 @@ class Field:
 
     def conform(self, value: object, rows: int) -> np.ndarray:
         """`value` as an array `[rows, *shape]` of this field's dtype, or a `ValueError` that says why it is none."""
-        array = as_array(self.name, value)
-        self.require_shape(array.shape, rows)
+        array = value if type(value) is np.ndarray else as_array(self.name, value)
+        if array.shape != (rows, *self.shape):
+            self.require_shape(array.shape, rows)
         return array if array.dtype == self.dtype else self.cast(array, "environment")
 
     def as_tensor(self, value: object, rows: int, error_flags: ErrorFlags) -> Tensor:
@@ -115,7 +117,9 @@ class Layout:
             self.fields.append(Field(path, array.shape[1:], array.dtype, offset, frames))
             offset += self.fields[-1].nbytes
         self.stop = offset
-        self.template = _with_leaves(example, self.fields)
+        self.template = template = _with_leaves(example, self.fields)
+        is_flat_dict = isinstance(template, dict) and all(type(part) is Field for part in template.values())
+        self._keys = list(template) if is_flat_dict else None
 
     @property
     def dtypes(self) -> dict[str, np.dtype]:
@@ -129,6 +133,10 @@ class Layout:
 
     def flatten(self, value: Nest) -> list[Nest]:
         """The leaves of `value` in the fields' order. It must have the same parts."""
+        if type(value) is np.ndarray and type(self.template) is Field:
+            return [value]
+        if isinstance(value, dict) and [*value] == self._keys and _ARRAYS.issuperset(map(type, value.values())):
+            return [*value.values()]
         return _flatten(self.template, value, self.name)
 
     def paired(self, extras: Mapping[str, Nest]) -> list[tuple[Field, Nest]]:
@@ -143,6 +151,8 @@ class Layout:
 
     def build(self, leaves: Sequence[object]) -> Nest:
         """The inverse of `flatten`."""
+        if self._keys is not None:
+            return dict(zip(self._keys, leaves, strict=False))
         return leaves[0] if type(self.template) is Field else _with_leaves(self.template, leaves)
 
     def dtypes_for(self, value: Nest) -> dict[str, np.dtype]:

@@ -104,7 +104,7 @@ class HostStates(States):
         held = self.places.numpy()
         old = held[slots]
         if np.count_nonzero(keep) or np.count_nonzero(old):
-            self._make_room(np.count_nonzero(keep))
+            self._make_room(len(slots))
             held[slots] = places = self.free.exchange(old, keep)
             for pool, leaf in zip(self.pools, leaves, strict=True):
                 pool.numpy()[places[keep]] = leaf[keep]

@@ -131,7 +131,7 @@ class Store:  # Not an ABC, since old pickles make one.
             rows = as_bytes(nest.to_device(value, self.device), len(slots)).index_select(0, winners)
             if not slots.is_cpu:
                 rows = torch.where(taken[:, None], rows, self.payload.read(at, field.part))
-            self.payload.amend(at, rows, field.part)
+            self.payload.write(at, rows, field.part)
 
     def steps(self, window: Window, obs: bool = True, next_obs: bool = True) -> Steps:
         """The steps of a window, `[T, B, ...]`. Observations that nobody will read can be left out."""
@@ -171,7 +171,7 @@ class Store:  # Not an ABC, since old pickles make one.
         """The nests of a gather, from their `leaves`."""
         schema = self.schema
         if self._flat:
-            columns = dict(zip(schema.columns.template, leaves)) if wanted[STEP] else {}  # noqa: B905
+            columns = dict(zip(schema.columns.template, leaves, strict=False)) if wanted[STEP] else {}
             return columns, leaves[len(columns)] if wanted[OBS] else None, leaves[-1] if wanted[NEXT_OBS] else None
         parts = []
         for kind, layout in enumerate((schema.columns, schema.obs, schema.obs)):

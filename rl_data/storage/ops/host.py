@@ -4,12 +4,13 @@ from operator import attrgetter
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rl_data import graphs
 from rl_data.boundary import same_episode
 from rl_data.graphs.recording import current
 from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, kernel, prefetch
-from rl_data.nest import Nest, Rows
+from rl_data.nest import Nest, Rows, to_numpy
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.free_list import FreeList
 from rl_data.storage.index import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED, WRITTEN
@@ -42,8 +43,8 @@ class HostStore(HostReader):
         self.takes_bare_steps = columns == ["action"]
         self._extras = columns[1:] if self._flat and columns[0] == "action" else None
         self._plan = self._plan_for(lanes)
-        forms = [((lanes, *field.shape), field.dtype) for field in self._fields]
-        self._forms = [[*forms, ((lanes,), np.dtype(width))] for width in (np.float32, np.float64)]
+        self._forms = [((lanes, *field.shape), field.dtype) for field in self._fields]
+        self._reward_forms = [((lanes,), np.dtype(width)) for width in (np.float64, np.float32)]
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
         """See `Store.write`. Arrays that are just right, as most are, go to the kernel unconverted."""
@@ -54,6 +55,8 @@ class HostStore(HostReader):
             targets = index.all_lanes
         if self.shared is not None:
             step = self.shared.store(step, targets, self._state_numbers)
+        if extras and Tensor in map(type, extras.values()):
+            extras = {name: to_numpy(x) if type(x) is Tensor and x.is_cpu else x for name, x in extras.items()}
         if [*extras] == self._extras:
             obs, action, reward, next_obs, terminated, truncated = step
             values = [terminated, truncated, obs, next_obs, action, *extras.values(), reward]
@@ -61,7 +64,8 @@ class HostStore(HostReader):
             values = self._leaves(step, extras)
         plan = self._plan
         try:
-            is_right = [*map(_shape_and_dtype, values)] in self._forms and len(targets) == self.lanes
+            forms = [*map(_shape_and_dtype, values)]
+            is_right = forms.pop() in self._reward_forms and forms == self._forms and len(targets) == self.lanes
             joined = b"".join(values) if is_right else None
         except (AttributeError, TypeError):
             joined = None
@@ -144,10 +148,8 @@ class HostStore(HostReader):
         if away := {number: value for number, value in enumerate(values) if on_accelerator(value)}:
             for number, array in download(away).items():  # With one wait.
                 values[number] = array
-        arrays = [
-            field.conform(value, rows) for field, value in zip([*self._fields, REWARD_FIELD], values, strict=True)
-        ]
-        return b"".join([np.ascontiguousarray(array).data for array in arrays])
+        pairs = zip([*self._fields, REWARD_FIELD], values, strict=True)
+        return b"".join([np.ascontiguousarray(field.conform(value, rows)).data for field, value in pairs])
 
     def _plan_for(self, rows: int) -> np.ndarray:
         schema = self.schema

@@ -23,12 +23,8 @@ class Payload(Protocol):
         """That `part` of the rows at `slots` `[N]`: uint8 `[N, bytes]`, on the table's device."""
         ...
 
-    def write(self, slots: Tensor | slice, rows: Tensor) -> None:
-        """Replace the rows at `slots` `[N]` by `rows`, uint8 `[N, width]`. Those for a slice may be on any device."""
-        ...
-
-    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
-        """`write` for that `part` of the rows alone."""
+    def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
+        """Replace that `part` of the rows at `slots` `[N]` by `rows`, uint8 `[N, bytes]`, on the table's device."""
         ...
 
     def state_dict(self, spans: Spans) -> State:

@@ -84,22 +84,18 @@ class CompressedPayload:
             self.columns.will_write(slots)
         self._reserve(len(slots) * (self.split + self.split // 256 + 128))  # Above Zstandard's worst case.
 
-    def write(self, slots: Tensor | slice, rows: Tensor) -> None:
-        """Replace the rows at `slots`, which differ from each other. A call that was interrupted can be repeated."""
+    def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
+        """Replace the rows at `slots`, or a `part` past their observations. An interrupted call can be repeated."""
+        if part is not WHOLE_ROW:
+            return self.columns.write(slots, rows, slice(part.start - self.split, part.stop - self.split))
         if not len(rows):
             return
-        frames = rows.numpy(force=True)[:, : self.split]
+        frames = rows.numpy()[:, : self.split]
         self.codec = self.codec or Codec(frames[0].tobytes())
         packed = self.codec.encode(frames)
         self._reserve(sum(map(len, packed)))
-        self.columns.write(slots, rows[:, self.split :].cpu())
+        self.columns.write(slots, rows[:, self.split :])
         self._append(self._numbers(slots), packed)
-
-    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
-        """Replace that `part` of the rows at `slots`. It must lie past the observation."""
-        low, high, _ = part.indices(self.shape[1])
-        assert low >= self.split
-        self.columns.amend(slots, rows, slice(low - self.split, high - self.split))
 
     def state_dict(self, spans: Spans) -> State:
         """Views of the segments, so that saving neither copies nor decompresses."""

@@ -35,16 +35,11 @@ class DevicePayload:
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
         """That `part` of the rows at `slots`. A slice gives a view."""
-        return self.table[slots, part] if isinstance(slots, slice) else self.table[:, part].index_select(0, slots)
-
-    def write(self, slots: Tensor | slice, rows: Tensor) -> None:
-        """Replace the rows at `slots`."""
         if isinstance(slots, slice):
-            self.table[slots] = rows
-        else:
-            self.amend(slots, rows, WHOLE_ROW)
+            return self.table[slots, part]
+        return as_words(self.table[:, part])[0].index_select(0, slots).view(torch.uint8)
 
-    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
+    def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
         """Replace that `part` of the rows at `slots`."""
         table, words = as_words(self.table[:, part], rows)
         table[slots] = words

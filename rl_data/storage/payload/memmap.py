@@ -27,7 +27,7 @@ from torch import Tensor
 from rl_data.nest import CPU
 from rl_data.protocols import State
 from rl_data.settings import RunError, SettingError
-from rl_data.storage.payload import ADVICE, Payload
+from rl_data.storage.payload import ADVICE, WHOLE_ROW, Payload
 from rl_data.storage.payload.ram import RamPayload
 from rl_data.storage.room import require_room
 from rl_data.storage.spans import Spans
@@ -157,24 +157,15 @@ class MappedPayload(RamPayload):
         """Whether this process is a fork of the one that opened the file, and so shares its bytes."""
         return self.process != os.getpid()
 
-    def will_write(self, slots: np.ndarray | slice) -> None:
-        """To be called before the rows at `slots` change."""
+    def will_write(self, slots: np.ndarray | slice, part: slice = WHOLE_ROW) -> None:
+        """To be called before that `part` of the rows at `slots` changes."""
         if self.inherited:
             raise RunError("a forked process cannot add to its parent's memmap buffer: give it copy.deepcopy(buffer)")
 
-    def write(self, slots: Tensor | slice, rows: Tensor) -> None:
-        """Replace the rows at `slots`."""
-        self.will_write(slots if isinstance(slots, slice) else slots.numpy())
-        super().write(slots, rows)
-
-    def will_amend(self, slots: np.ndarray | slice) -> None:
-        """To be called before a part of the rows at `slots` changes."""
-        MappedPayload.will_write(self, slots)
-
-    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
+    def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
         """Replace that `part` of the rows at `slots`."""
-        self.will_amend(slots if isinstance(slots, slice) else slots.numpy())
-        super().amend(slots, rows, part)
+        self.will_write(slots if isinstance(slots, slice) else slots.numpy(), part)
+        super().write(slots, rows, part)
 
 
 class FilePayload(MappedPayload):
@@ -189,17 +180,15 @@ class FilePayload(MappedPayload):
         self.stamp = secrets.randbits(62) + 1  # No other run's stamps are near.
         self.summed = self.stamp  # Rows with a later stamp have no checksum yet.
 
-    def will_write(self, slots: np.ndarray | slice) -> None:
-        """Stamp the rows at `slots`, before they change."""
+    def will_write(self, slots: np.ndarray | slice, part: slice = WHOLE_ROW) -> None:
+        """Stamp the rows at `slots`. If only a `part` changes, mark them as amended, and as having no checksum."""
         super().will_write(slots)
-        self.stamp += 1
-        self.stamps[slots] = self.stamp
-
-    def will_amend(self, slots: np.ndarray | slice) -> None:
-        """Mark the rows at `slots` as amended, and as having no checksum."""
-        super().will_amend(slots)
-        self.stamps[slots] = -np.abs(self.stamps[slots])
-        self.checksums[slots] = 0
+        if part is WHOLE_ROW:
+            self.stamp += 1
+            self.stamps[slots] = self.stamp
+        else:
+            self.stamps[slots] = -np.abs(self.stamps[slots])
+            self.checksums[slots] = 0
 
     def state_dict(self, spans: Spans) -> State:
         """The file's name, stamps and checksums. Only the rows written since the last call are read."""

@@ -24,11 +24,7 @@ class RamPayload:
         """That `part` of the rows at `slots`. A slice gives a view."""
         return torch.from_numpy(self.memory[slots if isinstance(slots, slice) else slots.numpy(), part])
 
-    def write(self, slots: Tensor | slice, rows: Tensor) -> None:
-        """Replace the rows at `slots`."""
-        self.memory[slots if isinstance(slots, slice) else slots.numpy()] = rows.numpy(force=True)
-
-    def amend(self, slots: Tensor | slice, rows: Tensor, part: slice) -> None:
+    def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
         """Replace that `part` of the rows at `slots`."""
         self.memory[slots if isinstance(slots, slice) else slots.numpy(), part] = rows.numpy()
 
