@@ -1,7 +1,9 @@
 """The backend for bytes on the host: a step is checked and stored by one numba kernel. `host_reads` has the reads."""
 
 from operator import attrgetter
+from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch import Tensor
 from rl_data import graphs
 from rl_data.boundary import same_episode
 from rl_data.graphs.recording import current
-from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, kernel, prefetch
+from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, intrinsic, kernel, prefetch
 from rl_data.nest import Nest, Rows, to_numpy
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.free_list import FreeList
@@ -30,7 +32,6 @@ from rl_data.transfer import download
 KIND, OFFSET, NBYTES, BLOCK = range(4)
 _BAD_REWARD, _BAD_SHIFT, _NO_ROOM = range(1, 4)
 _PREFETCHED_BYTES = 256
-_BYTE = np.dtype(np.uint8)
 _shape_and_dtype = attrgetter("shape", "dtype")
 
 
@@ -75,7 +76,7 @@ class HostStore(HostReader):
         store = _write if type(self.payload) is RamPayload else self._write_announced
         while (
             fault := store(
-                np.frombuffer(joined, _BYTE),
+                joined,
                 plan,
                 targets,
                 self.payload.memory,
@@ -115,17 +116,17 @@ class HostStore(HostReader):
         """See `Store.new_states`."""
         return HostStates(example, self.index.slots, self.device, FreeList())
 
-    def _write_announced(self, block: Rows, plan: Rows, targets: Rows, rows: Rows, *tables: Rows) -> int:
+    def _write_announced(self, joined: bytes, plan: Rows, targets: Rows, rows: Rows, *tables: Rows) -> int:
         """`_write` for a file or a compressed payload. Both must hear first which slots will change."""
         payload = self.payload
         assert isinstance(payload, (MappedPayload, CompressedPayload))
         slots = self._next_slots(targets)
         payload.will_write(slots)
         if not self.place.compress:
-            return _write(block, plan, targets, rows, *tables)
+            return _write(joined, plan, targets, rows, *tables)
         rows = np.empty((len(targets), self.schema.width), np.uint8)
         try:
-            if not (fault := _write(block, plan, targets, rows, *tables)):
+            if not (fault := _write(joined, plan, targets, rows, *tables)):
                 payload.write(torch.from_numpy(slots), torch.from_numpy(rows[targets >= 0]))
         except BaseException:
             # Ctrl-C. If the index has taken the steps, their slots must not keep the bytes of older ones.
@@ -162,9 +163,15 @@ class HostStore(HostReader):
         return np.array(plan, np.int64)
 
 
+@intrinsic
+def _as_array(_: Any, joined: Any) -> Any:
+    """`np.frombuffer`, at no cost: numba lays out bytes and arrays alike."""
+    return numba.types.Array(numba.uint8, 1, "C", readonly=True)(joined), lambda context, builder, _, args: args[0]
+
+
 @borrowing_kernel
 def _write(
-    block: np.ndarray,
+    joined: bytes,
     plan: np.ndarray,
     targets: np.ndarray,
     payload: np.ndarray,
@@ -177,10 +184,11 @@ def _write(
 ) -> int:
     """Add the staged rows to the lanes in `targets` (-1: skip). Gives 0, or `4 * row + fault` and changes nothing.
 
-    `block` has a byte per row each for terminated and truncated, then the fields, then the rewards.
+    `joined` has a byte per row each for terminated and truncated, then the fields, then the rewards.
     `plan` has the OBS fields, then as many NEXT_OBS fields, then the columns. `free` is a `FreeList`'s stack.
     `payload` has a row for each slot, or else one for each of `targets`.
     """
+    block = _as_array(joined)
     rows = len(targets)
     lanes = cursor.shape[1]
     size = len(marks) // lanes
