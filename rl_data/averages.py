@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 from numbers import Real
 
 import numpy as np
@@ -43,8 +44,14 @@ class Averages:
         if isinstance(total, Tensor):
             self.add_on_device((name,), total[None])
         else:
-            total_before, count_before = self.sums.get(name, (0.0, 0.0))
-            self.sums[name] = total_before + total, count_before + count
+            self.add_on_host([(name, total, count)])
+
+    def add_on_host(self, sums: Iterable[tuple[str, float, float]]) -> None:
+        """Count each name's total of so many numbers."""
+        for name, total, count in sums:
+            if count:
+                total_before, count_before = self.sums.get(name, (0.0, 0.0))
+                self.sums[name] = total_before + total, count_before + count
 
     def add_all(self, numbers: Mapping[str, Number], prefix: str) -> None:
         """Count one number under each name, as `scalar` gives them."""
@@ -54,11 +61,11 @@ class Averages:
             if isinstance(number, Tensor):
                 on_device[prefix + name] = number
             else:
-                on_host.append((prefix + name, number))
+                on_host.append((prefix + name, number, 1))
         if on_device:
             self.add_on_device(tuple(on_device), torch.stack(list(on_device.values())))
         if on_host:
-            graphs.on_host(self._add_on_host, on_host)
+            graphs.on_host(self.add_on_host, on_host)
 
     def add_on_device(self, names: tuple[str, ...], totals: Tensor) -> None:
         """Count `totals`, `[len(names)]`, once each. With one more entry, that says how often."""
@@ -110,11 +117,6 @@ class Averages:
         self._used += size
         return self._places[key]
 
-    def _add_on_host(self, numbers: Iterable[tuple[str, float]]) -> None:
-        for name, number in numbers:
-            total, count = self.sums.get(name, (0.0, 0.0))
-            self.sums[name] = total + number, count + 1
-
     def _note_addition(self, key: _Key) -> None:
         self._additions[key] = self._additions.get(key, 0) + 1
 
@@ -123,8 +125,7 @@ class Averages:
             block, place = self._places[key]
             totals = blocks[block][place].tolist()
             count = totals.pop() if len(totals) > len(key[0]) else additions
-            for name, total in zip(key[0], totals, strict=True) if count else ():
-                self.add(name, total, count)
+            self.add_on_host(zip(key[0], totals, repeat(count)))
         self._clear_device()
 
     def _clear_device(self) -> None:
@@ -173,11 +174,10 @@ class EpisodeStatistics:
         if paid:
             active = True if experience.lanes is None else experience.lanes >= 0
             self.open[len(_COLUMNS) :] += np.where(active, [nest.to_numpy(each) for each in paid.values()], 0)
-        if episodes := _accumulate(self.open, np.asarray(reward, np.float64), experience.lanes, self.gamma, over):
-            totals, counts = _take_ended(self.open, over, experience.groups is not None).tolist()
-            for name, total, count in zip(self.names, totals, counts, strict=True):
-                if count:
-                    self.averages.add(f"train/{name}", total, count)
+        ended = np.empty((2, len(self.names)))
+        steps = np.asarray(reward, np.float64), experience.lanes, over
+        if episodes := _accumulate(self.open, *steps, self.gamma, experience.groups is not None, ended):
+            self.averages.add_on_host(zip(map("train/{}".format, self.names), *ended.tolist(), strict=True))
             if experience.success is not None:
                 self.averages.add("train/success_rate", float(np.asarray(experience.success)[over].sum()), episodes)
 
@@ -231,31 +231,31 @@ def scalar(value: object) -> Number | None:
 
 def means(parts: list[Sums]) -> dict[str, float]:
     """Each name's mean over all `parts`."""
-    names = dict.fromkeys(name for part in parts for name in part)
-    sums = {name: np.sum([part[name] for part in parts if name in part], axis=0) for name in names}
-    return {name: float(total / count) for name, (total, count) in sums.items()}
+    joined = Averages()
+    joined.add_on_host([(name, *sums) for part in parts for name, sums in part.items()])
+    return {name: float(total / count) for name, (total, count) in joined.sums.items()}
 
 
 @kernel
 def _accumulate(
-    totals: np.ndarray, reward: np.ndarray, lanes: np.ndarray | None, gamma: float, game_over: np.ndarray
+    totals: np.ndarray,
+    reward: np.ndarray,
+    lanes: np.ndarray | None,
+    game_over: np.ndarray,
+    gamma: float,
+    has_groups: bool,
+    ended: np.ndarray,
 ) -> int:
+    """Gives how many episodes have ended. `ended`, `[2, rows]`, gets the sum and the count of their `totals`."""
+    ended[:] = 0
     for env in range(len(reward)):
         if lanes is None or lanes[env] >= 0:
             totals[0, env] += reward[env]
             totals[2, env] += gamma ** totals[1, env] * reward[env]
             totals[1, env] += 1
-    return int(game_over.sum())
-
-
-@kernel
-def _take_ended(totals: np.ndarray, game_over: np.ndarray, has_groups: bool) -> np.ndarray:
-    """`[2, rows]`: each row's sum and count over the episodes that have ended, whose columns start again at 0."""
-    ended = np.zeros((2, len(totals)))
-    for env in np.flatnonzero(game_over):
-        for row in range(len(totals)):
+        for row in range(len(totals) * game_over[env]):
             if not (has_groups and np.isnan(totals[row, env])):  # NaN marks a group that an opponent played.
                 ended[0, row] += totals[row, env]
                 ended[1, row] += 1
             totals[row, env] = 0
-    return ended
+    return int(game_over.sum())

@@ -322,22 +322,22 @@ class RLDataModule(L.LightningDataModule):
     @property
     def env_steps(self) -> int:
         """Environment steps so far, over all environments and ranks."""
-        return depends_on(lambda: self._schedule.env_steps)
+        return cast(int, depends_on(partial(getattr, self._schedule, "env_steps")))
 
     @property
     def updates_done(self) -> int:
         """Batches learned from, on this rank. Unlike `global_step`, it does not count optimizers."""
-        return depends_on(lambda: self._schedule.updates_done)
+        return cast(int, depends_on(partial(getattr, self._schedule, "updates_done")))
 
     @property
     def progress(self) -> float:
         """From 0 at the run's start to 1 at its end."""
-        return depends_on(lambda: self._schedule.progress)
+        return cast(float, depends_on(partial(getattr, self._schedule, "progress")))
 
     @property
     def warming_up(self) -> bool:
         """Whether the first `warmup_steps` are still being taken."""
-        return depends_on(lambda: self._schedule.warming_up)
+        return cast(bool, depends_on(partial(getattr, self._schedule, "warming_up")))
 
     @property
     def agent(self) -> L.LightningModule:

@@ -49,6 +49,9 @@ _NOT_RESTORED = (
     "run differs from one that never stopped."
 )
 _SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
+# The action, the extras and the next state, each `[num_envs, ...]` and ours. On an accelerator also the initial state,
+# since asking whether an episode has ended would wait.
+_Choice = tuple[Array, dict[str, Nest], Nest, Nest]
 
 
 class _Carried(NamedTuple):
@@ -57,15 +60,6 @@ class _Carried(NamedTuple):
     obs: Nest
     state: Nest
     lives: Nest
-
-
-class _Choice(NamedTuple):
-    """What the agent chose, each `[num_envs, ...]` and ours."""
-
-    action: Array
-    extras: dict[str, Nest]
-    state: Nest
-    initial_state: Nest = None  # Only on an accelerator, where asking whether an episode has ended would wait.
 
 
 class Collector:
@@ -114,7 +108,7 @@ class Collector:
     def step(self, actor: Actor, explore: bool) -> Experience:
         """Act once in every environment."""
         envs = self.envs
-        self._booked_at = perf_counter()
+        self._booked_at = started = perf_counter()
         if self.is_on_accelerator:
             carried = _Carried(envs.obs, self.state, self.lives)
             choice, returned, log = self._simulate(actor, explore, carried)
@@ -123,12 +117,13 @@ class Collector:
         obs = envs.obs
         if self.match is None:
             choice = _choose(actor, obs, self.state, explore, envs.device)
-            action = choice.action
+            action = choice[0]
         else:
             action = self.match.choose(actor, obs, explore)
-        self._book("acting")
+        acted = perf_counter()
         outcome = envs.step(action)
-        self._book("environment")
+        self.seconds["acting"] += acted - started
+        self.seconds["environment"] += perf_counter() - acted
         if self.match is not None:
             return self.match.conclude(action, outcome)
         experience, self.state, self.lives = self._experience(actor, obs, self.lives, choice, outcome)
@@ -233,7 +228,9 @@ class Collector:
                 actor.restart(state, starting) if initial_state is None else nest.where(starting, initial_state, state)
             )
         lanes = None if active is None else np.where(active, np.arange(len(active)), -1)
-        step = lanes, obs, self.envs.actions.stored(action), reward, next_obs, terminated, truncated, extras
+        if action.dtype is not self.envs.actions.dtype:
+            action = self.envs.actions.stored(action)
+        step = lanes, obs, action, reward, next_obs, terminated, truncated, extras
         return Experience(*step, game_over, success, log, paid), state, lives
 
     def _book(self, part: str) -> None:
@@ -404,16 +401,17 @@ def _choose(actor: Actor, obs: Nest, state: Nest, explore: bool, device: torch.d
     action, extras, next_state = actor.act(obs, state, explore)
     if state is not None:
         extras |= {"state": state, "next_state": next_state}
+    if not extras and device is None and type(action) is Tensor and action.dtype in (torch.int64, torch.float32):
+        return np.array(action.numpy(force=True), order="C"), extras, next_state, None
     action, extras = transfer.beside((action, extras), device)
-    return _Choice(action, extras, next_state)
+    return action, extras, next_state, None
 
 
 def _choose_and_check(actor: Actor, obs: Nest, state: Nest, explore: bool, screen: Screen) -> tuple[_Choice, Tensor]:
     """Also gives the action that the simulator gets."""
-    choice = _choose(actor, obs, state, explore, screen.device)
-    if state is not None:
-        choice = choice._replace(initial_state=actor.initial_state(screen.rows[0]))
-    return choice, screen.action(nest.to_device(choice.action, screen.device))
+    action, extras, next_state, _ = _choose(actor, obs, state, explore, screen.device)
+    initial_state = None if state is None else actor.initial_state(screen.rows[0])
+    return (action, extras, next_state, initial_state), screen.action(nest.to_device(action, screen.device))
 
 
 def _to_plain(experience: Experience) -> State:

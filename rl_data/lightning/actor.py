@@ -7,6 +7,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Protocol, Self, cast
 
+import numpy as np
 import torch
 from lightning import LightningModule
 from torch import nn
@@ -20,17 +21,17 @@ from rl_data.settings import RunError, SettingError
 
 
 class ModuleActor:
-    """An `Actor`. It moves observations to the agent's device."""
+    """An `Actor`. It moves observations to the agent's device.
 
-    def __init__(self, module: LightningModule) -> None:
+    Args:
+        device: for a group's part of an agent, which may be a plain module.
+    """
+
+    def __init__(self, module: LightningModule, device: torch.device | None = None) -> None:
         self.module = module
+        self.device = device or module.device  # Lightning's property is slow, so it is read once for each `inference`.
         self._groups: dict[str, ModuleActor] = {}
         self.normalizers = [part for part in module.modules() if isinstance(part, ObservationNormalizer)]
-
-    @property
-    def device(self) -> torch.device:
-        """Where the agent's weights are."""
-        return self.module.device
 
     def has(self, method: str) -> bool:
         """Whether the agent has a method. Setting one to None takes it away."""
@@ -39,6 +40,9 @@ class ModuleActor:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, and eval mode. Afterwards each submodule has the mode that it had."""
+        if isinstance(self.module, LightningModule) and self.module.device != self.device:
+            self.device = self.module.device
+            self._groups.clear()
         # Torch's walks and its `__setattr__` cost more than a small network does, so plain modules are set directly.
         flags = []
         others = []
@@ -77,7 +81,10 @@ class ModuleActor:
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
         """Choose actions for `obs`, `[num_envs, ...]`."""
-        return _decision(self._act(obs, state, explore), state)
+        result = self._act(obs, state, explore)
+        return (
+            Decision(result, {}, None) if state is None and type(result) is torch.Tensor else _decision(result, state)
+        )
 
     def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, Decision]:
         """The agent's result may be a dict by group, or have one under `action` and each other key."""
@@ -94,7 +101,7 @@ class ModuleActor:
         """Around the module that the agent's `group(name)` gives. If it has no such method, one with no methods."""
         if name not in self._groups:
             member = cast(_HasGroups, self.module).group(name) if self.has("group") else nn.Module()
-            self._groups[name] = _Member(member, self)
+            self._groups[name] = ModuleActor(cast(LightningModule, member), self.device)
         return self._groups[name]
 
     def restart(self, state: Nest, starting: Array) -> Nest:
@@ -113,10 +120,11 @@ class ModuleActor:
     def _act(self, obs: Nest, state: Nest, explore: bool) -> Nest:
         # Copies, so that an agent that works in place cannot change what is stored.
         device = self.device
-        obs = transfer.upload(obs, device)
-        if device == nest.CPU:
-            return cast(Acts, self.module).act(obs, None if state is None else nest.copy(state), explore)
-        return graphs.run("act" if explore else "evaluate", _act_on_device, self.module, obs, state, explore)
+        if device != nest.CPU:
+            inputs = self.module, transfer.upload(obs, device), state, explore
+            return graphs.run("act" if explore else "evaluate", _act_on_device, *inputs)
+        obs = torch.from_numpy(obs.copy()) if type(obs) is np.ndarray else transfer.upload(obs, device)
+        return cast(Acts, self.module).act(obs, None if state is None else nest.copy(state), explore)
 
 
 def as_opponent(given: object) -> Opponent:
@@ -126,18 +134,6 @@ def as_opponent(given: object) -> Opponent:
     if given not in (None, "random"):
         raise SettingError(f"eval_opponent must be 'random', or a LightningModule that acts; got {given!r}")
     return None if given is None else "random"
-
-
-class _Member(ModuleActor):
-    """A group's part of an agent, which may be a plain module."""
-
-    def __init__(self, module: nn.Module, whole: ModuleActor) -> None:
-        super().__init__(cast(LightningModule, module))
-        self.whole = whole
-
-    @property
-    def device(self) -> torch.device:
-        return self.whole.device
 
 
 class _HasGroups(Protocol):
@@ -156,8 +152,6 @@ def _act_on_device(module: Acts, obs: Nest, state: Nest, explore: bool) -> Nest:
 
 
 def _decision(result: Nest, state: Nest) -> Decision:
-    if state is None and type(result) is torch.Tensor:
-        return Decision(result, {}, None)
     given = dict(result) if isinstance(result, Mapping) else {"action": result}
     if given.get("action") is None or (state is not None and given.get("state") is None):
         raise ValueError(f"act() must give 'action', and a recurrent agent also 'state'; got {list(given)}")

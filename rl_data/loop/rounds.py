@@ -113,7 +113,6 @@ class Rounds:
         self.metrics.episodes.cut(lanes)
 
     def _store(self, experience: Experience) -> None:
-        graphs.refuse("observations are held for the normaliser in Python")
         self.feed.add(experience)
         self.metrics.episodes.add(experience)
 

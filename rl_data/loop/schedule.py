@@ -45,7 +45,9 @@ class Schedule:
     @property
     def progress(self) -> float:
         """From 0 at the run's start to 1 at its end."""
-        return min(self.clock / (self.total_steps or self.offline_updates), 1.0)
+        if self.total_steps:
+            return min(self.position.env_steps / self.total_steps, 1.0)
+        return min(self.position.updates_done / self.offline_updates, 1.0)
 
     @property
     def warming_up(self) -> bool:

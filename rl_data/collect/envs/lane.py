@@ -4,8 +4,9 @@ import copy
 import math
 import tempfile
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from numbers import Real
 from typing import IO, Any
 
@@ -64,38 +65,57 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         """Blank all other `info` entries, which a worker might be unable to pickle. Their names stay."""
         self._info_keys = info_keys
 
-    def step(self, action: Any) -> Step:
-        """As `gymnasium.Env.step`. It runs for every environment at every step, so the usual case calls nothing."""
-        actions = self._actions
-        if actions is not None:
-            dtype = self._action_dtype
-            # A NumPy scalar, as a vector hands a discrete action to one environment, is its own bytes.
-            actions.extend(action if type(action) is dtype.type else np.asarray(action, dtype).tobytes())
-            if len(actions) > self._limit:
-                self._actions = None
-        try:
-            result: Any = self._step(action)
-        except ValueError as error:
-            intake.explain_old_api(error)
-            raise
-        if type(result) is not tuple or len(result) != 5:
-            result = intake.unpack_step(result)
-        obs, reward, terminated, truncated, info = result
-        fits = type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape
-        if not fits and type(obs) not in self._whole_numbers:
-            obs = intake.fit_observation(self._parts, obs, (), self.lane)
-        if type(reward) not in _NUMBERS:
-            reward, info = self._reward(reward, info)
-        if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
-            terminated = self._flag("terminated", terminated)
-            truncated = self._flag("truncated", truncated)
-        if type(info) is not dict:
-            info = self._info(info)
-        if terminated or truncated:
-            obs = obs.copy() if fits else nest.copy(obs)  # The reset may reuse its array.
-        if self._replays:
-            self._paid += reward
-        return obs, reward, terminated, truncated, info if self._info_keys is None else self._to_send(info)
+    def step(self, action: object) -> Step:
+        """As `gymnasium.Env.step`."""
+        return Lane.step_all([self], [action])[0]
+
+    @staticmethod
+    def step_all(
+        lanes: "Sequence[Lane]", actions: Any, hear: Callable[[Info, int], object] | None = None
+    ) -> list[Step]:
+        """Step each lane with its action. Each test lets the usual case through without a call.
+
+        Args:
+            hear: takes each `info` that is not empty, and its lane, before the next environment can change it.
+        """
+        steps = []
+        for number, lane in enumerate(lanes):
+            action = actions[number]
+            log = lane._actions
+            if log is not None:
+                dtype = lane._action_dtype
+                # A NumPy scalar, as a vector hands a discrete action to one environment, is its own bytes.
+                log.extend(action if type(action) is dtype.type else np.asarray(action, dtype).tobytes())
+                if len(log) > lane._limit:
+                    lane._actions = None
+            try:
+                result: Any = lane._step(action)
+            except ValueError as error:
+                intake.explain_old_api(error)
+                raise
+            if type(result) is not tuple or len(result) != 5:
+                result = intake.unpack_step(result)
+            obs, reward, terminated, truncated, info = result
+            fits = type(obs) is np.ndarray and obs.dtype is lane._dtype and obs.shape == lane._shape
+            if not fits and type(obs) not in lane._whole_numbers:
+                obs = intake.fit_observation(lane._parts, obs, (), lane.lane)
+            if type(reward) not in _NUMBERS:
+                reward, info = lane._reward(reward, info)
+            if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
+                terminated = lane._flag("terminated", terminated)
+                truncated = lane._flag("truncated", truncated)
+            if type(info) is not dict:
+                info = lane._info(info)
+            if terminated or truncated:
+                obs = obs.copy() if fits else nest.copy(obs)  # The reset may reuse its array.
+            if lane._replays:
+                lane._paid += reward
+            if info and lane._info_keys is not None:
+                info = lane._to_send(info)
+            if info and hear:
+                hear(info, number)
+            steps.append((obs, reward, terminated, truncated, info))
+        return steps
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, Info]:
         """As `gymnasium.Env.reset`. If `episode_to_replay` is set, it goes to that episode's newest step instead."""
@@ -172,21 +192,20 @@ class SerialLanes:
 
     def __init__(self, lanes: list[Lane], dtype: np.dtype, merger: Merger) -> None:
         self._lanes = lanes
+        self._shape = (len(lanes), *(lanes[0].observation_space.shape or ()))
         self._dtype = dtype
         self._merger = merger
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
         """As `VectorEnv.step`, but nothing resets. The arrays are new, each `[num_envs, ...]`."""
-        steps = []
         info: Info = {}
-        for number, lane in enumerate(self._lanes):
-            step = lane.step(actions[number])
-            steps.append(step)
-            if step[4]:  # Read now: the next environment may write to the same dict, or to an array in it.
-                self._merger.add(info, step[4], number)
+        steps = Lane.step_all(self._lanes, actions, partial(self._merger.add, info))
         obs, rewards, terminated, truncated, _ = zip(*steps, strict=True)
-        flags = np.array(terminated, bool), np.array(truncated, bool)
-        return np.array(obs, self._dtype), np.array(rewards, np.float64), *flags, info
+        try:
+            stacked = np.ndarray(self._shape, self._dtype, bytearray().join(obs))  # A third of `np.array`'s time.
+        except TypeError:  # One is not contiguous, or is a Python number.
+            stacked = np.array(obs, self._dtype)
+        return stacked, np.array(rewards, np.float64), np.array(terminated, bool), np.array(truncated, bool), info
 
     def restarted(self, obs: np.ndarray, ended: np.ndarray) -> np.ndarray:
         """Reset where `ended`, `[num_envs]`, is set. Gives a copy of `obs` with those first observations."""

@@ -55,12 +55,17 @@ class Actions:
         self.dtype = np.dtype(space.dtype)
         self.clips = isinstance(space, gym.spaces.Box)
         self.has_rounded = False
+        self._choices: set[int] = set()  # Python checks a few discrete actions sooner than NumPy does.
+        if isinstance(space, gym.spaces.Discrete) and max(num_envs, int(space.n)) <= 64:
+            self._choices.update(range(space.start, space.start + space.n))
         self.low, self.high = (np.broadcast_to(bound, self.shape).copy() for bound in spaces.bounds(space))
 
     def take(self, action: np.ndarray) -> np.ndarray:
         """A copy in the space's dtype. A Box's actions are clipped to it; all others must lie in their space."""
         if action.shape != self.shape:
             raise EnvError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.shape)}")
+        if self._choices and action.dtype is self.dtype and self._choices.issuperset(action.tolist()):
+            return action.copy()
         if action.dtype.kind == "f":
             if not float(np.vdot(action, action)) < MAX_FLOAT32:
                 intake.refuse(_ACTION, action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
@@ -248,7 +253,7 @@ class Stepper:
             vector = self._vectors.take(reward, info, self._resetting)
             reward = reward if vector is None else vector.sum(1)
         ended = terminated | truncated
-        any_ended = bool(np.count_nonzero(ended))
+        any_ended = 1 in ended.tobytes()  # Much quicker than `any`.
 
         active = None
         if self._resetting is not None:
