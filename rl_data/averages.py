@@ -192,7 +192,7 @@ class EpisodeStatistics:
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
         self.open = state["open"].copy()
-        self.names = list(state.get("names", _COLUMNS))
+        self.names = list(state["names"])
 
     def _name_rows(self, names: list[str]) -> None:
         if names != self.names:

@@ -218,7 +218,7 @@ class Buffer(PicklesByState, ABC):
             with self._all_or_nothing():
                 self._bare_store = None
                 self._error_flags = ErrorFlags()
-                self._took_offer |= self._offered is not None and bool(state.get("on_device"))
+                self._took_offer |= self._offered is not None and bool(state["on_device"])
                 self.rng = np.random.default_rng()
                 self.rng.bit_generator.state = state["rng"]
                 self._load(nest.unpack(state))

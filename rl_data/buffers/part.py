@@ -127,7 +127,7 @@ class Part:
         if part.tree is not None:
             _load_tree(part.tree, store, items, saved["tree"])
         others = {}
-        for name, (shape, table) in saved.get("others", {}).items():
+        for name, (shape, table) in saved["others"].items():
             others[name] = Items(*shape), store.new_tree()
             _load_tree(others[name][1], store, others[name][0], table)
         return replace(part, others=others)

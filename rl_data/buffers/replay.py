@@ -549,9 +549,9 @@ class Replay(Buffer):
             expect(not self.demos.empty, "demonstrations")
         if self.store is not None:
             expect(self.store.index.keep == (self.capacity - demos) // self.store.lanes, "size")
-        self._shuffles = bool(state.get("shuffles", False))
+        self._shuffles = bool(state["shuffles"])
         self._relabels_draws = bool(state.get("relabels_draws", self.hindsight is None or self.sequential))
-        self.rewritten = frozenset(state.get("rewritten", ()))
+        self.rewritten = frozenset(state["rewritten"])
         self._track()
         self._settle()
         if (saved := state["samplers"]) is None:  # A pickle holds the samplers themselves.

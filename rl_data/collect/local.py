@@ -318,7 +318,7 @@ class LocalSource:
         restored = bool(saved and collector.restore(saved, actor))
         self.restarted = False
         if saved and restored:
-            self.restarted = saved.get("restarted", False)
+            self.restarted = saved["restarted"]
             # Only a simulator's steps hold tensors, which a checkpoint may have moved.
             self.ready.extend(map(_from_plain, nest.apply(partial(_moved, envs.device), saved["ready"])))
         else:
@@ -420,7 +420,7 @@ def _to_plain(experience: Experience) -> State:
 
 
 def _from_plain(fields: State) -> Experience:
-    groups = fields.get("groups") and {name: _from_plain(steps) for name, steps in fields["groups"].items()}
+    groups = fields["groups"] and {name: _from_plain(steps) for name, steps in fields["groups"].items()}
     return Experience(**{**fields, "groups": groups})
 
 

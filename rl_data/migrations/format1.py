@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rl_data import nest
 from rl_data.formats import VERSION_KEY
 from rl_data.protocols import State
 
@@ -22,7 +23,7 @@ def upgrade_buffer(state: State) -> State:
     new = {"on_device": False, "shuffles": False, "rewritten": [], "samplers": {}, **state, "version": 2}
     for name in ("live", "demos"):
         if part := state.get(name):
-            new[name] = {"others": {}, **part, "store": {"run": None, **part["store"]}}
+            new[name] = {"others": {}, **part, "store": {"run": None, "checksums": None, **part["store"]}}
     return new
 
 
@@ -59,10 +60,10 @@ def _source(source: State) -> State:
         return source
     envs = source["envs"]
     episodes = envs["episodes"] and [{"marks": {}, **episode} for episode in envs["episodes"]]
-    unknown_rewards = np.full(len(envs["seeds"]), np.nan)
+    unknown_rewards = np.full(len(nest.unpack(source["lives"])), np.nan)
     return {
         **source,
-        "envs": {**envs, "episodes": episodes, "paid": unknown_rewards, "simulator": None},
-        "ready": [dict(zip(_READY_FIELDS, step, strict=True)) for step in source["ready"]],
+        "envs": {**envs, "episodes": episodes, "paid": unknown_rewards, "info": None, "simulator": None},
+        "ready": [dict(zip(_READY_FIELDS, step, strict=True), groups=None) for step in source["ready"]],
         "restarted": False,
     }

@@ -41,7 +41,7 @@ def load(state: State, frames: int, place: Place, disk: Disk, checkpoint: Path |
     slots = _lanes(state) * (state["keep"] + frames)
     if file.stat().st_size != slots * (STAMP_BYTES + schema.width):
         raise SettingError(f"{file} is cut off or belongs to another buffer")
-    reopened = disk.reopen(file, slots, state.get("run"), checkpoint) if place == disk else None
+    reopened = disk.reopen(file, slots, state["run"], checkpoint) if place == disk else None
     store = _with_empty_ring(state, schema, schema, place, reopened)
     stamps, rows = split_file(np.memmap(file, np.uint8, "r"), slots)
     checksums = np.zeros(slots, np.uint32)
@@ -131,7 +131,7 @@ def _drop_overwritten(store: Store, state: State, file: Path, stamps: np.ndarray
         steps, lanes = np.divmod(index.host_index(slots[np.abs(stamps[slots]) != np.abs(saved)]), store.lanes)
         np.maximum.at(newest_lost, lanes, steps)
     damaged = np.zeros(store.lanes, np.int64)
-    if "checksums" in state:  # Format 1 has none.
+    if state["checksums"] is not None:
         for slots, saved in filled.saved(state["checksums"], (), np.int32, "checksums"):
             differing = slots[(checksums[slots] != saved.view(np.uint32)) & (stamps[slots] >= 0)]
             steps, lanes = np.divmod(index.host_index(differing), store.lanes)

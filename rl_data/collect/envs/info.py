@@ -187,7 +187,7 @@ class Columns:
         self._layout = {tuple(path): empty for path, empty in state["layout"]}
         self.missing -= {path[0] for path in self._layout} - set(state["missing"])
         self._episodes = state["episodes"]
-        self._steps = state.get("steps", 0)
+        self._steps = state["steps"]
 
     def _read(self, info: Info, key: str, rows: np.ndarray) -> list[Leaf]:
         if not self.optional or key in self.defaults:

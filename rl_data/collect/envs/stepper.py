@@ -386,7 +386,7 @@ class Stepper:
         Returns:
             False if no replay leads to the saved `obs`. If one does, but something else differs, a warning names it.
         """
-        if self.saver and state.get("simulator") is not None:
+        if self.saver and state["simulator"] is not None:
             self.reset(state["seeds"])
             self.saver.load_state_dict(copy.deepcopy(state["simulator"]))
             self.obs = transfer.beside(state["obs"], self.device)
@@ -403,7 +403,7 @@ class Stepper:
                 f"{', '.join(differences)}. The run goes on, and may differ from one that never stopped.",
                 stacklevel=1,
             )
-        if "info" in state:
+        if state["info"] is not None:
             self._columns.load_state_dict(state["info"])
         return differences is not None
 
@@ -418,10 +418,10 @@ class Stepper:
         if not intake.same(self.obs, state["obs"]):
             return None
         self._log.load(state["actions"])
-        self._paid = np.array(state.get("paid", np.full(self.num_envs, np.nan)))
+        self._paid = np.array(state["paid"])
         differences = set(simulators.running_statistics(self.envs))
         for saved, now in zip(episodes, self._tenancy.saved_episodes() or (), strict=True):
-            differences |= {name for name, mark in saved.get("marks", {}).items() if now["marks"].get(name) != mark}
+            differences |= {name for name, mark in saved["marks"].items() if now["marks"].get(name) != mark}
         return sorted(differences)
 
     def _replay_run(self, state: State) -> list[str] | None:
@@ -435,7 +435,7 @@ class Stepper:
                 self._advance(action.copy())
         if not intake.same(self.obs, state["obs"]):
             return None
-        paid = state.get("paid", np.nan)  # NaN stands for a total that was not saved.
+        paid = state["paid"]  # NaN stands for a total that was not saved.
         return [] if (np.isnan(paid) | (paid == self._paid)).all() else ["the rewards"]
 
     def _reopen_if_used(self) -> None:

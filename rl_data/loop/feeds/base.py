@@ -117,14 +117,14 @@ class BufferFeed(Generic[HeldBuffer]):
         """The inverse of `state_dict`."""
         if state["buffer"] is not None:
             self.buffer.load_state_dict(state["buffer"])
-        states = {LONE: state["estimator"], **state.get("estimators", {})}
+        states = {LONE: state["estimator"], **state["estimators"]}
         for name, estimator in self.estimators.items():
             if states.get(name) is not None and isinstance(estimator, Stateful):
                 estimator.load_state_dict(nest.unpack(states[name]))
         self.batch = next(iter(unpacked(state["queue"])), None)
         self.unseen.load_state_dict(nest.unpack(state["unseen_obs"]))
         self.begun = state["begun"]
-        self.drawn_under = state.get("drawn_under")
+        self.drawn_under = state["drawn_under"]
 
     def _lone_draw(self, setting: str) -> Draw:
         if self.named:
