@@ -5,7 +5,9 @@ So an update includes its draw, wherever in the round that is made. The simulato
 """
 
 import argparse
+import contextlib
 import statistics
+import sys
 import warnings
 from collections import Counter
 from functools import partial
@@ -58,7 +60,8 @@ def steady_rounds(name: str, env: str, steps: int, updates: int, compile: bool |
     data = RLDataModule(ENVIRONMENTS[env], *parts, **schedule)
     L.seed_everything(0, verbose=False)
     agent = AGENTS[name](data.observation_space, data.action_space, compile=compile)
-    L.Trainer(max_epochs=-1, callbacks=[CountLaunches()], **sim.trainer_options(), **QUIET).fit(agent, data)
+    with contextlib.redirect_stdout(sys.stderr):  # The run says what it captured.
+        L.Trainer(max_epochs=-1, callbacks=[CountLaunches()], **sim.trainer_options(), **QUIET).fit(agent, data)
     return rounds[FIRST_ROUNDS:]
 
 
