@@ -23,14 +23,15 @@ def read(buffer, rng):
     store, tree, states = buffer.store, buffer.live.tree, buffer.live.states
     index = store.index
     chosen = index.draw(index.fractions(rng, 9))
-    gathered, (returns, discount, _) = store.nstep(chosen, 3, 0.9)
+    batch = store.nstep(chosen, 3, 0.9)
     window = index.window(nest.as_tensor(chosen), 2, 3, 6)
-    found = [chosen, gathered, returns, discount, window, store.gather(window.slots, window.addresses)]
+    found = [chosen, vars(batch), window, store.gather(window.slots, window.addresses)]
     if states is not None:
         found.append(states.get(nest.as_tensor(index.slots_of(chosen))))
     if tree is not None and not tree.empty:
         slots, masses = tree.find(index.fractions(rng, 9))
-        tree.update(slots, returns, 0.25, 1.0)  # Equal slots get different errors.
+        errors = batch.returns.numpy() if store.on_host else batch.returns  # Equal slots get different ones.
+        tree.update(slots, errors, 0.25, 1.0)
         found += [index.index_of(slots), masses]
     return tuple(found)
 

@@ -29,7 +29,6 @@ from rl_data.storage.payload import Place
 from rl_data.storage.payload.compressed import zstandard
 from rl_data.storage.payload.device import OnDevice
 from rl_data.storage.payload.memmap import Disk
-from rl_data.storage.payload.ram import Ram
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred, settle
 
@@ -281,7 +280,7 @@ class Buffer(PicklesByState, ABC):
     def _place(self) -> Place:
         if self.storage == "memmap":
             return self._disk()
-        return OnDevice(self.device or self._offered) if self._is_on_device else Ram(self.compress)
+        return OnDevice(self.device or self._offered) if self._is_on_device else Place(self.compress)
 
     def _disk(self) -> Disk:
         directory, run = (None if path is None else path.resolve() for path in (self.directory, self._run_directory))

@@ -89,7 +89,7 @@ class Part:
             extras = dict(extras)
             leaves = self.states.check(extras.pop("state", None), store.lanes, store.error_flags)
         store.write(step, extras, targets)
-        written = store.written(targets)
+        written = store.index.written(targets)
         begins = self.renew(written)
         if self.states is not None:
             self.states.put(store.index.slots_of(written), written >= 0 if all_states else begins, leaves)

@@ -23,7 +23,6 @@ from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import Schema
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Place
-from rl_data.storage.payload.ram import Ram
 from rl_data.storage.store import Step
 
 _NAMES = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -156,7 +155,7 @@ class Recorded:
         """A ring at `place` that the episodes fill exactly."""
         columns = dict(self.example)
         schema = Schema(columns.pop("obs"), columns, frames)
-        staged = place if place.on_host else Ram()  # Only the host's backend takes an episode at once.
+        staged = place if place.on_host else Place()  # In RAM: only the host's backend takes an episode at once.
         part = Part.around(new_store(schema, 1, self.steps, staged), items, with_tree)
         written = 0
         for entry, episode in zip(self._entries, self, strict=True):

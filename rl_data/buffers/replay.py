@@ -38,7 +38,7 @@ from rl_data.storage.index import COUNT
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.ops import new_store
 from rl_data.storage.ops.host_reads import HostReader
-from rl_data.storage.payload.ram import Ram
+from rl_data.storage.payload import Place
 from rl_data.storage.spans import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import Deferred, settle
@@ -137,7 +137,7 @@ class Replay(Buffer):
         if total > self.capacity:
             raise SettingError(f"the {total:,} demonstration steps do not fit in buffer.capacity={self.capacity:,}")
         # Until a run has chosen its device, touching any would start it in every process.
-        place = Ram() if self.storage == "device" and self.device is None else self._place()
+        place = Place() if self.storage == "device" and self.device is None else self._place()
         part = recorded.stored(place, self.frame_stack, self._items, self._has_tree)
         if part.empty:
             raise SettingError(f"the {total:,} demonstration steps are too few for one sequence")

@@ -104,6 +104,20 @@ class Index:  # Not an ABC, since old pickles make one.
         """`cursor` as `Rows`. A graph's work must compute with this one."""
         return self.cursor
 
+    @property
+    def device_marks(self) -> Tensor:
+        """`marks` on `device`."""
+        return nest.as_tensor(self.marks)
+
+    def written(self, targets: np.ndarray | None) -> Rows:
+        """int64 `[lanes]`: the index of the step that was just added to each lane, or -1 where `targets` is."""
+        newest = self.device_cursor[WRITTEN]
+        return newest if targets is None else (newest + 1) * self.taken(targets) - 1
+
+    def taken(self, targets: np.ndarray) -> Rows:
+        """bool `[lanes]`: the lanes that a write to `targets` does not skip."""
+        return targets >= 0
+
     def any_held(self) -> bool:
         """`len(self) > 0`, at less cost."""
         return self.cursor.item(COUNT, 0) > self.cursor.item(OLDEST, 0) or len(self) > 0
@@ -178,9 +192,9 @@ class Index:  # Not an ABC, since old pickles make one.
         `spans`, `[2, lanes]`, narrows the choice: it takes the place of the first two rows of `device_cursor`.
         """
 
-    @abstractmethod
     def ages(self, slots: Tensor) -> Tensor:
         """int64, like `slots`: how many steps of its episode came before each. 0 for slot -1."""
+        return self.device_marks[slots, AGE].long() * (slots >= 0)
 
     @abstractmethod
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:

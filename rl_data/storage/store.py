@@ -80,10 +80,6 @@ class Store:  # Not an ABC, since old pickles make one.
         """
 
     @abstractmethod
-    def written(self, targets: np.ndarray | None) -> Rows:
-        """int64 `[lanes]`: the index of the step that `write` has just added to each lane, or -1 if it skipped that."""
-
-    @abstractmethod
     def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
         """Let `tree` follow the steps just `written`, `[N]`: it holds the slots at which a sequence can be drawn.
 

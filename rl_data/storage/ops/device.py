@@ -13,7 +13,7 @@ from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.free_list import DeviceFreeList
-from rl_data.storage.index import AGE, ENDED, FLAGS, OLDEST, TERMINATED, TRUNCATED, WRITTEN
+from rl_data.storage.index import AGE, ENDED, FLAGS, OLDEST, TERMINATED, TRUNCATED
 from rl_data.storage.layout import as_array, as_bytes, on_accelerator
 from rl_data.storage.ops import device_reads
 from rl_data.storage.ops.device_index import DeviceIndex
@@ -36,7 +36,7 @@ class DeviceStore(Store):
             graphs.refuse("global states are compared on the host")
             step = self.shared.store(step, self.index.all_lanes if targets is None else targets, self._state_numbers)
         terminated, truncated, reward, *parts = _on(self.device, self._checked(self._leaves(step, extras), targets))
-        taken = None if targets is None else graphs.from_host(lambda: targets >= 0, self.device)
+        taken = None if targets is None else self.index.taken(targets)
         observed = len(self.schema.obs.fields)
         obs = _joined(parts[:observed])
         next_obs = _joined(parts[observed : 2 * observed])
@@ -56,13 +56,6 @@ class DeviceStore(Store):
         if self.shared is not None:
             self.shared.confirm()
 
-    def written(self, targets: np.ndarray | None) -> Rows:
-        """See `Store.written`."""
-        newest = self.index.device_cursor[WRITTEN]
-        if targets is None:
-            return newest
-        return torch.where(graphs.from_host(lambda: targets >= 0, self.device), newest, -1)
-
     def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
         """See `Store.follow`."""
         index = self.index
@@ -79,7 +72,7 @@ class DeviceStore(Store):
         self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
     ) -> Gathered:
         """See `Store.gather`."""
-        leaves = device_reads.gather(self, self.index.device_marks, slots, obs_at, next_obs_at)
+        leaves = device_reads.gather(self, slots, obs_at, next_obs_at)
         return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
 
     def nstep(self, index: Rows, n: int, gamma: float) -> Transitions:

@@ -83,7 +83,7 @@ class DeviceIndex(Index):
             reward: float32 `[lanes]`.
             flags: int32 `[lanes]`: the bits for terminated and truncated.
             differs: bool `[lanes]`: whether `obs` differs from the lane's last `next_obs`.
-            taken: `targets >= 0` on the device. The other lanes stay as they are.
+            taken: what the method `taken` gives for `targets`. The other lanes stay as they are.
         """
         marks = self.device_marks
         count, oldest, written = self._cursor
@@ -109,6 +109,10 @@ class DeviceIndex(Index):
         graphs.on_host(partial(self._move_mirror, targets))
         return slots, links
 
+    def taken(self, targets: np.ndarray) -> Rows:
+        """See `Index.taken`."""
+        return graphs.from_host(lambda: targets >= 0, self.device)
+
     def slots_of(self, index: Rows) -> Rows:
         """See `Index.slots_of`."""
         return slots_of.py_func(index, *self.device_cursor[:WRITTEN], self.size)
@@ -133,10 +137,6 @@ class DeviceIndex(Index):
         ranks = torch.minimum((fractions * through[-1]).long(), through[-1] - 1)
         lane = torch.searchsorted(through, ranks, right=True)
         return ((count - through)[lane] + ranks) * self.lanes + lane
-
-    def ages(self, slots: Tensor) -> Tensor:
-        """See `Index.ages`."""
-        return self.device_marks[slots, AGE].long() * (slots >= 0)
 
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         """See `Index.window`."""

@@ -10,9 +10,10 @@ from rl_data.storage.layout import Field
 from rl_data.storage.store import Store
 
 
-def gather(store: Store, marks: Tensor, slots: Tensor | None, *addresses: Tensor | None) -> list[Tensor]:
+def gather(store: Store, slots: Tensor | None, *addresses: Tensor | None) -> list[Tensor]:
     """The leaves of `Store.gather`: the columns' at `slots`, then the observation's at each of `addresses`."""
     schema = store.schema
+    marks = store.index.device_marks
     leaves = []
     if slots is not None:
         flat = slots.flatten()

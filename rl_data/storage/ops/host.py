@@ -20,9 +20,6 @@ from rl_data.storage.layout import Schema, on_accelerator
 from rl_data.storage.ops.host_reads import HostReader
 from rl_data.storage.ops.host_tree import HostTree
 from rl_data.storage.payload import Payload, Place
-from rl_data.storage.payload.compressed import CompressedPayload
-from rl_data.storage.payload.memmap import MappedPayload
-from rl_data.storage.payload.ram import RamPayload
 from rl_data.storage.states import HostStates, States
 from rl_data.storage.store import NEXT_OBS, OBS, REWARD_FIELD, STEP, Step
 from rl_data.storage.tree import SumTree
@@ -73,7 +70,7 @@ class HostStore(HostReader):
         if joined is None:
             joined = self._conformed(self._leaves(step, extras), len(targets))
             plan = plan if len(targets) == self.lanes else self._plan_for(len(targets))
-        store = _write if type(self.payload) is RamPayload else self._write_announced
+        store = _write if type(self.payload) is Payload else self._write_announced
         while (
             fault := store(
                 joined,
@@ -95,11 +92,6 @@ class HostStore(HostReader):
         if self.shared is not None:
             self.shared.confirm()
 
-    def written(self, targets: np.ndarray | None) -> Rows:
-        """See `Store.written`."""
-        newest = self.index.cursor[WRITTEN]
-        return newest if targets is None else np.where(targets >= 0, newest, -1)
-
     def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
         """See `Store.follow`."""
         index = self.index
@@ -119,7 +111,6 @@ class HostStore(HostReader):
     def _write_announced(self, joined: bytes, plan: Rows, targets: Rows, rows: Rows, *tables: Rows) -> int:
         """`_write` for a file or a compressed payload. Both must hear first which slots will change."""
         payload = self.payload
-        assert isinstance(payload, (MappedPayload, CompressedPayload))
         slots = self._next_slots(targets)
         payload.will_write(slots)
         if not self.place.compress:

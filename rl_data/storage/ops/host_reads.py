@@ -76,10 +76,6 @@ class HostIndex(Index):
         """See `Index.draw`."""
         return draw(fractions, self.cursor if spans is None else spans)
 
-    def ages(self, slots: Tensor) -> Tensor:
-        """See `Index.ages`."""
-        return torch.from_numpy(self.marks)[slots, AGE].long() * (slots >= 0)
-
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         """See `Index.window`."""
         *arrays, flags = window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
@@ -96,8 +92,7 @@ class HostReader(Store):
         index = self.index
         wanted = slots is not None, obs_at is not None, next_obs_at is not None
         if self.place.compress:
-            marks = torch.from_numpy(index.marks)
-            return self._split(device_reads.gather(self, marks, slots, obs_at, next_obs_at), wanted)
+            return self._split(device_reads.gather(self, slots, obs_at, next_obs_at), wanted)
         given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
         block = self._block(tuple(given[0].shape), wanted)
         arrays = [place.numpy().ravel() for place in given]

@@ -16,7 +16,6 @@ from rl_data.protocols import State
 from rl_data.settings import require
 from rl_data.storage.damage import expect, expect_array
 from rl_data.storage.payload import WHOLE_ROW, Payload, Place
-from rl_data.storage.payload.memmap import MappedPayload
 from rl_data.storage.spans import Spans, first_rows
 
 # Columns of `addresses`, int64 `[slots, 3]`. A slot that was never written has no length.
@@ -53,14 +52,13 @@ class Codec:
         return np.frombuffer(self._decompressor.decompress(packed), np.uint8)
 
 
-class CompressedPayload:
+class CompressedPayload(Payload):
     """A `Payload` at `place` that compresses the first `split` bytes of each row, and holds the rest as they are."""
 
     def __init__(self, place: Place, slots: int, width: int, split: int) -> None:
         self.place = place
         self.shape = slots, width
         self.split = split
-        self.memory: np.ndarray = np.empty((0, 0), np.uint8)
         self.columns = place.allocate(slots, width - split)
         self.addresses = np.zeros((slots, 3), np.int64)
         self.codec: Codec | None = None
@@ -78,11 +76,10 @@ class CompressedPayload:
         frames = torch.from_numpy(self._frames(self._numbers(slots), slice(low, min(high, self.split))))
         return frames if high <= self.split else torch.cat([frames, columns], 1)
 
-    def will_write(self, slots: np.ndarray) -> None:
+    def will_write(self, slots: np.ndarray | slice, part: slice = WHOLE_ROW) -> None:
         """Make room for any rows at `slots`, so that a lack of it shows before the store has changed."""
-        if isinstance(self.columns, MappedPayload):
-            self.columns.will_write(slots)
-        self._reserve(len(slots) * (self.split + self.split // 256 + 128))  # Above Zstandard's worst case.
+        self.columns.will_write(slots)
+        self._reserve(len(self.addresses[slots]) * (self.split + self.split // 256 + 128))  # Above the worst case.
 
     def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
         """Replace the rows at `slots`, or a `part` past their observations. An interrupted call can be repeated."""

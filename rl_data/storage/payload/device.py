@@ -3,14 +3,13 @@
 import math
 import warnings
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rl_data import nest
 from rl_data.protocols import State
 from rl_data.settings import readable_size
-from rl_data.storage.payload import ADVICE, WHOLE_ROW, Payload
+from rl_data.storage.payload import WHOLE_ROW, Payload, Place
 from rl_data.storage.room import free_memory, require_memory
 from rl_data.storage.spans import Spans
 
@@ -25,13 +24,12 @@ def as_words(*tables: Tensor) -> list[Tensor]:
     return [table.view(_WORDS[size]) for table in tables]
 
 
-class DevicePayload:
+class DevicePayload(Payload):
     """A `Payload` in a tensor. Nothing but `state_dict` waits for the device."""
 
     def __init__(self, slots: int, width: int, device: torch.device) -> None:
         self.table = torch.zeros((slots, width), dtype=torch.uint8, device=device)
         self.shape = slots, width
-        self.memory: np.ndarray = np.empty((0, 0), np.uint8)
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
         """That `part` of the rows at `slots`. A slice gives a view."""
@@ -54,7 +52,7 @@ class DevicePayload:
         return {"payload": [nest.to_numpy(chunk) for chunk in chunks]}
 
 
-class OnDevice:
+class OnDevice(Place):
     """The `Place` of `storage=device`."""
 
     on_host = False
@@ -67,7 +65,7 @@ class OnDevice:
 
     def require_room(self, what: str, slots: int, width: int) -> None:
         """Refuse a ring larger than the device's free memory, and warn now of one that could not be saved later."""
-        require_memory(what, slots * width, ADVICE, self.device)
+        super().require_room(what, slots, width)
         if slots * width > free_memory():
             message = f"{what} takes {readable_size(slots * width)}, and the host has no room to save it. {_LEAVE_OUT}"
             warnings.warn(message, stacklevel=2)
@@ -75,5 +73,3 @@ class OnDevice:
     def allocate(self, slots: int, width: int) -> Payload:
         """A table of zeros."""
         return DevicePayload(slots, width, self.device)
-
-    allocate_ring = allocate

@@ -22,13 +22,10 @@ from typing import IO, ClassVar
 
 import numpy as np
 from filelock import FileLock, Timeout
-from torch import Tensor
 
-from rl_data.nest import CPU
 from rl_data.protocols import State
 from rl_data.settings import RunError, SettingError
-from rl_data.storage.payload import ADVICE, WHOLE_ROW, Payload
-from rl_data.storage.payload.ram import RamPayload
+from rl_data.storage.payload import ADVICE, WHOLE_ROW, Payload, Place
 from rl_data.storage.room import require_room
 from rl_data.storage.spans import Spans
 
@@ -36,7 +33,7 @@ STAMP_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Disk:
+class Disk(Place):
     """The `Place` of `storage=memmap`.
 
     Attributes:
@@ -50,8 +47,6 @@ class Disk:
     run_directory: Path | None
     owner: object
     compress: bool = False
-    device = CPU
-    on_host = True
 
     def require_room(self, what: str, slots: int, width: int) -> None:
         """Refuse a ring larger than the free disk."""
@@ -61,7 +56,7 @@ class Disk:
     def allocate(self, slots: int, width: int) -> Payload:
         """A table of zeros, in a file without a name."""
         if slots * width == 0:
-            return RamPayload(np.zeros((slots, width), np.uint8))
+            return super().allocate(slots, width)
         with tempfile.TemporaryFile(dir=self._folder()) as file:
             _reserve(file, slots * width)
             return MappedPayload(np.asarray(np.memmap(file, np.uint8, "r+", shape=(slots, width))), self)
@@ -138,7 +133,7 @@ class Claim:
         self._unwanted.clear()
 
 
-class MappedPayload(RamPayload):
+class MappedPayload(Payload):
     """A `Payload` in a mapped file. A deep copy or an unpickled one has a file of its own."""
 
     def __init__(self, memory: np.ndarray, disk: Disk) -> None:
@@ -158,14 +153,9 @@ class MappedPayload(RamPayload):
         return self.process != os.getpid()
 
     def will_write(self, slots: np.ndarray | slice, part: slice = WHOLE_ROW) -> None:
-        """To be called before that `part` of the rows at `slots` changes."""
+        """Refuse to change what another process holds."""
         if self.inherited:
             raise RunError("a forked process cannot add to its parent's memmap buffer: give it copy.deepcopy(buffer)")
-
-    def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
-        """Replace that `part` of the rows at `slots`."""
-        self.will_write(slots if isinstance(slots, slice) else slots.numpy(), part)
-        super().write(slots, rows, part)
 
 
 class FilePayload(MappedPayload):
@@ -233,7 +223,6 @@ def _release(lock: FileLock, unwanted: list[Path], process: int) -> None:
 def _copy_of(rows: np.ndarray, disk: Disk, is_ring: bool) -> Payload:
     disk.require_room("a copy of the buffer", *rows.shape)
     payload = disk.allocate_ring(*rows.shape) if is_ring else disk.allocate(*rows.shape)
-    if isinstance(payload, MappedPayload):
-        payload.will_write(slice(None))
+    payload.will_write(slice(None))
     payload.memory[:] = rows
     return payload
