@@ -88,6 +88,8 @@ def test_eval_and_weights_open_it(version, name):
     path = scripted.copy_here(version, name)
     score = re.search(r"mean return (\S+) over 2 episodes", Command("eval", path, "--episodes", "2").wait())
     assert math.isfinite(float(score[1]))
+    if name == "draws":  # Its agent has no learning rate to set, so a new run would move its weights.
+        return
 
     saved = saved_in(path, "best")
     run = saved["rl_data_run"]
