@@ -357,7 +357,7 @@ def test_negligible_moments_are_cleared_and_the_weights_stay_the_same(monkeypatc
     class Dying(DQN):
         def on_after_backward(self):
             if self.data.updates_done >= 2:
-                self.learned[0].grad.zero_()
+                next(self.parameters()).grad.zero_()
 
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
@@ -368,7 +368,7 @@ def test_negligible_moments_are_cleared_and_the_weights_stay_the_same(monkeypatc
         monkeypatch.setattr(subnormals, "EVERY", every)
         agent, data = build(Dying, steps=336)
         fit(agent, data)
-        return weights(agent), agent.trainer.optimizers[0].state[agent.learned[0]]["exp_avg"]
+        return weights(agent), agent.trainer.optimizers[0].state[next(agent.parameters())]["exp_avg"]
 
     cleared_weights, cleared = run(20)
     plain_weights, plain = run(10**9)

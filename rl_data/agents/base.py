@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_data import graphs
-from rl_data.agents import legacy, saving, subnormals
+from rl_data.agents import saving, subnormals
 from rl_data.agents.smooth import SmoothActor
 from rl_data.batch import Samples, Sequences, Transitions
+from rl_data.migrations import optimizer_steps
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, choice, positive, within
@@ -154,8 +155,7 @@ class Agent(L.LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """What `optimizer_for` gives, with one group of all that requires a gradient."""
-        self.learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        optimizer = self.optimizer_for(self.learned)
+        optimizer = self.optimizer_for([parameter for parameter in self.parameters() if parameter.requires_grad])
         optimizer.register_load_state_dict_pre_hook(partial(saving.with_present_settings, self.trainer))
         return optimizer
 
@@ -168,7 +168,6 @@ class Agent(L.LightningModule):
         """Set up what `compile` asks for."""
         if not self.training:  # As from `load_agent`. In eval mode cuDNN's LSTM has no backward pass.
             self.train()
-        legacy.carry_over_steps(self.trainer)
         self._compiled_loss = graphs.Compiled(self.loss) if self.compile_mode is True else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
@@ -245,7 +244,8 @@ class Agent(L.LightningModule):
             checkpoint[NOISE_KEY] = self.data.ranks.gather(noise)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """In a run, smooth noise goes on where it was."""
+        """In a run, the count of steps and smooth noise go on where they were."""
+        optimizer_steps.carry_over(checkpoint)
         saved = checkpoint.get(NOISE_KEY)
         if saved and self.data and len(saved) == self.data.ranks.count:
             for name, part in self.named_children():

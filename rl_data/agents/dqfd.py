@@ -15,7 +15,7 @@ from rl_data.settings import SettingError
 
 
 class DQfD(DQN):
-    """`DQN` that keeps a demonstrated action a_E above all others. See `DQN` and `Agent` for the other options.
+    """`DQN` that keeps a demonstrated action a_E above all others. See `DQN` and `QLearner` for the other options.
 
         J = J_DQ + J_n + lambda_2 * J_E + lambda_3 * J_L2
         J_E = max(Q(s, a) + l(a_E, a)) - Q(s, a_E), on demonstrations

@@ -1,31 +1,24 @@
 """R2D2 (Kapturowski et al. 2019, "Recurrent Experience Replay in Distributed Reinforcement Learning")."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
 from rl_data import nest
-from rl_data.agents.base import Agent, Outputs
+from rl_data.agents.base import Outputs
 from rl_data.agents.distributions import (
-    discrete_actions,
-    epsilon_greedy,
-    greedy_evaluation,
-    legal_actions,
-    masked,
     masked_mean,
     pick,
 )
 from rl_data.agents.networks import MLP, Encoder, Keys, Memory, Pair, QHead, State, Target, observation_group
+from rl_data.agents.q_learner import QLearner
 from rl_data.batch import Sequences, Steps
 from rl_data.buffers.sequence import SequenceBuffer
 from rl_data.nest import Nest
-from rl_data.settings import count, within
 
 RESCALE_EPS = 1e-3
 
@@ -66,8 +59,8 @@ class RecurrentQ(nn.Module):
         return unscale(self.head(outputs[0])), unscale(self.head(outputs[1]))
 
 
-class R2D2(Agent):
-    """Double Q-learning on sequences, with rescaled values. See `Agent` for the optimizer's options.
+class R2D2(QLearner):
+    """Double Q-learning on sequences, with rescaled values. See `QLearner` for the other options.
 
         y = h(returns + discount * h^-1(Q_target(s', a'))), where a' = argmax Q(s', .)
 
@@ -76,11 +69,6 @@ class R2D2(Agent):
         hidden: the layers after it.
         actor_obs: the keys of a Dict observation that Q reads; None is all.
         dueling: Q = V + A - mean(A).
-        epsilon_spread: alpha. Environment i of N, over all ranks, explores with `epsilon ** (1 + alpha * i / (N - 1))`.
-        target_every: updates between moves of the target network.
-        tau: how far it then moves towards the online network; 1 copies.
-        epsilon: where the chance of a random action ends. It starts at 1.
-        exploration: the share of the run over which it falls.
     """
 
     learns_from = ("sequence",)
@@ -96,22 +84,10 @@ class R2D2(Agent):
         actor_obs: Keys = None,
         dueling: bool = True,
         epsilon_spread: float = 7.0,
-        target_every: int = 100,
-        tau: float = 1.0,
         epsilon: float = 0.4,
-        exploration: float = 0.2,
-        lr: float = 1e-3,
         **options: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, lr=lr, **options)
-        self.save_hyperparameters(ignore=["observation_space", "action_space"], logger=False)
-        self.actions, self.first_action = discrete_actions(action_space, type(self).__name__)
-        self.target_every = count("target_every", target_every)
-        self.tau = within("tau", tau)
-        self.final_epsilon = within("epsilon", epsilon)
-        self.exploration = within("exploration", exploration)
-        self.epsilon_spread = epsilon_spread
-
+        super().__init__(observation_space, action_space, epsilon=epsilon, epsilon_spread=epsilon_spread, **options)
         encoder = Encoder(observation_space, observation_group("actor_obs", actor_obs, observation_space))
         self.online = RecurrentQ(encoder, self.actions, memory, hidden, dueling)
         self.target = Target(self.online)
@@ -125,47 +101,10 @@ class R2D2(Agent):
         output, state = self.online.memory.step(self.online.torso(self.see(obs)), state)
         return {"action": self.greedy(self.online.head(output), obs), "state": state}
 
-    def epsilons(self, envs: int) -> np.ndarray:
-        """Each environment's chance of a random action, `[envs]`."""
-        if self.data and self.data.warming_up:
-            return np.ones(envs)
-        done = min(self.progress / self.exploration, 1.0) if self.exploration else 1.0
-        ranks = self.trainer.world_size if self.data else 1
-        place = (np.arange(envs) + envs * self.global_rank) / max(envs * ranks - 1, 1)
-        return np.power(1 + done * (self.final_epsilon - 1), 1 + self.epsilon_spread * place)
-
-    def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Nest]:
-        """The `action` `[B]`: epsilon-greedy around what `choose` gives, with its `log_prob` `[B]`, if `explore`."""
-        result = super().act(obs, state, False)
-        if explore:
-            greedy = torch.as_tensor(result["action"], device=self.device)
-            epsilon = partial(self.epsilons, len(greedy))
-            result["action"], result["log_prob"] = epsilon_greedy(greedy, epsilon, self.actions, legal_actions(obs))
-        if self.first_action:
-            result["action"] = result["action"] + self.first_action
-        return result
-
-    def greedy(self, q: Tensor, obs: Nest) -> Tensor:
-        """The index `[...]` of the best legal action, from `q` `[..., actions]`."""
-        return masked(q, legal_actions(obs)).argmax(-1)
-
-    def index(self, action: Tensor) -> Tensor:
-        """The index `[...]` of each action. Clamped, because padding is 0, which may lie outside the space."""
-        return (action.long() - self.first_action).clamp(0, self.actions - 1) if self.first_action else action.long()
-
     def evaluate(self, steps: Steps) -> dict[str, Tensor]:
         """`q`, `value`, `next_value` and `log_prob`, each `[T, B]`: the greedy policy under the target's values."""
         seen = self.see(steps.obs), self.see(steps.next_obs)
         return self.evaluation(steps, self.online.along(steps, *seen), self.target.network.along(steps, *seen))
-
-    def evaluation(self, steps: Steps, online: Pair, target: Pair) -> dict[str, Tensor]:
-        """`evaluate`'s result, from each network's Q `[T, B, actions]` at `obs` and at `next_obs`."""
-        greedy = self.greedy(online[0], steps.obs)
-        return greedy_evaluation(*target, self.index(steps.action), greedy, self.greedy(online[1], steps.next_obs))
-
-    def before_update(self) -> None:
-        """Log the exploration rate."""
-        self.data.log_scalars(epsilon=float(np.mean(self.epsilons(self.data.num_envs))))
 
     def loss(self, batch: Sequences) -> Outputs:
         """The loss, each step's TD error `[T, B]` as its `priority`, and the means of Q and of that error's size."""
@@ -193,8 +132,3 @@ class R2D2(Agent):
             "q": masked_mean(unscale(q.detach()), mask),
             "td_error": masked_mean(delta.abs(), mask),
         }
-
-    def after_update(self, updates_done: int) -> None:
-        """Move the target network, when that is due."""
-        if updates_done % self.target_every == 0:
-            self.target.follow(self.tau, self.online)

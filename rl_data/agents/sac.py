@@ -79,16 +79,6 @@ class SAC(Agent):
         log_temperature = torch.tensor(math.log(positive("temperature", temperature)))
         self.log_temperature = nn.Parameter(log_temperature, requires_grad=bool(learn_temperature))
 
-    @property
-    def centre(self) -> Tensor:
-        """The middle of the action space, `[actions]`."""
-        return self.bounds.centre
-
-    @property
-    def reach(self) -> Tensor:
-        """Half of its width, `[actions]`."""
-        return self.bounds.reach
-
     def choose(self, obs: Nest, state: None, explore: bool) -> dict[str, Nest]:
         """An `action` `[B, ...]` within the space's bounds: drawn from pi if `explore`, and otherwise its centre."""
         encoder = self.actor_encoder or self.critics.encoder

@@ -1,0 +1,105 @@
+"""How the Q-learners explore, and move their target network. Each algorithm's own file has the rest."""
+
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from gymnasium.spaces import Space
+from torch import Tensor, nn
+
+from rl_data.agents.base import Agent
+from rl_data.agents.distributions import discrete_actions, epsilon_greedy, legal_actions, masked, pick
+from rl_data.agents.networks import Pair, Target
+from rl_data.batch import Steps
+from rl_data.nest import Nest
+from rl_data.settings import count, within
+
+
+class QLearner(Agent):
+    """Epsilon-greedy over Discrete actions, with an `online` and a `target` network. See `Agent` for the other options.
+
+    Args:
+        target_every: updates between moves of the target network.
+        tau: how far it then moves towards the online network; 1 copies.
+        epsilon: where the chance of a random action ends. It starts at 1.
+        exploration: the share of the run over which it falls.
+        epsilon_spread: alpha. Environment i of N, over all actors and ranks, explores with
+            `epsilon ** (1 + alpha * i / (N - 1))`.
+    """
+
+    target: Target
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        *,
+        target_every: int = 100,
+        tau: float = 1.0,
+        epsilon: float = 0.05,
+        exploration: float = 0.2,
+        epsilon_spread: float = 0.0,
+        lr: float = 1e-3,
+        **options: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, lr=lr, **options)
+        self.save_hyperparameters(ignore=["observation_space", "action_space"], logger=False)
+        self.actions, self.first_action = discrete_actions(action_space, type(self).__name__)
+        self.target_every = count("target_every", target_every)
+        self.tau = within("tau", tau)
+        self.final_epsilon = within("epsilon", epsilon)
+        self.exploration = within("exploration", exploration)
+        self.epsilon_spread = within("epsilon_spread", epsilon_spread, 0, np.inf)
+
+    def epsilons(self, envs: int) -> float | np.ndarray:
+        """The chance of a random action: one for all environments, or `[envs]`."""
+        if self.data and self.data.warming_up:
+            return 1.0
+        done = min(self.progress / self.exploration, 1.0) if self.exploration else 1.0
+        epsilon = 1 + done * (self.final_epsilon - 1)
+        if not self.epsilon_spread:
+            return epsilon
+        ranks = self.trainer.world_size if self.data else 1
+        place = (np.arange(envs) + envs * self.global_rank) / max(envs * ranks - 1, 1)
+        return np.power(epsilon, 1 + self.epsilon_spread * place)
+
+    def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Nest]:
+        """The `action` `[B]`: epsilon-greedy around what `choose` gives, with its `log_prob` `[B]`, if `explore`."""
+        result = super().act(obs, state, False)
+        if explore:
+            greedy = torch.as_tensor(result["action"], device=self.device)
+            epsilon = partial(self.epsilons, len(greedy))
+            result["action"], result["log_prob"] = epsilon_greedy(greedy, epsilon, self.actions, legal_actions(obs))
+        if self.first_action:
+            result["action"] = result["action"] + self.first_action
+        return result
+
+    def greedy(self, q: Tensor, obs: Nest) -> Tensor:
+        """The index `[...]` of the best legal action, from `q` `[..., actions]`."""
+        return masked(q, legal_actions(obs)).argmax(-1)
+
+    def index(self, action: Tensor) -> Tensor:
+        """The index `[...]` of each action. Clamped, because padding is 0, which may lie outside the space."""
+        return (action.long() - self.first_action).clamp(0, self.actions - 1) if self.first_action else action.long()
+
+    def evaluation(self, steps: Steps, online: Pair, target: Pair) -> dict[str, Tensor]:
+        """`evaluate`'s result, from each network's Q `[T, B, actions]` at `obs` and at `next_obs`."""
+        greedy = self.greedy(online[0], steps.obs)
+        taken = self.index(steps.action)
+        return {
+            "q": pick(target[0], taken),
+            "value": pick(target[0], greedy),
+            "next_value": pick(target[1], self.greedy(online[1], steps.next_obs)),
+            "log_prob": (taken == greedy).float().log(),
+        }
+
+    def before_update(self) -> None:
+        """Log the exploration rate."""
+        epsilon = self.epsilons(self.data.num_envs)
+        self.data.log_scalars(epsilon=epsilon if isinstance(epsilon, float) else float(np.mean(epsilon)))
+
+    def after_update(self, updates_done: int) -> None:
+        """Move the target network, when that is due."""
+        if updates_done % self.target_every == 0:
+            self.target.follow(self.tau, cast(nn.Module, self.online))
