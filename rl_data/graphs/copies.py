@@ -129,7 +129,6 @@ class HostValues:
         self._block = torch.empty_like(self._staged, device=device)
         self._is_sent = False
         self.tensors = transfer.views_in(self._block, examples)
-        copy_all(self.tensors, examples)  # A device that computes as it captures must find indices that are in range.
         self._arrays = [view.numpy() for view in transfer.views_in(self._staged, examples)]
 
     def fill(self, values: Sequence[np.ndarray]) -> None:
