@@ -56,18 +56,15 @@ class Moments(nn.Module):
         self.mean += shift * added / total.clamp(min=1)
         self.count += added
 
-    def scale(self) -> Tensor:
-        """One over the deviation, `[*shape]`."""
-        return (self.variance + EPSILON).rsqrt()
-
     def mean_and_scale(self) -> tuple[Tensor, Tensor]:
-        """Both `[*shape]`, on the module's device and in its widest float."""
+        """The mean and one over the deviation, both `[*shape]`, on the module's device and in its widest float."""
         device = self.place.device
         if self.mean.device != device:
             self._follow()
+        scale = (self.variance + EPSILON).rsqrt()
         if self.mean.device == device:
-            return self.mean, self.scale()
-        return nest.to_device(self.mean.float(), device), nest.to_device(self.scale().float(), device)
+            return self.mean, scale
+        return nest.to_device(self.mean.float(), device), nest.to_device(scale.float(), device)
 
     def statistics(self) -> dict[str, Tensor]:
         """The three tensors, under the names that a `state_dict` gives them."""
@@ -204,8 +201,7 @@ class UnseenObservations:
 
     def add(self, obs: Nest, kept: np.ndarray | None = None, counts: bool = True) -> None:
         """Hold the rows `kept`, `[N]`, of `obs`, `[N, ...]`. All ranks must add equally many bytes with `counts`."""
-        if self.normalizers:
-            graphs.on_host(self._hold, obs, kept, counts)
+        graphs.on_host(self._hold, obs, kept, counts)
 
     def shrink(self) -> None:
         """Put the steps into `ahead`, if they are many. All ranks must call."""

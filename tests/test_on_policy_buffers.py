@@ -126,7 +126,7 @@ def test_running_statistics_keep_their_precision():
     moments = Moments()
     for value in (10000, 10001, 10002):
         moments.update(torch.tensor([value], dtype=torch.float32))
-        assert ((value - moments.mean) * moments.scale()).isfinite()
+        assert ((value - moments.mean) * moments.mean_and_scale()[1]).isfinite()
     assert (moments.mean, moments.variance) == (10001, pytest.approx(2 / 3))
 
 

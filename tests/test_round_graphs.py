@@ -61,7 +61,10 @@ def program(compile, env, estimator, buffer=RolloutBuffer, change=None, ckpt_pat
 
     def call(self, name, *rest, call=Graphs.call):
         names.append(name)
-        return call(self, name, *rest)
+        try:
+            return call(self, name, *rest)
+        finally:
+            names.pop()
 
     def capture(self, work, capture=Graphs.capture):
         captures[names[-1]] += 1
@@ -97,6 +100,11 @@ def once_for_the_run(env):
     _, captures = obeys(env, running, buffer=partial(RolloutBuffer, steps=True))
     assert (captures["draw"], captures["normalize"]) == (1, 1), captures
     assert captures["estimate"] == (2 if env == "simulator" else 1), captures  # Reading the store is one of its own.
+
+
+def recording_is_one_graph():
+    _, captures = obeys("simulator", gae, captured=["step"], eval_every=0)
+    assert captures["step"] == 1, captures
 
 
 def a_batch_takes_three_launches(env):
@@ -219,6 +227,7 @@ def statistics_take_few_launches(steps, most_bytes):
 
 
 CHECKS = {
+    "recording": recording_is_one_graph,
     "two_sizes": batches_of_two_sizes,
     **{f"estimates-{name}": partial(estimates, name) for name in ESTIMATORS},
     **{f"change-{name}": partial(follows_a_change, name) for name in CHANGES},

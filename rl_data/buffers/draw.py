@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Protocol, runtime_checkable
 
 from rl_data.buffers.base import MAX_LENGTH
 from rl_data.buffers.part import Items
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.samplers import HearsOfSteps, Recent, Sampler, checked_sampler
-from rl_data.protocols import State
-from rl_data.returns.protocol import Estimator
+from rl_data.returns.protocol import Estimator, Stateful
 from rl_data.settings import SettingError, count, within
 
 MAX_BATCH_SIZE = 2**31 - 1
@@ -68,19 +66,6 @@ def starts_of(draw: Draw, own: Items) -> Items:
         return own
     # With `last_obs`, the newest step's next observation makes a row.
     return Items(0, max(draw.length - bool(draw.last_obs), 1), 1, True) if draw.cross_episodes else Items()
-
-
-@runtime_checkable
-class Stateful(Protocol):
-    """An estimator or a sampler whose state checkpoints hold."""
-
-    def state_dict(self) -> State:
-        """Tensors, arrays and plain values."""
-        ...
-
-    def load_state_dict(self, state: State, /) -> None:
-        """The inverse of `state_dict`."""
-        ...
 
 
 class DrawRequirements:

@@ -1,9 +1,9 @@
 """What buffers ask of an estimator beyond its protocol. Each test names our classes first, which is much quicker."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeGuard, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from rl_data.returns.estimators import BuiltIn, NStep, VTrace
+from rl_data.returns.estimators import BuiltIn, VTrace
 from rl_data.returns.protocol import Composite, Estimator, parts_of
 from rl_data.returns.streams import streams_of
 from rl_data.returns.transforms import Transform
@@ -19,11 +19,6 @@ class _NamesBuffers(Protocol):
 class _HasTransforms(Protocol):
     @property
     def transforms(self) -> Sequence[object]: ...
-
-
-def fusable(estimator: Estimator) -> TypeGuard[NStep]:
-    """Whether it is a plain n-step sum, which the store can compute as it gathers."""
-    return isinstance(estimator, NStep) and estimator.fusable
 
 
 def reads_obs(estimator: Estimator) -> bool:

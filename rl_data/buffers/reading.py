@@ -14,7 +14,7 @@ from rl_data import nest
 from rl_data.batch import VECTOR_REWARD, Sequences, Steps, Transitions
 from rl_data.boundary import ends
 from rl_data.buffers.choice import Choice, ones_if_none
-from rl_data.buffers.estimators import fusable, reads_obs
+from rl_data.buffers.estimators import reads_obs
 from rl_data.buffers.extras import with_targets
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.mixing import fill_in, joined
@@ -30,7 +30,7 @@ from rl_data.buffers.streams import (
     to_the_end,
     with_last_obs,
 )
-from rl_data.returns.estimators import NStep
+from rl_data.returns.estimators import NStep, fusable
 from rl_data.returns.protocol import Estimator, Targets, estimate
 from rl_data.returns.scan import window_ends
 from rl_data.returns.streams import Streams, merged, successors

@@ -18,7 +18,7 @@ from rl_data.buffers.base import Buffer
 from rl_data.buffers.choice import Choice, Chooser
 from rl_data.buffers.demonstrations import same_episodes
 from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, DrawRequirements, starts_of
-from rl_data.buffers.estimators import fusable, misfit
+from rl_data.buffers.estimators import misfit
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.mixing import check_extras, stacked
 from rl_data.buffers.part import Items, Part
@@ -30,7 +30,7 @@ from rl_data.buffers.streams import sequence_misfit
 from rl_data.graphs.recording import current
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
-from rl_data.returns.estimators import NStep
+from rl_data.returns.estimators import NStep, fusable
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect

@@ -16,6 +16,7 @@ from rl_data.buffers.extras import with_targets
 from rl_data.buffers.reading import sequences
 from rl_data.buffers.streams import lifted, timed, to_the_end
 from rl_data.graphs.copies import refilled
+from rl_data.graphs.recording import current
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.estimators import TIME, BuiltIn, ReturnToGo, Targets
@@ -26,7 +27,7 @@ from rl_data.storage.room import require_draw_room
 from rl_data.storage.store import Store
 
 _STATE_KEYS = ("state", "next_state")
-_UNEVEN = "its rounds differ in shape"
+_SAMPLE_FIELDS = ("action", "log_prob", "value", "returns", "advantage", "extras")
 _flattened = methodcaller("flatten", 0, 1)
 
 
@@ -52,6 +53,7 @@ class Round:
     def __init__(self) -> None:
         self._fixed: dict[str, Nest] = {}  # The tensors that graphs read.
         self._room = 0  # Rows of the `table` for successors that are no step's `obs`.
+        self._most_rows = 0  # Of any round so far. So many are known to fit.
         self._unread: list[weakref.ref[Later]] = []
         self.clear()
 
@@ -65,8 +67,10 @@ class Round:
         self.obs_bytes = store.schema.frames * store.schema.obs.stop
         self._valid = np.arange(taken.max())[:, None] < taken
         self._is_fixed = length is None and graphs.are_on(device) and bool((taken == planned).all())
-        width = store.schema.width - store.schema.obs.stop
-        require_draw_room(store.lanes, len(self._valid), width, store.device, "num_envs")
+        if len(self._valid) > self._most_rows:
+            width = store.schema.width - store.schema.obs.stop
+            require_draw_room(store.lanes, len(self._valid), width, store.device, "num_envs")
+            self._most_rows = len(self._valid)
         captured = self._is_fixed and device == store.device
         columns, addresses, self._slots = graphs.run("estimate", self._read, key=self) if captured else self._read()
         if length is None:
@@ -101,10 +105,9 @@ class Round:
         """Serve these from now on, each `[T, lanes, ...]`."""
         self._targets = self._kept("targets", targets)
         others = dict(self._targets)
-        rows = {"returns": others.pop("returns"), "advantage": others.pop("advantage")}
-        rows |= {name: self.columns[name] for name in ("action", "log_prob", "value")}
-        extras = {name: extra for name, extra in self.columns["extras"].items() if name not in _STATE_KEYS}
-        self._rows = nest.apply(_flattened, rows | {"extras": with_targets(extras, others) if others else extras})
+        rows = self.columns | {"returns": others.pop("returns"), "advantage": others.pop("advantage")}
+        rows["extras"] = with_targets(self._extras(), others) if others else self._extras()
+        self._rows = nest.apply(_flattened, {name: rows[name] for name in _SAMPLE_FIELDS if rows[name] is not None})
 
     def batch(self, chosen: np.ndarray) -> Samples | Sequences:
         """The items `chosen`, `[N]`."""
@@ -148,20 +151,19 @@ class Round:
         return columns, torch.stack([window.addresses, 2 * window.slots + 1]).flatten(1), window.slots
 
     def _estimate(self, ages: Tensor | None, replayed: bool) -> Targets:
-        self._declare_tensors()
+        if current.recording is not None:
+            self._declare_tensors()
         estimator, agent = graphs.depends_on(lambda: self._estimating)
-        lean = isinstance(estimator, BuiltIn) and estimator.only_asks_for_values and self._has_plain_values(agent)
-        steps = self._as_steps(with_obs=not lean)
-        steps.replayed = replayed
-        if ages is not None:
-            steps = timed(steps, ages)
-        if lean and isinstance(estimator, BuiltIn):
-            return estimator(steps, agent, self)
-        return estimate(estimator, steps, agent)
+        if isinstance(estimator, BuiltIn) and estimator.only_asks_for_values and self._has_plain_values(agent):
+            return estimator(self._as_steps(False, replayed, ages), agent, self)
+        return estimate(estimator, self._as_steps(True, replayed, ages), agent)
 
     def _samples(self) -> Samples:
-        self._declare_tensors(with_targets=True)
-        places = graphs.from_host(lambda: self._chosen, self.device)
+        if current.recording is None:
+            places = nest.to_device(self._chosen, self.device)
+        else:
+            self._declare_tensors(with_targets=True)
+            places = graphs.from_host(lambda: self._chosen, self.device)
         pick = methodcaller("index_select", 0, places)
         fields: dict[str, Nest] = {"log_prob": None, "value": None, "extras": {}, "next_obs": None}
         for name, rows in self._rows.items():
@@ -183,8 +185,7 @@ class Round:
         def padded(leaf: Tensor, valid: Tensor = inside) -> Tensor:
             return torch.where(valid.view(*valid.shape, *[1] * (leaf.ndim - 2)), leaf, leaf.new_zeros(()))
 
-        extras = {name: extra for name, extra in self.columns["extras"].items() if name not in _STATE_KEYS}
-        wanted = self.columns | {"extras": extras}, self._targets
+        wanted = self.columns | {"extras": self._extras()}, self._targets
         fields, targets = nest.apply(lambda leaf: padded(leaf.flatten(0, 1)[places]), wanted)
         fields["state"] = nest.apply(lambda leaf: leaf.flatten(0, 1)[places[0]], self.columns["extras"].get("state"))
         # The row after a sequence's last step holds that step's successor.
@@ -196,7 +197,7 @@ class Round:
         if self._is_fixed:
             graphs.depends_on(lambda: (self.store, self.columns, self.table, with_targets and self._targets))
         else:
-            graphs.refuse(_UNEVEN)
+            graphs.refuse("its rounds differ in shape")
 
     # Reading
 
@@ -205,18 +206,22 @@ class Round:
             return self.store.gather(obs_at=addresses)[1]
         return nest.apply(lambda leaf: leaf[addresses], self.table)
 
+    def _extras(self) -> dict[str, Nest]:
+        return {name: extra for name, extra in self.columns["extras"].items() if name not in _STATE_KEYS}
+
     def _successors(self, places: np.ndarray) -> Nest:
         return self.observations(nest.to_device(places, self.device), successors=True)
 
-    def _as_steps(self, with_obs: bool) -> Steps:
+    def _as_steps(self, with_obs: bool, replayed: bool = False, ages: Tensor | None = None) -> Steps:
         """Steps `with_obs` may be kept by a user's code, so they share no memory with a later round."""
-        steps = Steps(**nest.copy(self.columns) if with_obs and self._is_fixed else self.columns, on_policy=True)
+        columns = nest.copy(self.columns) if with_obs and self._is_fixed else self.columns
+        steps = Steps(**columns, on_policy=True, replayed=replayed)
         if "state" in steps.extras:
             steps.state = nest.apply(lambda leaf: leaf[0], steps.extras["state"])
         if with_obs:
             require_draw_room(self.store.lanes, len(self._valid), 2 * self.obs_bytes, self.device, "num_envs")
             steps.obs, steps.next_obs = map(self._gather, self.addresses.unflatten(1, self._valid.shape))
-        return steps
+        return steps if ages is None else timed(steps, ages)
 
     def _has_plain_values(self, agent: object) -> bool:
         """Whether each step has one value, for which the agent needs no more than that step's observation."""

@@ -24,7 +24,7 @@ from rl_data.loop.feeds.replay import ReplayFeed
 from rl_data.loop.schedule import Schedule
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import Actor, Progress, State
-from rl_data.returns.schedules import follow
+from rl_data.returns.estimators import follow
 from rl_data.settings import SettingError, within
 
 Episodes = Iterable[Episode] | str | Path

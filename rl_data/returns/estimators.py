@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeGuard, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from rl_data import graphs
 from rl_data.batch import Steps
 from rl_data.boundary import bootstraps, close
 from rl_data.nest import Nest
-from rl_data.protocols import State
+from rl_data.protocols import Progress, State
 from rl_data.returns import functions
 from rl_data.returns.critic import Critic, ObservationSource
 from rl_data.returns.scan import bootstrapped, td_scan, window_sums
@@ -144,6 +144,24 @@ class BuiltIn(Tunable):
 
     def _own_needs(self) -> tuple[str, ...]:
         return ("value",)
+
+
+@runtime_checkable
+class _Follows(Protocol):
+    def follow(self, progress: Progress, /) -> None: ...
+
+
+def follow(estimator: object, progress: Progress) -> None:
+    """Bring the scheduled settings of any estimator up to `progress`."""
+    if isinstance(estimator, BuiltIn) and type(estimator).follow is Tunable.follow and not estimator._schedules:
+        return
+    if estimator is not None and isinstance(estimator, (Tunable, _Follows)):
+        estimator.follow(progress)
+
+
+def tuning(estimator: object) -> tuple[object, ...]:
+    """Plain values that differ once batches drawn under the earlier settings are out of date."""
+    return (type(estimator).__name__, *estimator._tuning()) if isinstance(estimator, Tunable) else ()
 
 
 def adopt(own: BuiltIn, original: BuiltIn) -> None:
@@ -291,8 +309,8 @@ class NStep(BuiltIn):
         """See `BuiltIn`. With `one_step`, it serves observations."""
         return not self.one_step and super().only_asks_for_values
 
-    @derived
-    def fusable(self) -> bool:
+    @property
+    def fusable(self) -> bool:  # type: ignore[override]
         """Whether it gives the plain sums and nothing else."""
         return type(self) is NStep and not (self.transforms or self.one_step or self._critic)
 
@@ -312,6 +330,11 @@ class NStep(BuiltIn):
 
     def _own_needs(self) -> tuple[str, ...]:
         return {None: (), "v": ("value",), "q": ("evaluate",)}[self.critic]
+
+
+def fusable(estimator: object) -> TypeGuard[NStep]:
+    """Whether it is a plain n-step sum, which the store can compute as it gathers."""
+    return isinstance(estimator, NStep) and estimator.fusable
 
 
 class Traced(BuiltIn):

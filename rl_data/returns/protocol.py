@@ -8,15 +8,15 @@ import torch
 
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Steps, device_of
-from rl_data.protocols import Progress
+from rl_data.protocols import Progress, State
 from rl_data.returns.critic import Critic, uses_agent
-from rl_data.returns.estimators import BuiltIn, Targets, closed, completed
+from rl_data.returns.estimators import BuiltIn, Targets, closed, completed, follow, tuning
 from rl_data.returns.heads import Head, part_of, remembering
-from rl_data.returns.schedules import Tunable, follow, tuning
+from rl_data.returns.schedules import Tunable
 from rl_data.returns.transforms import Normalize, Running, Transform
 from rl_data.settings import SettingError
 
-__all__ = ["Composite", "Estimator", "Targets", "estimate", "parts_of", "running_transforms"]
+__all__ = ["Composite", "Estimator", "Stateful", "Targets", "estimate", "parts_of", "running_transforms"]
 
 _REAL_TARGETS = ("returns", "advantage", "discount")
 
@@ -37,6 +37,19 @@ class Estimator(Protocol):
 
     def __call__(self, steps: Steps, agent: Any) -> Targets:
         """`returns`; optionally `advantage`, and `discount` with `span`: each `[T, B]`. Other keys become extras."""
+        ...
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """An estimator or a sampler whose state checkpoints hold."""
+
+    def state_dict(self) -> State:
+        """Tensors, arrays and plain values."""
+        ...
+
+    def load_state_dict(self, state: State, /) -> None:
+        """The inverse of `state_dict`."""
         ...
 
 

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple
 
 from rl_data.protocols import Progress, State
 from rl_data.settings import SettingError, count, within
@@ -52,11 +52,6 @@ class _Beginning(NamedTuple):
     warming_up: bool = False
 
 
-@runtime_checkable
-class _Follows(Protocol):
-    def follow(self, progress: Progress, /) -> None: ...
-
-
 class Tunable:
     """Checks each setting as it is assigned. `gamma`, `lam`, `n` and `horizon` take a number or a schedule."""
 
@@ -95,7 +90,7 @@ class Tunable:
                 raise SettingError(f"{error}, from its schedule at update {progress.updates_done:,}") from None
 
     def _tuning(self) -> tuple[object, ...]:
-        return self._numbers
+        raise NotImplementedError
 
     def _move(self, name: str, value: object) -> None:
         schedules = self._schedules
@@ -126,17 +121,6 @@ class Tunable:
                 setattr(self, name, schedule or saved["value"])
             self._move(name, saved["value"])
             self._changed |= {name}
-
-
-def follow(estimator: object, progress: Progress) -> None:
-    """Bring the scheduled settings of any estimator up to `progress`."""
-    if estimator is not None and isinstance(estimator, (Tunable, _Follows)):
-        estimator.follow(progress)
-
-
-def tuning(estimator: object) -> tuple[object, ...]:
-    """Plain values that differ once batches drawn under the earlier settings are out of date."""
-    return (type(estimator).__name__, *estimator._tuning()) if isinstance(estimator, Tunable) else ()
 
 
 def _rounded(name: str, value: object) -> object:

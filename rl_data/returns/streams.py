@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from operator import itemgetter
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from rl_data.protocols import State
 from rl_data.returns.critic import uses_agent
 from rl_data.returns.estimators import TIME, ReturnToGo, closed
 from rl_data.returns.heads import MAIN, Head, of_stream, remembering
-from rl_data.returns.protocol import Composite, Estimator, Targets, estimate, running_transforms
+from rl_data.returns.protocol import Composite, Estimator, Stateful, Targets, estimate, running_transforms
 from rl_data.returns.scan import window_ends
 from rl_data.settings import SettingError, count, suggestion, within
 
@@ -139,13 +138,13 @@ class Stream(Composite):
 
     def state_dict(self) -> State:
         """That of its estimator."""
-        return {"stream": self.estimator.state_dict() if isinstance(self.estimator, _Stateful) else None}
+        return {"stream": self.estimator.state_dict() if isinstance(self.estimator, Stateful) else None}
 
     def load_state_dict(self, state: State) -> None:
         """Restore what `state_dict` gave."""
         if "stream" not in state:
             raise SettingError("cannot resume: the checkpoint's estimator was not a Stream")
-        if state["stream"] is not None and isinstance(self.estimator, _Stateful):
+        if state["stream"] is not None and isinstance(self.estimator, Stateful):
             self.estimator.load_state_dict(state["stream"])
 
     def _read(self, steps: Steps, agent: object) -> object:
@@ -229,13 +228,6 @@ class Streams(Composite):
             raise SettingError(f"cannot resume with the streams {list(self.streams)}: the checkpoint has {list(saved)}")
         for name, stream in self.streams.items():
             stream.load_state_dict(saved[name])
-
-
-@runtime_checkable
-class _Stateful(Protocol):
-    def state_dict(self) -> State: ...
-
-    def load_state_dict(self, state: State, /) -> None: ...
 
 
 def streams_of(estimator: object) -> list[Stream]:

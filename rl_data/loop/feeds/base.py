@@ -10,11 +10,12 @@ from rl_data import batch as batches
 from rl_data import nest
 from rl_data.batch import Served
 from rl_data.buffers.base import Buffer
-from rl_data.buffers.draw import Draw, Stateful
+from rl_data.buffers.draw import Draw
 from rl_data.loop.ranks import Ranks
 from rl_data.moments import UnseenObservations
 from rl_data.protocols import Actor, Experience, State
 from rl_data.returns import Estimator
+from rl_data.returns.protocol import Stateful
 from rl_data.returns.streams import streams_of
 from rl_data.settings import SettingError, count
 from rl_data.transfer import Deferred
@@ -74,7 +75,8 @@ class BufferFeed(Generic[HeldBuffer]):
         """Store one vector step."""
         lanes, obs, action, reward, next_obs, terminated, truncated, extras, *_ = experience
         self.buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras)
-        self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=not experience.more)
+        if self.unseen.normalizers:
+            self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=not experience.more)
 
     def deferred(self, round_over: bool) -> list[Deferred]:
         """The buffer's checks that were put off."""

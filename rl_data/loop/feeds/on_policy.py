@@ -10,9 +10,8 @@ from rl_data.loop import pairing
 from rl_data.loop.feeds.base import LONE, MAX_COUNT, BufferFeed
 from rl_data.loop.ranks import Ranks
 from rl_data.protocols import Actor, DeviceWork, Outputs, Progress
-from rl_data.returns import MonteCarlo, NStep
+from rl_data.returns.estimators import MonteCarlo, NStep, follow, tuning
 from rl_data.returns.protocol import parts_of
-from rl_data.returns.schedules import follow, tuning
 from rl_data.settings import RunError, count
 
 
@@ -32,7 +31,8 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
 
     def before_collecting(self, actor: Actor) -> None:
         """Update the agent's statistics only now: a round is learned from under those that it was acted with."""
-        self.unseen.show()
+        if self.unseen.normalizers:
+            self.unseen.show()
         self.buffer.end_round()
 
     def wants_more(self) -> bool:
@@ -41,7 +41,8 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
 
     def after_collecting(self, actor: Actor, progress: Progress) -> None:
         """Estimate the round's targets. Schedules move only here, so that a round is estimated once."""
-        self.unseen.shrink()
+        if self.unseen.nbytes:
+            self.unseen.shrink()
         estimator = self.estimators[LONE]
         follow(estimator, progress)
         self.drawn_under = [tuning(estimator)]
@@ -80,7 +81,8 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         """The next update's batch. It stays the next one until it gets its `feedback`."""
         if self.batch is not None:
             return self.batch
-        estimator = self.estimators[LONE]
+        estimator = self.draws[LONE].estimator
+        assert estimator is not None
         conditions: list[object] = [tuning(estimator)]
         if self.drawn_under not in (None, conditions):
             with actor.inference():

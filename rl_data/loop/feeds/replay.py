@@ -20,8 +20,7 @@ from rl_data.loop.feeds.base import LONE, MAX_COUNT, BufferFeed, Draws, packed, 
 from rl_data.loop.ranks import Ranks
 from rl_data.nest import Nest
 from rl_data.protocols import Actor, DeviceWork, Experience, Outputs, Progress, State
-from rl_data.returns.estimators import NStep
-from rl_data.returns.schedules import follow, tuning
+from rl_data.returns.estimators import NStep, follow, tuning
 from rl_data.settings import RunError, SettingError, count, suggestion
 from rl_data.transfer import Deferred, settle
 
@@ -98,7 +97,8 @@ class ReplayFeed(BufferFeed[Replay]):
 
     def after_collecting(self, actor: Actor, progress: Progress) -> None:
         """Bring the agent's statistics up to date."""
-        self.unseen.show()
+        if self.unseen.normalizers:
+            self.unseen.show()
 
     def ready(self) -> bool:
         """Whether every rank can serve every draw. If not, batches from before a loss of steps are dropped too."""
