@@ -37,7 +37,6 @@ from rl_data.storage.damage import expect
 from rl_data.storage.index import COUNT
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.ops import new_store
-from rl_data.storage.ops.host_reads import HostReader
 from rl_data.storage.payload import Place
 from rl_data.storage.spans import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
@@ -390,15 +389,17 @@ class Replay(Buffer):
         is_small = type(size) is int and 0 < size * (draw.repeat or 1) <= _SMALL_BATCH
         if isinstance(estimator, NStep) and estimator.fusable:
             if is_small and (store := self._plain_store(draw)) is not None:
-                return store.nstep(np.empty(size, np.int64), estimator.n, estimator.gamma, self.rng.random(size))
+                return store.nstep(self.rng.random(size), estimator.n, estimator.gamma)
         elif estimator is not None and (reason := self._misfit(draw, estimator)):
             raise SettingError(reason)
         if draw.share and self.demos is None:
             raise SettingError("share needs demonstrations: first call buffer.add_demonstrations")
         size = size if is_small else count("batch_size", size, maximum=MAX_BATCH_SIZE)
         chooser = self._chooser(draw)
-        self._declare(chooser.sampler, estimator)
-        if not graphs.depends_on(partial(chooser.can_serve, size)):
+        if current.recording is not None:
+            self._declare(chooser.sampler, estimator)
+            graphs.depends_on(partial(chooser.can_serve, size))
+        if not chooser.can_serve(size):
             raise ValueError(self._why_not_ready(chooser, size))
         if not is_small:
             require_room(self.live or self.demos, size * (draw.repeat or 1), 1)
@@ -410,15 +411,15 @@ class Replay(Buffer):
             self._mention_missing_states(batch)
         return batch if draw.repeat is None else stacked(batch, draw.repeat)
 
-    def _plain_store(self, draw: Draw) -> HostReader | None:
-        """The store, if `draw` asks for no more than uniform rows of it as they lie. One kernel can then do it all."""
+    def _plain_store(self, draw: Draw) -> Store | None:
+        """The store, if it is on the host and `draw` asks only for uniform rows as they lie. One kernel does that."""
         live = self.live
         if live is None or self.demos or live.tree or live.states or self.hindsight or self.serve_steps:
             return None
         if self.sampler is not None or draw.sampler is not None or not self.replace:
             return None
         store = live.store
-        if draw.share or draw.length or draw.repeat or not isinstance(store, HostReader):
+        if draw.share or draw.length or draw.repeat or not store.on_host:
             return None
         return store if _REREAD.isdisjoint(store.schema.columns.template) and store.index.any_held() else None
 

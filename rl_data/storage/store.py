@@ -98,8 +98,11 @@ class Store:  # Not an ABC, since old pickles make one.
         """The columns at `slots` and the observations at two sets of addresses, all of one shape. -1 gives zeros."""
 
     @abstractmethod
-    def nstep(self, index: Rows, n: int, gamma: float) -> Transitions:
-        """The n-step windows that start at the steps `index`, `[B]`, with their sums, and weights of 1."""
+    def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
+        """The n-step windows that start at some steps, with their sums, and weights of 1.
+
+        `chosen`, `[B]`, is the steps' indices, or else fractions, which stand for those that `Index.draw` gives.
+        """
 
     @abstractmethod
     def new_tree(self) -> SumTree:

@@ -75,8 +75,9 @@ class DeviceStore(Store):
         leaves = device_reads.gather(self, slots, obs_at, next_obs_at)
         return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
 
-    def nstep(self, index: Rows, n: int, gamma: float) -> Transitions:
+    def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
         """See `Store.nstep`."""
+        index = chosen if chosen.dtype == torch.int64 else self.index.draw(chosen)
         exponents = torch.arange(min(n, self.index.size) + 1, dtype=widest_float(self.device), device=self.device)
         powers = exponents.new_full((), gamma) ** exponents
         sums = graphs.fused(device_reads.nstep_sums)

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import repeat
 
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
 from rl_data.batch import Sequences, Transitions
-from rl_data.boundary import bootstraps, ends, same_episode
+from rl_data.boundary import bootstraps, same_episode
 from rl_data.jit import copy_bytes, inlined_kernel, kernel, prefetch, prefetch_far
 from rl_data.nest import Rows
 from rl_data.storage.index import (
@@ -38,21 +37,19 @@ from rl_data.storage.store import NEXT_OBS, OBS, STEP, Gathered, Store, Wanted
 # Columns of a plan, int64 `[fields, 4]`: which address a field is read by, its place in a slot and in the block.
 KIND, OFFSET, NBYTES, BLOCK = range(4)
 BYTES_PER_THREAD = 1 << 20
-MAX_SUMMED = 8  # Up to this n, summing each row of a sequence by itself is quicker than `returns.scan`.
+MAX_SUMMED = 8  # Up to this n, adding shifted copies of a sequence is quicker than the blocks of `returns.scan`.
 _ALL = True, True, True
 _NO_NEXT_OBS = True, True, False
 _NONE = False, False, False
-_SEQUENCE_FIELDS = (
-    *("reward", "returns", "discount"),
-    *("terminated", "truncated", "first", "valid", "mask"),
-    *("next_index", "step_index"),
-)
+_OF_TRANSITIONS = "i8 f4 f4 f4"  # What `nstep` computes, and what `sequences` does.
+_OF_SEQUENCES = "i8 i8 f4 f4 f4 ? ? ? ? ?"
+_BYTE = np.dtype(np.uint8)
 _Tables = tuple[np.ndarray, np.ndarray, np.ndarray, int, int]  # The payload, marks, starts, a lane's size, frames.
 _CACHE_LINE = 64
-_TILE = 8  # Rows of n-step windows that are copied together. A power of 2.
 _PREFETCHED_BYTES = 256
 _ROWS_AT_ONCE = 32
 _AHEAD = 64  # Rows between a prefetch and its copy.
+_WINDOWS_AHEAD = 16
 
 
 class HostIndex(Index):
@@ -100,24 +97,23 @@ class HostReader(Store):
         ring = self.payload.memory, index.marks, self.starts.memory, index.size, index.frames, block.plan
         return self._split(block.fill(gather, (*ring, *places), len(arrays[0])), wanted)
 
-    def nstep(self, index: Rows, n: int, gamma: float, fractions: np.ndarray | None = None) -> Transitions:
-        """See `Store.nstep`. It takes one kernel, which with `fractions` first fills `index` as `draw` would."""
+    def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
+        """See `Store.nstep`. One kernel chooses, sums and gathers."""
         ring = self.index
-        compressed = self.place.compress
-        chosen = index if type(index) is np.ndarray else index.numpy()
-        key = chosen.shape, _NONE if compressed else _ALL
+        given = chosen if type(chosen) is np.ndarray else chosen.numpy()
+        fractions, steps = (given, None) if given.dtype.kind == "f" else (None, given)
+        last = np.empty(len(given), np.int64) if self.place.compress else None
+        key = given.shape, _ALL if last is None else _NONE, _OF_TRANSITIONS
         block = self._blocks.get(key) or self._block(*key)
-        sums = np.empty((3, len(chosen)), np.float32)
-        places = np.empty((len(chosen), 3), np.int64)
         tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
-        leaves = block.fill(nstep, (*tables, fractions, chosen, n, gamma, sums, places), len(chosen))
-        if compressed:
-            first, last, _ = from_numpy(places).T
-            extras, obs, next_obs = self.gather(first, 2 * first, 2 * last + 1)
-        else:
+        arguments = *tables, fractions, steps, n, gamma, last
+        index, returns, discount, ones, *leaves = block.fill(nstep, arguments, len(given))
+        if last is None:
             extras, obs, next_obs = self._split(leaves, _ALL)
-        returns, discount, ones, indices = map(from_numpy, (sums[0], sums[1], sums[2], chosen))
-        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, indices, extras)
+        else:
+            first = ring.slots_of(index)
+            extras, obs, next_obs = self.gather(first, 2 * first, from_numpy(2 * last + 1))
+        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
     def sequences(
         self, index: np.ndarray, burn_in: int, length: int, after: int, n: int, gamma: float
@@ -128,25 +124,34 @@ class HostReader(Store):
         are learned from. The weights are 1, and there is no state. Also gives the slot of each one's first step.
         """
         ring = self.index
-        shape = burn_in + after + 1, len(index)
-        block = self._block(shape, _NO_NEXT_OBS)
-        floats = np.empty((3, *shape), np.float32)
-        flags = np.empty((5, *shape), bool)
-        numbers = np.empty((2, *shape), np.int64)
-        first_slots = np.empty_like(index)
+        rows = burn_in + after + 1
+        block = self._block((rows, len(index)), _NO_NEXT_OBS, _OF_SEQUENCES)
+        first_slots = np.empty(len(index), np.int64)
+        ones = np.empty(len(index), np.float32)
+        ones.fill(1)
         tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
-        arguments = *tables, index, burn_in, length, n, gamma, floats, flags, numbers, first_slots
-        extras, obs, _ = self._split(block.fill(sequences, arguments, shape[0]), _NO_NEXT_OBS)
+        filled = block.fill(sequences, (*tables, index, burn_in, length, after, n, gamma, first_slots), rows)
+        next_index, step_index, reward, returns, discount, terminated, truncated, first, valid, mask, *leaves = filled
+        extras, obs, _ = self._split(leaves, _NO_NEXT_OBS)
         batch = Sequences(
             obs=obs,
             action=extras.pop("action"),
+            reward=reward,
+            returns=returns,
+            discount=discount,
             log_prob=extras.pop("log_prob", None),
             value=extras.pop("value", None),
             extras=extras,
+            valid=valid,
+            mask=mask,
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            next_index=next_index,
             state=None,
-            weight=torch.ones(len(index), dtype=torch.float32, device=self.device),
+            weight=from_numpy(ones),
             index=from_numpy(index),
-            **dict(zip(_SEQUENCE_FIELDS, map(from_numpy, (*floats, *flags, *numbers)), strict=True)),
+            step_index=step_index,
         )
         return batch, first_slots
 
@@ -154,49 +159,66 @@ class HostReader(Store):
         return HostIndex(self.lanes, keep, self.schema.frames)
 
     @cached_property
-    def _blocks(self) -> dict[tuple[tuple[int, ...], Wanted], "Block"]:
+    def _blocks(self) -> dict[tuple[tuple[int, ...], Wanted, str], "Block"]:
         return {}
 
-    def _block(self, shape: tuple[int, ...], wanted: Wanted) -> "Block":
-        if (block := self._blocks.get((shape, wanted))) is None:
+    def _block(self, shape: tuple[int, ...], wanted: Wanted, computed: str = "") -> "Block":
+        if (block := self._blocks.get((shape, wanted, computed))) is None:
             if len(self._blocks) > 64:
                 self._blocks.clear()
             layouts = (STEP, self.schema.columns), (OBS, self.schema.obs), (NEXT_OBS, self.schema.obs)
             fields = [(kind, field) for kind, layout in layouts if wanted[kind] for field in layout.fields]
-            block = self._blocks[shape, wanted] = Block(fields, shape, self.schema.frames)
+            block = self._blocks[shape, wanted, computed] = Block(computed.split(), fields, shape, self.schema.frames)
         return block
 
 
 class Block:
-    """Room for `fields`, `[*shape, ...]`, with their kinds: STEP, OBS or NEXT_OBS. Each starts a cache line."""
+    """One allocation for all that a kernel gives, each `[*shape, ...]`.
 
-    def __init__(self, fields: list[tuple[int, Field]], shape: tuple[int, ...], frames: int) -> None:
+    Args:
+        computed: the dtypes of the arrays that come first, with no gaps between them.
+        fields: what is gathered, with its kind: STEP, OBS or NEXT_OBS. Each starts a cache line.
+    """
+
+    def __init__(
+        self, computed: list[str], fields: list[tuple[int, Field]], shape: tuple[int, ...], frames: int
+    ) -> None:
+        self.computed = len(computed)
+        self.parts: list[tuple[tuple[int, ...], np.dtype, int]] = []
         self.nbytes = 0
-        self.shapes = [(*shape, *field.shape) for _, field in fields]
-        self.dtypes = [field.dtype for _, field in fields]
-        self.offsets = []
+        for dtype in map(np.dtype, computed):
+            self.parts.append((shape, dtype, self.nbytes))
+            self.nbytes += math.prod(shape) * dtype.itemsize
         plan = []
         for kind, field in fields:
             at = math.ceil(self.nbytes / _CACHE_LINE) * _CACHE_LINE
             plan.append((kind, field.offset, field.nbytes, at))
-            self.offsets.append(at)
+            self.parts.append(((*shape, *field.shape), field.dtype, at))
             self.nbytes = at + math.prod(shape) * field.nbytes * (1 if kind == STEP else frames)
         self.plan = np.array(plan, np.int64).reshape(-1, 4)
+        self.record: np.dtype | None = None
+        self.names = [str(number) for number in range(len(self.parts))]
+        if self.nbytes < 2 * BYTES_PER_THREAD:  # The fields of a record are the quickest way to many small views.
+            shapes, dtypes, offsets = zip(*self.parts, strict=True)
+            formats = list(zip(dtypes, shapes, strict=True))
+            self.record = np.dtype({"names": self.names, "formats": formats, "offsets": offsets})
 
     def fill(self, kernel: Callable[..., None], arguments: tuple[object, ...], rows: int) -> list[Tensor]:
         """Run `kernel(*arguments, memory, low, high)` over all `rows`. Large gathers use torch's thread count."""
-        memory = np.empty(self.nbytes, np.uint8)
-        if self.nbytes < 2 * BYTES_PER_THREAD or torch.get_num_threads() == 1:
+        memory = np.empty(self.nbytes, _BYTE)
+        if self.record is not None:
             kernel(*arguments, memory, 0, rows)
-        else:
-            threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD)
-            edges = [rows * i // threads for i in range(threads + 1)]
-            with ThreadPoolExecutor(threads - 1) as pool:
-                jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
-                kernel(*arguments, memory, 0, edges[1])
-            for job in jobs:
-                job.result()
-        return [*map(from_numpy, map(np.ndarray, self.shapes, self.dtypes, repeat(memory), self.offsets))]
+            return [*map(from_numpy, map(np.ndarray((), self.record, memory).__getitem__, self.names))]
+        threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD, rows)
+        edges = [rows * i // threads for i in range(threads + 1)]
+        with ThreadPoolExecutor(threads) as pool:  # It starts a thread only for a job.
+            jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
+            kernel(*arguments, memory, 0, edges[1])
+        for job in jobs:
+            job.result()
+        arrays = [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self.parts]
+        # Copies, so that keeping a batch's indices or returns does not keep its pictures.
+        return [from_numpy(array.copy() if i < self.computed else array) for i, array in enumerate(arrays)]
 
 
 @kernel
@@ -249,8 +271,8 @@ def window(
                 high[b] = row
                 break
             rewards[np.uint64(row), column] = reward_marks[np.uint64(slot), REWARD]
-            if age == 0 or _ended(bits):
-                flags[0, row, b] = _terminated(bits)
+            if age == 0 or bits & ENDED:
+                flags[0, row, b] = bits & TERMINATED != 0
                 flags[1, row, b] = bits & TRUNCATED != 0
                 flags[2, row, b] = age == 0
             slot = slot + 1 if slot + 1 < lane_end else slot + 1 - size
@@ -316,19 +338,18 @@ def nstep(
     frames: int,
     plan: np.ndarray,
     fractions: np.ndarray | None,
-    index: np.ndarray,
+    chosen: np.ndarray | None,
     n: int,
     gamma: float,
-    sums: np.ndarray,
-    places: np.ndarray,
+    last_slots: np.ndarray | None,
     block: np.ndarray,
     low: int,
     high: int,
 ) -> None:
     """Choose, sum and gather rows `low` to `high`. Memory is what limits it, so all loads start some rows ahead.
 
-    It fills `sums`, float32 `[3, B]`, with returns, discounts and ones; and the first two columns of `places`, int64
-    `[B, 3]`, with each window's first and last slot.
+    The steps are given by either `fractions` or `chosen`, `[B]`. `block` begins with their indices, returns, discounts,
+    and ones. `last_slots` gets the slot of each window's last step.
     """
     lanes = cursor.shape[1]
     size = len(marks) // lanes
@@ -336,39 +357,59 @@ def nstep(
     rows = np.int64(payload.ctypes.data)
     width = payload.shape[1]
     frame_width = starts.shape[1]
+    rewards = marks.view(np.float32)
     if fractions is not None:
+        count = len(fractions)
         through, is_even = _count_through(cursor)
-    found = np.empty((3, _TILE * frames), np.int64)
-    for i in range(low, high + 2 * _TILE):
-        if i < high:
-            ahead = np.uint64(i)
-            if fractions is not None:
-                lane, t = _step_at(fractions[ahead], cursor, through, is_even)
-                index[ahead] = t * lanes + lane
-                slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
-            else:
-                lane, t, slot = _locate(index[ahead], lanes, size)
-            steps = min(n, cursor[COUNT, np.uint64(lane)] - t)
-            places[ahead, 0] = slot
-            places[ahead, 1] = steps
-            places[ahead, 2] = lane * size
-            _prefetch_field(np.int64(marks.ctypes.data) + MARK_BYTES * slot, MARK_BYTES * steps)
+    if chosen is not None:
+        count = len(chosen)
+    index = block[: 8 * count].view(np.int64)
+    sums = block[8 * count : 20 * count].view(np.float32).reshape(3, count)
+    places = np.empty((count, 3), np.int64)
+    for i in range(low, high):  # One load in each page comes first, since finding a page holds up all that follows.
+        b = np.uint64(i)
+        if fractions is not None:
+            lane, t = _step_at(fractions[b], cursor, through, is_even)
+            slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
+        if chosen is not None:
+            lane, t, slot = _locate(chosen[b], lanes, size)
+        index[b] = t * lanes + lane
+        places[b, 0] = slot
+        places[b, 1] = min(n, cursor[COUNT, np.uint64(lane)] - t)
+        places[b, 2] = lane * size
+        prefetch_far(np.int64(marks.ctypes.data) + MARK_BYTES * slot)
+        prefetch_far(rows + (slot - 1) * width)
+    found = np.empty((3, frames), np.int64)
+    for i in range(low - _WINDOWS_AHEAD, high):
+        if i + _WINDOWS_AHEAD < high:
+            slot = places[np.uint64(i + _WINDOWS_AHEAD), 0]
+            stop = slot + places[np.uint64(i + _WINDOWS_AHEAD), 1]  # Unless the episode ends before.
+            prefetch_far(np.int64(marks.ctypes.data) + MARK_BYTES * stop - 1)
             _prefetch_field(rows + (slot - 1) * width, frame_width)
             _prefetch_field(rows + slot * width + frame_width, width - frame_width)
-            _prefetch_field(rows + (slot + steps - 1) * width, frame_width)  # Unless the episode ends before.
-        done = i - 2 * _TILE - low
-        if done >= 0:
-            b = np.uint64(low + done)
-            slot = places[b, 0]
-            lane_start = places[b, 2]
-            sums[0, b], sums[1, b], places[b, 1], _ = _sum_window(marks, slot, lane_start, size, places[b, 1], gamma)
-            sums[2, b] = 1
-            row = done & (_TILE - 1)
-            found[STEP, row] = rows + slot * width
-            _find_frames(tables, slot, lane_start, False, found, OBS, row)
-            _find_frames(tables, places[b, 1], lane_start, True, found, NEXT_OBS, row)
-            if row == _TILE - 1 or low + done == high - 1:
-                _copy_rows(plan, frames, found, 0, row + 1, block, low + done - row, 0)
+            _prefetch_field(rows + (stop - 1) * width, frame_width)
+        if i < low:
+            continue
+        b = np.uint64(i)
+        first = last = places[b, 0]
+        left = places[b, 1]
+        lane_start = places[b, 2]
+        total = np.float64(rewards[np.uint64(first), REWARD])
+        weight = gamma
+        while left > 1 and not marks[np.uint64(last), FLAGS] & ENDED:
+            last = last + 1 if last + 1 < lane_start + size else lane_start
+            total += weight * rewards[np.uint64(last), REWARD]
+            weight *= gamma
+            left -= 1
+        sums[0, b] = total
+        sums[1, b] = weight if bootstraps(marks[np.uint64(last), FLAGS] & TERMINATED != 0) else 0.0
+        sums[2, b] = 1
+        if last_slots is not None:
+            last_slots[b] = last
+        found[STEP, 0] = rows + first * width
+        _find_frames(tables, first, lane_start, False, found, OBS, 0)
+        _find_frames(tables, last, lane_start, True, found, NEXT_OBS, 0)
+        _copy_rows(plan, frames, found, 0, 1, block, i, 0)
 
 
 @kernel
@@ -382,70 +423,124 @@ def sequences(
     index: np.ndarray,
     burn_in: int,
     length: int,
+    after: int,
     n: int,
     gamma: float,
-    floats: np.ndarray,
-    flags: np.ndarray,
-    numbers: np.ndarray,
     first_slots: np.ndarray,
     block: np.ndarray,
     low: int,
     high: int,
 ) -> None:
-    """Fill rows `low` to `high` of `block`, and of `floats`, `flags` and `numbers`, which hold `_SEQUENCE_FIELDS`."""
+    """Gather rows `low` to `high` of the sequences. The call for row 0 also fills what is computed."""
     lanes = cursor.shape[1]
     size = len(marks) // lanes
-    tables = payload, marks, starts, size, frames
     rows = np.int64(payload.ctypes.data)
     width = payload.shape[1]
-    after = floats.shape[1] - burn_in - 1
-    rewards = marks.view(np.float32)
-    columns = np.empty((len(index), 4), np.int64)  # The lane's first slot, the next row's, and the rows with steps.
+    lane_starts, slots, begins, stops = np.empty((4, len(index)), np.int64)  # A column's steps lie in rows begin:stop.
     for b in range(len(index)):
-        slot = _locate(index[b], lanes, size)[2]
-        prefetch(np.int64(marks.ctypes.data) + MARK_BYTES * slot)
-        prefetch(np.int64(marks.ctypes.data) + MARK_BYTES * (slot + after - 1))
+        oldest = np.int64(marks.ctypes.data) + MARK_BYTES * (_locate(index[b], lanes, size)[2] - burn_in)
+        _prefetch_span(oldest, MARK_BYTES * min(burn_in + after, 128))
     for b in range(len(index)):
         lane, t, _ = _locate(index[b], lanes, size)
         before, later = _episode_bounds(marks, cursor, index[b], after)
-        before = min(before, burn_in)
-        first_slots[b] = lane * size + (t - before) % size
-        columns[b] = lane * size, lane * size + (t - burn_in + low) % size, burn_in - before, burn_in + later + 1
-    found = np.empty((2, len(index) * frames), np.int64)
+        begins[b] = max(burn_in - before, 0)
+        stops[b] = burn_in + later + 1
+        lane_starts[b] = lane * size
+        slots[b] = lane * size + (t - burn_in + low) % size
+        first_slots[b] = lane * size + (t - min(before, burn_in)) % size
+    if low == 0:
+        shape = burn_in + after + 1, len(index)
+        _compute_sequences(marks, lanes, index, first_slots, begins, stops, shape, burn_in, length, n, gamma, block)
+    tables = payload, marks, starts, size, frames
+    found = np.zeros((2, len(index) * frames), np.int64)
     for row in range(low, high):
-        r = np.uint64(row)
-        for column in range(len(index)):
-            b = np.uint64(column)
-            lane_start = columns[b, 0]
-            slot = columns[b, 1]
-            columns[b, 1] = slot + 1 if slot + 1 < lane_start + size else lane_start
+        for b in range(len(index)):
+            slot = slots[b]
+            lane_start = lane_starts[b]
+            slots[b] = slot + 1 if slot + 1 < lane_start + size else lane_start
             _prefetch_field(rows + (slot + 2) * width, width)
-            prefetch(np.int64(marks.ctypes.data) + MARK_BYTES * (slot + n + 4))
-            has_step = columns[b, 2] <= row < columns[b, 3]
-            is_last_obs = row == columns[b, 3]
-            if has_step:
-                steps = min(n, columns[b, 3] - row)
-                total, discount, _, span = _sum_window(marks, slot, lane_start, size, steps, gamma)
-                reward = rewards[np.uint64(slot), REWARD]
-                bits = marks[np.uint64(slot), FLAGS]
-                found[STEP, b] = rows + slot * width
-                _find_frames(tables, slot, lane_start, False, found, OBS, column)
+            has_step = begins[b] <= row < stops[b]
+            if frames == 1 and max(begins[b], low) < row <= stops[b]:  # Its `obs` lies in the slot of the row before.
+                found[OBS, b] = found[STEP, b]
+            elif has_step:
+                _find_frames(tables, slot, lane_start, False, found, OBS, b)
             else:
-                total, discount, span, reward, bits = 0.0, 0.0, 0, 0.0, 0
-                found[STEP, b] = 0
                 previous = slot - 1 if slot > lane_start else slot + size - 1
-                _find_frames(tables, previous if is_last_obs else -1, lane_start, True, found, OBS, column)
-            floats[0, r, b] = reward
-            floats[1, r, b] = total
-            floats[2, r, b] = discount
-            flags[0, r, b] = bits & TERMINATED != 0
-            flags[1, r, b] = bits & TRUNCATED != 0
-            flags[2, r, b] = has_step and marks[np.uint64(slot), AGE] == 0
-            flags[3, r, b] = has_step or is_last_obs
-            flags[4, r, b] = has_step and burn_in <= row < burn_in + length
-            numbers[0, r, b] = row + span
-            numbers[1, r, b] = index[b] + (row - burn_in) * lanes if has_step else NO_STEP
+                _find_frames(tables, previous if row == stops[b] else -1, lane_start, True, found, OBS, b)
+            found[STEP, b] = rows + slot * width if has_step else 0
         _copy_rows(plan, frames, found, 0, len(index), block, row * len(index), 0)
+
+
+@kernel
+def _compute_sequences(
+    marks: np.ndarray,
+    lanes: int,
+    index: np.ndarray,
+    first_slots: np.ndarray,
+    begins: np.ndarray,
+    stops: np.ndarray,
+    shape: tuple[int, int],
+    burn_in: int,
+    length: int,
+    n: int,
+    gamma: float,
+    block: np.ndarray,
+) -> None:
+    """Fill the `[T, B]` arrays at the start of `block`: as if no episode ended, and then each column's two ends."""
+    rows, columns = shape
+    cells = rows * columns
+    size = len(marks) // lanes
+    numbers = block[: 16 * cells].view(np.int64).reshape(2, rows, columns)
+    floats = block[16 * cells : 28 * cells].view(np.float32).reshape(3, rows, columns)
+    flags = block[28 * cells : 33 * cells].view(np.bool_).reshape(5, rows, columns)
+    next_index, step_index = numbers[0], numbers[1]
+    reward, returns, discount = floats[0], floats[1], floats[2]
+    terminated, truncated, first, valid, mask = flags[0], flags[1], flags[2], flags[3], flags[4]
+    powers = np.ones(n + 1)
+    for k in range(n):
+        powers[k + 1] = powers[k] * gamma
+    reward.fill(0)
+    flags.fill(False)
+    rewards = marks.view(np.float32)
+    for b, slot in enumerate(first_slots):
+        lane_stop = (slot // size + 1) * size
+        first[begins[b], b] = marks[slot, AGE] == 0
+        last = slot
+        for row in range(begins[b], stops[b]):
+            reward[np.uint64(row), b] = rewards[np.uint64(slot), REWARD]
+            last = slot
+            slot = slot + 1 if slot + 1 < lane_stop else lane_stop - size
+        terminated[stops[b] - 1, b] = marks[last, FLAGS] & TERMINATED != 0
+        truncated[stops[b] - 1, b] = marks[last, FLAGS] & TRUNCATED != 0
+    totals = np.zeros(cells)
+    for k in range(min(n, rows)):  # Flat loops, which become vector instructions. Padding adds zeros.
+        later = reward[k:].ravel()
+        weight = powers[k]
+        for i in range(len(later)):
+            totals[i] += weight * later[i]
+    flat = returns.ravel()
+    for i in range(cells):
+        flat[i] = totals[i]
+    discount.fill(powers[n])
+    valid.fill(True)
+    mask[burn_in : burn_in + length].fill(True)
+    for row in range(rows):
+        for b in range(columns):
+            next_index[row, b] = row + n
+        for b in range(columns):
+            step_index[row, b] = index[b] + (row - burn_in) * lanes
+    for b in range(columns):
+        stop = stops[b]
+        for row in range(max(stop - n, begins[b]), stop):
+            next_index[row, b] = stop
+            discount[row, b] = powers[stop - row] if bootstraps(terminated[stop - 1, b]) else 0.0
+        for low, high in (0, begins[b]), (stop, rows):
+            for row in range(low, high):
+                returns[row, b] = discount[row, b] = 0.0
+                next_index[row, b] = row
+                step_index[row, b] = NO_STEP
+                valid[row, b] = row == stop
+                mask[row, b] = False
 
 
 @kernel
@@ -497,29 +592,18 @@ def _step_at(fraction: float, cursor: np.ndarray, through: np.ndarray, is_even: 
 
 
 @inlined_kernel
-def _sum_window(
-    marks: np.ndarray, slot: int, lane_start: int, size: int, steps: int, gamma: float
-) -> tuple[float, float, int, int]:
-    """Of up to `steps` steps from `slot` on, in one episode: the return, the discount, the last slot, their number."""
-    rewards = marks.view(np.float32)
-    total = float(np.float64(rewards[np.uint64(slot), REWARD]))
-    weight = gamma
-    span = 1
-    while span < steps and not marks[np.uint64(slot), FLAGS] & ENDED:
-        slot = slot + 1 if slot + 1 < lane_start + size else lane_start
-        total += weight * rewards[np.uint64(slot), REWARD]
-        weight *= gamma
-        span += 1
-    return total, weight if bootstraps(marks[np.uint64(slot), FLAGS] & TERMINATED != 0) else 0.0, slot, span
-
-
-@inlined_kernel
 def _find_frames(
     tables: _Tables, slot: int, lane_start: int, is_next: bool, found: np.ndarray, kind: int, row: int
 ) -> None:
     """Put in `found[kind]`, as its `row`, where in memory the frames of a slot's `obs` or `next_obs` lie. 0 is none."""
     payload, marks, starts, size, frames = tables
     rows = np.int64(payload.ctypes.data)
+    if frames == 1 and slot >= 0:  # The same as what follows, at a third of the cost.
+        link = 0 if is_next else marks[np.uint64(slot), FLAGS] >> LINK_SHIFT
+        holder = slot if is_next else slot - 1 if slot > lane_start else slot + size - 1
+        linked = np.int64(starts.ctypes.data) + (link - 1) * starts.shape[1]
+        found[kind, np.uint64(row)] = linked if link else rows + holder * payload.shape[1]
+        return
     first = row * frames
     missing = frames
     if slot < 0:
@@ -562,16 +646,6 @@ def _copy_rows(
                 for byte in range(at, at + nbytes):
                     block[np.uint64(byte)] = 0
             at += nbytes
-
-
-@kernel
-def _terminated(flags: int) -> bool:
-    return flags & TERMINATED != 0
-
-
-@kernel
-def _ended(flags: int) -> bool:
-    return bool(ends(_terminated(flags), flags & TRUNCATED != 0))
 
 
 @kernel
