@@ -71,8 +71,12 @@ class Reader(NamedTuple):
     hindsight: Hindsight | None
     rng: np.random.Generator
 
-    def transitions(self, choice: Choice, estimator: Estimator | None, agent: object) -> Transitions:
-        """Each field `[B, ...]`."""
+    def batch(
+        self, choice: Choice, spec: SequenceSpec | None, estimator: Estimator | None, agent: object
+    ) -> Transitions | Sequences:
+        """Single steps, each field `[B, ...]`; or with a `spec` sequences, `[T, B, ...]`."""
+        if spec is not None:
+            return self._sequences(choice, spec, estimator, agent)
         if self._store_sums(estimator) and not (self.live and self.live.states):
             batch = self._summed(choice, estimator)
         elif isinstance(estimator, Streams):
@@ -83,8 +87,7 @@ class Reader(NamedTuple):
             batch.weight *= batch.extras.pop("weight")
         return batch
 
-    def sequences(self, choice: Choice, spec: SequenceSpec, estimator: Estimator | None, agent: object) -> Sequences:
-        """Each field `[T, B, ...]`."""
+    def _sequences(self, choice: Choice, spec: SequenceSpec, estimator: Estimator | None, agent: object) -> Sequences:
         raw = estimator is None
         estimator = estimator or _RAW
         self._check(estimator)

@@ -188,9 +188,8 @@ class Replay(Buffer):
 
     def can_serve(self, batch_size: int | Draw) -> bool:
         """Whether `sample(batch_size, ...)` would give a batch now; or, given a `Draw`, whether `draw` would."""
-        if isinstance(batch_size, Draw):
-            return self._chooser(batch_size).can_serve(batch_size.size)
-        return self._chooser(_OWN).can_serve(batch_size)
+        draw, size = (batch_size, batch_size.size) if isinstance(batch_size, Draw) else (_OWN, batch_size)
+        return self._plain_store(draw) is not None or self._chooser(draw).can_serve(size)
 
     def sample(self, batch_size: int, estimator: Estimator, agent: object = None) -> Transitions | Sequences:
         """Draw a batch, with the targets of `estimator`. `agent` is for an estimator that needs its values."""
@@ -220,7 +219,7 @@ class Replay(Buffer):
         if reason := self.draw_refusal(draw):
             raise SettingError(reason)
         choice = Choice.of(chosen, int((chosen < 0).sum()), self.live, self.demos)
-        batch = self._read(choice, self._spec_of(draw), estimator, agent, None)
+        batch = self._reader(None).batch(choice, self._spec_of(draw), estimator, agent)
         self._mention_missing_states(batch)
         return batch
 
@@ -406,7 +405,7 @@ class Replay(Buffer):
         choice = chooser.choose(size, self.rng, draw.repeat or 1)
         spec = self._spec_of(draw)
         relabels = spec is None or (self._relabels_draws and not spec.across)
-        batch = self._read(choice, spec, estimator, agent, self.hindsight if relabels else None)
+        batch = self._reader(self.hindsight if relabels else None).batch(choice, spec, estimator, agent)
         if draw.length is not None and batch.index.is_cpu:  # Elsewhere the look would wait.
             self._mention_missing_states(batch)
         return batch if draw.repeat is None else stacked(batch, draw.repeat)
@@ -423,18 +422,8 @@ class Replay(Buffer):
             return None
         return store if _REREAD.isdisjoint(store.schema.columns.template) and store.index.any_held() else None
 
-    def _read(
-        self,
-        choice: Choice,
-        spec: SequenceSpec | None,
-        estimator: Estimator | None,
-        agent: object,
-        hindsight: Hindsight | None,
-    ) -> Transitions | Sequences:
-        reader = Reader(self.live, self.demos, self.serve_steps, self.capacity, hindsight, self.rng)
-        if spec is None:
-            return reader.transitions(choice, estimator, agent)
-        return reader.sequences(choice, spec, estimator, agent)
+    def _reader(self, hindsight: Hindsight | None) -> Reader:
+        return Reader(self.live, self.demos, self.serve_steps, self.capacity, hindsight, self.rng)
 
     def _declare(self, sampler: Sampler | None = None, estimator: Estimator | None = None) -> None:
         """Tell a graph under way which settings it depends on. The stores declare their own tensors."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -29,28 +29,32 @@ _NO_CONTEXT = nullcontext()
 _MEASURE_EVERY = 16  # Draws between two looks at the age of what is served.
 
 
-class _Feedback(NamedTuple):
+@dataclass
+class _Feedback:
     """What `training_step` returned under `key` for the draw `name` of `feed`. Calling it hands that to the buffer."""
 
     feed: "ReplayFeed"
     key: str
     name: str
-    steps: Nest
-    mask: Nest
-    values: Nest
+    arrays: tuple[Nest, Nest, Nest]  # The steps' indices, their mask or None, and the values.
 
     def __call__(self) -> None:
-        feed, key, name, steps, mask, values = self
-        buffer = feed.buffer
+        steps, mask, values = self.arrays
+        buffer = self.feed.buffer
+        draw = self.feed.draws[self.name]
         graphs.requires(buffer)
-        if key == "write":
+        if self.key == "write":
             buffer.write(steps, values, mask)
         elif mask is not None:
-            buffer.update_priorities(steps, values, feed.draws[name], mask)
-        elif feed.samples:  # A subclass's method may take no more.
+            buffer.update_priorities(steps, values, draw, mask)
+        elif self.feed.samples:  # A subclass's method may take no more.
             buffer.update_priorities(steps, values)
         else:
-            buffer.update_priorities(steps, values, feed.draws[name])
+            buffer.update_priorities(steps, values, draw)
+
+    def arrived(self, arrays: Nest) -> None:
+        """Call it, with `arrays` as they came from a device."""
+        replace(self, arrays=arrays)()
 
 
 class ReplayFeed(BufferFeed[Replay]):
@@ -159,13 +163,14 @@ class ReplayFeed(BufferFeed[Replay]):
         state = super().state_dict(with_buffer)
         state["queue"] += packed(self.restored if with_buffer else [])
         state["drawn_under"] = self.drawn_under if self.restored else self._tuning()
-        return {**state, "priorities": nest.pack([each[1:] for each in self.waiting if with_buffer])}
+        state["priorities"] = nest.pack([(each.key, each.name, *each.arrays) for each in self.waiting if with_buffer])
+        return state
 
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`. Its batches are dropped if the settings that they were drawn under change."""
         super().load_state_dict({**state, "queue": []})
         self.restored = unpacked(state["queue"])
-        self.waiting = [_Feedback(self, *each) for each in nest.unpack(state["priorities"])]
+        self.waiting = [_Feedback(self, each[0], each[1], each[2:]) for each in nest.unpack(state["priorities"])]
 
     def settings(self) -> dict[str, object]:
         """What must match for a saved run to go on."""
@@ -253,31 +258,27 @@ class ReplayFeed(BufferFeed[Replay]):
         sampler = self.draws[name].sampler or buffer.sampler
         mask = batch.mask if isinstance(batch, Sequences) else None
         if key == "write":
-            feedback = _Feedback(self, key, name, batch.step_index, mask, values)
+            arrays = batch.step_index, mask, values
         elif sampler is None or type(sampler) is Recent:
             return []
         else:
-            feedback = _Feedback(self, key, name, batch.index, mask if buffer.hindsight else None, values)
+            arrays = batch.index, mask if buffer.hindsight else None, values
         away = [isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in nest.leaves(values)]
         part = buffer.live or buffer.demos
         if any(away) and part is not None and part.store.device.type == "cpu":
-            self.waiting.append(feedback._replace(values=nest.apply(_detached, values)))
+            self.waiting.append(_Feedback(self, key, name, nest.apply(_detached, arrays)))
             if len(self.waiting) == _MOST_WAITING:
                 settle(self._waiting_feedback())
         elif all(away) and graphs.is_capturable(buffer) and (key == "write" or graphs.is_capturable(sampler)):
-            return [feedback]
+            return [_Feedback(self, key, name, arrays)]
         else:
-            feedback()
+            _Feedback(self, key, name, arrays)()
         return []
 
     def _waiting_feedback(self) -> list[Deferred]:
         waiting = self.waiting
         self.waiting = []
-        return [Deferred(each[3:], partial(_arrived, each)) for each in waiting]
-
-
-def _arrived(feedback: _Feedback, arrays: Nest) -> None:
-    _Feedback(*feedback[:3], *arrays)()
+        return [Deferred(each.arrays, each.arrived) for each in waiting]
 
 
 def _detached(leaf: Nest) -> Nest:
