@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from reference import STORAGES, World, drawable, end_rates, feed, gammas, nstep_of, seeds
 
 from rl_data import NStep, Prioritized, Retrace, SequenceBuffer, TDLambda, VTrace
+from rl_data.returns.transforms import Scale
 
 shapes = {
     "seed": seeds,
@@ -143,3 +144,22 @@ def test_refusals():
         feed(SequenceBuffer(5, 4, burn_in=2), [0])
     with pytest.raises(ValueError, match="state was not given"):
         feed(feed(SequenceBuffer(5, 4), [0]), [0], state=[1.0])
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+def test_threads_share_a_large_draw_of_sequences(frames):
+    rng = np.random.default_rng(0)
+    film = rng.integers(256, size=(2, 42, 100, 100), dtype=np.uint8)
+    buffer = SequenceBuffer(40, 4, 2, 3, frame_stack=frames)
+    for t in range(40):
+        ends = rng.random(2) < 0.2
+        buffer.add(film[:, t : t + frames], [t, t], [t, -t], film[:, t + 1 : t + 1 + frames], ends, [False] * 2)
+    index = buffer.sample(64, NStep(2, 0.5)).index
+    torch.set_num_threads(4)
+    try:
+        batch = buffer.read(index, NStep(2, 0.5))
+    finally:
+        torch.set_num_threads(1)
+    # With a transform, the window, the gather and the estimate are separate calls.
+    expected = buffer.read(index, NStep(2, 0.5, [Scale(1.0)]))
+    torch.testing.assert_close(vars(batch), vars(expected), rtol=0, atol=0)
