@@ -179,3 +179,37 @@ def test_what_a_graph_cannot_hold_is_added_eagerly(sim):
                 graphs.run("record", partial(add, buffer), torch.ones(2, device=sim.DEVICE))
         assert len(buffer) == 18 and run.status["record"] == reason
     assert listener.heard == list(range(18))
+
+
+@on_the_simulated_device
+@simulated
+def test_two_adds_are_not_one_graph(sim):
+    buffer = NStepBuffer(80, storage="device")
+    run = graphs.Graphs(sim.DEVICE)
+    with run.active():
+        for step in range(9):
+            graphs.run(
+                "record", lambda x: (add(buffer, x), add(buffer, -x)), torch.full((2,), 1.0 + step).to(sim.DEVICE)
+            )
+    assert run.status["record"] == "it adds two steps to one buffer" and len(buffer) == 36
+
+
+@on_the_simulated_device
+@simulated
+def test_a_graph_takes_nested_steps_of_other_dtypes(sim):
+    def episodes(capture, **storage):
+        rng = np.random.default_rng(0)
+        buffer = NStepBuffer(400, **storage)
+        run = graphs.Graphs(sim.DEVICE, capture)
+        with run.active():
+            for step in range(30):
+                obs = {"pixels": rng.integers(0, 9, (2, 3), np.uint8), "goal": (rng.random((2, 2)),)}
+                action = rng.integers(0, 9, 2, np.int64 if step else np.int16)
+                arrays = obs, action, rng.random((2, 3)).round(), obs, rng.random(2) < 0.2, np.zeros(2)
+                given = transfer.upload((*arrays, {"log_prob": rng.random(2)}), sim.DEVICE)
+                graphs.run("record", partial(buffer.add_to, None), *given)
+        assert not capture or run.status == {"record": None}, run.report()
+        transfer.settle(buffer.deferred())
+        return list(buffer.episodes())
+
+    same(episodes(True, storage="device"), episodes(False))

@@ -76,7 +76,7 @@ class Store:  # Not an ABC, since old pickles make one.
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
         """Add row `i` of each array to lane `i`, unless `targets[i]` is -1. Bad input changes nothing.
 
-        On the host, a single lane also takes several steps at once, if all `targets` are 0. A graph can hold one write.
+        On the host, a single lane also takes several steps at once, if all `targets` are 0.
         """
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """The backend for bytes on a device: torch calls of fixed shapes, which never wait, and which a graph can hold."""
 
+import weakref
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from rl_data import graphs, nest, transfer
 from rl_data.batch import Transitions
 from rl_data.boundary import same_episode
 from rl_data.devices import widest_float
+from rl_data.graphs.recording import Recording, current
 from rl_data.nest import Nest, Rows
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.free_list import DeviceFreeList
@@ -28,10 +30,15 @@ class DeviceStore(Store):
     """A `Store` in tensors."""
 
     index: DeviceIndex
+    _recorded_in: weakref.ref[Recording] | None = None
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
         """See `Store.write`. Values are checked where they are, so bad ones on an accelerator set `error_flags`."""
         graphs.depends_on(partial(self._make_room, self.lanes))  # Which makes it run before each replay too.
+        if current.recording is not None:
+            if self._recorded_in == weakref.ref(current.recording):
+                graphs.refuse("it adds two steps to one buffer")  # A replay would have room for only one.
+            self._recorded_in = weakref.ref(current.recording)
         if self.shared is not None:
             graphs.refuse("global states are compared on the host")
             step = self.shared.store(step, self.index.all_lanes if targets is None else targets, self._state_numbers)
