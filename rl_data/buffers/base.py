@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import NoneType
 
 import numpy as np
 import torch
@@ -151,7 +150,11 @@ class Buffer(PicklesByState, ABC):
                 if self.shares_state:
                     store.shared = shared.SharedStates(obs[shared.KEY], store.device)
                 return self._write(store, targets, step, extras)
-        if extras and (not JUDGED.isdisjoint(extras) or NoneType in map(type, extras.values())):
+        for name, value in extras.items():
+            if value is None:
+                extras = extras.copy()
+                del extras[name]
+        if not JUDGED.isdisjoint(extras):
             extras = checked_extras(extras, store.lanes, targets, self._error_flags)
         try:
             self._write(store, targets, step, extras)
@@ -162,7 +165,10 @@ class Buffer(PicklesByState, ABC):
 
     def deferred(self) -> list[Deferred]:
         """The checks that were put off because looking would make a device wait. `RLDataModule` makes them."""
-        return [*self._error_flags.deferred(), *(each for store in self._stores() for each in store.deferred())]
+        deferred = self._error_flags.deferred() if self._error_flags.bad else []
+        for store in self._stores():
+            deferred += store.deferred()
+        return deferred
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
         """Truncate every open episode at its newest step; or only those where `lanes`, bool `[num_envs]`, is set."""

@@ -114,7 +114,7 @@ class Store:  # Not an ABC, since old pickles make one.
 
     def deferred(self) -> list[Deferred]:
         """What the host must learn from the device now and then."""
-        return [*self.error_flags.deferred(), *self.index.free.deferred()]
+        return self.error_flags.deferred() if self.error_flags.bad else []
 
     def overwrite(self, slots: Tensor, extras: Mapping[str, Nest]) -> None:
         """Replace these stored `extras`, each leaf `[N, ...]`, at `slots`, int64 `[N]` on `device`, without a wait.

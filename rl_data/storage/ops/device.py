@@ -89,7 +89,11 @@ class DeviceStore(Store):
         powers = exponents.new_full((), gamma) ** exponents
         sums = graphs.fused(device_reads.nstep_sums)
         first, last, returns, discount = sums(self.index.device_marks, self.index.device_cursor, index, powers)
-        extras, obs, next_obs = self.gather(first, 2 * first, 2 * last + 1)
+        stacks = self.schema.frames > 1
+        leaves = device_reads.gather(self, first, 2 * first, 2 * last + 1 if stacks else None)
+        for field in () if stacks else self.schema.obs.fields:  # A lone frame lies in its slot, and needs no search.
+            leaves.append(device_reads.typed(self.payload.read(last, field.part), field, last.shape))
+        extras, obs, next_obs = self._split(leaves, (True, True, True))
         ones = torch.ones_like(returns)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
@@ -100,6 +104,10 @@ class DeviceStore(Store):
     def new_states(self, example: Nest) -> States:
         """See `Store.new_states`."""
         return States(example, self.index.slots, self.device, DeviceFreeList(self.device))
+
+    def deferred(self) -> list[transfer.Deferred]:
+        """Also the count of unused links."""
+        return super().deferred() + self.index.free.deferred()
 
     def _new_index(self, keep: int) -> DeviceIndex:
         return DeviceIndex(self.lanes, keep, self.schema.frames, self.device)

@@ -20,7 +20,7 @@ def gather(store: Store, slots: Tensor | None, *addresses: Tensor | None) -> lis
         rows = store.payload.read(flat.clamp(min=0), slice(schema.obs.stop, None)).masked_fill_(flat[:, None] < 0, 0)
         for field in schema.columns.fields:
             first = field.offset - schema.obs.stop
-            leaves.append(_typed(rows[:, first : first + field.nbytes], field, slots.shape))
+            leaves.append(typed(rows[:, first : first + field.nbytes], field, slots.shape))
     for at in addresses:
         if at is not None:
             flat = at.flatten()
@@ -29,7 +29,7 @@ def gather(store: Store, slots: Tensor | None, *addresses: Tensor | None) -> lis
                 frames = store.payload.read(in_ring, field.part)
                 torch.where(linked[:, None], store.starts.read(in_starts, field.part), frames, out=frames)
                 stacks = frames.view(len(flat), schema.frames * field.nbytes)
-                leaves.append(_typed(stacks.masked_fill_(flat[:, None] < 0, 0), field, at.shape))
+                leaves.append(typed(stacks.masked_fill_(flat[:, None] < 0, 0), field, at.shape))
     return leaves
 
 
@@ -76,7 +76,8 @@ def _frames(marks: Tensor, addresses: Tensor, size: int, frames: int) -> tuple[T
     return in_ring.flip(-1).flatten(), in_starts.flip(-1).flatten(), linked.flip(-1).flatten()
 
 
-def _typed(rows: Tensor, field: Field, shape: torch.Size) -> Tensor:
+def typed(rows: Tensor, field: Field, shape: torch.Size) -> Tensor:
+    """The bytes `rows` of a `field` as its values, `[*shape, ...]`."""
     flat = rows.flatten()
     if flat.stride() != (1,) or flat.storage_offset():
         flat = flat.clone(memory_format=torch.contiguous_format)
