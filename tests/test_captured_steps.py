@@ -9,11 +9,12 @@ import gymnasium as gym
 import lightning as L
 import pytest
 import simulated_checks
+import stand_ins
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from toys import fit
 
-from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer, SequenceBuffer, nest
+from rl_data import GAE, Info, NStep, NStepBuffer, RLDataModule, RolloutBuffer, SequenceBuffer, Stream, Streams, nest
 from rl_data.agents import DQN, PPO, SAC
 from rl_data.collect.envs import EnvError
 from rl_data.collect.hover import Hover
@@ -89,6 +90,7 @@ PARTS = {
     "own": lambda: (SequenceBuffer(300, 3, 0, 1), NStep(2, 0.9), Own),
     "ram": lambda: (NStepBuffer(300, storage="ram"), NStep(3, 0.9), SAC),
     "dqn": lambda: (NStepBuffer(300), NStep(3, 0.9), DQN),
+    "dqn_device": lambda: (NStepBuffer(300, storage="device"), NStep(3, 0.9), DQN),
 }
 
 
@@ -266,6 +268,28 @@ def hover_is_the_same_on_every_device():
     torch.testing.assert_close(episodes(sim.DEVICE), episodes("cpu"), rtol=0, atol=0)
 
 
+def scripted(part, make_estimator, **options):
+    """A scripted simulator's steps do not depend on the weights, or on when a thread ran."""
+
+    def stored(compile):
+        env = partial(stand_ins.Saving, device=sim.DEVICE)
+        schedule = {"total_steps": 3 * STEPS, "collect_steps": 4, "batch_size": 6, "eval_every": 48}
+        data = RLDataModule(env, NStepBuffer(300), make_estimator(), compile=compile, **schedule, **options)
+        train(stand_ins.Player(), data)
+        returns = {name: value for name, value in data.metrics.latest.items() if name.endswith("return")}
+        return tuple(data.buffer.episodes()), returns, data.graphs.status
+
+    *actual, status = stored("auto")
+    torch.testing.assert_close(actual, stored(False)[:2], rtol=0, atol=0)
+    assert status[part] is None, status
+    return actual[1]
+
+
+def a_stream_is_logged(part, source):
+    returns = scripted(part, lambda: Streams(reward=NStep(2, 0.5), time=Stream(NStep(2, 0.5), source=source)))
+    assert returns["train/time_return"] > 0 and returns["eval/time_return"] > 0
+
+
 def pole():
     return gym.make("CartPole-v1", max_episode_steps=7)
 
@@ -278,6 +302,10 @@ CHECKS = {
     "same-own": partial(obeys, "own", Hover, ["record"], ["step", "act"], eval_every=48),
     "same-ram": partial(obeys, "ram", Hover, ["act", "check"], ["step", "record"]),
     "same-host": partial(obeys, "dqn", pole, ["act", "evaluate"], eval_every=48),
+    "same-host_to_device": partial(obeys, "dqn_device", pole, ["act", "record"], eval_every=48),
+    "same-background": partial(scripted, "store", partial(NStep, 2, 0.5), background=True),
+    "stream-stored": partial(a_stream_is_logged, "record", Info("t")),
+    "stream-computed": partial(a_stream_is_logged, "store", lambda steps: steps.action[..., 0]),
     **{f"change-{name}": partial(a_callback_changes_the_simulator, change) for name, change in CHANGES.items()},
     "resumes-sac": partial(resumes, "sac", Hover),
     "resumes-memory": partial(resumes, "memory", Plain),

@@ -2,10 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 import yaml
-from commands import SHORT, Command, assert_same_weights, checkpoint, metrics, result, train
+from commands import SHORT, TINY, Command, assert_same_weights, checkpoint, metrics, result, train
+from toys import fit
 
 from rl_data import load_agent
 from rl_data.cli.arguments import CONF, composer
@@ -149,6 +151,19 @@ def test_every_experiment_and_transform_builds(choice):
     with composer(None) as compose:
         data, agent = Builder(typed(to_plain(compose([choice, *more])))).run()
     assert data.buffer.kind in agent.learns_from
+
+
+def test_an_action_mask_goes_with_a_frame_stack():
+    taxi = max(name for name in gym.registry if name.startswith("Taxi"))
+    overrides = [*SHORT, *TINY, "buffer=nstep", f"env.id={taxi}", "env.action_mask=true", "frame_stack=3"]
+    with composer() as compose:
+        data, agent = Builder(typed(to_plain(compose(overrides)))).run()
+    fit(agent, data)
+    episode = next(data.buffer.episodes())
+    stacks, masks = episode["observations"]["observation"], episode["observations"]["action_mask"]
+    assert stacks.shape[1:] == (3,) and (stacks[1:, :2] == stacks[:-1, 1:]).all()
+    assert masks.tolist() == [gym.make(taxi).unwrapped.action_mask(state).tolist() for state in stacks[:, -1]]
+    assert all(mask[action] for mask, action in zip(masks, episode["actions"], strict=False))
 
 
 @pytest.mark.slow

@@ -116,7 +116,9 @@ class Builder:
         """The DataModule, with its buffer, estimator and demonstrations."""
         config = self.config
         sampler = self.make("sampler", config.sampler)
-        buffer = self.make("buffer", config.buffer, sampler=sampler, frame_stack=config.frame_stack)
+        frames = 1 if config.env.action_mask else config.frame_stack  # A mask is not stacked, so stacks are held whole.
+        section = config.buffer | {"frame_stack": frames} if "frame_stack" in config.buffer else config.buffer
+        buffer = self.make("buffer", section, sampler=sampler, frame_stack=frames)
         draws = self.draws()
         estimator = None if draws else self.estimator("estimator", config.estimator)
         scheduled = not draws and is_schedule(config.estimator.get("gamma"))
@@ -221,8 +223,6 @@ class Builder:
         if frames > 1 and env.vector != "native":
             wrappers.append(partial(gym.wrappers.FrameStackObservation, stack_size=frames))
         if env.action_mask:
-            if frames > 1:
-                raise SettingError("env.action_mask cannot be combined with frame_stack, which stacks every key")
             wrappers.append(ActionMask)
         return wrappers
 

@@ -41,6 +41,27 @@ def bounds(space: ArraySpace) -> tuple[np.ndarray, np.ndarray]:
     return low, low + np.asarray(size, np.int64) - 1
 
 
+def converted(space: Any) -> Space[Any]:
+    """Gymnasium's counterpart of a space of the old Gym, or of mjlab's own."""
+    kind = type(space).__name__
+    if isinstance(space, Space):
+        return space
+    if kind == "Dict":
+        return spaces.Dict([(key, converted(part)) for key, part in space.spaces.items()])
+    if kind in ("Discrete", "MultiDiscrete"):
+        return spaces.Discrete(space.n) if kind == "Discrete" else spaces.MultiDiscrete(space.nvec)
+    low, high = (np.full(space.shape, bound, space.dtype) for bound in (space.low, space.high))
+    return spaces.Box(low, high, dtype=low.dtype.type)
+
+
+def sample(space: Space[Any], allowed: np.ndarray | None) -> np.ndarray:
+    """A random action, among those that one environment's action mask allows."""
+    mask = None if allowed is None else (allowed != 0).astype(np.int8).ravel()
+    if mask is not None and isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
+        return space.sample(tuple(np.split(mask, np.cumsum(space.nvec)[:-1])))
+    return np.asarray(space.sample(mask if isinstance(space, spaces.Discrete) else None))
+
+
 def check(observation_space: Space[Any], action_space: Space[Any]) -> None:
     """Refuse spaces whose samples are not arrays, or nests of arrays for observations."""
     leaf_spaces(observation_space)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from operator import attrgetter
 from typing import Protocol, Self, cast
 
@@ -18,6 +17,8 @@ from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
 from rl_data.protocols import Acts, Array, Decision, Recurrent
 from rl_data.settings import RunError, SettingError
+
+_TORCHS_OWN = nn.Module.train, nn.Module.eval, nn.Module.__setattr__  # With these, a mode is only the flag `training`.
 
 
 class ModuleActor:
@@ -52,7 +53,8 @@ class ModuleActor:
             if part is None:
                 continue
             attributes = vars(part)
-            if _keeps_torchs_modes(type(part)) and "train" not in attributes:
+            kind = type(part)
+            if (kind.train, kind.eval, kind.__setattr__) == _TORCHS_OWN and "train" not in attributes:
                 flags.append((attributes, attributes["training"]))
                 parts += attributes["_modules"].values()
             elif any(map(attrgetter("training"), part.modules())):
@@ -138,12 +140,6 @@ def as_opponent(given: object) -> Opponent:
 
 class _HasGroups(Protocol):
     def group(self, name: str, /) -> nn.Module: ...
-
-
-@cache
-def _keeps_torchs_modes(kind: type[nn.Module]) -> bool:
-    """Whether its `train` and `eval` do nothing but set the flag `training`, in it and in its children."""
-    return (kind.train, kind.eval, kind.__setattr__) == (nn.Module.train, nn.Module.eval, nn.Module.__setattr__)
 
 
 def _act_on_device(module: Acts, obs: Nest, state: Nest, explore: bool) -> Nest:

@@ -47,7 +47,7 @@ class Metrics:
     def start(self) -> None:
         """Start the clock."""
         self.timed_at = perf_counter()
-        self.timed_steps = self.schedule.env_steps
+        self.timed_steps = self.schedule.position.env_steps
 
     def check_loss(self) -> None:
         """Stop a run whose loss has not been finite."""
@@ -60,11 +60,11 @@ class Metrics:
 
     def report(self, evaluate: bool) -> None:
         """Publish a report, perhaps with an evaluation. All ranks must call."""
-        schedule = self.schedule
-        schedule.position.reported_at = schedule.clock
-        report: Report = {"env_steps": schedule.env_steps, "updates": schedule.updates_done}
+        position = self.schedule.position
+        position.reported_at = self.schedule.clock
+        report: Report = {"env_steps": position.env_steps, "updates": position.updates_done}
         if evaluate:
-            schedule.position.evaluated_at = schedule.clock
+            position.evaluated_at = position.reported_at
             started = perf_counter()
             report |= _under("eval", self.evaluate())
             self.parts["evaluation"] += perf_counter() - started
@@ -99,7 +99,7 @@ class Metrics:
     def _timing(self) -> Report:
         assert self.timed_at is not None
         elapsed = perf_counter() - self.timed_at
-        steps = self.schedule.env_steps - self.timed_steps
+        steps = self.schedule.position.env_steps - self.timed_steps
         self.seconds += elapsed
         self.start()
         return {"seconds": self.seconds, "steps_per_second": steps / elapsed, **self.parts}

@@ -87,7 +87,7 @@ class Schedule:
     @property
     def next_report(self) -> int:
         """The `clock` from which on it is time to log."""
-        length = self.length
+        length = self.total_steps or self.offline_updates
         since = self.position.reported_at
         period = length // REPORTS_PER_RUN or 1
         return max(min((since // period + 1) * period, length), since + 1)

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
@@ -282,18 +281,10 @@ class _Checker:
 
         def policy(obs: Nest) -> np.ndarray:
             if isinstance(obs, dict) and "action_mask" in obs:
-                return np.stack([_sample(space, mask) for mask in nest.to_numpy(obs["action_mask"])])
+                return np.stack([spaces.sample(space, mask) for mask in nest.to_numpy(obs["action_mask"])])
             return np.asarray(batch.sample())
 
         return policy
-
-
-def _sample(space: gym.Space[Any], allowed: np.ndarray) -> np.ndarray:
-    """A random action, among those that one environment's action mask allows."""
-    mask = (allowed != 0).astype(np.int8).ravel()
-    if isinstance(space, gym.spaces.MultiDiscrete) and space.nvec.ndim == 1:
-        return space.sample(tuple(np.split(mask, np.cumsum(space.nvec)[:-1])))
-    return np.asarray(space.sample(mask if isinstance(space, gym.spaces.Discrete) else None))
 
 
 def _for(stepper: Stepper, action: np.ndarray) -> np.ndarray | Tensor:

@@ -12,7 +12,8 @@ from gymnasium.vector.utils import batch_space
 
 from rl_data import nest, transfer
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.roster import Lineup, Reports, Space
+from rl_data.collect.envs.roster import Lineup, Reports
+from rl_data.collect.spaces import converted
 from rl_data.nest import Nest
 
 _SWAPS_GENERATORS = "VMAS swaps the global random generators in each call, which would disturb the updates beside it"
@@ -33,7 +34,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
         self._random_state = list(simulator.vmas_random_state)
         sees = self._by_agent(simulator.observation_space.spaces)
         does = self._by_agent(simulator.action_space.spaces)
-        agents = {name: (_converted(sees[name]), _converted(does[name])) for name in self._names}
+        agents = {name: (converted(sees[name]), converted(does[name])) for name in self._names}
         size = sum(spaces.flatdim(space) for space, _ in agents.values())
         state = spaces.Box(-np.inf, np.inf, (size,)) if lineup.global_state else None
         self.single_observation_space = reports = Reports(agents, lineup, state, in_turns=False)
@@ -118,13 +119,3 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
         shared[:] = self._random_state
         yield
         self._random_state = list(shared)
-
-
-def _converted(space: Any) -> Space:
-    """Gymnasium's counterpart of a space of the old Gym."""
-    kind = type(space).__name__
-    if kind == "Dict":
-        return spaces.Dict([(key, _converted(part)) for key, part in space.spaces.items()])
-    if kind == "Box":
-        return spaces.Box(space.low, space.high, dtype=space.dtype.type)
-    return spaces.Discrete(space.n) if kind == "Discrete" else spaces.MultiDiscrete(space.nvec)

@@ -83,7 +83,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             action = actions[number]
             log = lane._actions
             if log is not None:
-                dtype = lane._action_dtype
+                dtype: Any = lane._action_dtype
                 # A NumPy scalar, as a vector hands a discrete action to one environment, is its own bytes.
                 log.extend(action if type(action) is dtype.type else np.asarray(action, dtype).tobytes())
                 if len(log) > lane._limit:

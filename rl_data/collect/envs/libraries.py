@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
 import torch
-from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from rl_data.collect.envs.batched import Batched, Space, Step, attribute, is_batched
@@ -14,6 +11,7 @@ from rl_data.collect.envs.in_pettingzoo import InTurns, Simultaneous
 from rl_data.collect.envs.in_vmas import Vmas
 from rl_data.collect.envs.roster import Lineup
 from rl_data.collect.envs.simulators import class_names, layers
+from rl_data.collect.spaces import converted
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
 
@@ -56,7 +54,7 @@ class MjLab(IsaacLab):
         return self.simulator.reset(env_ids=ended.nonzero().flatten())
 
     def _single_space(self, name: str) -> Space:
-        return _from_mjlab(attribute(self.simulator, f"single_{name}"))
+        return converted(attribute(self.simulator, f"single_{name}"))
 
 
 class ManiSkill(Batched):
@@ -142,12 +140,3 @@ def with_reports(made: object, lineup: Lineup) -> object:
         if name in _WITH_AGENTS:
             return _WITH_AGENTS[name](made, lineup)
     return made
-
-
-def _from_mjlab(space: Any) -> Space:
-    if isinstance(space, gym.Space):
-        return space
-    if type(space).__name__ == "Dict":
-        return spaces.Dict([(key, _from_mjlab(part)) for key, part in space.spaces.items()])
-    low, high = (np.full(space.shape, bound, space.dtype) for bound in (space.low, space.high))
-    return spaces.Box(low, high, dtype=low.dtype.type)

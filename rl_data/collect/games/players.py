@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from gymnasium import spaces
 
 from rl_data import nest, transfer
 from rl_data.collect.envs.roster import MASK
 from rl_data.collect.games.view import AgentView, Rows
+from rl_data.collect.spaces import sample
 from rl_data.nest import Nest
 from rl_data.protocols import Actor, State
 from rl_data.settings import RunError
@@ -94,15 +94,10 @@ class RandomPlayer:
         choices = {}
         for name, space in self.spaces.items():
             obs = rows[name].obs
-            masks = (obs[MASK] != 0).astype(np.int8) if type(obs) is dict and MASK in obs else None
+            masks = obs.get(MASK) if type(obs) is dict else None
             action = np.zeros((len(acting[name]), *(space.shape or ())), space.dtype)
             for lane in np.flatnonzero(acting[name]):
-                if masks is not None and isinstance(space, spaces.Discrete):
-                    action[lane] = space.sample(masks[lane].ravel())
-                elif masks is not None and isinstance(space, spaces.MultiDiscrete):
-                    action[lane] = space.sample(tuple(np.split(masks[lane].ravel(), space.nvec.cumsum()[:-1])))
-                else:
-                    action[lane] = space.sample()
+                action[lane] = sample(space, None if masks is None else masks[lane])
             choices[name] = Choice(action, {})
         return choices
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from rl_data import batch as batches
-from rl_data import nest
+from rl_data import graphs, nest, transfer
 from rl_data.batch import Served
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw
@@ -72,9 +72,15 @@ class BufferFeed(Generic[HeldBuffer]):
         self.draws[LONE] = replace(self._lone_draw("batch_size"), size=count("batch_size", size, 1, MAX_COUNT))
 
     def add(self, experience: Experience) -> None:
-        """Store one vector step."""
+        """Store one vector step. From the host to a device it goes in one copy."""
         lanes, obs, action, reward, next_obs, terminated, truncated, extras, *_ = experience
-        self.buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras)
+        buffer = self.buffer
+        device = nest.CPU if buffer.store is None else buffer.store.device
+        if device != nest.CPU and lanes is None and isinstance(reward, np.ndarray) and _takes_tensors(buffer):
+            step = obs, action, reward.astype(np.float32), next_obs, terminated, truncated, extras
+            graphs.run("record", buffer.add_to, None, *transfer.upload(step, device), key=self)
+        else:
+            buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras)
         if self.unseen.normalizers:
             self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=not experience.more)
 
@@ -152,6 +158,11 @@ def packed(queue: Iterable[Served]) -> list[State]:
 def unpacked(saved: Iterable[State]) -> list[Served]:
     """The inverse of `packed`."""
     return [_from_plain(nest.unpack(plain)) for plain in saved]
+
+
+def _takes_tensors(buffer: Buffer) -> bool:
+    """A subclass may expect the host's arrays, and global states are compared on the host."""
+    return graphs.is_capturable(buffer) and not buffer.shares_state
 
 
 def _to_plain(served: Served) -> State:
