@@ -119,6 +119,8 @@ def test_the_sample_and_the_priorities_of_a_subclass_are_called():
 def test_a_reference_agent_refuses_batches_that_it_would_misread(draws):
     with pytest.raises(SettingError, match="DQN learns from one batch"):
         counting(draws).check(DQN(Counting.observation_space, Counting.action_space))
+    for body in {}, {"capturable": True, "takes_any_draw": True}:  # A subclass may have a loss of its own.
+        counting(draws).check(type("Own", (DQN,), body)(Counting.observation_space, Counting.action_space))
 
 
 @pytest.mark.parametrize("storage", STORAGES[:3], ids=str)

@@ -103,6 +103,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def refilled(kept: Nest, fresh: Nest, device: torch.device) -> Nest:
     """A copy of the tensors `fresh` on `device`. It is `kept` itself if that has the same names, shapes and dtypes."""
+    fresh = nest.apply(lambda leaf: nest.narrowed(leaf, device), fresh)
     layouts = [[(name, leaf.shape, leaf.dtype) for name, leaf in nest.named_leaves(each)] for each in (kept, fresh)]
     if layouts[0] != layouts[1] or any(leaf.device != device for leaf in nest.leaves(kept)):
         kept = nest.apply(lambda leaf: torch.empty(leaf.shape, dtype=leaf.dtype, device=device), fresh)

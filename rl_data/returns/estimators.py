@@ -100,7 +100,8 @@ class BuiltIn(Tunable):
 
     def works_with(self, kind: str) -> bool:
         """Whether it and all its transforms name this kind of buffer in `serves`."""
-        return all(kind in part.serves for part in (self, *self.transforms) if isinstance(part, (BuiltIn, Transform)))
+        parts = self, *_checked_transforms("transforms", self.transforms)
+        return all(kind in (part.serves or ()) for part in parts)
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """The targets, `[T, B]` each, before any transform of them."""
