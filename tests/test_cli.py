@@ -156,7 +156,7 @@ def test_every_experiment_and_transform_builds(choice):
 def test_an_action_mask_goes_with_a_frame_stack():
     taxi = max(name for name in gym.registry if name.startswith("Taxi"))
     overrides = [*SHORT, *TINY, "buffer=nstep", f"env.id={taxi}", "env.action_mask=true", "frame_stack=3"]
-    with composer() as compose:
+    with composer(None) as compose:
         data, agent = Builder(typed(to_plain(compose(overrides)))).run()
     fit(agent, data)
     episode = next(data.buffer.episodes())
