@@ -12,7 +12,7 @@ from rl_data import graphs
 from rl_data.boundary import same_episode
 from rl_data.graphs.recording import current
 from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, intrinsic, kernel, prefetch
-from rl_data.nest import Nest, Rows, to_numpy
+from rl_data.nest import Nest, Rows
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.free_list import FreeList
 from rl_data.storage.index import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED, WRITTEN
@@ -53,8 +53,9 @@ class HostStore(HostReader):
             targets = index.all_lanes
         if self.shared is not None:
             step = self.shared.store(step, targets, self._state_numbers)
-        if extras and Tensor in map(type, extras.values()):
-            extras = {name: to_numpy(x) if type(x) is Tensor and x.is_cpu else x for name, x in extras.items()}
+        for name, value in extras.items():
+            if type(value) is Tensor and value.is_cpu and value.dtype is torch.float32 and not value.requires_grad:
+                extras = {**extras, name: value.numpy()}
         if [*extras] == self._extras:
             obs, action, reward, next_obs, terminated, truncated = step
             values = [terminated, truncated, obs, next_obs, action, *extras.values(), reward]
