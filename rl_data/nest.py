@@ -16,6 +16,7 @@ from rl_data.devices import takes_pinned_memory, widest_float
 Nest = Any  # Arrays or tensors, in any of those containers.
 Rows = Any  # A NumPy array on the host and a tensor elsewhere, as from `cheapest`.
 CPU = torch.device("cpu")
+_ARRAYS = (Tensor, np.ndarray)
 
 
 def is_sequence(value: object) -> bool:
@@ -37,10 +38,11 @@ def apply(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
         return function(first, *others)
     if first is None:
         return None
-    if type(first) is dict and not others:
-        return {key: apply(function, value) for key, value in first.items()}
-    if type(first) is tuple and not others:
-        return tuple([apply(function, item) for item in first])
+    if type(first) in (dict, tuple) and not others:  # The usual nests, at every step: a leaf takes only one call.
+        found = []
+        for item in first.values() if type(first) is dict else first:
+            found.append(function(item) if type(item) in _ARRAYS else apply(function, item))
+        return dict(zip(first, found, strict=True)) if type(first) is dict else tuple(found)
     if isinstance(first, Mapping):
         return {key: apply(function, value, *(other[key] for other in others)) for key, value in first.items()}
     if is_sequence(first):

@@ -83,10 +83,13 @@ class ModuleActor:
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
         """Choose actions for `obs`, `[num_envs, ...]`."""
-        result = self._act(obs, state, explore)
-        return (
-            Decision(result, {}, None) if state is None and type(result) is torch.Tensor else _decision(result, state)
-        )
+        if state is None and type(obs) is np.ndarray and self.device == nest.CPU:
+            result: Nest = cast(Acts, self.module).act(torch.from_numpy(obs.copy()), None, explore)
+        else:
+            result = self._act(obs, state, explore)
+        if state is None and type(result) is torch.Tensor:
+            return Decision(result, {}, None)
+        return _decision(result, state)
 
     def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, Decision]:
         """The agent's result may be a dict by group, or have one under `action` and each other key."""
@@ -121,12 +124,8 @@ class ModuleActor:
 
     def _act(self, obs: Nest, state: Nest, explore: bool) -> Nest:
         # Copies, so that an agent that works in place cannot change what is stored.
-        device = self.device
-        if device != nest.CPU:
-            inputs = self.module, transfer.upload(obs, device), state, explore
-            return graphs.run("act" if explore else "evaluate", _act_on_device, *inputs)
-        obs = torch.from_numpy(obs.copy()) if type(obs) is np.ndarray else transfer.upload(obs, device)
-        return cast(Acts, self.module).act(obs, None if state is None else nest.copy(state), explore)
+        obs = transfer.upload(obs, self.device)
+        return graphs.run("act" if explore else "evaluate", _act_on_copy, self.module, obs, state, explore)
 
 
 def as_opponent(given: object) -> Opponent:
@@ -142,7 +141,7 @@ class _HasGroups(Protocol):
     def group(self, name: str, /) -> nn.Module: ...
 
 
-def _act_on_device(module: Acts, obs: Nest, state: Nest, explore: bool) -> Nest:
+def _act_on_copy(module: Acts, obs: Nest, state: Nest, explore: bool) -> Nest:
     graphs.uses(module)
     return module.act(obs, nest.copy(state), explore)
 
