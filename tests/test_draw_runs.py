@@ -253,6 +253,13 @@ def test_the_config_gives_each_draw_the_defaults_that_it_leaves_open():
     assert (data.draws.length, data.buffer.sampler.window) == (5, 9)
 
 
+def test_the_config_gives_a_rollout_a_draw_and_sequences_hindsight():
+    data = built("buffer=rollout", "+draws.size=32", "+draws.estimator=${estimator}").datamodule()
+    assert (data.draws.size, type(data.draws.estimator)) == (32, GAE)
+    data = built("buffer=sequence", "+buffer.hindsight={_target_: rl_data.Hindsight, share: 0.5}").datamodule()
+    assert data.buffer.hindsight.share == 0.5
+
+
 RISING = "{_target_:rl_data.Anneal,start:0.5,end:1,updates:2}"
 
 

@@ -34,7 +34,7 @@ from rl_data.returns.estimators import NStep, fusable
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect
-from rl_data.storage.index import COUNT
+from rl_data.storage.index import COUNT, OLDEST
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Place
@@ -420,7 +420,9 @@ class Replay(Buffer):
         store = live.store
         if draw.share or draw.length or draw.repeat or not store.on_host:
             return None
-        return store if _REREAD.isdisjoint(store.schema.columns.template) and store.index.any_held() else None
+        cursor = store.index.cursor
+        has_steps = cursor.item(COUNT, 0) > cursor.item(OLDEST, 0)  # In the first lane, which nearly always has some.
+        return store if has_steps and _REREAD.isdisjoint(store.schema.columns.template) else None
 
     def _reader(self, hindsight: Hindsight | None) -> Reader:
         return Reader(self.live, self.demos, self.serve_steps, self.capacity, hindsight, self.rng)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -108,11 +109,14 @@ class HostReader(Store):
         tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
         arguments = *tables, fractions, steps, n, gamma, last
         index, returns, discount, ones, *leaves = block.fill(nstep, arguments, len(given))
-        if last is None:
-            extras, obs, next_obs = self._split(leaves, _ALL)
-        else:
+        if last is not None:
             first = ring.slots_of(index)
             extras, obs, next_obs = self.gather(first, 2 * first, from_numpy(2 * last + 1))
+        elif self._flat:
+            *columns, obs, next_obs = leaves
+            extras = dict(zip(self.schema.columns.template, columns))  # noqa: B905
+        else:
+            extras, obs, next_obs = self._split(leaves, _ALL)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
     def sequences(
@@ -197,25 +201,29 @@ class Block:
             self.nbytes = at + math.prod(shape) * field.nbytes * (1 if kind == STEP else frames)
         self.plan = np.array(plan, np.int64).reshape(-1, 4)
         self.record: np.dtype | None = None
-        self.names = [str(number) for number in range(len(self.parts))]
-        if self.nbytes < 2 * BYTES_PER_THREAD:  # The fields of a record are the quickest way to many small views.
+        names = [str(number) for number in range(len(self.parts))]
+        self.views = itemgetter(*names)
+        if self.nbytes < 2 * BYTES_PER_THREAD and len(names) > 1:  # A record is the quickest way to many views.
             shapes, dtypes, offsets = zip(*self.parts, strict=True)
             formats = list(zip(dtypes, shapes, strict=True))
-            self.record = np.dtype({"names": self.names, "formats": formats, "offsets": offsets})
+            self.record = np.dtype({"names": names, "formats": formats, "offsets": offsets})
 
     def fill(self, kernel: Callable[..., None], arguments: tuple[object, ...], rows: int) -> list[Tensor]:
         """Run `kernel(*arguments, memory, low, high)` over all `rows`. Large gathers use torch's thread count."""
         memory = np.empty(self.nbytes, _BYTE)
         if self.record is not None:
             kernel(*arguments, memory, 0, rows)
-            return [*map(from_numpy, map(np.ndarray((), self.record, memory).__getitem__, self.names))]
+            return [*map(from_numpy, self.views(np.ndarray((), self.record, memory)))]
         threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD, rows)
-        edges = [rows * i // threads for i in range(threads + 1)]
-        with ThreadPoolExecutor(threads) as pool:  # It starts a thread only for a job.
-            jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
-            kernel(*arguments, memory, 0, edges[1])
-        for job in jobs:
-            job.result()
+        if threads < 2:
+            kernel(*arguments, memory, 0, rows)
+        else:
+            edges = [rows * i // threads for i in range(threads + 1)]
+            with ThreadPoolExecutor(threads - 1) as pool:
+                jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
+                kernel(*arguments, memory, 0, edges[1])
+            for job in jobs:
+                job.result()
         arrays = [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self.parts]
         # Copies, so that keeping a batch's indices or returns does not keep its pictures.
         return [from_numpy(array.copy() if i < self.computed else array) for i, array in enumerate(arrays)]
