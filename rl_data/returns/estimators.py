@@ -100,7 +100,7 @@ class BuiltIn(Tunable):
 
     def works_with(self, kind: str) -> bool:
         """Whether it and all its transforms name this kind of buffer in `serves`."""
-        parts = self, *_checked_transforms("transforms", self.transforms)
+        parts: list[BuiltIn | Transform] = [self, *_checked_transforms("transforms", self.transforms)]
         return all(kind in (part.serves or ()) for part in parts)
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
