@@ -22,6 +22,7 @@ from rl_data.agents import DQN, PPO, SAC
 
 ENVS, STEPS, UPDATES = 8, 8, 4
 FIRST_ROUNDS, ROUNDS = 8, 32
+TOTAL_STEPS = 100_000  # As in a default run, so that reports are as rare. The fit is stopped early.
 PACKAGE = Path(rl_data.__file__).parent
 AGENTS = {  # As in the config.
     "DQN": partial(DQN, dueling=True, final_lr=0.0, max_grad_norm=10),
@@ -41,7 +42,8 @@ class CountCalls(L.Callback):
         number, update = divmod(trainer.global_step, UPDATES)
         if update == 0 and number >= FIRST_ROUNDS:
             self.rounds.append(Counter())
-            sys.setprofile(self.count if len(self.rounds) <= ROUNDS else None)
+            trainer.should_stop = len(self.rounds) > ROUNDS
+            sys.setprofile(None if trainer.should_stop else self.count)
 
     def count(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code.co_filename.startswith(self.prefix):
@@ -50,7 +52,7 @@ class CountCalls(L.Callback):
 
 def steady_rounds(name: str) -> list[Counter[CodeType]]:
     env = "Pendulum-v1" if name == "SAC" else "CartPole-v1"
-    schedule = {"total_steps": (FIRST_ROUNDS + ROUNDS + 1) * ENVS * STEPS, "num_envs": ENVS, "collect_steps": STEPS}
+    schedule = {"total_steps": TOTAL_STEPS, "num_envs": ENVS, "collect_steps": STEPS}
     if name == "PPO":
         data = RLDataModule(env, RolloutBuffer(), GAE(0.99, 0.95), batch_size=32, passes=2, **schedule)
     else:

@@ -119,7 +119,8 @@ class Agent(L.LightningModule):
     @property
     def progress(self) -> float:
         """From 0 at the run's start to 1 at its end, and 1 outside a run."""
-        return self.data.progress if self.data else 1.0
+        data = self.data
+        return data.progress if data else 1.0
 
     @property
     def global_step(self) -> int:
@@ -213,16 +214,21 @@ class Agent(L.LightningModule):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Log the gradient's norm and the learning rate, then clip by `max_grad_norm` and as the Trainer asks."""
-        parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        parameters = []
+        gradients = []
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameters.append(parameter)
+                    gradients.append(parameter.grad)
         # As `get_total_norm`, which spends longer on sorting a small network's gradients by device than on their norm.
-        norms = torch._foreach_norm([each.grad for each in parameters]) if parameters else [torch.zeros(())]
-        norm = torch.linalg.vector_norm(torch.stack(norms))
-        group = optimizer.param_groups[0]
-        if isinstance(group["lr"], Tensor) or norm.is_cpu:
-            self.data.log_scalars(grad_norm=norm, lr=group["lr"])
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients or [torch.zeros(())])))
+        first = optimizer.param_groups[0]
+        if isinstance(first["lr"], Tensor) or norm.is_cpu:
+            self.data.log_scalars(grad_norm=norm, lr=first["lr"])
         else:
             self.data.log_scalars(grad_norm=norm)
-            graphs.on_host(lambda: self.data.log_scalars(lr=group["lr"]))
+            graphs.on_host(lambda: self.data.log_scalars(lr=first["lr"]))
         # Looking at the norm costs a GPU a wait, and saves a CPU a pass over the gradients.
         if self.max_grad_norm is not None and (not norm.is_cpu or norm > self.max_grad_norm):
             torch.nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)

@@ -75,7 +75,8 @@ class Categorical(nn.Module):
         action = index.view(-1, *self.shape) if self.shape else index
         if self.shifted:
             action = action + self.start
-        return action, self._total(pick(log_probs, index))
+        log_prob = pick(log_probs, index)
+        return action, log_prob.sum(-1) if self.shape else log_prob
 
     def score(
         self, logits: Tensor, legal: Tensor | None, action: Tensor, entropy: bool = True
@@ -87,19 +88,16 @@ class Categorical(nn.Module):
             index = (index - self.start).clamp(0, self.places.shape[1] - 1)
         if self.shape:
             index = index.view(log_probs.shape[:-1])
-        log_prob = self._total(pick(log_probs, index))
-        if not entropy:
-            return log_prob, torch.zeros_like(log_prob)
-        return log_prob, -self._total((log_probs.exp() * log_probs).sum(-1))
+        log_prob = pick(log_probs, index)
+        entropies = -(log_probs.exp() * log_probs).sum(-1) if entropy else torch.zeros_like(log_prob)
+        return (log_prob.sum(-1), entropies.sum(-1)) if self.shape else (log_prob, entropies)
 
     def _log_probs(self, logits: Tensor, legal: Tensor | None) -> Tensor:
-        logits = masked(logits, legal)
+        if legal is not None:
+            logits = masked(logits, legal)
         if self.shape:
             logits = logits[..., self.places].masked_fill(~self.exists, 2 * ILLEGAL)
         return logits.log_softmax(-1)
-
-    def _total(self, parts: Tensor) -> Tensor:
-        return parts.sum(-1) if self.shape else parts
 
 
 class Gaussian(nn.Module):

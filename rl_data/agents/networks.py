@@ -168,7 +168,7 @@ class Encoder(nn.Module):
 
     def select(self, obs: Nest) -> Nest:
         """`obs`, with only the keys that this reads."""
-        return select(obs, self.keys)
+        return obs if self.keys is None else select(obs, self.keys)
 
     def forward(self, obs: Nest) -> Tensor:
         if isinstance(obs, Tensor):

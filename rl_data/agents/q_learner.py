@@ -54,13 +54,14 @@ class QLearner(Agent):
 
     def epsilons(self, envs: int) -> float | np.ndarray:
         """The chance of a random action: one for all environments, or `[envs]`."""
-        if self.data and self.data.warming_up:
+        data = self.data
+        if data and data.warming_up:
             return 1.0
         done = min(self.progress / self.exploration, 1.0) if self.exploration else 1.0
         epsilon = 1 + done * (self.final_epsilon - 1)
         if not self.epsilon_spread:
             return epsilon
-        ranks = self.trainer.world_size if self.data else 1
+        ranks = self.trainer.world_size if data else 1
         place = (np.arange(envs) + envs * self.global_rank) / max(envs * ranks - 1, 1)
         return np.power(epsilon, 1 + self.epsilon_spread * place)
 
@@ -96,8 +97,9 @@ class QLearner(Agent):
 
     def before_update(self) -> None:
         """Log the exploration rate."""
-        epsilon = self.epsilons(self.data.num_envs)
-        self.data.log_scalars(epsilon=epsilon if isinstance(epsilon, float) else float(np.mean(epsilon)))
+        data = self.data
+        epsilon = self.epsilons(data.num_envs)
+        data.log_scalars(epsilon=epsilon if isinstance(epsilon, float) else float(np.mean(epsilon)))
 
     def after_update(self, updates_done: int) -> None:
         """Move the target network, when that is due."""
