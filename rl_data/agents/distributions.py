@@ -211,6 +211,18 @@ def epsilon_greedy(
     return nest.as_tensor(index), nest.as_tensor((index == best) * (1 - chance) + each).log()
 
 
+def greedy_evaluation(
+    q: Tensor, next_q: Tensor, taken: Tensor, greedy: Tensor, next_greedy: Tensor
+) -> dict[str, Tensor]:
+    """What an estimator asks of a greedy policy, each `[T, B]`, from Q `[T, B, actions]` and indices `[T, B]`."""
+    return {
+        "q": pick(q, taken),
+        "value": pick(q, greedy),
+        "next_value": pick(next_q, next_greedy),
+        "log_prob": (taken == greedy).float().log(),
+    }
+
+
 def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
     """The mean of `values` where `mask`, of the same shape, is set; of all without one."""
     return values.mean() if mask is None else torch.where(mask, values, 0.0).sum() / mask.sum()

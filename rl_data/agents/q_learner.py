@@ -9,7 +9,7 @@ from gymnasium.spaces import Space
 from torch import Tensor, nn
 
 from rl_data.agents.base import Agent
-from rl_data.agents.distributions import discrete_actions, epsilon_greedy, legal_actions, masked, pick
+from rl_data.agents.distributions import discrete_actions, epsilon_greedy, greedy_evaluation, legal_actions, masked
 from rl_data.agents.networks import Pair, Target
 from rl_data.batch import Steps
 from rl_data.nest import Nest
@@ -87,13 +87,7 @@ class QLearner(Agent):
     def evaluation(self, steps: Steps, online: Pair, target: Pair) -> dict[str, Tensor]:
         """`evaluate`'s result, from each network's Q `[T, B, actions]` at `obs` and at `next_obs`."""
         greedy = self.greedy(online[0], steps.obs)
-        taken = self.index(steps.action)
-        return {
-            "q": pick(target[0], taken),
-            "value": pick(target[0], greedy),
-            "next_value": pick(target[1], self.greedy(online[1], steps.next_obs)),
-            "log_prob": (taken == greedy).float().log(),
-        }
+        return greedy_evaluation(*target, self.index(steps.action), greedy, self.greedy(online[1], steps.next_obs))
 
     def before_update(self) -> None:
         """Log the exploration rate."""
