@@ -5,7 +5,7 @@ from reference import STORAGES, World, feed
 
 from rl_data import NStep, NStepBuffer, Prioritized
 from rl_data.storage.ops.device_tree import DeviceTree
-from rl_data.storage.ops.host_tree import HostTree
+from rl_data.storage.tree import SumTree
 
 ONE_STEP = NStep(1, 1)
 
@@ -40,7 +40,7 @@ def test_an_outlier_leaves_no_trace(make):
     assert masses(feed(buffer, [0], start=2)) == [1, 1, 1]
 
 
-@pytest.mark.parametrize("tree", [HostTree(4), DeviceTree(4, torch.device("cpu"))], ids=["numba", "torch"])
+@pytest.mark.parametrize("tree", [SumTree(4), DeviceTree(4, torch.device("cpu"))], ids=["numba", "torch"])
 def test_the_search_never_finds_an_empty_leaf(tree):
     tree.load_state_dict({"slots": np.array([1, 2]), "masses": np.array([1.0, 3.0])})
     assert tree.find(np.array([0.0, 1.0]))[0].tolist() == [1, 2]

@@ -60,7 +60,6 @@ class Buffer(PicklesByState, ABC):
     kind: str
     sequential = False
     on_policy = False
-    compress = False
     shares_state = False
     _offered: torch.device | None = None  # With `auto`, the run's accelerator,
     _took_offer = False  # and whether steps have come from there.
@@ -144,9 +143,8 @@ class Buffer(PicklesByState, ABC):
             lanes = _count_rows(reward)
             extras = checked_extras(extras, lanes, targets, self._error_flags)
             with self._all_or_nothing():
-                store = self._open(
-                    shared.numbered(obs) if self.shares_state else obs, {"action": action, **extras}, lanes
-                )
+                example = shared.numbered(obs) if self.shares_state else obs
+                store = self._open(example, {"action": action, **extras}, lanes)
                 if self.shares_state:
                     store.shared = shared.SharedStates(obs[shared.KEY], store.device)
                 return self._write(store, targets, step, extras)
@@ -209,7 +207,7 @@ class Buffer(PicklesByState, ABC):
 
     def state_dict(self) -> State:
         """Tensors and plain values. Like a module's, it shares memory with the buffer: save it before adding."""
-        settle(each for flags in self._all_error_flags() for each in flags.deferred())
+        settle(self._error_flags.deferred() + [d for store in self._stores() for d in store.error_flags.deferred()])
         own = {"version": FORMAT_VERSION, "settings": self.settings(), "rng": self.rng.bit_generator.state}
         state: State = nest.pack(own | {"on_device": self._is_on_device} | self._state())
         return state
@@ -250,9 +248,6 @@ class Buffer(PicklesByState, ABC):
 
     def _stores(self) -> list[Store]:
         return [] if self.store is None else [self.store]
-
-    def _all_error_flags(self) -> list[ErrorFlags]:
-        return [self._error_flags, *(store.error_flags for store in self._stores())]
 
     @property
     def _is_on_device(self) -> bool:

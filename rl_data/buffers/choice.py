@@ -12,7 +12,7 @@ from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.samplers import Held, Recent, Sampler, uniformly
 from rl_data.nest import Rows
-from rl_data.storage.index import COUNT, OLDEST
+from rl_data.storage.kernels import COUNT, OLDEST
 
 
 class Choice(NamedTuple):

@@ -15,8 +15,8 @@ from rl_data.boundary import ends
 from rl_data.buffers.streams import cut_to, with_last_obs
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, choice, within
+from rl_data.storage.kernels import episode_bounds
 from rl_data.storage.layout import Field
-from rl_data.storage.ops.host_reads import episode_bounds
 from rl_data.storage.store import Store
 
 GOAL_KEYS = ("achieved_goal", "desired_goal")

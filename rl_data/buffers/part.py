@@ -10,8 +10,9 @@ from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
 from rl_data.storage import saving
 from rl_data.storage.damage import expect, expect_array, expect_places
-from rl_data.storage.index import AGE, WRITTEN
+from rl_data.storage.kernels import AGE, WRITTEN
 from rl_data.storage.layout import Schema
+from rl_data.storage.ops import new_states, new_tree
 from rl_data.storage.payload import Place
 from rl_data.storage.states import States
 from rl_data.storage.store import Step, Store
@@ -43,8 +44,8 @@ class Part:
     @classmethod
     def around(cls, store: Store, items: Items, with_tree: bool, state: Nest = None) -> Self:
         """A part with nothing drawable yet. `state` is an example of a recurrent state, `[rows, ...]`."""
-        tree = store.new_tree() if with_tree else None
-        return cls(store, items, tree, None if state is None else store.new_states(state))
+        tree = new_tree(store) if with_tree else None
+        return cls(store, items, tree, None if state is None else new_states(store, state))
 
     @property
     def empty(self) -> bool:
@@ -65,7 +66,7 @@ class Part:
                 others[name] = self.others[name]
                 continue
             slots = self._starts(items)
-            others[name] = items, self.store.new_tree()
+            others[name] = items, new_tree(self.store)
             others[name][1].load_state_dict({"slots": slots, "masses": np.ones(len(slots))})
         return replace(self, others=others)
 
@@ -110,7 +111,7 @@ class Part:
         """This part, with dtypes for its states that also hold `state`."""
         if self.states is None or not (wider := self.states.layout.dtypes_for(state)):
             return self
-        states = self.store.new_states(self.states.layout.example(wider))
+        states = new_states(self.store, self.states.layout.example(wider))
         states.load_state_dict(self.states.state_dict())
         return replace(self, states=states)
 
@@ -128,7 +129,7 @@ class Part:
             _load_tree(part.tree, store, items, saved["tree"])
         others = {}
         for name, (shape, table) in saved["others"].items():
-            others[name] = Items(*shape), store.new_tree()
+            others[name] = Items(*shape), new_tree(store)
             _load_tree(others[name][1], store, others[name][0], table)
         return replace(part, others=others)
 

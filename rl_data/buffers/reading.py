@@ -35,8 +35,9 @@ from rl_data.returns.protocol import Estimator, Targets, estimate
 from rl_data.returns.scan import window_ends
 from rl_data.returns.streams import Streams, merged, successors
 from rl_data.settings import SettingError
-from rl_data.storage.index import NO_STEP, Index, Window
-from rl_data.storage.ops.host_reads import MAX_SUMMED, HostReader
+from rl_data.storage.index import Index, Window
+from rl_data.storage.kernels import NO_STEP
+from rl_data.storage.ops.host import MAX_SUMMED, HostStore
 from rl_data.storage.room import require_draw_room
 
 _RAW = NStep(1, 1.0)
@@ -133,7 +134,7 @@ class Reader(NamedTuple):
         """The whole batch from one kernel. None unless it is of the kind that the host has a kernel for."""
         part, index = choice.parts[0]
         store = part.store
-        if self.demos or spec.across or not isinstance(store, HostReader) or store.place.compress:
+        if self.demos or spec.across or not isinstance(store, HostStore) or store.place.compress:
             return None
         if not self._store_sums(estimator) or estimator is None or estimator.n > MAX_SUMMED:
             return None

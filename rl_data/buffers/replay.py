@@ -16,7 +16,6 @@ from rl_data.batch import VECTOR_REWARD, Sequences, Transitions
 from rl_data.buffers import feedback
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.choice import Choice, Chooser
-from rl_data.buffers.demonstrations import same_episodes
 from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, DrawRequirements, starts_of
 from rl_data.buffers.estimators import misfit
 from rl_data.buffers.hindsight import Hindsight
@@ -34,7 +33,8 @@ from rl_data.returns.estimators import NStep, fusable
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count, within
 from rl_data.storage.damage import expect
-from rl_data.storage.index import COUNT, OLDEST
+from rl_data.storage.episodes import same_episodes
+from rl_data.storage.kernels import COUNT, OLDEST
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Place

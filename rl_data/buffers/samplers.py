@@ -11,8 +11,8 @@ from rl_data import graphs, nest
 from rl_data.buffers.part import Items
 from rl_data.nest import Rows
 from rl_data.settings import SettingError, count
-from rl_data.storage.index import COUNT, OLDEST, Index
-from rl_data.storage.ops.host_reads import HostIndex
+from rl_data.storage.index import Index
+from rl_data.storage.kernels import COUNT, OLDEST
 from rl_data.storage.tree import SumTree
 
 
@@ -121,7 +121,7 @@ class Held:
         return ~index if self.demonstrations else index
 
     def _placed(self, rows: Tensor) -> Rows:
-        return rows.numpy() if isinstance(self._index, HostIndex) else rows
+        return rows.numpy() if self._index.on_host else rows
 
 
 _SINGLE_STEPS = Items()

@@ -3,18 +3,8 @@
 import numpy as np
 
 from rl_data.protocols import State
-from rl_data.storage.index import (
-    AGE,
-    COUNT,
-    FLAGS,
-    LINK_SHIFT,
-    MARK_BYTES,
-    OLDEST,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    Index,
-)
+from rl_data.storage.index import Index
+from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, MARK_BYTES, OLDEST, REWARD, TERMINATED
 from rl_data.storage.layout import Schema
 
 QUANTILES = {"min": 0.0, "10%": 0.1, "median": 0.5, "90%": 0.9, "max": 1.0}
@@ -34,7 +24,7 @@ def summarise(index: Index, schema: Schema) -> State:
 
     first = np.flatnonzero((marks[:, AGE] == 0) | (since_oldest == 0))
     lengths = np.diff(first, append=len(marks))
-    ending = marks[first + lengths - 1, FLAGS] & (TERMINATED | TRUNCATED)
+    ending = marks[first + lengths - 1, FLAGS] & ENDED
     began = marks[first, AGE] == 0
     whole = began & (ending != 0)
     terminated = whole & (ending & TERMINATED != 0)

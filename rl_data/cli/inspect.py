@@ -13,8 +13,8 @@ from rl_data.formats import VERSION_KEY, check_version
 from rl_data.lightning import checkpoint
 from rl_data.protocols import State
 from rl_data.settings import SettingError, readable_size
+from rl_data.storage.index import Index
 from rl_data.storage.layout import Schema
-from rl_data.storage.ops.host_reads import HostIndex
 
 
 def inspect_command(argv: list[str]) -> None:
@@ -113,7 +113,7 @@ def _part_lines(title: str, part: State | None, settings: State) -> Iterator[str
 
 
 def _summary(store: State, frames: int) -> State:
-    index = HostIndex(store["cursor"].shape[1], store["keep"], frames)
+    index = Index(store["cursor"].shape[1], store["keep"], frames)
     index.load_state_dict(store, len(store["starts"]))
     return summarise(index, Schema(store["obs"], store["columns"], frames))
 

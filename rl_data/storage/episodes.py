@@ -1,8 +1,9 @@
-"""Reads a store as whole episodes."""
+"""Reads stores as whole episodes, and compares them so."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
+import numpy as np
 import torch
 
 from rl_data import nest
@@ -29,6 +30,28 @@ def episodes_of(store: Store) -> Iterator[dict[str, Nest]]:
                 "truncations": steps.truncated[:-1],
                 "extras": {k: nest.apply(lambda leaf: leaf[:-1], v) for k, v in known.items() if v is not None},
             }
+
+
+def same_episodes(first: Store, second: Store) -> bool:
+    """Whether two stores hold the same steps, apart from extras, which `write` may have changed.
+
+    Either may have been rounded to the environment's floats.
+    """
+    for ours, theirs in zip_longest(episodes_of(first), episodes_of(second)):
+        if ours is None or theirs is None:
+            return False
+        left = dict(nest.named_leaves({**ours, "extras": {}}))
+        right = dict(nest.named_leaves({**theirs, "extras": {}}))
+        if left.keys() != right.keys() or not all(_same_values(left[name], right[name]) for name in left):
+            return False
+    return True
+
+
+def _same_values(left: np.ndarray, right: np.ndarray) -> bool:
+    if left.dtype.kind == right.dtype.kind == "f":
+        narrower = min(left.dtype, right.dtype)
+        return np.array_equal(left.astype(narrower), right.astype(narrower), equal_nan=True)
+    return np.array_equal(left, right)
 
 
 def _first_column(leaf: object) -> object:

@@ -65,7 +65,6 @@ class DeviceFreeList(FreeList):
         self.reset(0, np.zeros(0, np.int64))
 
     def reset(self, size: int, used: np.ndarray) -> None:
-        """See `FreeList.reset`."""
         super().reset(size, used)
         self.stack = to_device(self.stack, self.device)
         self._balance = size - len(used)  # The unused numbers, if every row had taken one and none had come back.
@@ -82,13 +81,11 @@ class DeviceFreeList(FreeList):
         return min(max(exchanges * wanted, self.size // 4, slots // 1024), slots - self.size)
 
     def grow(self, more: int) -> None:
-        """See `FreeList.grow`."""
         added = torch.arange(self.size + more, self.size, -1, device=self.device)
         self.stack = torch.cat([self.stack[:1] + more, added, self.stack[1:]])
         self._balance += more
 
     def exchange(self, old: Rows, wanted: Rows) -> Rows:
-        """See `FreeList.exchange`."""
         graphs.on_host(partial(self._assume_taken, len(old)))
         return super().exchange(old.long(), wanted)
 

@@ -11,32 +11,20 @@ the previous step's `next_obs`, except where the step links to a whole observati
 A lane has `frames` more slots than it holds steps, so that the oldest step still has its observation.
 """
 
-from abc import abstractmethod
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rl_data import nest
-from rl_data.jit import kernel
 from rl_data.nest import Rows
 from rl_data.protocols import State
+from rl_data.storage import kernels
 from rl_data.storage.damage import expect, expect_array, expect_places
 from rl_data.storage.free_list import FreeList
+from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, MARK_BYTES, OLDEST, REWARD, WRITTEN
 from rl_data.storage.spans import Spans
-
-# Columns of `marks`. REWARD holds a float32's bits. FLAGS holds two bits, then the link: from 1 up, or 0 for none.
-REWARD, AGE, FLAGS = range(3)
-TERMINATED = 1
-TRUNCATED = 2
-ENDED = TERMINATED | TRUNCATED
-LINK_SHIFT = 2
-# Rows of `cursor`.
-COUNT, OLDEST, WRITTEN = range(3)
-MAX_SLOTS = 2**31 - 1
-MAX_LINKS = MAX_SLOTS >> LINK_SHIFT
-MARK_BYTES = 12
-NO_STEP = -(2**62)  # The `step_index` of a row that holds none. Small negative numbers are demonstrations.
 
 
 class Window(NamedTuple):
@@ -55,8 +43,8 @@ class Window(NamedTuple):
     valid: Tensor
 
 
-class Index:  # Not an ABC, since old pickles make one.
-    """A ring of `keep` steps in each of `lanes` lanes. `Rows` are arrays with the host's backend, and else tensors.
+class Index:
+    """A ring of `keep` steps in each of `lanes` lanes. `Rows` are arrays here, and tensors in a `DeviceIndex`.
 
     Attributes:
         size: the slots of a lane: `frames` more than `keep`.
@@ -66,10 +54,11 @@ class Index:  # Not an ABC, since old pickles make one.
         version: goes up when a table of the store is replaced, or the store itself. That ends the graphs that used it.
     """
 
-    device = nest.CPU
+    on_host = True
     version = 0
 
-    def __init__(self, lanes: int, keep: int, frames: int) -> None:
+    def __init__(self, lanes: int, keep: int, frames: int, device: torch.device = nest.CPU) -> None:
+        self.device = device
         self.lanes = lanes
         self.keep = keep
         self.frames = frames
@@ -133,14 +122,14 @@ class Index:  # Not an ABC, since old pickles make one.
     def open_steps(self) -> np.ndarray:
         """`[lanes]`: the held steps of an episode that has not ended."""
         marks = self.marks[self.host_slots(self.cursor[WRITTEN])]
-        steps: np.ndarray = np.where(_ended(marks), 0, np.minimum(marks[:, AGE] + 1, self.held))
+        steps: np.ndarray = np.where(marks[:, FLAGS] & ENDED, 0, np.minimum(marks[:, AGE] + 1, self.held))
         return steps
 
     def cut(self, lanes: np.ndarray | None = None) -> np.ndarray:
         """Truncate the open episode of every lane, or of `lanes`, bool `[lanes]`. Gives their newest steps' indices."""
         newest: np.ndarray = self.cursor[WRITTEN][(self.held > 0) & (True if lanes is None else lanes)]
         slots = self.host_slots(newest)
-        self.marks[slots[self.marks[slots, FLAGS] & TERMINATED == 0], FLAGS] |= TRUNCATED
+        self.marks[slots[self.marks[slots, FLAGS] & kernels.TERMINATED == 0], FLAGS] |= kernels.TRUNCATED
         self._publish(slots)
         return newest
 
@@ -167,41 +156,44 @@ class Index:  # Not an ABC, since old pickles make one.
 
     def host_slots(self, index: np.ndarray) -> np.ndarray:
         """The slot of each index, or -1 for a step that is not held."""
-        return slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
+        return kernels.slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
 
     def host_index(self, slots: np.ndarray) -> np.ndarray:
         """The inverse of `host_slots`."""
-        return index_of(slots, self.cursor[COUNT], self.size)
+        return kernels.index_of(slots, self.cursor[COUNT], self.size)
 
-    @abstractmethod
     def slots_of(self, index: Rows) -> Rows:
         """`host_slots` on `device`: a tensor for a tensor, and an array for an array."""
+        if type(index) is np.ndarray:
+            return kernels.slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
+        return torch.from_numpy(self.host_slots(index.numpy()))
 
-    @abstractmethod
     def index_of(self, slots: Rows) -> Rows:
         """`host_index` on `device`."""
+        return kernels.index_of(slots, self.cursor[COUNT], self.size)
 
-    @abstractmethod
     def fractions(self, rng: np.random.Generator, count: int) -> Rows:
         """`rng.random(count)`, as `draw` and a tree's `find` take it. A graph gets new numbers at each replay."""
+        return rng.random(count)
 
-    @abstractmethod
     def draw(self, fractions: Rows, spans: Rows = None) -> Rows:
         """`[B]`: the index of the step at each of `fractions`, `[B]` in [0, 1), of all that are held.
 
         `spans`, `[2, lanes]`, narrows the choice: it takes the place of the first two rows of `device_cursor`.
         """
+        return kernels.draw(fractions, self.cursor if spans is None else spans)
 
     def ages(self, slots: Tensor) -> Tensor:
         """int64, like `slots`: how many steps of its episode came before each. 0 for slot -1."""
         return self.device_marks[slots, AGE].long() * (slots >= 0)
 
-    @abstractmethod
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         """`[rows, B]`: up to `before` steps before each of `index` `[B]`, then up to `after` from it on, then padding.
 
         A column stays within the episode of its index, unless `across` is set.
         """
+        *arrays, flags = kernels.window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
+        return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))
 
     def state_dict(self) -> State:
         """The cursor, and the marks that have been written."""
@@ -233,30 +225,7 @@ class Index:  # Not an ABC, since old pickles make one.
         linked = marks[:, FLAGS] >> LINK_SHIFT != 0
         previous = self.host_slots(index - self.lanes)
         before = self.marks[previous]
-        follows = ages == np.where(_ended(before), 0, before[:, AGE] + 1)
+        follows = ages == np.where(before[:, FLAGS] & ENDED, 0, before[:, AGE] + 1)
         expect(np.isfinite(marks.view(np.float32)[:, REWARD]).all(), "rewards")
         expect(((ages >= 0) & (ages <= steps) & (follows | (previous < 0))).all(), "episode boundaries")
         expect(linked[steps == 0].all() and not ages[linked].any(), "links")
-
-
-@kernel
-def slots_of(index: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int) -> np.ndarray:
-    """-1 for a step that is not held. Plain array arithmetic: `py_func` serves torch tensors."""
-    lane = index % len(count)
-    t = index // len(count)
-    slots: np.ndarray = (lane * size + t % size + 1) * ((t >= oldest[lane]) & (t < count[lane])) - 1
-    return slots
-
-
-@kernel
-def index_of(slots: np.ndarray, count: np.ndarray, size: int) -> np.ndarray:
-    """The inverse of `slots_of`, likewise for tensors."""
-    lane = slots // size
-    newest = count[lane] - 1
-    index: np.ndarray = (newest - (newest - slots) % size) * len(count) + lane
-    return index
-
-
-def _ended(marks: np.ndarray) -> np.ndarray:
-    ended: np.ndarray = marks[:, FLAGS] & ENDED != 0
-    return ended

@@ -36,11 +36,7 @@ class Field:
             raise SettingError(f"frame_stack={frames} needs {name} to have {frames} frames first; got {list(shape)}")
         self.torch_dtype = torch.from_numpy(np.empty(0, self.dtype)).dtype
         self.nbytes = math.prod(shape) * self.dtype.itemsize // frames
-
-    @property
-    def part(self) -> slice:
-        """Its bytes in a row."""
-        return slice(self.offset, self.offset + self.nbytes)
+        self.part = slice(offset, offset + self.nbytes)  # Its bytes in a row.
 
     def conform(self, value: object, rows: int) -> np.ndarray:
         """`value` as an array `[rows, *shape]` of this field's dtype, or a `ValueError` that says why it is none."""
@@ -68,6 +64,13 @@ class Field:
         if lost is not None:
             error_flags.check(lost.reshape(rows, -1).any(1), message)
         return cast
+
+    def typed(self, rows: Tensor, shape: torch.Size) -> Tensor:
+        """Its bytes, uint8 `[N, bytes]`, as its values, `[*shape, ...]`."""
+        flat = rows.flatten()
+        if flat.stride() != (1,) or flat.storage_offset():
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        return flat.view(self.torch_dtype).view(*shape, *self.shape)
 
     def refuses(self, dtype: np.dtype) -> bool:
         """Whether it takes no value of `dtype`, so that there is no need to look."""
@@ -117,14 +120,10 @@ class Layout:
             self.fields.append(Field(path, array.shape[1:], array.dtype, offset, frames))
             offset += self.fields[-1].nbytes
         self.stop = offset
+        self.dtypes = {field.name: field.dtype for field in self.fields}
         self.template = template = _with_leaves(example, self.fields)
         is_flat_dict = isinstance(template, dict) and all(type(part) is Field for part in template.values())
         self._keys = list(template) if is_flat_dict else None
-
-    @property
-    def dtypes(self) -> dict[str, np.dtype]:
-        """Each field's dtype, by name."""
-        return {field.name: field.dtype for field in self.fields}
 
     def example(self, dtypes: Dtypes | None = None) -> Nest:
         """Zero rows, from which an equal layout can be made; or one that has other `dtypes` for some fields."""
@@ -223,7 +222,7 @@ def converted(rows: np.ndarray, old: list[Field], new: list[Field]) -> np.ndarra
         return rows
     parts = []
     for before, after in zip(old, new, strict=True):
-        values = rows[:, before.offset : before.offset + before.nbytes].copy().view(before.dtype)
+        values = rows[:, before.part].copy().view(before.dtype)
         parts.append(after.cast(values, "stored row").view(np.uint8))
     return np.concatenate(parts, 1)
 

@@ -1,7 +1,6 @@
 """Saves a store, and builds one from what was saved, wherever it lived and is to live."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,14 @@ from rl_data import nest
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 from rl_data.storage.damage import expect, expect_array
-from rl_data.storage.index import COUNT, OLDEST
+from rl_data.storage.kernels import COUNT, OLDEST
 from rl_data.storage.layout import Field, Schema, converted
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Payload, Place
 from rl_data.storage.payload.compressed import saved_rows
 from rl_data.storage.payload.memmap import STAMP_BYTES, Disk, checksums_of, split_file
 from rl_data.storage.shared import SharedStates
-from rl_data.storage.spans import Spans, first_rows
+from rl_data.storage.spans import first_rows
 from rl_data.storage.store import Store
 
 
@@ -84,10 +83,11 @@ def _all_but_the_ring(store: Store) -> State:
 def _from_rows(state: State, schema: Schema, place: Place) -> Store:
     store = _with_empty_ring(state, schema, schema, place, None)
     if "compressed" in state:
-        for slots, rows in saved_rows(state["compressed"], store.index.filled(), schema.width, schema.obs.stop):
-            _put(store.payload, slots, rows, schema.fields, store)
+        parts = saved_rows(state["compressed"], store.index.filled(), schema.width, schema.obs.stop)
     else:
-        _put_all(store.payload, store.index.filled(), state["payload"], schema.fields, store)
+        parts = store.index.filled().saved(state["payload"], (schema.width,), np.uint8, "steps")
+    for slots, rows in parts:
+        _put(store.payload, slots, rows, schema.fields, store)
     return store
 
 
@@ -103,17 +103,13 @@ def _with_empty_ring(state: State, saved: Schema, wanted: Schema, place: Place, 
     store.starts = place.allocate((len(starts) + 1) * saved.frames, store.schema.obs.stop)
     for table, stacks in ((store.newest, newest), (store.starts, starts)):
         frames = stacks.reshape(len(stacks) * saved.frames, saved.obs.stop)
-        _put_all(table, first_rows(len(frames)), [frames], saved.obs.fields, store)
+        for part in first_rows(len(frames)).chunks(saved.obs.stop):
+            _put(table, part, frames[part], saved.obs.fields, store)
     return store
 
 
 def _lanes(state: State) -> int:
     return int(expect_array(state["cursor"], (3, None), np.int64, "cursor").shape[1])
-
-
-def _put_all(table: Payload, spans: Spans, arrays: Sequence[object], fields: list[Field], store: Store) -> None:
-    for slots, rows in spans.saved(arrays, (sum(field.nbytes for field in fields),), np.uint8, "steps"):
-        _put(table, slots, rows, fields, store)
 
 
 def _put(table: Payload, slots: np.ndarray, rows: np.ndarray, fields: list[Field], store: Store) -> None:

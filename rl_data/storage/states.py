@@ -95,12 +95,10 @@ class HostStates(States):
     """`States` that take arrays, and can pick out the few rows that change."""
 
     def check(self, state: Nest, rows: int, error_flags: ErrorFlags) -> list[Rows]:
-        """See `States.check`."""
         leaves = self.layout.flatten(state)
         return [field.conform(leaf, rows) for field, leaf in zip(self.layout.fields, leaves, strict=True)]
 
     def put(self, slots: Rows, keep: Rows, leaves: list[Rows]) -> None:
-        """See `States.put`."""
         held = self.places.numpy()
         old = held[slots]
         if np.count_nonzero(keep) or np.count_nonzero(old):

@@ -7,33 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_data import nest
+from rl_data import graphs, nest
 from rl_data.batch import Steps, Transitions
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
 from rl_data.storage.error_flags import ErrorFlags
-from rl_data.storage.index import MARK_BYTES, MAX_LINKS, MAX_SLOTS, Index, Window
+from rl_data.storage.index import Index, Window
+from rl_data.storage.kernels import FLAGS, LINK_SHIFT, MARK_BYTES, NEXT_OBS, OBS, STEP
 from rl_data.storage.layout import Field, Schema, as_bytes, last_writers
 from rl_data.storage.payload import ADVICE, Payload, Place
 from rl_data.storage.payload.compressed import ADDRESS_BYTES, CompressedPayload
 from rl_data.storage.payload.memmap import MappedPayload
 from rl_data.storage.room import require_memory
 from rl_data.storage.shared import KEY, SharedStates
-from rl_data.storage.states import States
 from rl_data.storage.tree import SumTree
 from rl_data.transfer import Deferred
 
 Step = tuple[Nest, Nest, Nest, Nest, Nest, Nest]  # obs, action, reward, next_obs, terminated, truncated
 Gathered = tuple[dict[str, Nest], Nest, Nest]  # columns, obs, next_obs
-Wanted = tuple[bool, bool, bool]  # Which of those three to read.
-STEP, OBS, NEXT_OBS = range(3)  # Their places there.
+Wanted = tuple[bool, bool, bool]  # Which of those three to read, by kind: STEP, OBS and NEXT_OBS.
+MAX_SLOTS = 2**31 - 1
+MAX_LINKS = MAX_SLOTS >> LINK_SHIFT
 REWARD_FIELD = Field("reward", (), np.float64)  # As it is checked. It is held as a float32.
 
 
 class Store:  # Not an ABC, since old pickles make one.
     """Holds `keep` steps in each of `lanes` lanes, at `place`. Reads take and give tensors on `device`.
 
-    `ops.new_store` makes one. The abstract methods, here and in `Index`, are all that the two backends differ in.
+    `ops.new_store` makes one. Each of the two backends has its own `write`, `follow`, `nstep` and `Index`.
 
     Attributes:
         payload: a row for each slot, as `schema` lays it out. A resume in place brings its own.
@@ -45,6 +46,7 @@ class Store:  # Not an ABC, since old pickles make one.
 
     shared: SharedStates | None = None
     takes_bare_steps = False
+    _index_class: type[Index] = Index
 
     def __init__(self, schema: Schema, lanes: int, keep: int, place: Place, payload: Payload | None = None) -> None:
         self.schema = schema = schema.on(place.device)
@@ -54,7 +56,7 @@ class Store:  # Not an ABC, since old pickles make one.
         self.lanes = lanes
         frames = schema.frames
         self.payload = payload or self._allocate_ring(f"buffer.capacity={keep * lanes:,}", lanes * (keep + frames))
-        self.index = self._new_index(keep)
+        self.index = self._index_class(lanes, keep, frames, self.device)
         self.error_flags = ErrorFlags()
         self.starts = place.allocate(frames, schema.obs.stop)
         self.newest = place.allocate(lanes * frames, schema.obs.stop)
@@ -92,25 +94,18 @@ class Store:  # Not an ABC, since old pickles make one.
         """
 
     @abstractmethod
-    def gather(
-        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
-    ) -> Gathered:
-        """The columns at `slots` and the observations at two sets of addresses, all of one shape. -1 gives zeros."""
-
-    @abstractmethod
     def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
         """The n-step windows that start at some steps, with their sums, and weights of 1.
 
         `chosen`, `[B]`, is the steps' indices, or else fractions, which stand for those that `Index.draw` gives.
         """
 
-    @abstractmethod
-    def new_tree(self) -> SumTree:
-        """An empty tree over the slots."""
-
-    @abstractmethod
-    def new_states(self, example: Nest) -> States:
-        """Room for recurrent states like `example`, `[rows, ...]`, beside the slots."""
+    def gather(
+        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
+    ) -> Gathered:
+        """The columns at `slots` and the observations at two sets of addresses, all of one shape. -1 gives zeros."""
+        leaves = self._gather_leaves(slots, obs_at, next_obs_at)
+        return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
 
     def deferred(self) -> list[Deferred]:
         """What the host must learn from the device now and then."""
@@ -150,21 +145,34 @@ class Store:  # Not an ABC, since old pickles make one.
         payload.write(new, self.payload.read(old))
         self.payload = payload
 
-    @abstractmethod
-    def _new_index(self, keep: int) -> Index:
-        """An empty index of this backend."""
+    def _gather_leaves(self, slots: Tensor | None, *addresses: Tensor | None) -> list[Tensor]:
+        """The leaves of `gather`, by torch calls of fixed shapes. None waits: all rows move, and some are dropped."""
+        schema = self.schema
+        marks = self.index.device_marks
+        leaves = []
+        if slots is not None:
+            flat = slots.flatten()
+            rows = self.payload.read(flat.clamp(min=0), slice(schema.obs.stop, None)).masked_fill_(flat[:, None] < 0, 0)
+            for field in schema.columns.fields:
+                first = field.offset - schema.obs.stop
+                leaves.append(field.typed(rows[:, first : first + field.nbytes], slots.shape))
+        for at in addresses:
+            if at is not None:
+                flat = at.flatten()
+                in_ring, in_starts, linked = graphs.fused(_frames)(marks, flat, self.index.size, schema.frames)
+                for field in schema.obs.fields:
+                    frames = self.payload.read(in_ring, field.part)
+                    torch.where(linked[:, None], self.starts.read(in_starts, field.part), frames, out=frames)
+                    stacks = frames.view(len(flat), schema.frames * field.nbytes)
+                    leaves.append(field.typed(stacks.masked_fill_(flat[:, None] < 0, 0), at.shape))
+        return leaves
 
     def _leaves(self, step: Step, extras: dict[str, Nest]) -> list[Nest]:
         """The values of `_fields`, and then the reward."""
         obs, action, reward, next_obs, terminated, truncated = step
         observations = *self.schema.obs.flatten(obs), *self.schema.obs.flatten(next_obs)
-        return [
-            terminated,
-            truncated,
-            *observations,
-            *self.schema.columns.flatten({"action": action, **extras}),
-            reward,
-        ]
+        columns = self.schema.columns.flatten({"action": action, **extras})
+        return [terminated, truncated, *observations, *columns, reward]
 
     def _split(self, leaves: list[Tensor], wanted: Wanted) -> Gathered:
         """The nests of a gather, from their `leaves`."""
@@ -208,3 +216,25 @@ class Store:  # Not an ABC, since old pickles make one.
         if self.place.compress:
             return CompressedPayload(self.place, slots, self.schema.width, compressed)
         return self.place.allocate_ring(slots, self.schema.width)
+
+
+def _frames(marks: Tensor, addresses: Tensor, size: int, frames: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each `[N * frames]`, for `addresses` `[N]`: a frame's slot, its row in `starts`, and whether it lies there."""
+    slots = addresses.clamp(min=0) >> 1
+    is_next = addresses & 1
+    if frames == 1:  # The same in a third of the calls.
+        links = marks[slots, FLAGS] >> LINK_SHIFT
+        before = torch.where(slots % size == 0, slots + (size - 1), slots - 1)
+        return torch.where(is_next == 1, slots, before), (links - 1).clamp(min=0), (links > 0) & (is_next == 0)
+    slots = slots[:, None]
+    is_next = is_next[:, None]
+    back = torch.arange(frames, device=slots.device)
+    lane_start = slots - slots % size
+    # Newest first: the frame `back` is the observation before the step in `before`, or the slot's own.
+    before = lane_start + (slots + is_next - back) % size
+    links = (marks[before, FLAGS] >> LINK_SHIFT) * (back >= is_next)
+    linked = (links > 0).cumsum(-1) > 0
+    nearest = (~linked).sum(-1, keepdim=True).clamp(max=frames - 1)
+    in_starts = (links.gather(-1, nearest).long() * frames - 1 - back + nearest) * linked
+    in_ring = lane_start + (before - 1) % size
+    return in_ring.flip(-1).flatten(), in_starts.flip(-1).flatten(), linked.flip(-1).flatten()

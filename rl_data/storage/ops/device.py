@@ -9,27 +9,27 @@ from torch import Tensor
 
 from rl_data import graphs, nest, transfer
 from rl_data.batch import Transitions
-from rl_data.boundary import same_episode
+from rl_data.boundary import bootstraps, same_episode
 from rl_data.devices import widest_float
 from rl_data.graphs.recording import Recording, current
 from rl_data.nest import Nest, Rows
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
-from rl_data.storage.free_list import DeviceFreeList
-from rl_data.storage.index import AGE, ENDED, FLAGS, OLDEST, TERMINATED, TRUNCATED
+from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, OLDEST, REWARD, TERMINATED, TRUNCATED
 from rl_data.storage.layout import as_array, as_bytes, on_accelerator
-from rl_data.storage.ops import device_reads
 from rl_data.storage.ops.device_index import DeviceIndex
 from rl_data.storage.ops.device_tree import DeviceTree
 from rl_data.storage.payload.device import as_words
-from rl_data.storage.states import States
-from rl_data.storage.store import REWARD_FIELD, Gathered, Step, Store
+from rl_data.storage.store import REWARD_FIELD, Step, Store
 from rl_data.storage.tree import SumTree
+
+Events = tuple[Tensor, Tensor, Tensor]  # Slots that expired and slots now complete, padded with -1; `follow`'s result.
 
 
 class DeviceStore(Store):
     """A `Store` in tensors."""
 
     index: DeviceIndex
+    _index_class = DeviceIndex
     _recorded_in: weakref.ref[Recording] | None = None
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
@@ -42,7 +42,8 @@ class DeviceStore(Store):
         if self.shared is not None:
             graphs.refuse("global states are compared on the host")
             step = self.shared.store(step, self.index.all_lanes if targets is None else targets, self._state_numbers)
-        terminated, truncated, reward, *parts = _on(self.device, self._checked(self._leaves(step, extras), targets))
+        checked = self._checked(self._leaves(step, extras), targets)
+        terminated, truncated, reward, *parts = transfer.moved(checked, self.device)
         taken = None if targets is None else self.index.taken(targets)
         observed = len(self.schema.obs.fields)
         obs = _joined(parts[:observed])
@@ -64,7 +65,6 @@ class DeviceStore(Store):
             self.shared.confirm()
 
     def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
-        """See `Store.follow`."""
         index = self.index
         across = across or shape == (0, 1, 1)
         events = graphs.fused(_events_across if across else _events_within)
@@ -75,42 +75,23 @@ class DeviceStore(Store):
             graphs.on_host(partial(self._infer_emptiness, tree, shape, across))
         return begins
 
-    def gather(
-        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
-    ) -> Gathered:
-        """See `Store.gather`."""
-        leaves = device_reads.gather(self, slots, obs_at, next_obs_at)
-        return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
-
     def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
-        """See `Store.nstep`."""
         index = chosen if chosen.dtype == torch.int64 else self.index.draw(chosen)
         exponents = torch.arange(min(n, self.index.size) + 1, dtype=widest_float(self.device), device=self.device)
         powers = exponents.new_full((), gamma) ** exponents
-        sums = graphs.fused(device_reads.nstep_sums)
+        sums = graphs.fused(_nstep_sums)
         first, last, returns, discount = sums(self.index.device_marks, self.index.device_cursor, index, powers)
         stacks = self.schema.frames > 1
-        leaves = device_reads.gather(self, first, 2 * first, 2 * last + 1 if stacks else None)
+        leaves = self._gather_leaves(first, 2 * first, 2 * last + 1 if stacks else None)
         for field in () if stacks else self.schema.obs.fields:  # A lone frame lies in its slot, and needs no search.
-            leaves.append(device_reads.typed(self.payload.read(last, field.part), field, last.shape))
+            leaves.append(field.typed(self.payload.read(last, field.part), last.shape))
         extras, obs, next_obs = self._split(leaves, (True, True, True))
         ones = torch.ones_like(returns)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
-    def new_tree(self) -> SumTree:
-        """See `Store.new_tree`."""
-        return DeviceTree(self.index.slots, self.device)
-
-    def new_states(self, example: Nest) -> States:
-        """See `Store.new_states`."""
-        return States(example, self.index.slots, self.device, DeviceFreeList(self.device))
-
     def deferred(self) -> list[transfer.Deferred]:
         """Also the count of unused links."""
         return super().deferred() + self.index.free.deferred()
-
-    def _new_index(self, keep: int) -> DeviceIndex:
-        return DeviceIndex(self.lanes, keep, self.schema.frames, self.device)
 
     def _checked(self, values: list[Nest], targets: np.ndarray | None) -> list[Tensor]:
         """Both flags and the reward, `[N]`; then bytes: each observation `[N, frames, n]`, and each column `[N, n]`."""
@@ -146,11 +127,6 @@ class DeviceStore(Store):
             tree.known_empty = False
         elif held < (burn_in + length if across else 1):
             tree.known_empty = True
-
-
-Events = tuple[
-    Tensor, Tensor, Tensor
-]  # Slots that expired and slots now complete, padded with -1; and `follow`'s result.
 
 
 def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
@@ -200,12 +176,25 @@ def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[in
     return expired.flatten(), torch.where(is_complete, slots(last - back), -1).flatten(), begins
 
 
-def _on(device: torch.device, values: list[Tensor]) -> list[Tensor]:
-    """`values` on `device`. All that comes from the host takes one copy."""
-    if here := {number: value for number, value in enumerate(values) if value.is_cpu and device.type != "cpu"}:
-        for number, moved in transfer.upload(here, device).items():
-            values[number] = moved
-    return [nest.to_device(value, device) for value in values]
+def _nstep_sums(marks: Tensor, cursor: Tensor, index: Tensor, powers: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each `[B]`, for the windows at `index`: the first and the last slot, and the float32 return and discount.
+
+    Args:
+        powers: `[n + 1]`: gamma to the power of 0 to n, in the dtype of the sums.
+    """
+    lanes = cursor.shape[1]
+    size = len(marks) // lanes
+    lane = index % lanes
+    distance = torch.arange(len(powers) - 1, device=index.device)[:, None]
+    steps = index // lanes + distance
+    slots = lane * size + steps % size
+    rows = marks[slots]
+    goes_on = (rows[:-1, :, FLAGS] & ENDED == 0) & (steps[1:] < cursor[COUNT][lane])
+    last = goes_on.cumprod(0).sum(0, keepdim=True)
+    rewards = torch.where(distance <= last, rows.view(torch.float32)[..., REWARD], 0.0)
+    terminated = rows[..., FLAGS].gather(0, last)[0] & TERMINATED != 0
+    discount = powers[1:][last[0]] * bootstraps(terminated)
+    return slots[0], slots.gather(0, last)[0], (rewards * powers[:-1, None]).sum(0).float(), discount.float()
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -14,33 +14,20 @@ from rl_data import graphs, transfer
 from rl_data.boundary import same_episode
 from rl_data.devices import widest_float
 from rl_data.nest import Rows, to_device, to_numpy
+from rl_data.storage import kernels
 from rl_data.storage.free_list import DeviceFreeList
-from rl_data.storage.index import (
-    AGE,
-    COUNT,
-    ENDED,
-    FLAGS,
-    LINK_SHIFT,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    WRITTEN,
-    Index,
-    Window,
-    index_of,
-    slots_of,
-)
-from rl_data.storage.ops import host_reads
+from rl_data.storage.index import Index, Window
+from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, REWARD, TERMINATED, TRUNCATED, WRITTEN
 
 
 class DeviceIndex(Index):
     """An `Index` whose reads and writes are torch calls on `device`."""
 
+    on_host = False
     _unseen: int  # The most steps of a lane that the host's copy of the marks lacks.
 
     def __init__(self, lanes: int, keep: int, frames: int, device: torch.device) -> None:
-        super().__init__(lanes, keep, frames)
-        self.device = device
+        super().__init__(lanes, keep, frames, device)
         self.free = DeviceFreeList(device)
         self._lanes = torch.arange(lanes, device=device)
         self._cursor = torch.zeros(self.cursor.shape, dtype=torch.int64, device=device)
@@ -110,16 +97,13 @@ class DeviceIndex(Index):
         return slots, links
 
     def taken(self, targets: np.ndarray) -> Rows:
-        """See `Index.taken`."""
         return graphs.from_host(lambda: targets >= 0, self.device)
 
     def slots_of(self, index: Rows) -> Rows:
-        """See `Index.slots_of`."""
-        return slots_of.py_func(index, *self.device_cursor[:WRITTEN], self.size)
+        return kernels.slots_of.py_func(index, *self.device_cursor[:WRITTEN], self.size)
 
     def index_of(self, slots: Rows) -> Rows:
-        """See `Index.index_of`."""
-        return index_of.py_func(slots, self.device_cursor[COUNT], self.size)
+        return kernels.index_of.py_func(slots, self.device_cursor[COUNT], self.size)
 
     def fractions(self, rng: np.random.Generator, count: int) -> Rows:
         """See `Index.fractions`. Without float64 they stay an array, since 24 bits could not reach every step."""
@@ -131,7 +115,7 @@ class DeviceIndex(Index):
     def draw(self, fractions: Rows, spans: Rows = None) -> Rows:
         """See `Index.draw`. For an array of `fractions`, the host's kernel chooses."""
         if isinstance(fractions, np.ndarray):
-            return to_device(host_reads.draw(fractions, self.cursor if spans is None else to_numpy(spans)), self.device)
+            return to_device(kernels.draw(fractions, self.cursor if spans is None else to_numpy(spans)), self.device)
         count, oldest = self.device_cursor[:WRITTEN] if spans is None else spans
         through = (count - oldest).cumsum(0)
         ranks = torch.minimum((fractions * through[-1]).long(), through[-1] - 1)
@@ -139,7 +123,6 @@ class DeviceIndex(Index):
         return ((count - through)[lane] + ranks) * self.lanes + lane
 
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
-        """See `Index.window`."""
         distance = torch.arange(-before, rows - before, device=self.device)[:, None]
         slots = self.slots_of(index + distance * self.lanes)
         marks = self.device_marks[slots]

@@ -23,22 +23,17 @@ class DeviceTree(SumTree):
     """
 
     def __init__(self, leaves: int, device: torch.device) -> None:
-        super().__init__(leaves)
         self.device = device
-        dtype = widest_float(device)
-        self.wide = dtype == torch.float64
+        super().__init__(leaves)
+        self.wide = self.sums.dtype == torch.float64
         self.limits = (SMALLEST, LARGEST) if self.wide else _FLOAT32_LIMITS
-        self.sums = torch.zeros(self.offsets[-1], dtype=dtype, device=device)
-        self.maxima = self.sums.new_zeros(self.offsets[-1] - self.offsets[1])
         self.known_empty: bool | None = True
 
     @property
     def empty(self) -> bool:
-        """See `SumTree.empty`."""
         return graphs.depends_on(self._is_empty)
 
     def renew(self, expired: Tensor, complete: Tensor) -> None:
-        """See `SumTree.renew`."""
         self._set(torch.where(expired >= 0, expired, self.leaves), self.sums.new_zeros(()))
         slots = torch.where(complete >= 0, complete, self.leaves)
         held = self.sums[slots]
@@ -70,12 +65,14 @@ class DeviceTree(SumTree):
         return node, self.sums[node]
 
     def load_state_dict(self, state: State) -> None:
-        """See `SumTree.load_state_dict`."""
         self.known_empty = not len(state["slots"])
         for start in range(0, len(state["slots"]), _LEAVES_PER_COPY):
             part = slice(start, start + _LEAVES_PER_COPY)
             masses = self._upload(state["masses"][part].clip(*self.limits))
             self._set(to_device(state["slots"][part], self.device), masses)
+
+    def _zeros(self, length: int) -> Rows:
+        return torch.zeros(length, dtype=widest_float(self.device), device=self.device)
 
     def _is_empty(self) -> bool:
         if self.known_empty is None:

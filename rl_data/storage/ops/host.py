@@ -1,39 +1,40 @@
-"""The backend for bytes on the host: a step is checked and stored by one numba kernel. `host_reads` has the reads."""
+"""The backend for bytes on the host: one kernel checks and stores a step, and one reads a batch."""
 
-from operator import attrgetter
-from typing import Any
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter, itemgetter
 
-import numba
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from rl_data import graphs
-from rl_data.boundary import same_episode
+from rl_data.batch import Sequences, Transitions
 from rl_data.graphs.recording import current
-from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, intrinsic, kernel, prefetch
 from rl_data.nest import Nest, Rows
+from rl_data.storage import kernels
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
-from rl_data.storage.free_list import FreeList
-from rl_data.storage.index import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, OLDEST, REWARD, TERMINATED, TRUNCATED, WRITTEN
-from rl_data.storage.layout import Schema, on_accelerator
-from rl_data.storage.ops.host_reads import HostReader
-from rl_data.storage.ops.host_tree import HostTree
+from rl_data.storage.kernels import CACHE_LINE, COUNT, NEXT_OBS, NO_ROOM, NOT_FINITE, OBS, STEP
+from rl_data.storage.layout import Field, Schema, on_accelerator
 from rl_data.storage.payload import Payload, Place
-from rl_data.storage.states import HostStates, States
-from rl_data.storage.store import NEXT_OBS, OBS, REWARD_FIELD, STEP, Step
+from rl_data.storage.store import REWARD_FIELD, Gathered, Step, Store, Wanted
 from rl_data.storage.tree import SumTree
 from rl_data.transfer import download
 
-# Columns of a plan, int64 `[fields, 4]`: a field's kind, its place in a slot, and its place among the staged bytes.
-KIND, OFFSET, NBYTES, BLOCK = range(4)
-_BAD_REWARD, _BAD_SHIFT, _NO_ROOM = range(1, 4)
-_PREFETCHED_BYTES = 256
+BYTES_PER_THREAD = 1 << 20
+MAX_SUMMED = 8  # Up to this n, adding shifted copies of a sequence is quicker than the blocks of `returns.scan`.
+_ALL = True, True, True
+_NO_NEXT_OBS = True, True, False
+_NONE = False, False, False
+_OF_TRANSITIONS = "i8 f4 f4 f4"  # What `nstep` computes, and what `sequences` does.
+_OF_SEQUENCES = "i8 i8 f4 f4 f4 ? ? ? ? ?"
+_BYTE = np.dtype(np.uint8)
 _shape_and_dtype = attrgetter("shape", "dtype")
 
 
-class HostStore(HostReader):
-    """A `Store` in RAM or in a file."""
+class HostStore(Store):
+    """A `Store` in RAM or in a file. No kernel can address compressed rows, so torch calls gather those."""
 
     def __init__(self, schema: Schema, lanes: int, keep: int, place: Place, payload: Payload | None = None) -> None:
         super().__init__(schema, lanes, keep, place, payload)
@@ -43,6 +44,7 @@ class HostStore(HostReader):
         self._plan = self._plan_for(lanes)
         self._forms = [((lanes, *field.shape), field.dtype) for field in self._fields]
         self._reward_forms = [((lanes,), np.dtype(width)) for width in (np.float64, np.float32)]
+        self._blocks: dict[tuple[tuple[int, ...], Wanted, str], Block] = {}
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
         """See `Store.write`. Arrays that are just right, as most are, go to the kernel unconverted."""
@@ -71,7 +73,7 @@ class HostStore(HostReader):
         if joined is None:
             joined = self._conformed(self._leaves(step, extras), len(targets))
             plan = plan if len(targets) == self.lanes else self._plan_for(len(targets))
-        store = _write if type(self.payload) is Payload else self._write_announced
+        store = kernels.write if type(self.payload) is Payload else self._write_announced
         while (
             fault := store(
                 joined,
@@ -85,45 +87,111 @@ class HostStore(HostReader):
                 self.newest.memory,
                 index.frames,
             )
-        ) == _NO_ROOM:
+        ) == NO_ROOM:
             self._make_room(len(targets))
         if fault:
-            message = BAD_REWARD if fault % 4 == _BAD_REWARD else bad_shift(index.frames)
+            message = BAD_REWARD if fault % 4 == NOT_FINITE else bad_shift(index.frames)
             raise ValueError(message.format(row=targets[fault // 4]))
         if self.shared is not None:
             self.shared.confirm()
 
     def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
-        """See `Store.follow`."""
-        index = self.index
-        expired, complete, begins = _sequence_events(index.marks, index.cursor, written, shape, across, index.keep)
+        ring = self.index
+        expired, complete, begins = kernels.sequence_events(ring.marks, ring.cursor, written, shape, across, ring.keep)
         if tree is not None and (len(expired) or len(complete)):
             tree.renew(expired, complete)
         return begins
 
-    def new_tree(self) -> SumTree:
-        """See `Store.new_tree`."""
-        return HostTree(self.index.slots)
+    def gather(
+        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
+    ) -> Gathered:
+        if self.place.compress:
+            return super().gather(slots, obs_at, next_obs_at)
+        index = self.index
+        wanted = slots is not None, obs_at is not None, next_obs_at is not None
+        given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
+        block = self._block(tuple(given[0].shape), wanted)
+        arrays = [place.numpy().ravel() for place in given]
+        places = arrays[0], arrays[int(wanted[STEP] and wanted[OBS])], arrays[-1]  # One not wanted is never read.
+        ring = self.payload.memory, index.marks, self.starts.memory, index.size, index.frames, block.plan
+        return self._split(block.fill(kernels.gather, (*ring, *places), len(arrays[0])), wanted)
 
-    def new_states(self, example: Nest) -> States:
-        """See `Store.new_states`."""
-        return HostStates(example, self.index.slots, self.device, FreeList())
+    def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
+        """See `Store.nstep`. One kernel chooses, sums and gathers."""
+        ring = self.index
+        given = chosen if type(chosen) is np.ndarray else chosen.numpy()
+        fractions, steps = (given, None) if given.dtype.kind == "f" else (None, given)
+        last = np.empty(len(given), np.int64) if self.place.compress else None
+        key = given.shape, _ALL if last is None else _NONE, _OF_TRANSITIONS
+        block = self._blocks.get(key) or self._block(*key)
+        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
+        arguments = *tables, fractions, steps, n, gamma, last
+        index, returns, discount, ones, *leaves = block.fill(kernels.nstep, arguments, len(given))
+        if last is not None:
+            first = ring.slots_of(index)
+            extras, obs, next_obs = self.gather(first, 2 * first, from_numpy(2 * last + 1))
+        elif self._flat:
+            *columns, obs, next_obs = leaves
+            extras = dict(zip(self.schema.columns.template, columns))  # noqa: B905
+        else:
+            extras, obs, next_obs = self._split(leaves, _ALL)
+        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
+
+    def sequences(
+        self, index: np.ndarray, burn_in: int, length: int, after: int, n: int, gamma: float
+    ) -> tuple[Sequences, np.ndarray]:
+        """Sequences within episodes, with their n-step sums, by one kernel. The store must not be compressed.
+
+        Each has up to `burn_in` steps before its `index`, `[B]`, and up to `after` from there on, of which `length`
+        are learned from. The weights are 1, and there is no state. Also gives the slot of each one's first step.
+        """
+        ring = self.index
+        rows = burn_in + after + 1
+        block = self._block((rows, len(index)), _NO_NEXT_OBS, _OF_SEQUENCES)
+        first_slots = np.empty(len(index), np.int64)
+        ones = np.empty(len(index), np.float32)
+        ones.fill(1)
+        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
+        filled = block.fill(kernels.sequences, (*tables, index, burn_in, length, after, n, gamma, first_slots), rows)
+        next_index, step_index, reward, returns, discount, terminated, truncated, first, valid, mask, *leaves = filled
+        extras, obs, _ = self._split(leaves, _NO_NEXT_OBS)
+        batch = Sequences(
+            obs=obs,
+            action=extras.pop("action"),
+            reward=reward,
+            returns=returns,
+            discount=discount,
+            log_prob=extras.pop("log_prob", None),
+            value=extras.pop("value", None),
+            extras=extras,
+            valid=valid,
+            mask=mask,
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            next_index=next_index,
+            state=None,
+            weight=from_numpy(ones),
+            index=from_numpy(index),
+            step_index=step_index,
+        )
+        return batch, first_slots
 
     def _write_announced(self, joined: bytes, plan: Rows, targets: Rows, rows: Rows, *tables: Rows) -> int:
-        """`_write` for a file or a compressed payload. Both must hear first which slots will change."""
+        """`kernels.write` for a file or a compressed payload. Both must hear first which slots will change."""
         payload = self.payload
         slots = self._next_slots(targets)
         payload.will_write(slots)
         if not self.place.compress:
-            return _write(joined, plan, targets, rows, *tables)
+            return kernels.write(joined, plan, targets, rows, *tables)
         rows = np.empty((len(targets), self.schema.width), np.uint8)
         try:
-            if not (fault := _write(joined, plan, targets, rows, *tables)):
-                payload.write(torch.from_numpy(slots), torch.from_numpy(rows[targets >= 0]))
+            if not (fault := kernels.write(joined, plan, targets, rows, *tables)):
+                payload.write(from_numpy(slots), from_numpy(rows[targets >= 0]))
         except BaseException:
             # Ctrl-C. If the index has taken the steps, their slots must not keep the bytes of older ones.
             if (self._next_slots(targets) != slots).any():
-                payload.write(torch.from_numpy(slots), torch.from_numpy(rows[targets >= 0]))
+                payload.write(from_numpy(slots), from_numpy(rows[targets >= 0]))
             raise
         return fault
 
@@ -154,139 +222,64 @@ class HostStore(HostReader):
                 at += rows * field.nbytes * (1 if kind == STEP else schema.frames)
         return np.array(plan, np.int64)
 
+    def _block(self, shape: tuple[int, ...], wanted: Wanted, computed: str = "") -> "Block":
+        if (block := self._blocks.get((shape, wanted, computed))) is None:
+            if len(self._blocks) > 64:
+                self._blocks.clear()
+            layouts = (STEP, self.schema.columns), (OBS, self.schema.obs), (NEXT_OBS, self.schema.obs)
+            fields = [(kind, field) for kind, layout in layouts if wanted[kind] for field in layout.fields]
+            block = self._blocks[shape, wanted, computed] = Block(computed.split(), fields, shape, self.schema.frames)
+        return block
 
-@intrinsic
-def _as_array(_: Any, joined: Any) -> Any:
-    """`np.frombuffer`, at no cost: numba lays out bytes and arrays alike."""
-    return numba.types.Array(numba.uint8, 1, "C", readonly=True)(joined), lambda context, builder, _, args: args[0]
 
+class Block:
+    """One allocation for all that a kernel gives, each `[*shape, ...]`.
 
-@borrowing_kernel
-def _write(
-    joined: bytes,
-    plan: np.ndarray,
-    targets: np.ndarray,
-    payload: np.ndarray,
-    marks: np.ndarray,
-    cursor: np.ndarray,
-    starts: np.ndarray,
-    free: np.ndarray,
-    newest: np.ndarray,
-    frames: int,
-) -> int:
-    """Add the staged rows to the lanes in `targets` (-1: skip). Gives 0, or `4 * row + fault` and changes nothing.
-
-    `joined` has a byte per row each for terminated and truncated, then the fields, then the rewards.
-    `plan` has the OBS fields, then as many NEXT_OBS fields, then the columns. `free` is a `FreeList`'s stack.
-    `payload` has a row for each slot, or else one for each of `targets`.
+    Args:
+        computed: the dtypes of the arrays that come first, with no gaps between them.
+        fields: what is gathered, with its kind: STEP, OBS or NEXT_OBS. Each starts a cache line.
     """
-    block = _as_array(joined)
-    rows = len(targets)
-    lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    width = payload.shape[1]
-    frame_width = newest.shape[1]
-    reward_marks = marks.view(np.float32)
-    staged = np.int64(block.ctypes.data)
-    rest = block[plan[-1, BLOCK] + rows * plan[-1, NBYTES] :]
-    wide = len(rest) == 8 * rows
-    singles = rest.view(np.float32)
-    doubles = rest[: 8 * rows * wide].view(np.float64)
-    observed = 0
-    while plan[observed, KIND] == OBS:
-        observed += 1
-    if free[0] < rows:
-        return _NO_ROOM
-    for row in range(rows):
-        if targets[row] < 0:
-            continue
-        if not np.isfinite(np.float32(doubles[row]) if wide else singles[row]):
-            return 4 * row + _BAD_REWARD
-        for f in range(observed if frames > 1 else 0):
-            nbytes = plan[f, NBYTES]
-            at = staged + row * frames * nbytes
-            if bytes_differ(at + plan[f, BLOCK] + nbytes, at + plan[f + observed, BLOCK], (frames - 1) * nbytes):
-                return 4 * row + _BAD_SHIFT
-    for row in range(rows):
-        lane = targets[row]
-        if lane < 0:
-            continue
-        t = cursor[COUNT, lane]
-        slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
-        previous = slot - 1 if slot > lane * size else slot + size - 1
-        last = np.int64(newest.ctypes.data) + lane * frames * frame_width
-        fresh = t == 0
-        for f in range(observed):
-            for frame in range(frames):
-                source = staged + plan[f, BLOCK] + (row * frames + frame) * plan[f, NBYTES]
-                fresh = fresh or bytes_differ(source, last + frame * frame_width + plan[f, OFFSET], plan[f, NBYTES])
-        ended = t == 0 or marks[previous, FLAGS] & ENDED != 0
-        if fresh and not ended:
-            marks[previous, FLAGS] |= TRUNCATED
-        if marks[slot, FLAGS] >> LINK_SHIFT:
-            free[0] += 1
-            free[free[0]] = marks[slot, FLAGS] >> LINK_SHIFT
-        link = 0
-        if fresh:
-            link = free[free[0]]
-            free[0] -= 1
-        reward_marks[slot, REWARD] = doubles[row] if wide else singles[row]
-        marks[slot, AGE] = 0 if fresh or ended else marks[previous, AGE] + 1
-        flags = TERMINATED * (block[row] != 0) + TRUNCATED * (block[rows + row] != 0)
-        marks[slot, FLAGS] = (link << LINK_SHIFT) | flags
-        here = np.int64(payload.ctypes.data) + (slot if len(payload) == len(marks) else row) * width
-        for f in range(len(plan)):
-            offset = plan[f, OFFSET]
-            nbytes = plan[f, NBYTES]
-            stack = nbytes if plan[f, KIND] == STEP else frames * nbytes
-            source = staged + plan[f, BLOCK] + row * stack
-            if plan[f, KIND] != OBS:
-                copy_bytes(here + offset, source + stack - nbytes, nbytes)
-            if plan[f, KIND] == NEXT_OBS or (plan[f, KIND] == OBS and fresh):
-                first = np.int64(starts.ctypes.data) + (link - 1) * frames * frame_width
-                whole = last if plan[f, KIND] == NEXT_OBS else first
-                for frame in range(frames):
-                    copy_bytes(whole + frame * frame_width + offset, source + frame * nbytes, nbytes)
-        for line in range((here + width) & -64, here + width + min(width, _PREFETCHED_BYTES), 64):
-            prefetch(line)
-        cursor[COUNT, lane] = t + 1
-        cursor[OLDEST, lane] = max(cursor[OLDEST, lane], t + 1 - (size - frames))
-        cursor[WRITTEN, lane] = t * lanes + lane
-    return 0
 
+    def __init__(
+        self, computed: list[str], fields: list[tuple[int, Field]], shape: tuple[int, ...], frames: int
+    ) -> None:
+        self.computed = len(computed)
+        self.parts: list[tuple[tuple[int, ...], np.dtype, int]] = []
+        self.nbytes = 0
+        for dtype in map(np.dtype, computed):
+            self.parts.append((shape, dtype, self.nbytes))
+            self.nbytes += math.prod(shape) * dtype.itemsize
+        plan = []
+        for kind, field in fields:
+            at = math.ceil(self.nbytes / CACHE_LINE) * CACHE_LINE
+            plan.append((kind, field.offset, field.nbytes, at))
+            self.parts.append(((*shape, *field.shape), field.dtype, at))
+            self.nbytes = at + math.prod(shape) * field.nbytes * (1 if kind == STEP else frames)
+        self.plan = np.array(plan, np.int64).reshape(-1, 4)
+        self.record: np.dtype | None = None
+        names = [str(number) for number in range(len(self.parts))]
+        self.views = itemgetter(*names)
+        if self.nbytes < 2 * BYTES_PER_THREAD and len(names) > 1:  # A record is the quickest way to many views.
+            shapes, dtypes, offsets = zip(*self.parts, strict=True)
+            formats = list(zip(dtypes, shapes, strict=True))
+            self.record = np.dtype({"names": names, "formats": formats, "offsets": offsets})
 
-@kernel
-def _sequence_events(
-    marks: np.ndarray, cursor: np.ndarray, index: np.ndarray, shape: tuple[int, int, int], across: bool, keep: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For `Store.follow`: the slots of the starts that expired and of those now complete, and what it returns."""
-    burn_in, length, stride = shape
-    lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    expired = [0][:0]  # Empty, with a type that numba can tell.
-    complete = [0][:0]
-    begins = np.zeros(len(index), np.bool_)
-    for i in range(len(index)):
-        if index[i] < 0:
-            continue
-        base = (index[i] % lanes) * size
-        t = index[i] // lanes
-        # Across episodes, the lane is one episode whose first learning start has a whole burn-in before it.
-        age = t - burn_in if across else marks[base + t % size, AGE]
-        begins[i] = (age + burn_in) % stride == 0 or (age == 0 and not across)
-        if t >= keep:
-            lost = t - keep
-            lost_age = marks[base + lost % size, AGE]
-            for distance in range(0 if lost_age == 0 and not across else burn_in, burn_in + 1):
-                if across or same_episode(marks[base + (lost + distance) % size, AGE], lost_age, distance):
-                    expired.append(base + (lost + distance) % size)
-        # A cut shows only now, so a new episode also closes the one before it.
-        for last in range(t - 1 if age == 0 and t > 0 and not across else t, t + 1):
-            slot = base + last % size
-            last_age = age if across else marks[slot, AGE]
-            closed = not across and marks[slot, FLAGS] & ENDED != 0
-            for back in range(0 if closed else length - 1, min(length, last_age + 1)):
-                first_row = last - back - (burn_in if across else min(burn_in, last_age - back))
-                if (last_age - back) % stride == 0 and first_row >= cursor[OLDEST, index[i] % lanes]:
-                    complete.append(base + (last - back) % size)
-    return np.array(expired, np.int64), np.array(complete, np.int64), begins
+    def fill(self, kernel: Callable[..., None], arguments: tuple[object, ...], rows: int) -> list[Tensor]:
+        """Run `kernel(*arguments, memory, low, high)` over all `rows`. Large gathers use torch's thread count."""
+        memory = np.empty(self.nbytes, _BYTE)
+        if self.record is not None:
+            kernel(*arguments, memory, 0, rows)
+            return [*map(from_numpy, self.views(np.ndarray((), self.record, memory)))]
+        threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD, rows)
+        if threads < 2:
+            kernel(*arguments, memory, 0, rows)
+        else:
+            edges = [rows * i // threads for i in range(threads + 1)]
+            with ThreadPoolExecutor(threads - 1) as pool:
+                jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
+                kernel(*arguments, memory, 0, edges[1])
+            for job in jobs:
+                job.result()
+        arrays = [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self.parts]
+        # Copies, so that keeping a batch's indices or returns does not keep its pictures.
+        return [from_numpy(array.copy() if i < self.computed else array) for i, array in enumerate(arrays)]

@@ -134,18 +134,20 @@ class Claim:
 
 
 class MappedPayload(Payload):
-    """A `Payload` in a mapped file. A deep copy or an unpickled one has a file of its own."""
+    """A `Payload` in a mapped file. A deep copy has a file of its own."""
 
     def __init__(self, memory: np.ndarray, disk: Disk) -> None:
         super().__init__(memory)
         self.disk = disk
         self.process = os.getpid()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return _copy_of, (self.memory, self.disk, isinstance(self, FilePayload))
-
     def __deepcopy__(self, memo: dict[int, object]) -> Payload:
-        return _copy_of(self.memory, copy.deepcopy(self.disk, memo), isinstance(self, FilePayload))
+        disk = copy.deepcopy(self.disk, memo)
+        disk.require_room("a copy of the buffer", *self.shape)
+        twin = disk.allocate_ring(*self.shape) if isinstance(self, FilePayload) else disk.allocate(*self.shape)
+        twin.will_write(slice(None))
+        twin.memory[:] = self.memory
+        return twin
 
     @property
     def inherited(self) -> bool:
@@ -218,11 +220,3 @@ def _release(lock: FileLock, unwanted: list[Path], process: int) -> None:
         lock.release()
         for path in unwanted:
             path.unlink(missing_ok=True)
-
-
-def _copy_of(rows: np.ndarray, disk: Disk, is_ring: bool) -> Payload:
-    disk.require_room("a copy of the buffer", *rows.shape)
-    payload = disk.allocate_ring(*rows.shape) if is_ring else disk.allocate(*rows.shape)
-    payload.will_write(slice(None))
-    payload.memory[:] = rows
-    return payload

@@ -1,232 +1,192 @@
-"""Reads a store on the host, with numba kernels. They see bytes, so one compilation serves every shape and dtype."""
+"""The numba kernels that write and read a store on the host. They see bytes, so one compilation serves every layout.
 
-import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from operator import itemgetter
+The tables' columns are named here, since numba compiles a kernel again only when its own file changes.
+"""
 
+from typing import Any
+
+import numba
 import numpy as np
-import torch
-from torch import Tensor, from_numpy
 
-from rl_data.batch import Sequences, Transitions
+from rl_data import jit
 from rl_data.boundary import bootstraps, same_episode
-from rl_data.jit import copy_bytes, inlined_kernel, kernel, prefetch, prefetch_far
-from rl_data.nest import Rows
-from rl_data.storage.index import (
-    AGE,
-    COUNT,
-    ENDED,
-    FLAGS,
-    LINK_SHIFT,
-    MARK_BYTES,
-    NO_STEP,
-    OLDEST,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    Index,
-    Window,
-    index_of,
-    slots_of,
-)
-from rl_data.storage.layout import Field
-from rl_data.storage.ops import device_reads
-from rl_data.storage.store import NEXT_OBS, OBS, STEP, Gathered, Store, Wanted
+from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, inlined_kernel, kernel, prefetch, prefetch_far
 
-# Columns of a plan, int64 `[fields, 4]`: which address a field is read by, its place in a slot and in the block.
+# Columns of `marks`. REWARD holds a float32's bits. FLAGS holds two bits, then the link: from 1 up, or 0 for none.
+REWARD, AGE, FLAGS = range(3)
+TERMINATED = 1
+TRUNCATED = 2
+ENDED = TERMINATED | TRUNCATED
+LINK_SHIFT = 2
+# Rows of `cursor`.
+COUNT, OLDEST, WRITTEN = range(3)
+MARK_BYTES = 12
+NO_STEP = -(2**62)  # The `step_index` of a row that holds none. Small negative numbers are demonstrations.
+# Columns of a plan, int64 `[fields, 4]`: a field's kind, its place in a slot, and its place among the bytes that move.
 KIND, OFFSET, NBYTES, BLOCK = range(4)
-BYTES_PER_THREAD = 1 << 20
-MAX_SUMMED = 8  # Up to this n, adding shifted copies of a sequence is quicker than the blocks of `returns.scan`.
-_ALL = True, True, True
-_NO_NEXT_OBS = True, True, False
-_NONE = False, False, False
-_OF_TRANSITIONS = "i8 f4 f4 f4"  # What `nstep` computes, and what `sequences` does.
-_OF_SEQUENCES = "i8 i8 f4 f4 f4 ? ? ? ? ?"
-_BYTE = np.dtype(np.uint8)
+STEP, OBS, NEXT_OBS = range(3)  # The kinds.
+NOT_FINITE, NOT_SHIFTED, NO_ROOM = range(1, 4)  # Why `write` refuses a step.
 _Tables = tuple[np.ndarray, np.ndarray, np.ndarray, int, int]  # The payload, marks, starts, a lane's size, frames.
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _PREFETCHED_BYTES = 256
 _ROWS_AT_ONCE = 32
 _AHEAD = 64  # Rows between a prefetch and its copy.
 _WINDOWS_AHEAD = 16
 
 
-class HostIndex(Index):
-    """An `Index` that kernels read."""
-
-    def slots_of(self, index: Rows) -> Rows:
-        """See `Index.slots_of`."""
-        if type(index) is np.ndarray:
-            return slots_of(index, self.cursor[COUNT], self.cursor[OLDEST], self.size)
-        return torch.from_numpy(self.host_slots(index.numpy()))
-
-    def index_of(self, slots: Rows) -> Rows:
-        """See `Index.index_of`."""
-        return index_of(slots, self.cursor[COUNT], self.size)
-
-    def fractions(self, rng: np.random.Generator, count: int) -> Rows:
-        """See `Index.fractions`."""
-        return rng.random(count)
-
-    def draw(self, fractions: Rows, spans: Rows = None) -> Rows:
-        """See `Index.draw`."""
-        return draw(fractions, self.cursor if spans is None else spans)
-
-    def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
-        """See `Index.window`."""
-        *arrays, flags = window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
-        return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))
+@kernel
+def slots_of(index: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int) -> np.ndarray:
+    """-1 for a step that is not held. Plain array arithmetic: `py_func` serves torch tensors."""
+    lane = index % len(count)
+    t = index // len(count)
+    slots: np.ndarray = (lane * size + t % size + 1) * ((t >= oldest[lane]) & (t < count[lane])) - 1
+    return slots
 
 
-class HostReader(Store):
-    """The reading half of `HostStore`. No kernel can address compressed rows, so torch calls gather those."""
-
-    def gather(
-        self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
-    ) -> Gathered:
-        """See `Store.gather`."""
-        index = self.index
-        wanted = slots is not None, obs_at is not None, next_obs_at is not None
-        if self.place.compress:
-            return self._split(device_reads.gather(self, slots, obs_at, next_obs_at), wanted)
-        given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
-        block = self._block(tuple(given[0].shape), wanted)
-        arrays = [place.numpy().ravel() for place in given]
-        places = arrays[0], arrays[int(wanted[STEP] and wanted[OBS])], arrays[-1]  # One not wanted is never read.
-        ring = self.payload.memory, index.marks, self.starts.memory, index.size, index.frames, block.plan
-        return self._split(block.fill(gather, (*ring, *places), len(arrays[0])), wanted)
-
-    def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
-        """See `Store.nstep`. One kernel chooses, sums and gathers."""
-        ring = self.index
-        given = chosen if type(chosen) is np.ndarray else chosen.numpy()
-        fractions, steps = (given, None) if given.dtype.kind == "f" else (None, given)
-        last = np.empty(len(given), np.int64) if self.place.compress else None
-        key = given.shape, _ALL if last is None else _NONE, _OF_TRANSITIONS
-        block = self._blocks.get(key) or self._block(*key)
-        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
-        arguments = *tables, fractions, steps, n, gamma, last
-        index, returns, discount, ones, *leaves = block.fill(nstep, arguments, len(given))
-        if last is not None:
-            first = ring.slots_of(index)
-            extras, obs, next_obs = self.gather(first, 2 * first, from_numpy(2 * last + 1))
-        elif self._flat:
-            *columns, obs, next_obs = leaves
-            extras = dict(zip(self.schema.columns.template, columns))  # noqa: B905
-        else:
-            extras, obs, next_obs = self._split(leaves, _ALL)
-        return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
-
-    def sequences(
-        self, index: np.ndarray, burn_in: int, length: int, after: int, n: int, gamma: float
-    ) -> tuple[Sequences, np.ndarray]:
-        """Sequences within episodes, with their n-step sums, by one kernel. The store must not be compressed.
-
-        Each has up to `burn_in` steps before its `index`, `[B]`, and up to `after` from there on, of which `length`
-        are learned from. The weights are 1, and there is no state. Also gives the slot of each one's first step.
-        """
-        ring = self.index
-        rows = burn_in + after + 1
-        block = self._block((rows, len(index)), _NO_NEXT_OBS, _OF_SEQUENCES)
-        first_slots = np.empty(len(index), np.int64)
-        ones = np.empty(len(index), np.float32)
-        ones.fill(1)
-        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
-        filled = block.fill(sequences, (*tables, index, burn_in, length, after, n, gamma, first_slots), rows)
-        next_index, step_index, reward, returns, discount, terminated, truncated, first, valid, mask, *leaves = filled
-        extras, obs, _ = self._split(leaves, _NO_NEXT_OBS)
-        batch = Sequences(
-            obs=obs,
-            action=extras.pop("action"),
-            reward=reward,
-            returns=returns,
-            discount=discount,
-            log_prob=extras.pop("log_prob", None),
-            value=extras.pop("value", None),
-            extras=extras,
-            valid=valid,
-            mask=mask,
-            first=first,
-            terminated=terminated,
-            truncated=truncated,
-            next_index=next_index,
-            state=None,
-            weight=from_numpy(ones),
-            index=from_numpy(index),
-            step_index=step_index,
-        )
-        return batch, first_slots
-
-    def _new_index(self, keep: int) -> Index:
-        return HostIndex(self.lanes, keep, self.schema.frames)
-
-    @cached_property
-    def _blocks(self) -> dict[tuple[tuple[int, ...], Wanted, str], "Block"]:
-        return {}
-
-    def _block(self, shape: tuple[int, ...], wanted: Wanted, computed: str = "") -> "Block":
-        if (block := self._blocks.get((shape, wanted, computed))) is None:
-            if len(self._blocks) > 64:
-                self._blocks.clear()
-            layouts = (STEP, self.schema.columns), (OBS, self.schema.obs), (NEXT_OBS, self.schema.obs)
-            fields = [(kind, field) for kind, layout in layouts if wanted[kind] for field in layout.fields]
-            block = self._blocks[shape, wanted, computed] = Block(computed.split(), fields, shape, self.schema.frames)
-        return block
+@kernel
+def index_of(slots: np.ndarray, count: np.ndarray, size: int) -> np.ndarray:
+    """The inverse of `slots_of`, likewise for tensors."""
+    lane = slots // size
+    newest = count[lane] - 1
+    index: np.ndarray = (newest - (newest - slots) % size) * len(count) + lane
+    return index
 
 
-class Block:
-    """One allocation for all that a kernel gives, each `[*shape, ...]`.
+@jit.intrinsic
+def _as_array(_: Any, joined: Any) -> Any:
+    """`np.frombuffer`, at no cost: numba lays out bytes and arrays alike."""
+    return numba.types.Array(numba.uint8, 1, "C", readonly=True)(joined), lambda context, builder, _, args: args[0]
 
-    Args:
-        computed: the dtypes of the arrays that come first, with no gaps between them.
-        fields: what is gathered, with its kind: STEP, OBS or NEXT_OBS. Each starts a cache line.
+
+@borrowing_kernel
+def write(
+    joined: bytes,
+    plan: np.ndarray,
+    targets: np.ndarray,
+    payload: np.ndarray,
+    marks: np.ndarray,
+    cursor: np.ndarray,
+    starts: np.ndarray,
+    free: np.ndarray,
+    newest: np.ndarray,
+    frames: int,
+) -> int:
+    """Add the staged rows to the lanes in `targets` (-1: skip). Gives 0, or `4 * row + fault` and changes nothing.
+
+    `joined` has a byte per row each for terminated and truncated, then the fields, then the rewards.
+    `plan` has the OBS fields, then as many NEXT_OBS fields, then the columns. `free` is a `FreeList`'s stack.
+    `payload` has a row for each slot, or else one for each of `targets`.
     """
+    block = _as_array(joined)
+    rows = len(targets)
+    lanes = cursor.shape[1]
+    size = len(marks) // lanes
+    width = payload.shape[1]
+    frame_width = newest.shape[1]
+    reward_marks = marks.view(np.float32)
+    staged = np.int64(block.ctypes.data)
+    rest = block[plan[-1, BLOCK] + rows * plan[-1, NBYTES] :]
+    wide = len(rest) == 8 * rows
+    singles = rest.view(np.float32)
+    doubles = rest[: 8 * rows * wide].view(np.float64)
+    observed = 0
+    while plan[observed, KIND] == OBS:
+        observed += 1
+    if free[0] < rows:
+        return NO_ROOM
+    for row in range(rows):
+        if targets[row] < 0:
+            continue
+        if not np.isfinite(np.float32(doubles[row]) if wide else singles[row]):
+            return 4 * row + NOT_FINITE
+        for f in range(observed if frames > 1 else 0):
+            nbytes = plan[f, NBYTES]
+            at = staged + row * frames * nbytes
+            if bytes_differ(at + plan[f, BLOCK] + nbytes, at + plan[f + observed, BLOCK], (frames - 1) * nbytes):
+                return 4 * row + NOT_SHIFTED
+    for row in range(rows):
+        lane = targets[row]
+        if lane < 0:
+            continue
+        t = cursor[COUNT, lane]
+        slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
+        previous = slot - 1 if slot > lane * size else slot + size - 1
+        last = np.int64(newest.ctypes.data) + lane * frames * frame_width
+        fresh = t == 0
+        for f in range(observed):
+            for frame in range(frames):
+                source = staged + plan[f, BLOCK] + (row * frames + frame) * plan[f, NBYTES]
+                fresh = fresh or bytes_differ(source, last + frame * frame_width + plan[f, OFFSET], plan[f, NBYTES])
+        ended = t == 0 or marks[previous, FLAGS] & ENDED != 0
+        if fresh and not ended:
+            marks[previous, FLAGS] |= TRUNCATED
+        if marks[slot, FLAGS] >> LINK_SHIFT:
+            free[0] += 1
+            free[free[0]] = marks[slot, FLAGS] >> LINK_SHIFT
+        link = 0
+        if fresh:
+            link = free[free[0]]
+            free[0] -= 1
+        reward_marks[slot, REWARD] = doubles[row] if wide else singles[row]
+        marks[slot, AGE] = 0 if fresh or ended else marks[previous, AGE] + 1
+        flags = TERMINATED * (block[row] != 0) + TRUNCATED * (block[rows + row] != 0)
+        marks[slot, FLAGS] = (link << LINK_SHIFT) | flags
+        here = np.int64(payload.ctypes.data) + (slot if len(payload) == len(marks) else row) * width
+        for f in range(len(plan)):
+            offset = plan[f, OFFSET]
+            nbytes = plan[f, NBYTES]
+            stack = nbytes if plan[f, KIND] == STEP else frames * nbytes
+            source = staged + plan[f, BLOCK] + row * stack
+            if plan[f, KIND] != OBS:
+                copy_bytes(here + offset, source + stack - nbytes, nbytes)
+            if plan[f, KIND] == NEXT_OBS or (plan[f, KIND] == OBS and fresh):
+                first = np.int64(starts.ctypes.data) + (link - 1) * frames * frame_width
+                whole = last if plan[f, KIND] == NEXT_OBS else first
+                for frame in range(frames):
+                    copy_bytes(whole + frame * frame_width + offset, source + frame * nbytes, nbytes)
+        for line in range((here + width) & -64, here + width + min(width, _PREFETCHED_BYTES), 64):
+            prefetch(line)
+        cursor[COUNT, lane] = t + 1
+        cursor[OLDEST, lane] = max(cursor[OLDEST, lane], t + 1 - (size - frames))
+        cursor[WRITTEN, lane] = t * lanes + lane
+    return 0
 
-    def __init__(
-        self, computed: list[str], fields: list[tuple[int, Field]], shape: tuple[int, ...], frames: int
-    ) -> None:
-        self.computed = len(computed)
-        self.parts: list[tuple[tuple[int, ...], np.dtype, int]] = []
-        self.nbytes = 0
-        for dtype in map(np.dtype, computed):
-            self.parts.append((shape, dtype, self.nbytes))
-            self.nbytes += math.prod(shape) * dtype.itemsize
-        plan = []
-        for kind, field in fields:
-            at = math.ceil(self.nbytes / _CACHE_LINE) * _CACHE_LINE
-            plan.append((kind, field.offset, field.nbytes, at))
-            self.parts.append(((*shape, *field.shape), field.dtype, at))
-            self.nbytes = at + math.prod(shape) * field.nbytes * (1 if kind == STEP else frames)
-        self.plan = np.array(plan, np.int64).reshape(-1, 4)
-        self.record: np.dtype | None = None
-        names = [str(number) for number in range(len(self.parts))]
-        self.views = itemgetter(*names)
-        if self.nbytes < 2 * BYTES_PER_THREAD and len(names) > 1:  # A record is the quickest way to many views.
-            shapes, dtypes, offsets = zip(*self.parts, strict=True)
-            formats = list(zip(dtypes, shapes, strict=True))
-            self.record = np.dtype({"names": names, "formats": formats, "offsets": offsets})
 
-    def fill(self, kernel: Callable[..., None], arguments: tuple[object, ...], rows: int) -> list[Tensor]:
-        """Run `kernel(*arguments, memory, low, high)` over all `rows`. Large gathers use torch's thread count."""
-        memory = np.empty(self.nbytes, _BYTE)
-        if self.record is not None:
-            kernel(*arguments, memory, 0, rows)
-            return [*map(from_numpy, self.views(np.ndarray((), self.record, memory)))]
-        threads = min(torch.get_num_threads(), self.nbytes // BYTES_PER_THREAD, rows)
-        if threads < 2:
-            kernel(*arguments, memory, 0, rows)
-        else:
-            edges = [rows * i // threads for i in range(threads + 1)]
-            with ThreadPoolExecutor(threads - 1) as pool:
-                jobs = [pool.submit(kernel, *arguments, memory, *edges[i : i + 2]) for i in range(1, threads)]
-                kernel(*arguments, memory, 0, edges[1])
-            for job in jobs:
-                job.result()
-        arrays = [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self.parts]
-        # Copies, so that keeping a batch's indices or returns does not keep its pictures.
-        return [from_numpy(array.copy() if i < self.computed else array) for i, array in enumerate(arrays)]
+@kernel
+def sequence_events(
+    marks: np.ndarray, cursor: np.ndarray, index: np.ndarray, shape: tuple[int, int, int], across: bool, keep: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For `Store.follow`: the slots of the starts that expired and of those now complete, and what it returns."""
+    burn_in, length, stride = shape
+    lanes = cursor.shape[1]
+    size = len(marks) // lanes
+    expired = [0][:0]  # Empty, with a type that numba can tell.
+    complete = [0][:0]
+    begins = np.zeros(len(index), np.bool_)
+    for i in range(len(index)):
+        if index[i] < 0:
+            continue
+        base = (index[i] % lanes) * size
+        t = index[i] // lanes
+        # Across episodes, the lane is one episode whose first learning start has a whole burn-in before it.
+        age = t - burn_in if across else marks[base + t % size, AGE]
+        begins[i] = (age + burn_in) % stride == 0 or (age == 0 and not across)
+        if t >= keep:
+            lost = t - keep
+            lost_age = marks[base + lost % size, AGE]
+            for distance in range(0 if lost_age == 0 and not across else burn_in, burn_in + 1):
+                if across or same_episode(marks[base + (lost + distance) % size, AGE], lost_age, distance):
+                    expired.append(base + (lost + distance) % size)
+        # A cut shows only now, so a new episode also closes the one before it.
+        for last in range(t - 1 if age == 0 and t > 0 and not across else t, t + 1):
+            slot = base + last % size
+            last_age = age if across else marks[slot, AGE]
+            closed = not across and marks[slot, FLAGS] & ENDED != 0
+            for back in range(0 if closed else length - 1, min(length, last_age + 1)):
+                first_row = last - back - (burn_in if across else min(burn_in, last_age - back))
+                if (last_age - back) % stride == 0 and first_row >= cursor[OLDEST, index[i] % lanes]:
+                    complete.append(base + (last - back) % size)
+    return np.array(expired, np.int64), np.array(complete, np.int64), begins
 
 
 @kernel
@@ -244,11 +204,7 @@ def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
 def window(
     marks: np.ndarray, cursor: np.ndarray, index: np.ndarray, before: int, after: int, rows: int, across: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Time-major columns of up to `before` earlier steps, then up to `after` from each index, padded to `rows`.
-
-    Gives slots (-1: padding); observation addresses, with the last step's `next_obs` in the row after it; rewards;
-    and terminated, truncated, first and valid. An address is `2 * slot`, plus 1 for that slot's `next_obs`.
-    """
+    """For `Index.window`: the first three fields of a `Window`, and the four flags in one array."""
     lanes = cursor.shape[1]
     columns = len(index)
     size = len(marks) // lanes
@@ -666,7 +622,7 @@ def _locate(index: int, lanes: int, size: int) -> tuple[int, int, int]:
 
 @kernel
 def _prefetch_span(address: int | np.int64, nbytes: int) -> None:
-    for line in range(address & -_CACHE_LINE, address + nbytes, _CACHE_LINE):
+    for line in range(address & -CACHE_LINE, address + nbytes, CACHE_LINE):
         prefetch(line)
 
 
@@ -676,8 +632,8 @@ def _prefetch_field(address: int | np.int64, nbytes: int) -> None:
     nbytes = min(nbytes, _PREFETCHED_BYTES)
     prefetch_far(address)
     prefetch_far(address + nbytes - 1)
-    if nbytes > _CACHE_LINE + 8:
-        prefetch_far(address + _CACHE_LINE)
-        if nbytes > 2 * _CACHE_LINE:
-            prefetch_far(address + 2 * _CACHE_LINE)
-            prefetch_far(address + nbytes - _CACHE_LINE)
+    if nbytes > CACHE_LINE + 8:
+        prefetch_far(address + CACHE_LINE)
+        if nbytes > 2 * CACHE_LINE:
+            prefetch_far(address + 2 * CACHE_LINE)
+            prefetch_far(address + nbytes - CACHE_LINE)
