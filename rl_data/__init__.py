@@ -1,6 +1,8 @@
 """A Lightning DataModule for on- and off-policy reinforcement learning."""
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -51,33 +53,13 @@ if TYPE_CHECKING:
     from rl_data.settings import RunError as RunError
     from rl_data.settings import SettingError as SettingError
 
-_EXPORTS = {
-    "batch": ["Samples", "Sequences", "Steps", "Transitions"],
-    "buffers.base": ["Buffer"],
-    "buffers.draw": ["Draw"],
-    "buffers.hindsight": ["Hindsight"],
-    "buffers.nstep": ["NStepBuffer"],
-    "buffers.on_policy": ["EpisodeBuffer", "RolloutBuffer"],
-    "buffers.prioritized": ["Prioritized"],
-    "buffers.samplers": ["Held", "Recent", "Sampler"],
-    "buffers.sequence": ["SequenceBuffer"],
-    "cli.saved": ["load_agent"],
-    "collect.actors.options": ["RayOptions"],
-    "collect.envs.check": ["check_env"],
-    "collect.games.seating": ["SelfPlay"],
-    "collect.wrappers": ["ActionMask", "PreviousActionReward"],
-    "datamodule": ["RLDataModule"],
-    "datasets": ["export_minari", "load_minari"],
-    "lightning.export": ["export_policy"],
-    "moments": ["ObservationNormalizer"],
-    "protocols": ["Acts", "Evaluates", "HasValue", "Recurrent"],
-    "returns": ["Estimator", "GAE", "MonteCarlo", "NStep", "Retrace", "ReturnToGo", "TDLambda", "VTrace"],
-    "returns.schedules": ["Anneal"],
-    "returns.streams": ["Info", "Stream", "Streams"],
-    "returns.transforms": ["Transform"],
-    "settings": ["RunError", "SettingError"],
+# Each name above is imported when it is first asked for, so that `import rl_data` does not wait for torch.
+_MODULE_OF = {
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("rl_data.")
+    for alias in node.names
 }
-_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [*_MODULE_OF, "returns"]
 
 
@@ -86,7 +68,7 @@ def __getattr__(name: str) -> object:
         return import_module("rl_data.returns")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'rl_data' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"rl_data.{_MODULE_OF[name]}"), name)
+    globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
     return globals()[name]
 
 

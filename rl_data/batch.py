@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -261,18 +261,11 @@ def stored_fields(instance: object) -> dict[str, Any]:
     return fields
 
 
-@runtime_checkable
-class _HasDevice(Protocol):
-    @property
-    def device(self) -> object: ...
-
-
 def device_of(agent: object, default: torch.device) -> torch.device:
     """Where `agent` computes: its `device`, or that of its parameters, or else `default`."""
-    if agent is None:
-        return default
-    if isinstance(agent, _HasDevice) and isinstance(agent.device, torch.device):
-        return agent.device
+    device = getattr(agent, "device", None)
+    if isinstance(device, torch.device):
+        return device
     return next(agent.parameters(), torch.empty(0)).device if isinstance(agent, torch.nn.Module) else default
 
 

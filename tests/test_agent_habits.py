@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from toys import fit
 
-from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC, subnormals
+from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC
 from rl_data.settings import SettingError
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -365,7 +365,7 @@ def test_negligible_moments_are_cleared_and_the_weights_stay_the_same(monkeypatc
             return optimizer
 
     def run(every):
-        monkeypatch.setattr(subnormals, "EVERY", every)
+        monkeypatch.setattr("rl_data.agents.base.CLEAR_EVERY", every)
         agent, data = build(Dying, steps=336)
         fit(agent, data)
         return weights(agent), agent.trainer.optimizers[0].state[next(agent.parameters())]["exp_avg"]

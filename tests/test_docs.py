@@ -15,8 +15,8 @@ from rl_data import agents, returns
 PUBLIC = {
     name: value
     for module in (rl_data, returns, agents)
-    for name in module.__all__
-    if not inspect.ismodule(value := getattr(module, name))
+    for name in dir(module)
+    if name[0] != "_" and not inspect.ismodule(value := getattr(module, name))
 }
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import lightning as L
 import torch
+import torch.nn.functional as F
 from gymnasium.spaces import Space
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_data import graphs
-from rl_data.agents import saving, subnormals
+from rl_data.agents import saving
 from rl_data.agents.smooth import SmoothActor
 from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.migrations import optimizer_steps
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 Outputs = dict[str, Tensor]
 NOISE_KEY = "rl_data_noise"
+CLEAR_EVERY = 100  # Updates. At Adam's usual rate of decay, a moment above `_NEGLIGIBLE` stays a normal float so long.
+_NEGLIGIBLE = 1e-32
 
 
 class Agent(L.LightningModule):
@@ -279,8 +282,11 @@ class Agent(L.LightningModule):
     def _finish_update(self) -> None:
         accumulates = self.trainer.accumulate_grad_batches > 1
         updates_done = (self.global_step if accumulates else self.data.updates_done) + 1
-        if updates_done % subnormals.EVERY == 0 and self.device.type == "cpu":
-            subnormals.clear_negligible(self.trainer.optimizers[0])
+        if updates_done % CLEAR_EVERY == 0 and self.device.type == "cpu":
+            # The moments of a dead ReLU decay into subnormal floats and stick there, which triples a step's time.
+            for state in self.trainer.optimizers[0].state.values():
+                for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
+                    state[name].copy_(F.hardshrink(state[name], _NEGLIGIBLE))
         self._forget_outputs()
         self.after_update(updates_done)
 

@@ -101,27 +101,35 @@ class Categorical(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """Around a mean `[..., size]`, with a learned deviation that does not depend on the state. The collector clips."""
+    """Around the mean `[..., size]` that an actor outputs. The collector clips.
 
-    def __init__(self, space: spaces.Box, log_std: float) -> None:
+    Args:
+        log_std: where the learned deviation starts. With None, the outputs hold that too, and are `[..., 2 * size]`.
+    """
+
+    def __init__(self, space: spaces.Box, log_std: float | None) -> None:
         super().__init__()
         self.shape = space.shape
         self.size = math.prod(space.shape)
-        self.log_std = nn.Parameter(torch.full((self.size,), float(log_std)))
+        self.log_std = None if log_std is None else nn.Parameter(torch.full((self.size,), float(log_std)))
 
-    def sample(self, mean: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
+    def sample(self, outputs: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
         """Actions `[B, ...]`, the mean unless `explore`, and their log-densities `[B]`."""
+        mean, log_std = outputs.chunk(2, -1) if self.log_std is None else (outputs, self.log_std)
         noise = torch.randn_like(mean) if explore else torch.zeros_like(mean)
-        action = mean + self.log_std.exp() * noise
-        return action.view(-1, *self.shape), gaussian_log_prob(noise, self.log_std)
+        action = mean + log_std.exp() * noise
+        return action.view(-1, *self.shape), gaussian_log_prob(noise, log_std)
 
-    def score(self, mean: Tensor, legal: Tensor | None, action: Tensor, entropy: bool = True) -> tuple[Tensor, Tensor]:
+    def score(
+        self, outputs: Tensor, legal: Tensor | None, action: Tensor, entropy: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """The log-density `[...]` of `action`, and the entropy `[...]`, which is 0 unless asked for."""
-        noise = (action.reshape(mean.shape).float() - mean) * (-self.log_std).exp()
-        log_prob = gaussian_log_prob(noise, self.log_std)
+        mean, log_std = outputs.chunk(2, -1) if self.log_std is None else (outputs, self.log_std)
+        noise = (action.reshape(mean.shape).float() - mean) * (-log_std).exp()
+        log_prob = gaussian_log_prob(noise, log_std)
         if not entropy:
             return log_prob, torch.zeros_like(log_prob)
-        return log_prob, (self.log_std + 0.5 + LOG_SQRT_2PI).sum().expand(mean.shape[:-1])
+        return log_prob, (log_std + 0.5 + LOG_SQRT_2PI).sum(-1).expand(mean.shape[:-1])
 
 
 class Bounds(nn.Module):

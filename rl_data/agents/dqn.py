@@ -9,11 +9,7 @@ from gymnasium.spaces import Space
 from torch import Tensor, nn
 
 from rl_data.agents.base import Outputs
-from rl_data.agents.distributions import (
-    legal_actions,
-    masked,
-    pick,
-)
+from rl_data.agents.distributions import legal_actions, masked, pick
 from rl_data.agents.networks import Encoder, Keys, QHead, Target, observation_group
 from rl_data.agents.q_learner import QLearner
 from rl_data.batch import Steps, Transitions

@@ -10,10 +10,7 @@ from torch import Tensor, nn
 
 from rl_data import nest
 from rl_data.agents.base import Outputs
-from rl_data.agents.distributions import (
-    masked_mean,
-    pick,
-)
+from rl_data.agents.distributions import masked_mean, pick
 from rl_data.agents.networks import MLP, Encoder, Keys, Memory, Pair, QHead, State, Target, observation_group
 from rl_data.agents.q_learner import QLearner
 from rl_data.batch import Sequences, Steps

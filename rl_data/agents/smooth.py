@@ -1,6 +1,5 @@
 """State-dependent exploration, gSDE (Raffin et al. 2021, "Smooth Exploration for Robotic Reinforcement Learning")."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_data.agents.distributions import LOG_SQRT_2PI, gaussian_log_prob
+from rl_data.agents.distributions import Gaussian
 from rl_data.agents.networks import MLP
 from rl_data.settings import SettingError, count, within
 
@@ -77,26 +76,10 @@ class SmoothActor(MLP):
         return x, mu.clamp(-MEAN_LIMIT, MEAN_LIMIT) if self.squashed else mu
 
 
-class SmoothGaussian(nn.Module):
-    """The distribution of a `SmoothActor`'s `outputs`, `[..., 2 * size]`, with the methods of `Gaussian`."""
+class SmoothGaussian(Gaussian):
+    """The distribution of a `SmoothActor`'s outputs, `[..., 2 * size]`."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
-        super().__init__()
         if not isinstance(space, spaces.Box):
             raise SettingError(f"smooth_steps needs Box actions, but env has {space}: set it to 0")
-        self.shape = space.shape
-        self.size = math.prod(space.shape)
-
-    def sample(self, outputs: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
-        """Actions `[B, ...]`, the mean unless `explore`, and their log-densities `[B]`."""
-        mu, log_sigma = outputs.chunk(2, -1)
-        noise = torch.randn_like(mu) if explore else torch.zeros_like(mu)
-        return (mu + log_sigma.exp() * noise).view(-1, *self.shape), gaussian_log_prob(noise, log_sigma)
-
-    def score(
-        self, outputs: Tensor, legal: Tensor | None, action: Tensor, entropy: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """The log-density `[...]` of `action`, and the entropy `[...]`."""
-        mu, log_sigma = outputs.chunk(2, -1)
-        noise = (action.reshape(mu.shape).float() - mu) * (-log_sigma).exp()
-        return gaussian_log_prob(noise, log_sigma), (log_sigma + 0.5 + LOG_SQRT_2PI).sum(-1)
+        super().__init__(space, None)

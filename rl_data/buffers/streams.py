@@ -13,8 +13,8 @@ from rl_data import nest
 from rl_data.batch import VECTOR_REWARD, Samples, Sequences, Steps, StreamTargets, Transitions
 from rl_data.boundary import ends, same_episode
 from rl_data.nest import Nest, Rows
+from rl_data.returns.critic import MAIN
 from rl_data.returns.estimators import TIME, ReturnToGo
-from rl_data.returns.heads import MAIN
 from rl_data.returns.protocol import Estimator, Targets, parts_of
 from rl_data.returns.scan import window_ends
 from rl_data.returns.streams import STREAMS, Info, streams_of

@@ -10,7 +10,7 @@ from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.nest import Nest
 from rl_data.protocols import Actor, Array, Outcome
 from rl_data.returns import Estimator, Info
-from rl_data.returns.heads import MAIN
+from rl_data.returns.critic import MAIN
 from rl_data.returns.streams import Stream, streams_of
 
 

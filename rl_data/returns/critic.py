@@ -1,7 +1,8 @@
-"""Asks the agent for the values behind some steps, as few as it can."""
+"""Asks the agent for the values behind some steps, as few as it can, and picks one stream's out of several."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -16,30 +17,17 @@ from rl_data.settings import SettingError
 # Bounds the activations of one forward pass, which matters for images.
 ROWS_PER_CALL = 4096
 _BYTES_PER_CALL = 1 << 26
+MAIN = "reward"  # The stream whose targets are the batch's own.
+_VALUES = ("value", "next_value", "q")
 
 
 class ObservationSource(Protocol):
     """Reads the observations of steps `[T, B]` a few at a time, so that they need not all be copied."""
 
-    @property
-    def obs_bytes(self) -> int:
-        """The size of one observation."""
-        ...
+    obs_bytes: int  # The size of one observation.
 
     def observations(self, places: Tensor | slice, successors: bool) -> Nest:
         """Each leaf `[N, ...]`: the `obs`, or with `successors` the `next_obs`, at `places` of the flattened steps."""
-        ...
-
-
-class _OwnObservations(NamedTuple):
-    steps: Steps
-
-    @property
-    def obs_bytes(self) -> int:
-        return sum(leaf.nbytes for leaf in nest.leaves(self.steps.obs)) // self.steps.reward.numel()
-
-    def observations(self, places: Tensor | slice, successors: bool) -> Nest:
-        return _rows(self.steps.next_obs if successors else self.steps.obs, places)
 
 
 class AgentProxy:
@@ -82,7 +70,7 @@ class Critic:
         self.steps = steps
         self.agent = agent
         self.stored = None if steps.replayed else steps.value
-        self._source = _OwnObservations(steps) if source is None else source
+        self._source = source
         # A protocol is slow to test, and from Python 3.12 sees neither a submodule nor through `torch.compile`.
         has_value = callable(getattr(agent, "value", None))
         evaluates = callable(getattr(agent, "evaluate", None))
@@ -150,14 +138,17 @@ class Critic:
         if not total:
             return torch.zeros_like(reward)
         self._require("value")
+        source = self._source
+        own = self.steps.next_obs if successors else self.steps.obs
         size = ROWS_PER_CALL
         if not wanted.is_cpu:  # There, calls cost more than rows.
-            size = min(max(_BYTES_PER_CALL // max(self._source.obs_bytes, 1), size), 8 * size)
+            obs_bytes = source.obs_bytes if source else sum(leaf.nbytes for leaf in nest.leaves(own)) // total
+            size = min(max(_BYTES_PER_CALL // max(obs_bytes, 1), size), 8 * size)
         parts = []
         for start in range(0, total, size):
             rows = min(size, total - start)
             part = slice(start, start + rows) if places is None else places[start : start + rows]
-            obs = self._source.observations(part, successors)
+            obs = source.observations(part, successors) if source else _rows(own, part)
             parts.append(cast(HasValue, self.agent).value(obs, None if state is None else _rows(state, part)))
             if parts[-1].shape != (rows,):
                 raise ValueError(f"agent.value must give shape [{rows}]; got {list(parts[-1].shape)}")
@@ -179,3 +170,90 @@ class Critic:
 
 def _rows(fields: Nest, places: Tensor | slice) -> Nest:
     return nest.apply(lambda leaf: leaf.flatten(0, 1)[places], fields)
+
+
+class _Remembering(AgentProxy):
+    """Answers a question that was asked before without the agent, whose one answer holds all its values."""
+
+    def __init__(self, agent: object) -> None:
+        super().__init__(agent)
+        self._values: list[tuple[list[Tensor], Nest]] = []
+        self._evaluations: list[tuple[Steps, dict[str, Nest]]] = []
+
+    def _value(self, obs: Nest, state: Nest = None) -> Nest:
+        given = nest.leaves((obs, state))
+        for asked, answer in self._values:
+            if len(asked) == len(given) and all(map(_same, asked, given)):
+                return answer
+        self._values.append((given, super()._value(obs, state)))
+        return self._values[-1][1]
+
+    def _evaluate(self, steps: Steps) -> dict[str, Nest]:
+        for asked, answer in self._evaluations:
+            if asked is steps:
+                return answer
+        self._evaluations.append((steps, super()._evaluate(steps)))
+        return self._evaluations[-1][1]
+
+
+def _same(left: Tensor, right: Tensor) -> bool:
+    if left.is_cpu:
+        return torch.equal(left, right)
+    # Comparing values would make a device wait. There, a critic asks with views of the steps.
+    return (left.data_ptr(), left.shape, left.stride()) == (right.data_ptr(), right.shape, right.stride())
+
+
+def remembering(agent: object) -> object:
+    """`agent`, for several estimators of the same steps."""
+    return None if agent is None else _Remembering(agent)
+
+
+class Head(AgentProxy):
+    """The agent with one of its values.
+
+    Args:
+        which: a stream's name, or `(k, K)` for a part of a vector reward.
+        steps: what `evaluate` gets in place of the estimator's steps, whose rewards and flags are the stream's.
+        joins: `[T, B]`, episode ends whose next value is the next row's, which a recurrent agent starts afresh for.
+    """
+
+    def __init__(self, agent: object, which: str | tuple[int, int], steps: Steps, joins: Tensor | None = None) -> None:
+        super().__init__(agent)
+        self._which = which
+        self._steps = steps
+        self._joins = joins
+
+    def _value(self, obs: Nest, state: Nest = None) -> Tensor:
+        return self._picked("agent.value", super()._value(obs, state))
+
+    def _evaluate(self, steps: Steps) -> dict[str, Nest]:
+        given = super()._evaluate(self._steps if steps.obs is self._steps.obs else steps)
+        own = given | {key: self._picked(f"evaluate()[{key!r}]", given[key]) for key in _VALUES if key in given}
+        if self._joins is not None and "next_value" in own:
+            if "value" not in own:
+                raise SettingError("with episodic=False, a recurrent agent's evaluate() must also give 'value'")
+            own["next_value"] = torch.where(self._joins, own["value"].roll(-1, 0), own["next_value"])
+        return own
+
+    def _picked(self, name: str, values: Nest) -> Tensor:
+        if not isinstance(self._which, str):
+            return part_of(name, values, *self._which)
+        own = of_stream(values, self._which)
+        if own is None:
+            gave = f"only {list(values)}" if isinstance(values, Mapping) else f"one tensor, which is for {MAIN!r}"
+            raise SettingError(f"{name} must give a dict by stream, with {self._which!r}; it gave {gave}")
+        return own
+
+
+def of_stream(values: Nest, name: str) -> Tensor | None:
+    """A stream's entry of a dict of values. A lone tensor belongs to the stream "reward", and to no other."""
+    own: Tensor | None = values.get(name) if isinstance(values, Mapping) else values if name == MAIN else None
+    return own
+
+
+def part_of(name: str, values: Nest, part: int, parts: int) -> Tensor:
+    """`values[..., part]`, of values `[..., parts]` for a vector reward."""
+    if not isinstance(values, Tensor) or values.ndim < 2 or values.shape[-1] != parts:
+        gave = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise SettingError(f"the reward is a vector of {parts}, so {name} needs a last axis of {parts}; got {gave}")
+    return values[..., part]

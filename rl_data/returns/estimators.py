@@ -1,15 +1,15 @@
 """The built-in estimators and their base class. Each docstring of `functions` has the formula and the paper."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Protocol, TypeGuard, TypeVar, runtime_checkable
+from typing import ClassVar, Protocol, TypeGuard, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from rl_data import graphs
 from rl_data.batch import Steps
-from rl_data.boundary import bootstraps, close
+from rl_data.boundary import bootstraps
 from rl_data.nest import Nest
 from rl_data.protocols import Progress, State
 from rl_data.returns import functions
@@ -21,21 +21,9 @@ from rl_data.settings import SettingError, choice, count, positive, within
 
 MAX_HORIZON = 1_000_000_000
 TIME = "_time"  # The target that becomes `batch.time`.
-_SETTINGS = ("gamma", "lam", "n", "horizon", "_critic", "one_step", "_schedules", "_changed", "_numbers")
+_SETTINGS = ("gamma", "lam", "n", "horizon", "_critic", "one_step", "_schedules", "_changed")
 Targets = dict[str, Nest]
 Transforms = Iterable[Transform] | Mapping[str, Transform]
-Value = TypeVar("Value")
-
-
-class derived(Generic[Value]):
-    """Like `property`, but an instance may still assign a value of its own."""
-
-    def __init__(self, function: Callable[[Any], Value]) -> None:
-        self.function = function
-        self.__doc__ = function.__doc__
-
-    def __get__(self, instance: object, owner: type | None = None) -> Value:
-        return self if instance is None else self.function(instance)  # type: ignore[return-value]
 
 
 def _checked_transforms(name: str, transforms: Transforms) -> list[Transform]:
@@ -67,19 +55,26 @@ class BuiltIn(Tunable):
     horizon: int | None = None
     serves: tuple[str, ...] = BUFFER_KINDS
     fusable = False
+    _own_needs: tuple[str, ...] = ("value",)
     _checks: ClassVar[Checks] = {"gamma": within, "transforms": _checked_transforms}
 
     def __init__(self, gamma: float | Schedule, transforms: Transforms = ()) -> None:
         self.gamma = gamma  # type: ignore[assignment]
         self.transforms = list(_checked_transforms("transforms", transforms))
 
-    @derived
+    @property
     def needs(self) -> tuple[str, ...]:
-        """The agent's methods that it calls, itself or through its transforms."""
-        methods: list[str] = []
+        """The agent's methods that it calls, itself or through its transforms. A subclass may assign others."""
+        if "needs" in vars(self):
+            return tuple(vars(self)["needs"])
+        methods = self._own_needs
         for transform in _checked_transforms("transforms", self.transforms):
-            methods += transform.needs
-        return tuple(dict.fromkeys([*self._own_needs(), *methods]))
+            methods += tuple(transform.needs)
+        return tuple(dict.fromkeys(methods))
+
+    @needs.setter
+    def needs(self, methods: tuple[str, ...]) -> None:
+        vars(self)["needs"] = methods
 
     @property
     def only_asks_for_values(self) -> bool:
@@ -93,7 +88,7 @@ class BuiltIn(Tunable):
                 return False
         return "evaluate" not in self.needs
 
-    @derived
+    @property
     def reads_obs(self) -> bool:
         """False lets a replay buffer leave the observations out of `steps`."""
         return not self.only_asks_for_values or bool(self.needs)
@@ -141,10 +136,7 @@ class BuiltIn(Tunable):
         self._load_settings(state.get("settings", {}))
 
     def _tuning(self) -> tuple[object, ...]:
-        return *self._numbers, len(self.transforms), self.fusable
-
-    def _own_needs(self) -> tuple[str, ...]:
-        return ("value",)
+        return *map(vars(self).get, self._built_with), len(self.transforms), self.fusable
 
 
 @runtime_checkable
@@ -171,8 +163,10 @@ def adopt(own: BuiltIn, original: BuiltIn) -> None:
 
 
 def closed(steps: Steps) -> Steps:
-    """`steps`, truncated wherever padding follows an open episode."""
-    return replace(steps, truncated=close(steps.terminated, steps.truncated, steps.valid))
+    """`steps`, truncated wherever padding follows an open episode, so that no sum runs into the padding."""
+    truncated = steps.truncated.clone()
+    truncated[:-1] |= (steps.valid[:-1] > steps.valid[1:]) > steps.terminated[:-1]
+    return replace(steps, truncated=truncated)
 
 
 def bootstrap(targets: Targets, next_value: Tensor) -> None:
@@ -213,6 +207,7 @@ class ReturnToGo(BuiltIn):
     capturable = True
     obs_through_critic = True
     horizon = 1  # Buffers read on to the episode's end by themselves.
+    _own_needs = ()
 
     def __init__(self, gamma: float | Schedule = 1.0, transforms: Transforms = ()) -> None:
         super().__init__(gamma, transforms)
@@ -230,9 +225,6 @@ class ReturnToGo(BuiltIn):
             targets |= {TIME: steps.around["time"], "ended": (ended > 0) & steps.valid}
         return targets
 
-    def _own_needs(self) -> tuple[str, ...]:
-        return ()
-
 
 class MonteCarlo(BuiltIn):
     """Return-to-go. Bootstraps at truncations and rollout ends when the agent has `value`.
@@ -245,6 +237,7 @@ class MonteCarlo(BuiltIn):
     capturable = True
     obs_through_critic = True
     serves = ON_POLICY
+    _own_needs = ()
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`."""
@@ -253,9 +246,6 @@ class MonteCarlo(BuiltIn):
             steps.reward, steps.terminated, steps.truncated, gamma=self.gamma, next_value=next_value
         )
         return {"returns": returns}
-
-    def _own_needs(self) -> tuple[str, ...]:
-        return ()
 
 
 class NStep(BuiltIn):
@@ -329,7 +319,8 @@ class NStep(BuiltIn):
             targets["one_step_next_obs"] = steps.next_obs
         return targets
 
-    def _own_needs(self) -> tuple[str, ...]:
+    @property
+    def _own_needs(self) -> tuple[str, ...]:  # type: ignore[override]
         return {None: (), "v": ("value",), "q": ("evaluate",)}[self.critic]
 
 
@@ -403,6 +394,7 @@ class Retrace(Windowed):
 
     capturable = True
     serves = ("nstep", "sequence")
+    _own_needs = ("evaluate",)
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`: a target for Q(s, a)."""
@@ -417,9 +409,6 @@ class Retrace(Windowed):
             lam=self.lam,
         )
         return {"returns": returns}
-
-    def _own_needs(self) -> tuple[str, ...]:
-        return ("evaluate",)
 
 
 class GAE(Traced):
@@ -464,6 +453,7 @@ class VTrace(Traced):
 
     capturable = True
     corrects_lag = True
+    _own_needs = ("evaluate",)
 
     def __init__(
         self,
@@ -500,6 +490,3 @@ class VTrace(Traced):
             ahead = torch.where(bootstraps(steps.terminated), next_value, 0.0) + self.lam * later
             targets["q_returns"] = steps.reward + self.gamma * ahead
         return targets
-
-    def _own_needs(self) -> tuple[str, ...]:
-        return ("evaluate",)

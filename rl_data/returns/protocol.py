@@ -9,9 +9,8 @@ import torch
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Steps, device_of
 from rl_data.protocols import Progress, State
-from rl_data.returns.critic import Critic, uses_agent
+from rl_data.returns.critic import Critic, Head, part_of, remembering, uses_agent
 from rl_data.returns.estimators import BuiltIn, Targets, closed, completed, follow, tuning
-from rl_data.returns.heads import Head, part_of, remembering
 from rl_data.returns.schedules import Tunable
 from rl_data.returns.transforms import Normalize, Running, Transform
 from rl_data.settings import SettingError
@@ -28,16 +27,13 @@ class Estimator(Protocol):
     @property
     def horizon(self) -> int | None:
         """Steps of look-ahead in replay. None: the whole rollout, episode or sequence."""
-        ...
 
     @property
     def needs(self) -> tuple[str, ...]:
         """The agent's methods that it calls."""
-        ...
 
     def __call__(self, steps: Steps, agent: Any) -> Targets:
         """`returns`; optionally `advantage`, and `discount` with `span`: each `[T, B]`. Other keys become extras."""
-        ...
 
 
 @runtime_checkable
@@ -46,11 +42,9 @@ class Stateful(Protocol):
 
     def state_dict(self) -> State:
         """Tensors, arrays and plain values."""
-        ...
 
     def load_state_dict(self, state: State, /) -> None:
         """The inverse of `state_dict`."""
-        ...
 
 
 class Composite(Tunable):
@@ -89,9 +83,8 @@ def parts_of(estimator: Estimator) -> list[Estimator]:
 
 def running_transforms(estimator: Estimator) -> list[Transform]:
     """Those of its transforms that gather statistics from call to call."""
-    kept = (
-        [each for each in estimator.transforms if isinstance(each, Running)] if isinstance(estimator, BuiltIn) else []
-    )
+    transforms = estimator.transforms if isinstance(estimator, BuiltIn) else []
+    kept = [each for each in transforms if isinstance(each, Running)]
     return [each for each in kept if not isinstance(each, Normalize) or each.running]
 
 

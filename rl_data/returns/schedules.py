@@ -60,7 +60,6 @@ class Tunable:
     _built_with: Mapping[str, object] = {}
     _schedules: Mapping[str, Schedule] = {}
     _changed: frozenset[str] = frozenset()
-    _numbers: tuple[object, ...] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._checks.get(name)
@@ -79,7 +78,6 @@ class Tunable:
             self._changed |= {name}
         super().__setattr__(name, value)
         self._schedules = schedules
-        self._numbers = tuple(vars(self)[number] for number in self._built_with)
 
     def follow(self, progress: Progress) -> None:
         """Give each setting that has a schedule its value at `progress`. `RLDataModule` does this by itself."""

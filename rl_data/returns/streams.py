@@ -13,9 +13,8 @@ from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.boundary import ends
 from rl_data.nest import Nest
 from rl_data.protocols import State
-from rl_data.returns.critic import uses_agent
+from rl_data.returns.critic import MAIN, Head, of_stream, remembering, uses_agent
 from rl_data.returns.estimators import TIME, ReturnToGo, closed
-from rl_data.returns.heads import MAIN, Head, of_stream, remembering
 from rl_data.returns.protocol import Composite, Estimator, Stateful, Targets, estimate, running_transforms
 from rl_data.returns.scan import window_ends
 from rl_data.settings import SettingError, count, suggestion, within
