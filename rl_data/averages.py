@@ -39,12 +39,9 @@ class Averages:
         self._additions: dict[_Key, int] = {}  # Since they were last settled.
         self._warned: set[str] = set()
 
-    def add(self, name: str, total: Number, count: float = 1) -> None:
-        """Count `count` numbers on the host that sum to `total`, or one number `[]` on a device."""
-        if isinstance(total, Tensor):
-            self.add_on_device((name,), total[None])
-        else:
-            self.add_on_host([(name, total, count)])
+    def add(self, name: str, total: float, count: float = 1) -> None:
+        """Count `count` numbers on the host that sum to `total`."""
+        self.add_on_host([(name, total, count)])
 
     def add_on_host(self, sums: Iterable[tuple[str, float, float]]) -> None:
         """Count each name's total of so many numbers."""

@@ -29,7 +29,8 @@ from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.roster import Lineup, Names, Reports
 from rl_data.collect.games.match import Rules
 from rl_data.collect.games.seating import SelfPlay
-from rl_data.collect.local import LocalSource
+from rl_data.collect.local import Source
+from rl_data.collect.payments import Payments
 from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.graphs import Graphs, depends_on
@@ -48,10 +49,8 @@ from rl_data.loop.goals import GoalFunctions
 from rl_data.loop.grouping import Grouping, Parts, refuse_for_one_agent
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.offline import Dataset, Episodes, HeldOut, HeldOutBatches, Spaces, no_environment
-from rl_data.loop.payments import StreamPayments
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
-from rl_data.loop.run import Run
 from rl_data.loop.schedule import Schedule
 from rl_data.migrations import format1
 from rl_data.protocols import Actor, State
@@ -69,7 +68,7 @@ _PASSED_ON = {
     "batch_size": "_feed",
     "collect_steps": "_schedule",
     "warmup_steps": "_schedule",
-    "seed": "_run",
+    "seed": "rounds",
 }
 
 
@@ -213,7 +212,7 @@ class RLDataModule(L.LightningDataModule):
             info_keys=list(dict.fromkeys([*([info_keys] if isinstance(info_keys, str) else info_keys), *stream_keys])),
             life_key=life_key,
             stream_keys=stream_keys,
-            payments=StreamPayments(estimators),
+            payments=Payments(estimators),
             seed=self.seed,
             rank=_launchers_rank(),
             rules=Rules(teams, sides, self_play, as_opponent(eval_opponent)),
@@ -222,8 +221,7 @@ class RLDataModule(L.LightningDataModule):
         episodes = EpisodeStatistics(self.num_envs, gamma, averages)
         self.metrics = Metrics(self._schedule, self.ranks, episodes, self._figures, self._publish)
         self._source = self._make_source(task, RayOptions() if ray is None else ray)
-        self.rounds = Rounds(self._source, self._feed, self._schedule, self.metrics)
-        self._run = Run(self.rounds, self.ranks, self.seed)
+        self.rounds = Rounds(self._source, self._feed, self._schedule, self.metrics, self.seed)
         self._copies: SideStream | None = None
         self._goals = GoalFunctions()
         self._evaluation: dict[str, float] = {}
@@ -375,10 +373,10 @@ class RLDataModule(L.LightningDataModule):
         self._source.task = replace(
             task, eval_max_steps=self.eval_max_steps, rules=replace(task.rules, first_side=before)
         )
-        running = self._run.actor  # Its graphs are already captured.
+        running = self.rounds.actor  # Its graphs are already captured.
         actor = running if running is not None and running.module is agent else ModuleActor(agent)
         played = self._source.evaluate(actor, share, env_seeds)
-        self._evaluation = evaluation.summary(self.ranks.gather(played))
+        self._evaluation = evaluation.summary([part for parts in self.ranks.gather(played) for part in parts])
         return self._evaluation["return"]
 
     @property
@@ -415,7 +413,7 @@ class RLDataModule(L.LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         """Collects a round whenever the last one's batches are used up."""
-        return Loader(self._run, self._attached)
+        return Loader(self.rounds, self._attached)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Copy a batch beside the updates that are still queued. Batches of other loaders go Lightning's way."""
@@ -438,7 +436,7 @@ class RLDataModule(L.LightningDataModule):
         """Close the environments."""
         self._copies = None
         with self._stage:
-            self._run.close()
+            self.rounds.close()
 
     def on_exception(self, exception: BaseException) -> None:
         """Close the environments, since Lightning then skips `teardown`."""
@@ -448,7 +446,7 @@ class RLDataModule(L.LightningDataModule):
     def state_dict(self) -> State:
         """Everything that the run needs to go on, of all ranks, as tensors and plain values. All ranks must call."""
         device = self._attached().strategy.root_device  # After a fit, Lightning has moved the agent to the CPU.
-        own = self._run.state_dict(device, self.save_buffer)
+        own = self.rounds.state_dict(device, self.save_buffer)
         ranks = self.ranks.gather_states(own, Path(self._attached().default_root_dir))
         return {VERSION_KEY: FORMAT_VERSION, "settings": self._settings(), "ranks": ranks}
 
@@ -462,7 +460,7 @@ class RLDataModule(L.LightningDataModule):
         if self.trainer is not None and self.trainer.ckpt_path:
             for buffer in self.buffers.values() or [self.buffer]:
                 buffer.resumed_from = Path(self.trainer.ckpt_path)
-        self._run.load_state_dict(state_dict["ranks"][self.ranks.rank])
+        self.rounds.load_state_dict(state_dict["ranks"][self.ranks.rank])
         self._match_versions()
 
     def check_state(self, state: State, ranks: int | None = None) -> None:
@@ -470,11 +468,11 @@ class RLDataModule(L.LightningDataModule):
         check_version(state[VERSION_KEY])
         check_same(offline.tied_settings(state), {"background": self.background, **self._settings(ranks)})
 
-    def _make_source(self, task: Task, ray: RayOptions) -> LocalSource | RaySource:
+    def _make_source(self, task: Task, ray: RayOptions) -> Source:
         if not isinstance(ray, RayOptions):
             raise SettingError(f"ray must be RayOptions(...); got {ray!r}")
         if not self.actors:
-            return (BackgroundSource if self.background else LocalSource)(task, self.metrics.parts)
+            return (BackgroundSource if self.background else Source)(task, self.metrics.parts)
         if self.background:
             raise SettingError("background and actors exclude each other: actors collect during the updates anyway")
         learner = Learner(

@@ -1,6 +1,6 @@
 """The seams between the parts, and the methods that an agent may have."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
@@ -30,7 +30,6 @@ class Acts(Protocol):
 
     def act(self, obs: Nest, state: Nest, explore: bool, /) -> Tensor | Mapping[str, Nest]:
         """Actions `[B, ...]` for `obs` `[B, ...]`, or a dict of `action`, `log_prob`, `value`, `state` and extras."""
-        ...
 
 
 @runtime_checkable
@@ -39,7 +38,6 @@ class HasValue(Protocol):
 
     def value(self, obs: Nest, state: Nest, /) -> Tensor:
         """V `[B]` of `obs` `[B, ...]`."""
-        ...
 
 
 @runtime_checkable
@@ -48,7 +46,6 @@ class Evaluates(Protocol):
 
     def evaluate(self, steps: Steps, /) -> dict[str, Tensor]:
         """`value`, `next_value`, and `log_prob` or `q`, each `[T, B]` like `steps`."""
-        ...
 
 
 @runtime_checkable
@@ -57,7 +54,6 @@ class Recurrent(Protocol):
 
     def initial_state(self, num_envs: int, /) -> Nest:
         """The state at an episode's start, `[num_envs, ...]`. None makes the agent feed-forward."""
-        ...
 
 
 class Progress(Protocol):
@@ -66,22 +62,18 @@ class Progress(Protocol):
     @property
     def env_steps(self) -> int:
         """Environment steps so far, over all environments and ranks."""
-        ...
 
     @property
     def updates_done(self) -> int:
         """Batches learned from, on this rank."""
-        ...
 
     @property
     def progress(self) -> float:
         """From 0 at the run's start to 1 at its end."""
-        ...
 
     @property
     def warming_up(self) -> bool:
         """Whether replay still waits for its first steps."""
-        ...
 
 
 class Outcome(NamedTuple):
@@ -111,49 +103,38 @@ class Actor(Protocol):
     @property
     def module(self) -> nn.Module:
         """The agent itself, for estimators."""
-        ...
 
     @property
     def device(self) -> torch.device:
         """Where its weights are."""
-        ...
 
     @property
     def normalizers(self) -> Sequence[ObservationNormalizer]:
         """Its statistics of observations."""
-        ...
 
     def has(self, method: str) -> bool:
         """Whether the agent has a method, such as one that an estimator `needs`."""
-        ...
 
     def inference(self) -> AbstractContextManager[None]:
         """No gradients, and eval mode. Afterwards each submodule has the mode that it had."""
-        ...
 
     def initial_state(self, num_envs: int) -> Nest:
         """`[num_envs, ...]`, or None for a feed-forward agent."""
-        ...
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
         """Choose actions for `obs`, `[num_envs, ...]`, changing neither argument."""
-        ...
 
     def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, Decision]:
         """`act` for several groups of agents, whose `obs` and `state` are dicts by group."""
-        ...
 
     def group(self, name: str) -> "Actor":
         """The part of the agent that serves one of several groups."""
-        ...
 
     def restart(self, state: Nest, starting: Array) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
-        ...
 
     def copy(self) -> Self:
         """An actor with weights of its own."""
-        ...
 
 
 class Experience(NamedTuple):
@@ -177,19 +158,6 @@ class Experience(NamedTuple):
     more: bool = False  # The next experience counts towards the same vector step, so some lanes take several.
 
 
-class Payments(Protocol):
-    """Further amounts to total over each episode, like its reward."""
-
-    @property
-    def streams(self) -> Mapping[str, object]:
-        """By name. Without any, only a step's `info` can pay."""
-        ...
-
-    def __call__(self, actor: Actor, obs: Nest, action: Array, extras: Nest, outcome: Outcome, /) -> dict[str, Array]:
-        """Each `[num_envs]`, under the same names at every step. `extras` are the other keys that `act` gave."""
-        ...
-
-
 class Episodes(NamedTuple):
     """Finished evaluation episodes, with one entry each."""
 
@@ -205,52 +173,9 @@ class Sink(Protocol):
 
     def add(self, experience: Experience) -> None:
         """Store and count one vector step. Any episodes before it have been cut."""
-        ...
 
     def log(self, figures: Log) -> None:
         """Count what a simulator has logged at a step."""
-        ...
-
-
-class Source(Protocol):
-    """Where one rank's steps come from."""
-
-    @property
-    def lag(self) -> int | None:
-        """By how many updates the weights that acted last round were behind. None: they never are."""
-        ...
-
-    def open(self, actor: Actor, seeds: Seeds) -> bool:
-        """Get ready to collect. True if saved episodes go on, and False if new ones begin."""
-        ...
-
-    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience | None]:
-        """The next `steps` vector steps. None stands for one that a graph has already given to `sink`."""
-        ...
-
-    def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
-        """`steps` more will be asked for after this round's updates. A source may start on them now."""
-        ...
-
-    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
-        """Play greedy episodes, apart from those of training."""
-        ...
-
-    def deferred(self) -> list[Deferred]:
-        """The checks that were put off because looking would make a device wait. One that fails comes again."""
-        ...
-
-    def state_dict(self) -> State | None:
-        """The open episodes. None before the first step."""
-        ...
-
-    def load_state_dict(self, state: State | None) -> None:
-        """Have the next `open` go on from `state`."""
-        ...
-
-    def close(self) -> None:
-        """Release all environments. `state_dict` still answers afterwards."""
-        ...
 
 
 class Feed(Protocol):
@@ -258,48 +183,36 @@ class Feed(Protocol):
 
     def before_collecting(self, actor: Actor) -> None:
         """A round begins."""
-        ...
 
     def add(self, experience: Experience) -> None:
         """Store one vector step."""
-        ...
 
     def wants_more(self) -> bool:
         """Whether the round must go on for another step. All ranks call, and get one answer."""
-        ...
 
     def after_collecting(self, actor: Actor, progress: Progress) -> None:
         """The round's steps are all in."""
-        ...
 
     def ready(self) -> bool:
         """Whether batches can be served. All ranks call, and get one answer."""
-        ...
 
     def next_batch(self, actor: Actor, progress: Progress) -> Served:
         """The next update's batch. It stays the next one until it gets its `feedback`."""
-        ...
 
     def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
         """The agent has learned from the batch. Gives what is left to do on a device, which the caller must call."""
-        ...
 
     def deferred(self, round_over: bool) -> list[Deferred]:
         """What was put off because looking would make a device wait. Only with `round_over` may it change a draw."""
-        ...
 
     def start(self, actor: Actor) -> None:
         """A fit begins."""
-        ...
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
         """Truncate the open episodes, because new ones begin: all, or where `lanes`, `[num_envs]`, is set."""
-        ...
 
     def state_dict(self, with_buffer: bool) -> State:
         """Tensors and plain values."""
-        ...
 
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
-        ...

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from rl_data.collect.local import LocalSource
+from rl_data.collect.local import Source
 from rl_data.collect.task import Task
-from rl_data.protocols import Actor, Episodes, Experience, Progress, Seconds, Seeds, Sink, State
+from rl_data.protocols import Actor, Episodes, Experience, Seconds, Seeds, Sink, State
 from rl_data.transfer import Deferred, SideStream
 
 
-class BackgroundSource(LocalSource):
+class BackgroundSource(Source):
     """Never more than one round ahead, which bounds the lag and keeps the ratio of updates to steps."""
 
     def __init__(self, task: Task, seconds: Seconds) -> None:
@@ -32,18 +32,18 @@ class BackgroundSource(LocalSource):
         self._wait()
         return super().collect(actor, steps, sink)
 
-    def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
+    def expect(self, actor: Actor, steps: int, updates_done: int) -> None:
         """Have the thread collect until `steps` vector steps are ready, with the agent's present weights."""
         assert self.worker is not None
         self._wait()
-        self.lag = 0 if self.copied_at is None else progress.updates_done - self.copied_at
-        self.copied_at = progress.updates_done
+        self.lag = 0 if self.copied_at is None else updates_done - self.copied_at
+        self.copied_at = updates_done
         self.worker.actor.module.load_state_dict(actor.module.state_dict())
         self.earlier_checks = super().deferred()
         self.worker.queue.follow_caller()
         self.worker.job = self.worker.thread.submit(self._fill, self.worker, steps)
 
-    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
+    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> list[Episodes]:
         """Beside the thread, unless it has to borrow the thread's environments."""
         if self.eval_envs is None:
             self._wait()

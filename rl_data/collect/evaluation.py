@@ -31,7 +31,9 @@ def play(
     Each environment plays a fixed share: taking the first episodes to end would favour short ones. With several
     agents, an episode is one of a whole copy.
     """
-    num_envs = collector.envs.num_envs
+    envs = collector.envs
+    num_envs = envs.num_envs
+    playing = np.zeros(num_envs, bool)
     left = episodes // num_envs + (np.arange(num_envs) < episodes % num_envs)
     played = Episodes([], [], [], {}, [])
     opponent = collector.rules.opponent
@@ -41,8 +43,41 @@ def play(
         if collector.match is not None:
             collector.match.seat_opponent()
         while left.any():
-            collector.reset(actor, [(seed + len(played.returns)) % 2**31 for seed in seeds])
-            _play_from_reset(collector, actor, left, played, max_steps, on_step)
+            if not playing.any():  # At first, and once all that have episodes left were cut off.
+                collector.reset(actor, [(seed + len(played.returns)) % 2**31 for seed in seeds])
+                totals = np.zeros(num_envs)
+                lengths = np.zeros(num_envs, np.int64)
+                paid_so_far: dict[str, np.ndarray] = {}
+                playing = left > 0
+            if on_step:
+                on_step()
+            step = collector.step(actor, explore=False)
+            transfer.settle(envs.deferred())  # This loop waits for each step anyway.
+            signals: Nest = step.reward, step.game_over, step.success, step.paid or {}
+            reward, ended, success, paid = transfer.download(signals) if envs.device or step.paid else signals
+            active = True if step.lanes is None else step.lanes >= 0
+            totals += reward * active
+            for name, amounts in paid.items():
+                paid_so_far[name] = paid_so_far.get(name, 0 * totals) + amounts * active
+            lengths += active
+            over = playing & (ended | (lengths >= max_steps))
+            if not over.any():
+                continue
+            played.returns.extend(totals[over].tolist())
+            played.lengths.extend(lengths[over].tolist())
+            if collector.match is not None:
+                played.verdicts.extend(collector.match.verdicts(over))
+            if success is not None:
+                played.successes.extend(success[over].tolist())
+            for name, amounts in paid_so_far.items():
+                played.paid.setdefault(name, []).extend(amounts[over].tolist())
+                amounts[over] = 0
+            if (over & ~ended).any():
+                warnings.warn(f"An evaluation episode was cut off after {max_steps:,} steps.", stacklevel=1)
+            left -= over
+            playing &= (left > 0) & (ended | ~over)
+            totals[over] = 0
+            lengths[over] = 0
     return played
 
 
@@ -69,49 +104,3 @@ def summary(parts: Sequence[Episodes]) -> dict[str, float]:
         for side in np.unique(sides):
             found[f"{side}_win_rate"] = (results[sides == side] > 0).mean()
     return {name: float(value) for name, value in found.items()}
-
-
-def _play_from_reset(
-    collector: "Collector",
-    actor: Actor,
-    left: np.ndarray,
-    played: Episodes,
-    max_steps: int,
-    on_step: Callable[[], None] | None,
-) -> None:
-    """Go on until each environment has played its episodes `left`, or was cut off and needs a reset."""
-    envs = collector.envs
-    totals = np.zeros(len(left))
-    lengths = np.zeros(len(left), np.int64)
-    paid_so_far: dict[str, np.ndarray] = {}
-    playing = left > 0
-    while playing.any():
-        if on_step:
-            on_step()
-        step = collector.step(actor, explore=False)
-        transfer.settle(envs.deferred())  # This loop waits for each step anyway.
-        signals: Nest = step.reward, step.game_over, step.success, step.paid or {}
-        reward, ended, success, paid = transfer.download(signals) if envs.device or step.paid else signals
-        active = True if step.lanes is None else step.lanes >= 0
-        totals += reward * active
-        for name, amounts in paid.items():
-            paid_so_far[name] = paid_so_far.get(name, 0 * totals) + amounts * active
-        lengths += active
-        over = playing & (ended | (lengths >= max_steps))
-        if not over.any():
-            continue
-        played.returns.extend(totals[over].tolist())
-        played.lengths.extend(lengths[over].tolist())
-        if collector.match is not None:
-            played.verdicts.extend(collector.match.verdicts(over))
-        if success is not None:
-            played.successes.extend(success[over].tolist())
-        for name, amounts in paid_so_far.items():
-            played.paid.setdefault(name, []).extend(amounts[over].tolist())
-            amounts[over] = 0
-        if (over & ~ended).any():
-            warnings.warn(f"An evaluation episode was cut off after {max_steps:,} steps.", stacklevel=1)
-        left -= over
-        playing &= (left > 0) & (ended | ~over)
-        totals[over] = 0
-        lengths[over] = 0

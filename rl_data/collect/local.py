@@ -20,23 +20,11 @@ from rl_data.collect.envs.roster import Reports
 from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.tensors import Returned
 from rl_data.collect.games.match import Match, Rules
+from rl_data.collect.payments import Payments
 from rl_data.collect.seeds import OPPONENTS, TRAIN, derive, for_envs, generators_kept
 from rl_data.collect.task import Task
 from rl_data.nest import Nest
-from rl_data.protocols import (
-    Actor,
-    Array,
-    Episodes,
-    Experience,
-    Log,
-    Outcome,
-    Payments,
-    Progress,
-    Seconds,
-    Seeds,
-    Sink,
-    State,
-)
+from rl_data.protocols import Actor, Array, Episodes, Experience, Log, Outcome, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError
 from rl_data.transfer import Deferred
 
@@ -239,10 +227,13 @@ class Collector:
         self._booked_at = now
 
 
-class LocalSource:
-    """A `Source`. While no environments are open, `saved` stands for them, so a checkpoint after the fit is whole."""
+class Source:
+    """Where one rank's steps come from. This class takes them when asked; its subclasses, in a thread or in actors.
 
-    lag: int | None = None
+    While no environments are open, `saved` stands for them, so a checkpoint after the fit is whole.
+    """
+
+    lag: int | None = None  # By how many updates the weights that acted last round were behind. None: they never are.
 
     def __init__(self, task: Task, seconds: Seconds) -> None:
         self.task = task
@@ -257,7 +248,7 @@ class LocalSource:
         self.whole = True  # False in mid-step, when the environments are in no state to be saved.
 
     def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience | None]:
-        """See `Source.collect`."""
+        """The next `steps` vector steps. None stands for one that a graph has already given to `sink`."""
         assert self.collector is not None
         for _ in range(steps):
             if self.ready:
@@ -281,16 +272,16 @@ class LocalSource:
         self.whole = True
         return experience
 
-    def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
-        """Steps wait until they are asked for, and so are taken with the newest weights."""
+    def expect(self, actor: Actor, steps: int, updates_done: int) -> None:
+        """`steps` more will be asked for after this round's updates. A subclass may start on them now."""
 
-    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
+    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> list[Episodes]:
         """Play greedy episodes, on environments of their own that stay open for the next time, or on borrowed ones."""
         envs = self._open_evaluation(actor)
         own_seeds = seeds(envs.num_seeds)
         collector = Collector(envs, self.task.rules, self.task.payments)
         with contextlib.nullcontext() if envs is self.eval_envs else self._lent(envs, actor, own_seeds[0]):
-            return evaluation.play(collector, actor, episodes, own_seeds, self.task.eval_max_steps)
+            return [evaluation.play(collector, actor, episodes, own_seeds, self.task.eval_max_steps)]
 
     def deferred(self) -> list[Deferred]:
         """The environments' checks that were put off. One that fails comes again, so its steps are never saved."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from rl_data.collect.envs import EnvRecipe, Stepper
 from rl_data.collect.envs.info import SUCCESS_KEYS, Defaults
 from rl_data.collect.games.match import Rules
+from rl_data.collect.payments import Payments
 from rl_data.collect.seeds import FACTORY, derive
-from rl_data.protocols import Payments
 from rl_data.settings import SettingError
 
 # Stored under these names, an entry would be taken for a field of the step or of the batch.

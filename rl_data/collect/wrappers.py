@@ -1,5 +1,6 @@
 """Observation wrappers, for `env.wrappers` or your own environment function."""
 
+from abc import ABC, abstractmethod
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ Observation = dict[str, Nest]
 Step = tuple[Observation, SupportsFloat, bool, bool, Info]
 
 
-class _AddsKeys(gym.Wrapper[Observation, Any, Any, Any]):
+class _AddsKeys(gym.Wrapper[Observation, Any, Any, Any], ABC):
     """Observations become a Dict; one that was none goes under `observation`."""
 
     def __init__(self, env: Env, added: dict[str, gym.Space[Any]]) -> None:
@@ -25,10 +26,21 @@ class _AddsKeys(gym.Wrapper[Observation, Any, Any, Any]):
         parts = own.spaces if isinstance(own, spaces.Dict) else {"observation": own}
         self.observation_space = spaces.Dict({**parts, **added})
 
-    def extend(self, obs: Nest, **added: np.ndarray) -> Observation:
-        """`obs` as a dict, with the `added` keys."""
+    def reset(self, **kwargs: Any) -> tuple[Observation, Info]:
+        obs, info = self.env.reset(**kwargs)
+        return self._extended(obs, None, 0, info), info
+
+    def step(self, action: object) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self._extended(obs, action, reward, info), reward, terminated, truncated, info
+
+    def _extended(self, obs: Nest, action: object, reward: SupportsFloat, info: Info) -> Observation:
         parts = {"observation": obs} if self.nested else obs
-        return {**parts, **added}
+        return {**parts, **self._added(action, reward, info)}
+
+    @abstractmethod
+    def _added(self, action: object, reward: SupportsFloat, info: Info) -> Observation:
+        """The added keys. After a reset, `action` is None."""
 
 
 class PreviousActionReward(_AddsKeys):
@@ -39,21 +51,9 @@ class PreviousActionReward(_AddsKeys):
         sizes = {"previous_action": self.width, "previous_reward": 1}
         super().__init__(env, {key: spaces.Box(-np.inf, np.inf, (size,)) for key, size in sizes.items()})
 
-    def reset(self, **kwargs: Any) -> tuple[Observation, Info]:
-        """As `gymnasium.Env.reset`."""
-        obs, info = self.env.reset(**kwargs)
-        return self._with(obs, np.zeros(self.width), 0), info
-
-    def step(self, action: object) -> Step:
-        """As `gymnasium.Env.step`."""
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        flat = spaces.flatten(self.action_space, action)
-        return self._with(obs, flat, reward), reward, terminated, truncated, info
-
-    def _with(self, obs: Nest, action: object, reward: SupportsFloat) -> Observation:
-        previous_action = np.array(action, np.float32)
-        previous_reward = np.array(reward, np.float32).ravel()
-        return self.extend(obs, previous_action=previous_action, previous_reward=previous_reward)
+    def _added(self, action: object, reward: SupportsFloat, info: Info) -> Observation:
+        flat = np.zeros(self.width) if action is None else spaces.flatten(self.action_space, action)
+        return {"previous_action": np.array(flat, np.float32), "previous_reward": np.array(reward, np.float32).ravel()}
 
 
 class ActionMask(_AddsKeys):
@@ -68,21 +68,11 @@ class ActionMask(_AddsKeys):
             raise SettingError(f"action masks need Discrete or MultiDiscrete actions; got {space}")
         super().__init__(env, {"action_mask": spaces.MultiBinary(spaces.flatdim(space))})
 
-    def reset(self, **kwargs: Any) -> tuple[Observation, Info]:
-        """As `gymnasium.Env.reset`."""
-        obs, info = self.env.reset(**kwargs)
-        return self._with(obs, info), info
-
-    def step(self, action: object) -> Step:
-        """As `gymnasium.Env.step`."""
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return self._with(obs, info), reward, terminated, truncated, info
-
-    def _with(self, obs: Nest, info: Info) -> Observation:
+    def _added(self, action: object, reward: SupportsFloat, info: Info) -> Observation:
         if "action_mask" in info:
             mask = info["action_mask"]
         elif self.env.has_wrapper_attr("action_masks"):
             mask = self.env.get_wrapper_attr("action_masks")()
         else:
             raise SettingError("action masks need info['action_mask'], or an action_masks() method on the environment")
-        return self.extend(obs, action_mask=np.array(mask, bool).astype(np.int8).ravel())
+        return {"action_mask": np.array(mask, bool).astype(np.int8).ravel()}

@@ -15,31 +15,30 @@ from rl_data.lightning.actor import ModuleActor
 from rl_data.lightning.checkpoint import find_state
 from rl_data.lightning.loggers import show_to_callbacks
 from rl_data.loop.rounds import Rounds
-from rl_data.loop.run import Run
 from rl_data.protocols import Outputs, State
 
 
 class Loader:
     """Has a length, or Lightning would prefetch and act with stale weights. Its position lives in the run."""
 
-    def __init__(self, run: Run, trainer: Callable[[], Trainer]) -> None:
-        self.run = run
+    def __init__(self, rounds: Rounds, trainer: Callable[[], Trainer]) -> None:
+        self.rounds = rounds
         self.trainer = trainer
 
     def __len__(self) -> int:
-        return self.run.rounds.schedule.longest_epoch()
+        return self.rounds.schedule.longest_epoch()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Served:
         # Not earlier: only now have all of Lightning's start-up hooks run.
-        actor = self.run.actor or self.run.start(ModuleActor(self.trainer().lightning_module))
-        batch = self.run.rounds.next_batch(actor)
+        actor = self.rounds.actor or self.rounds.start(ModuleActor(self.trainer().lightning_module))
+        batch = self.rounds.next_batch(actor)
         if batch is not None:
             return batch
         self.trainer().should_stop = True
-        schedule = self.run.rounds.schedule
+        schedule = self.rounds.schedule
         if not schedule.updates_done:
             message = f"total_steps={schedule.total_steps:,} ended within the warm-up: nothing was learned."
             warnings.warn(message, stacklevel=1)

@@ -17,7 +17,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor, nn
 
 from rl_data import nest
-from rl_data.averages import Averages, scalar
+from rl_data.averages import Averages
 from rl_data.collect.actors.worker import Seat
 from rl_data.lightning.actor import ModuleActor
 from rl_data.protocols import Actor, Progress
@@ -58,7 +58,8 @@ class ModuleOriginal:
     def replicator(self) -> Callable[[Seat, Averages], "ModuleReplica"]:
         """A function that holds the agent as bytes."""
         module = self.module
-        data = _StandIn(**_spaces_of(module.trainer))
+        own = module.trainer.datamodule  # type: ignore[attr-defined]
+        data = _StandIn(observation_space=own.observation_space, action_space=own.action_space)
         trainer = _StandIn(datamodule=data, global_rank=module.global_rank, world_size=module.trainer.world_size)
         generators: list[_Generator] = []  # It fills while the module is pickled, and is pickled after it.
 
@@ -131,7 +132,7 @@ class ModuleReplica(ModuleActor):
         trainer.world_size *= seat.actors
         trainer.is_global_zero = trainer.global_rank == 0
         trainer.datamodule.num_envs = seat.num_envs
-        trainer.datamodule.log_scalars = partial(_log_scalars, averages)
+        trainer.datamodule.log_scalars = lambda **scalars: averages.observe(scalars)
         module.trainer = trainer
 
     def follow(self, news: object) -> None:
@@ -176,17 +177,6 @@ def _plain_attributes(module: nn.Module) -> Attributes:
         for name, value in vars(part).items()
         if isinstance(value, _PLAIN) and name not in ("training", "_current_fx_name")
     }
-
-
-def _spaces_of(trainer: Trainer) -> dict[str, object]:
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    return {"observation_space": data.observation_space, "action_space": data.action_space}
-
-
-def _log_scalars(averages: Averages, **scalars: object) -> None:
-    for name, value in scalars.items():
-        if (number := scalar(value)) is not None:
-            averages.add(f"train/{name}", number)
 
 
 def _same(value: object) -> object:

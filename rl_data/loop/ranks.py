@@ -28,12 +28,14 @@ class Ranks:
         self.rank = 0
         self.count = 1
         self.group: dist.ProcessGroup | None = None
+        self.all: Callable[[bool], bool] = bool  # Whether a flag is set on every rank. Each round asks.
 
     def join(self, rank: int, count: int, timeout: timedelta | None) -> None:
         """Become `rank` of `count`."""
         self.rank = rank
         self.count = count
         self.group = dist.new_group(backend="gloo", timeout=timeout) if count > 1 else None
+        self.all = self._all if count > 1 else bool
 
     def largest(self, *values: int) -> list[int]:
         """Each value's maximum over the ranks."""
@@ -42,10 +44,6 @@ class Ranks:
         shared = torch.tensor(values, dtype=torch.int64)
         dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
         return shared.tolist()
-
-    def all(self, flag: bool) -> bool:
-        """Whether `flag` is set on every rank."""
-        return not self.largest(not flag)[0]
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's small `value`, on every rank."""
@@ -64,6 +62,9 @@ class Ranks:
             return []
         others = range(1, self.count)
         return [state, *(_map_tensors(partial(self._receive, rank, scratch), outlines[rank]) for rank in others)]
+
+    def _all(self, flag: bool) -> bool:
+        return not self.largest(not flag)[0]
 
     def _send(self, tensor: Tensor) -> Tensor:
         for chunk in _chunks(tensor.contiguous()):

@@ -1,31 +1,40 @@
 """The loop: collect a round of steps, then serve its batches."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from rl_data import graphs, transfer
+from rl_data import graphs, nest, transfer
 from rl_data.batch import POLICY_VERSION, Served
+from rl_data.collect import seeds
+from rl_data.collect.local import Source
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
-from rl_data.protocols import Actor, DeviceWork, Experience, Feed, Log, Outputs, Source
+from rl_data.protocols import Actor, DeviceWork, Experience, Feed, Log, Outputs, State
+from rl_data.settings import SettingError
 from rl_data.transfer import Deferred
 
 
 class Rounds:
     """Steps go from `source` to `feed`, and batches from `feed` to the caller, when `schedule` says so.
 
-    It is the source's `Sink`.
+    It is the source's `Sink`. Each part saves its own state; this adds the global random generators.
     """
 
-    def __init__(self, source: Source, feed: Feed, schedule: Schedule, metrics: Metrics) -> None:
+    def __init__(self, source: Source, feed: Feed, schedule: Schedule, metrics: Metrics, seed: int) -> None:
         self.source = source
         self.feed = feed
         self.schedule = schedule
         self.metrics = metrics
+        self.seed = seed
+        self.actor: Actor | None = None  # From `start` until the run is closed, or given another state.
+        self.loaded_random_state: State | None = None  # From a checkpoint, until the run goes on.
         self.served_at: float | None = None  # While the agent has a batch.
         self.stamps = False  # Whether to add `POLICY_VERSION`, in a run that began with actors and goes on without.
         # Called where a checkpoint is exact: before each batch, and between the rounds of the warm-up.
@@ -85,7 +94,6 @@ class Rounds:
             self._report(evaluate=self.schedule.evaluation_due)
 
     def add(self, experience: Experience) -> None:
-        """See `Sink.add`."""
         if self.stamps:
             graphs.refuse("its steps get a policy_version")
             experience.extras.setdefault(POLICY_VERSION, np.full(len(experience.reward), self.position.updates_done))
@@ -97,7 +105,6 @@ class Rounds:
             self._store(experience)
 
     def log(self, figures: Log) -> None:
-        """See `Sink.log`."""
         self.metrics.averages.add_all(figures, "env/")
 
     def settle(self, round_over: bool = False) -> None:
@@ -111,6 +118,81 @@ class Rounds:
         """Truncate the open episodes, because new ones begin: all, or where `lanes`, `[num_envs]`, is set."""
         self.feed.cut(lanes)
         self.metrics.episodes.cut(lanes)
+
+    def start(self, actor: Actor) -> Actor:
+        """Open the environments, and set the random generators. Gives `actor` back. All ranks must call."""
+        position = self.position
+        ranks = self.metrics.ranks
+        if self.schedule.finished and self.loaded_random_state is None:
+            raise SettingError(
+                "this RLDataModule has finished its run, so another fit would learn nothing. Make a new one; to go "
+                "on with the same data, give it a larger total_steps and pass a checkpoint as ckpt_path"
+            )
+        self.served_at = None  # A batch whose update was interrupted is served again.
+        self.metrics.start()
+        if self.schedule.total_steps:
+            run = {"seed": self.seed, "rank": ranks.rank, "env_steps": position.env_steps}
+            with actor.inference():
+                episodes_go_on = self.source.open(actor, partial(seeds.for_envs, purpose=seeds.TRAIN, **run))
+            if not episodes_go_on:
+                self.cut()
+        self.feed.start(actor)
+        if position.batches_left and not self.feed.ready():  # A memmap buffer can lose its steps to a kill.
+            position.batches_left = 0
+        # Last, because Lightning's start-up and the replay of episodes may both draw numbers.
+        if (loaded := self.loaded_random_state) is not None:
+            seeds.set_random_state(loaded, actor.device)
+            if loaded["device_type"] != actor.device.type:
+                warnings.warn(
+                    f"The checkpoint was saved on {loaded['device_type']} and goes on on {actor.device.type}. Its data "
+                    "is restored, but the random numbers and the arithmetic differ from a run that never stopped.",
+                    stacklevel=1,
+                )
+        elif ranks.count > 1:
+            seeds.seed_globals(seeds.derive(self.seed, ranks.rank, seeds.EXPLORATION, position.env_steps))
+        self.loaded_random_state = None
+        self.actor = actor
+        return actor
+
+    def close(self) -> None:
+        """Release the environments. Another `start` goes on from here."""
+        self.actor = None
+        self.source.close()
+
+    def state_dict(self, device: torch.device, with_buffer: bool) -> State:
+        """Tensors and plain values. `device` is the agent's, whose generator is saved too."""
+        source = self.source.state_dict()  # First: it waits for steps under way, whose checks are then made too.
+        self.settle()
+        self.metrics.check_loss()  # Lightning can be asked to save after an exception.
+        loop = {
+            "position": dict(vars(self.position)),
+            "source": source,
+            "metrics": self.metrics.state_dict(),
+            "random": self.loaded_random_state or seeds.random_state(device),
+        }
+        return {"loop": nest.pack(loop), **self.feed.state_dict(with_buffer)}
+
+    def load_state_dict(self, state: State) -> None:
+        """The inverse of `state_dict`. The environments and the generators follow at `start`."""
+        loop = nest.unpack(state["loop"])
+        self.feed.load_state_dict(state)
+        self.metrics.load_state_dict(loop["metrics"])
+        self.schedule.position = Position(**loop["position"])
+        self.served_at = None
+        self.actor = None
+        self.loaded_random_state = loop["random"]
+        if state["buffer"] is not None:
+            self.source.load_state_dict(loop["source"])
+            return
+        # Without their earlier steps, the tails of the open episodes would pass for whole ones.
+        self.source.load_state_dict(None)
+        self.position.batches_left = 0
+        self.position.filling_since = self.position.env_steps
+        warnings.warn(
+            "The checkpoint holds no buffer. New episodes begin and replay warms up again, so this run differs from "
+            "one that never stopped.",
+            stacklevel=1,
+        )
 
     def _store(self, experience: Experience) -> None:
         self.feed.add(experience)
@@ -137,7 +219,7 @@ class Rounds:
             self.feed.after_collecting(actor, schedule)
             self.metrics.parts["drawing"] += perf_counter() - started
         is_last = schedule.position.env_steps >= schedule.total_steps
-        self.source.expect(actor, 0 if is_last else schedule.collect_steps, schedule)
+        self.source.expect(actor, 0 if is_last else schedule.collect_steps, schedule.position.updates_done)
         self.metrics.lag = self.source.lag
         if schedule.warm and self.feed.ready():
             return schedule.batches_per_round

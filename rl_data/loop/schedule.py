@@ -82,7 +82,7 @@ class Schedule:
     @property
     def evaluation_due(self) -> bool:
         """Whether the present round ends with an evaluation."""
-        return bool(self.eval_every) and self._crossed(self.position.evaluated_at, self.eval_every, self.clock)
+        return bool(self.eval_every) and self._evaluates_at(self.clock)
 
     @property
     def next_report(self) -> int:
@@ -110,8 +110,7 @@ class Schedule:
         if self.position.batches_left != 1:
             return False
         after = self.position.env_steps if self.total_steps else self.position.updates_done + 1  # The `clock` by then.
-        evaluates = bool(self.eval_every) and self._crossed(self.position.evaluated_at, self.eval_every, after)
-        return evaluates or after >= self.length
+        return (self.eval_every > 0 and self._evaluates_at(after)) or after >= self.length
 
     def longest_epoch(self) -> int:
         """In batches. Exact where rounds have a fixed length and nothing is evaluated."""
@@ -129,5 +128,6 @@ class Schedule:
         warming = 0 if self.dev_run else self.warmup_steps // (self.envs * self.collect_steps)
         return max(self._rounds_in(self.total_steps) - warming, 0)
 
-    def _crossed(self, since: int, period: int, clock: int) -> bool:
-        return clock > since and (clock // period > since // period or clock >= self.length)
+    def _evaluates_at(self, clock: int) -> bool:
+        since = self.position.evaluated_at
+        return clock > since and (clock // self.eval_every > since // self.eval_every or clock >= self.length)

@@ -6,6 +6,7 @@ stack of frames, only the newest travels.
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ def _steps(chunk: Chunk, frame_stack: int) -> Iterator[Experience]:
     for t in range(length):
         if len(now := np.flatnonzero(chunk.start_at[:, 0] == t)):
             obs = nest.apply(partial(_with_rows, chunk.start_at[now, 1], now), obs, chunk.starts)
-        next_obs, fields, success = nest.apply(partial(_row, t), (chunk.frames, chunk.fields, chunk.success))
+        next_obs, fields, success = nest.apply(itemgetter(t), (chunk.frames, chunk.fields, chunk.success))
         if frame_stack > 1:
             next_obs = nest.apply(lambda stack, frame: np.concatenate([stack[:, 1:], frame], 1), obs, next_obs)
         yield Experience(
@@ -122,10 +123,6 @@ def _stacked(parts: Sequence[Nest]) -> Nest:
 
 def _joined(parts: Sequence[Nest], axis: int) -> Nest:
     return nest.apply(lambda *leaves: np.concatenate(leaves, axis), *parts)
-
-
-def _row(t: int, leaf: np.ndarray) -> Nest:
-    return leaf[t]
 
 
 def _with_rows(rows: np.ndarray, chosen: np.ndarray, leaf: np.ndarray, source: np.ndarray) -> np.ndarray:

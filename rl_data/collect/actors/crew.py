@@ -56,6 +56,7 @@ class Crew:
         self.opening = opening
         self.members: dict[int, _Member] = {}
         self.started = False
+        self.needs = f"Each of actors={size} needs ray.cpus={options.cpus:g} and ray.gpus={options.gpus:g}"
         resources = {"num_cpus": options.cpus, "num_gpus": options.gpus}
         self.kind = self.ray.remote(**resources, scheduling_strategy="SPREAD", enable_task_events=False)(Worker)
 
@@ -64,7 +65,7 @@ class Crew:
         options = self.options
         total = self.ray.cluster_resources()
         if self.size * options.cpus > total.get("CPU", 0) or self.size * options.gpus > total.get("GPU", 0):
-            message = f"The run waits for more nodes. {self._needs()}, and the cluster has {_amounts(total)}."
+            message = f"The run waits for more nodes. {self.needs}, and the cluster has {_amounts(total)}."
             warnings.warn(message, stacklevel=1)
         for number in range(self.size):
             self._hire(number)
@@ -155,12 +156,9 @@ class Crew:
             self._replace(number, RunError(f"actor {number} hangs: it gave no answer within {limit}"), "hangs")
         if unplaced and (for_all or unplaced == self.size):
             raise RunError(
-                f"{unplaced} of {self.size} actors did not start within {starting}. {self._needs()}, and "
+                f"{unplaced} of {self.size} actors did not start within {starting}. {self.needs}, and "
                 f"{_amounts(self.ray.available_resources())} are free. Add nodes, or lower one of these settings"
             )
-
-    def _needs(self) -> str:
-        return f"Each of actors={self.size} needs ray.cpus={self.options.cpus:g} and ray.gpus={self.options.gpus:g}"
 
     def _replace(self, number: int, error: BaseException, what: str) -> None:
         member = self.members.pop(number)

@@ -18,12 +18,11 @@ from rl_data.collect.actors.crew import Crew, Ref, Stage
 from rl_data.collect.actors.options import RayOptions
 from rl_data.collect.actors.worker import Brief, Delivery, Original, Seat
 from rl_data.collect.envs.recipe import find_spec
-from rl_data.collect.local import LocalSource
+from rl_data.collect.local import Source
 from rl_data.collect.seeds import TRAIN, derive
 from rl_data.collect.task import Task
 from rl_data.protocols import Actor, Episodes, Experience, Progress, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError
-from rl_data.transfer import Deferred
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ class Learner:
     averages: Averages
 
 
-class RaySource:
-    """A `Source`. Each of `actors` has an equal share of the lanes for good, and is asked for one chunk at a time.
+class RaySource(Source):
+    """Each of `actors` has an equal share of the lanes for good, and is asked for one chunk at a time.
 
     A round is as many chunks as there are actors: one from each or, for replay, those that come first. So updates and
     steps keep their ratio, and at most two rounds of steps are under way.
@@ -49,21 +48,22 @@ class RaySource:
         stamps: whether steps get the extra `POLICY_VERSION`. A buffer that began without it cannot take it.
     """
 
-    lag: int | None = None
-
     def __init__(self, task: Task, seconds: Seconds, actors: int, options: RayOptions, learner: Learner) -> None:
-        self.task = task
-        self.seconds = seconds
+        super().__init__(task, seconds)
         self.actors = actors
         self.options = options
         self.learner = learner
         self.stamps = True
-        self.local = LocalSource(task, seconds)  # Only for evaluation.
-        self.crew: Crew | None = None
         self.closing = contextlib.ExitStack()
+        self._forget()
+
+    def _forget(self) -> None:
+        """Let go of all that lies in the object store."""
+        self.crew: Crew | None = None
+        self.brief: Ref = None
+        self.news: Ref = None  # Of the agent as it is now, once it is shared.
         self.arrived: list[tuple[int, Delivery]] = []  # With their actors' numbers, and not yet asked for.
         self.broken: set[int] = set()  # Actors that lost a chunk, and so must begin new episodes.
-        self.news: Ref = None  # Of the agent as it is now, once it is shared.
 
     def open(self, actor: Actor, seeds: Seeds) -> bool:
         """Start the actors. Their episodes are always new."""
@@ -105,25 +105,24 @@ class RaySource:
             by_actor[number].append(self._accept(delivery))
         return chunks.unpack(by_actor, self.learner.frame_stack)
 
-    def expect(self, actor: Actor, steps: int, progress: Progress) -> None:
+    def expect(self, actor: Actor, steps: int, updates_done: int) -> None:
         """Have the actors take the next round during this one's updates, if the agent can learn from that."""
         if steps and self.overlaps and not self.races:
             self.news = None
             self._ask(steps)
 
-    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> Episodes:
+    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> list[Episodes]:
         """In the actors if that was asked for and they run. A share that one fails at goes to the next that is idle."""
         crew = self.crew
-        self.local.task = self.task
         if crew is None:
-            return self.local.evaluate(actor, episodes, seeds)
+            return super().evaluate(actor, episodes, seeds)
         if not self.options.evaluate or actor.module is not self.original.module:
             with self.original.acting():
-                return self.local.evaluate(actor, episodes, seeds)
+                return super().evaluate(actor, episodes, seeds)
         self.news = None
         own_seeds = self._shared_out(seeds)
         shares = [len(range(part, episodes, self.actors)) for part in range(min(self.actors, episodes))]
-        played: dict[int, Episodes] = {}
+        played: dict[int, list[Episodes]] = {}
         playing: dict[int, int] = {}  # Each actor's part.
         while len(played) < len(shares):
             unplayed = [part for part in range(len(shares)) if part not in played and part not in playing.values()]
@@ -132,36 +131,20 @@ class RaySource:
                 playing[number] = part
             played |= {playing[number]: result for number, result in self._receive(for_all=False)}
             playing = {number: playing[number] for number in crew.numbers(Stage.BUSY) if number in playing}
-        return _together([played[part] for part in sorted(played)])
-
-    def deferred(self) -> list[Deferred]:
-        """The actors make their own checks."""
-        return []
-
-    def state_dict(self) -> State | None:
-        """Nothing, so that a save never waits for an actor, and a resume may have any number of them."""
-        return None
+        return [each for part in sorted(played) for each in played[part]]
 
     def load_state_dict(self, state: State | None) -> None:
-        """The next `open` begins new episodes, whatever was saved."""
+        """Episodes are not saved, so that a save never waits for an actor, and a resume may have any number of them."""
         self.close()
 
     def close(self) -> None:
         """End the actors, and the Ray that was started for them."""
         with self.closing:
-            self.local.close()
+            super().close()
 
     def _crew(self) -> Crew:
         assert self.crew is not None
         return self.crew
-
-    def _forget(self) -> None:
-        """Let go of all that lies in the object store."""
-        self.crew = None
-        self.news = None
-        self.brief = None
-        self.arrived = []
-        self.broken = set()
 
     def _brief(self) -> bytes:
         task = self.task
@@ -209,11 +192,11 @@ class RaySource:
                 self.broken.discard(number)
                 crew.give(number, "collect", self._news(), self.learner.progress.updates_done, steps, anew)
 
-    def _receive(self, for_all: bool) -> list[tuple[int, Episodes]]:
+    def _receive(self, for_all: bool) -> list[tuple[int, list[Episodes]]]:
         """Keep the chunks that have come, and give the evaluations."""
         results = self._crew().wait(for_all)
         self.arrived += [(number, result) for number, result in results if isinstance(result, Delivery)]
-        return [(number, result) for number, result in results if isinstance(result, Episodes)]
+        return [(number, result) for number, result in results if isinstance(result, list)]
 
     def _fresh(self, steps: int) -> int:
         """How many chunks have arrived, once those that came too late are dropped."""
@@ -248,14 +231,3 @@ class RaySource:
         if self.stamps:
             chunk.fields["extras"][POLICY_VERSION] = np.full(chunk.active.shape, delivery.version)
         return chunk
-
-
-def _together(parts: Sequence[Episodes]) -> Episodes:
-    played = Episodes([], [], [], {}, [])
-    for part in parts:
-        played.returns.extend(part.returns)
-        played.lengths.extend(part.lengths)
-        played.successes.extend(part.successes)
-        for name, totals in part.paid.items():
-            played.paid.setdefault(name, []).extend(totals)
-    return played

@@ -1,4 +1,4 @@
-"""What runs in an actor's process: a `LocalSource`, and a replica of the agent."""
+"""What runs in an actor's process: a `Source`, and a replica of the agent."""
 
 import pickle
 import signal
@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from rl_data import nest, transfer
 from rl_data.averages import Averages, Sums
 from rl_data.collect.actors.chunks import Chunk, pack
-from rl_data.collect.local import LocalSource
+from rl_data.collect.local import Source
 from rl_data.collect.seeds import EXPLORATION, FACTORY, derive, seed_globals
 from rl_data.collect.task import Task
 from rl_data.protocols import Actor, Episodes, Experience, Seconds
@@ -37,7 +37,6 @@ class Replica(Actor, Protocol):
 
     def follow(self, news: object) -> None:
         """Take what `Original.news` gave."""
-        ...
 
 
 class Original(Protocol):
@@ -46,19 +45,15 @@ class Original(Protocol):
     @property
     def module(self) -> torch.nn.Module:
         """The agent itself."""
-        ...
 
     def replicator(self) -> Callable[[Seat, Averages], Replica]:
         """A function that can be pickled. What the replica's `act` logs goes to the `Averages`."""
-        ...
 
     def news(self) -> object:
         """The weights and the run's progress, as they are now."""
-        ...
 
     def acting(self) -> AbstractContextManager[None]:
         """Around the learner's own calls of `act`. The attributes that these change are no news."""
-        ...
 
 
 class Brief(NamedTuple):
@@ -100,7 +95,7 @@ class Worker:
         self.averages = Averages()
         self.agent = self.brief.replicate(seat, self.averages)
         self.agent.follow(news)
-        self.source = LocalSource(task, defaultdict(float))
+        self.source = Source(task, defaultdict(float))
         with self.agent.inference():
             self.source.open(self.agent, partial(_repeated, seeds))
         self.source.restarted = True
@@ -119,7 +114,7 @@ class Worker:
         chunk = pack([_on_host(step) for step in taken], self.brief.frame_stack)
         return Delivery(chunk, version, self.averages.take(), dict(self.source.seconds))
 
-    def evaluate(self, news: object, episodes: int, seeds: Sequence[int]) -> Episodes:
+    def evaluate(self, news: object, episodes: int, seeds: Sequence[int]) -> list[Episodes]:
         """Play greedy episodes."""
         self.agent.follow(news)
         return self.source.evaluate(self.agent, episodes, partial(_repeated, seeds))

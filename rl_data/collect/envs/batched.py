@@ -40,11 +40,9 @@ class SavesItself(Protocol):
 
     def state_dict(self) -> State:
         """Tensors, arrays and plain values."""
-        ...
 
     def load_state_dict(self, state: State, /) -> None:
         """The inverse of `state_dict`."""
-        ...
 
 
 class Batched(VectorEnv[Any, Any, Any]):

@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
@@ -130,7 +131,7 @@ class _Checker:
             policy = self._policy(stepper)
             self._check_bounds(stepper, stepper.reset(self._seeds(stepper)))
             self._run(stepper, policy)
-            self.report.faults += stepper.absences()
+            self.report.faults += stepper.columns.absences()
             state = copy.deepcopy(stepper.state_dict())
             actions = []
             outcomes = []
@@ -202,7 +203,7 @@ class _Checker:
             self.report.reuses_arrays = self._reuses_arrays(stepper, policy)
             taken = stepper.mode.name.lower()
             # The adapter of a library knows its mode.
-            known = type(stepper.envs) in (SyncVectorEnv, AsyncVectorEnv) or isinstance(stepper.envs, ADAPTED)
+            known = type(stepper.envs) in simulators.STOCK or isinstance(stepper.envs, ADAPTED)
             seen = taken if known else self._watch_reset(stepper, policy)
         self.report.autoreset = seen
         if seen not in (None, taken):
@@ -211,7 +212,7 @@ class _Checker:
     def _reuses_arrays(self, stepper: Stepper, policy: Callable[[Nest], np.ndarray]) -> bool:
         action = policy(stepper.reset(self._seeds(stepper)))
         inner = stepper.envs.unwrapped
-        stock = type(stepper.envs) in (SyncVectorEnv, AsyncVectorEnv)  # They reuse arrays at our own request.
+        stock = type(stepper.envs) in simulators.STOCK  # They reuse arrays at our own request.
         if not stock and self._overwrites(self._restart(stepper), lambda: stepper.envs.step(_for(stepper, action))):
             return True
         if not isinstance(inner, SyncVectorEnv):
@@ -227,6 +228,7 @@ class _Checker:
 
     def _watch_reset(self, stepper: Stepper, policy: Callable[[Nest], np.ndarray]) -> str | None:
         """Step to the first episode's end and once more, without resetting anything."""
+        faults = self.report.faults
         obs = self._restart(stepper)
         for _ in range(self.steps):
             obs, _, terminated, truncated, info = intake.unpack_step(stepper.envs.step(_for(stepper, policy(obs))))
@@ -238,24 +240,22 @@ class _Checker:
         if any(key in info for key in FINAL_OBS):
             return "same_step"
         if stepper.mode == AutoresetMode.DISABLED:
-            self._check_masked_reset(stepper, nest.copy(obs), ended)
+            before = nest.copy(obs)
+            after, _ = stepper.envs.reset(options={"reset_mask": ended.copy()})
+            if not intake.same(nest.where(ended, before, nest.copy(after)), before):
+                faults.append("a reset with options['reset_mask'] also changed environments outside the mask")
             return "disabled"
         _, reward, terminated, truncated, _ = stepper.envs.step(_for(stepper, policy(obs)))
         if _ended(stepper, terminated, truncated)[ended].all():
             return "disabled"
-        if stepper.pays(nest.to_numpy(reward))[ended].any():
+        if stepper.tenancy.pays(nest.to_numpy(reward))[ended].any():
             if stepper.device is None:  # Tensor steps do without, and have said so.
-                self.report.faults.append("it seems to reset within the step, but gives no info['final_obs']")
+                faults.append("it seems to reset within the step, but gives no info['final_obs']")
             return "same_step"
         if stepper.device is None:
             return "next_step"
         self.report.notes.append("The step after an end paid 0. If that is a reset step, set env.autoreset=next_step.")
         return None
-
-    def _check_masked_reset(self, stepper: Stepper, obs: Nest, ended: np.ndarray) -> None:
-        after, _ = stepper.envs.reset(options={"reset_mask": ended.copy()})
-        if not intake.same(nest.where(ended, obs, nest.copy(after)), obs):
-            self.report.faults.append("a reset with options['reset_mask'] also changed environments outside the mask")
 
     def _open(self, recipe: EnvRecipe) -> AbstractContextManager[Stepper]:
         if self.simulator:
@@ -272,7 +272,7 @@ class _Checker:
         return seeds.for_envs(stepper.num_envs, self.seed, 0, seeds.TRAIN, 0)
 
     def _restart(self, stepper: Stepper) -> Nest:
-        return stepper.envs.reset(seed=simulators.recognise(stepper.envs).seed(self._seeds(stepper)))[0]
+        return stepper.envs.reset(seed=simulators.seed_argument(stepper.envs, self._seeds(stepper)))[0]
 
     def _policy(self, stepper: Stepper) -> Callable[[Nest], np.ndarray]:
         space = copy.deepcopy(stepper.action_space)
@@ -292,9 +292,5 @@ def _for(stepper: Stepper, action: np.ndarray) -> np.ndarray | Tensor:
 
 
 def _ended(stepper: Stepper, terminated: object, truncated: object) -> np.ndarray:
-    rows = (stepper.num_envs,)
-    flags = (
-        intake.fit("terminated", terminated, rows, intake.BOOL),
-        intake.fit("truncated", truncated, rows, intake.BOOL),
-    )
-    return np.asarray(ends(*flags))
+    flag = partial(intake.fit, shape=(stepper.num_envs,), dtype=intake.BOOL)
+    return np.asarray(ends(flag("terminated", terminated), flag("truncated", truncated)))

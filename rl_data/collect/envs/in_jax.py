@@ -19,7 +19,11 @@ _BRAX_EPISODE_LENGTH = 1_000  # Brax's own default.
 class Gymnax(Batched):
     """gymnax's vector wrapper, whose whole state is its keys and a tree of arrays."""
 
-    def __init__(self, vector: Any) -> None:
+    def __init__(self, env: Any, num_envs: int | None, params: object = None) -> None:
+        """`env` is such a wrapper, or an environment to put into one."""
+        from gymnax.wrappers import GymnaxToVectorGymWrapper
+
+        vector = env if isinstance(env, VectorEnv) else GymnaxToVectorGymWrapper(env, num_envs or 1, params)
         super().__init__(vector, "same_step")
 
     @property
@@ -35,13 +39,6 @@ class Gymnax(Batched):
         """The inverse of `state_dict`."""
         vector = self.simulator
         vector.key, vector.env_state = _loaded(state, (vector.key, vector.env_state))
-
-
-def gymnax(env: Any, num_envs: int | None, params: object = None) -> Gymnax:
-    """`env` is gymnax's vector wrapper, or an environment to put into one."""
-    from gymnax.wrappers import GymnaxToVectorGymWrapper
-
-    return Gymnax(env if isinstance(env, VectorEnv) else GymnaxToVectorGymWrapper(env, num_envs or 1, params))
 
 
 class Brax:

@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,12 +15,13 @@ from rl_data import nest
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.info import SUCCESS_KEYS, Info
 from rl_data.collect.envs.intake import BOOL, FLOAT, EnvError
-from rl_data.collect.envs.roster import MASK, Lineup, Reports, Space
+from rl_data.collect.envs.roster import MASK, Lineup, Reports, Space, blank
 from rl_data.collect.spaces import ARRAY_SPACES, leaf_spaces
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
 Game = Any  # PettingZoo's own object. It is an extra, so its types are not at hand.
+_fit = partial(intake.fit, lane=intake.UNNUMBERED)
 _MASKABLE = (spaces.Discrete, spaces.MultiDiscrete)
 _WRONG_SUMS = (
     "env's last() gives a reward that is not the sum of env.rewards since that player's turn, and it is what is "
@@ -54,7 +56,7 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
         self._places = {
             agent: (name, row) for name, group in reports.groups.items() for row, agent in enumerate(group.agents)
         }
-        self._blank = reports.blank()
+        self._blank = blank(reports)
         self._open: dict[Hashable, Nest] = {}  # Who waits for an outcome, and the report that it acted on.
         self._begin_report()
 
@@ -70,7 +72,7 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
         self._begin_report()
         self._restart(int(self.np_random.integers(2**31)))
         self._read_state()
-        self._start()
+        self._find_turn()
         if not self._open:
             raise EnvError("env has no agent that can act after its reset")
         return self._report, {}
@@ -79,9 +81,9 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
         """Take the flat `action`. The reward is that of all agents, and the end of the game comes as `truncated`."""
         actions = {agent: self._action_of(agent, action) for agent in self._acting}
         self._begin_report()
-        self._play(actions)
+        is_over = self._play(actions)
         reward = sum(float(group["reward"].sum()) for group in self._report["groups"].values())
-        return self._report, reward, False, self._is_over(), self._info
+        return self._report, reward, False, is_over, self._info
 
     def render(self) -> Any:
         """The game's own picture."""
@@ -96,16 +98,12 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
         """Reset the game, and give each agent's `info`."""
 
     @abstractmethod
-    def _start(self) -> None:
+    def _find_turn(self) -> None:
         """Report who acts first."""
 
     @abstractmethod
-    def _play(self, actions: dict[Hashable, Any]) -> None:
-        """Take the actions, and report what came of them."""
-
-    @abstractmethod
-    def _is_over(self) -> bool:
-        """Whether no agent is left."""
+    def _play(self, actions: dict[Hashable, Any]) -> bool:
+        """Take the actions, and report what came of them. True if no agent is left."""
 
     def _begin_report(self) -> None:
         self._report: Nest = nest.copy(self._blank)
@@ -119,7 +117,7 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
         if obs is None:
             obs = nest.apply(lambda leaf: leaf[row], self._open[agent]["groups"][name]["obs"])
         else:
-            obs = intake.fit_observation(self._parts[agent], obs, (), None, f"the observation of {agent}", _fit)
+            obs = intake.fit_observation(self._parts[agent], obs, (), intake.UNNUMBERED, f"the observation of {agent}")
             if agent in self._masked:
                 mask = shown[MASK][row] if info.get(MASK) is None else _flat_mask(info[MASK])
                 mask = _fit(f"the {MASK} of {agent}", mask, shown[MASK].shape[1:], shown[MASK].dtype)
@@ -158,8 +156,7 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
 
     def _pay(self, agent: Hashable, reward: object) -> None:
         name, row = self._place(agent)
-        amount = reward if isinstance(reward, (float, int)) else _number(f"the reward of {agent}", reward)
-        self._report["groups"][name]["reward"][row] = amount
+        self._report["groups"][name]["reward"][row] = _number(f"the reward of {agent}", reward)
 
     def _note(self, info: Info) -> None:
         """The copy's own `info` shows which entries exist, and whether any agent has succeeded."""
@@ -204,14 +201,14 @@ class Simultaneous(_Reporter):
         self._first = intake.unpack_reset(self.game.reset(seed=seed))
         return self._first[1] or {}
 
-    def _start(self) -> None:
+    def _find_turn(self) -> None:
         obs, infos = self._first
         for agent in self.game.agents:
             if obs.get(agent) is not None:
                 self._show(agent, obs[agent], (infos or {}).get(agent) or {})
                 self._invite(agent)
 
-    def _play(self, actions: dict[Hashable, Any]) -> None:
+    def _play(self, actions: dict[Hashable, Any]) -> bool:
         obs, rewards, terminations, truncations, infos = intake.unpack_step(self.game.step(actions))
         self._read_state()
         for agent in (self._places.keys() - actions.keys()) & rewards.keys():
@@ -235,8 +232,6 @@ class Simultaneous(_Reporter):
                 continue
             if goes_on:
                 self._invite(agent)
-
-    def _is_over(self) -> bool:
         return not self._open
 
 
@@ -252,24 +247,19 @@ class InTurns(_Reporter):
         infos: Mapping[Hashable, Info] = self.game.infos
         return infos
 
-    def _start(self) -> None:
-        self._find_turn()
-
-    def _play(self, actions: dict[Hashable, Any]) -> None:
+    def _play(self, actions: dict[Hashable, Any]) -> bool:
         for agent, action in actions.items():  # One, or none after a player was born again.
             self._earned[agent] = 0.0
             self._move(action)
         self._read_state()
         self._find_turn()
+        return not self.game.agents
 
     def _move(self, action: object) -> None:
         self.game.step(action)
         for earner, reward in self.game.rewards.items():
             if earner in self._open:
                 self._earned[earner] += _number(f"the reward of {earner}", reward)
-
-    def _is_over(self) -> bool:
-        return not self.game.agents
 
     def _find_turn(self) -> None:
         """Go past the turns of the dead, which take None and make no step, to that of a living player."""
@@ -315,18 +305,6 @@ class InTurns(_Reporter):
             self._show(agent, None, {})
             self._close(agent, self._earned[agent], terminated, not terminated, {})
         return vanished
-
-
-def _fit(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """`intake.fit` for one agent's value, which does not know its environment's number."""
-    if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
-        return value
-    array = intake.as_numbers(name, value)
-    intake.check_shape(name, array.shape, shape)
-    try:
-        return intake.fit(name, array, shape, dtype, 0)
-    except EnvError as error:
-        raise EnvError(str(error).replace(" of environment 0", "", 1)) from None
 
 
 def _number(name: str, value: object) -> float:

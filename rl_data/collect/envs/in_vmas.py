@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from rl_data import nest, transfer
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.roster import Lineup, Reports
+from rl_data.collect.envs.roster import Lineup, Reports, blank
 from rl_data.collect.spaces import converted
 from rl_data.nest import Nest
 
@@ -42,7 +42,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
         self.single_action_space = reports.actions
         self.observation_space = batch_space(reports, self.num_envs)
         self.action_space = batch_space(reports.actions, self.num_envs)
-        self._blank = nest.apply(lambda leaf: np.repeat(leaf[None], self.num_envs, 0), reports.blank())
+        self._blank = nest.apply(lambda leaf: np.repeat(leaf[None], self.num_envs, 0), blank(reports))
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Nest, dict[str, Any]]:
         """Start an episode everywhere, or in the worlds of `options["reset_mask"]`."""

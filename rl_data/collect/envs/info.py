@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ FINAL_OBS = ("final_obs", "final_observation")
 FINAL_INFO = "final_info"
 CARRIED = "rl_data/reward"  # Gymnasium's vector classes stack only numbers, so a lane's vector travels in its `info`.
 SUCCESS_KEYS = ("is_success", "success")
-NO_DEFAULTS: Defaults = MappingProxyType({})
 
 # A key may come at only some ends, so its absence takes this long to mean that it does not exist.
 PATIENCE_EPISODES = 100
@@ -40,7 +38,7 @@ class Merger:
 
     def __init__(self, num_envs: int, keys: Collection[str] | None) -> None:
         self.num_envs = num_envs
-        self.keys = keys
+        self.keys = None if keys is None else [*keys, CARRIED]
         self.names: set[str] = set()  # All that any environment gave, kept or not.
 
     def add(self, merged: dict[str, Any], info: Info, lane: int) -> dict[str, Any]:
@@ -119,6 +117,7 @@ class Columns:
         self.keys = keys
         self.merger = merger
         self.optional = optional
+        self.reward_parts = 0  # The length of a vector reward, once one has come.
         self.missing = set() if optional else set(keys)  # No step has given these yet.
         self._layout: dict[Path, np.ndarray] = {}  # Zero rows of each array.
         self._at_reset: dict[str, dict[Path, np.ndarray]] = {}
@@ -154,6 +153,30 @@ class Columns:
                 asked[key] = self._assemble(key, leaves)
         return asked
 
+    def rewards(self, reward: np.ndarray, info: object, resetting: np.ndarray | None) -> np.ndarray | None:
+        """A vector reward, as in MO-Gymnasium: float64 `[num_envs, K]`, 0 in the `resetting` rows. Otherwise None."""
+        if reward.ndim == 2:
+            given = [(reward, np.ones(len(reward), bool))]
+        else:
+            infos = (info, info.get(FINAL_INFO)) if type(info) is dict else ()
+            given = [_carried(each) for each in infos if type(each) is dict and CARRIED in each]
+        if not (given or self.reward_parts):
+            return None
+        parts = self.reward_parts = self.reward_parts or given[0][0].shape[1]
+        vector = np.zeros((len(reward), parts))
+        lacking = np.ones(len(reward), bool)
+        for rewards, rows in given:
+            if rewards.shape == vector.shape:
+                vector[rows] = rewards[rows]
+                lacking &= ~rows
+        if resetting is not None:
+            lacking &= ~resetting
+        if lacking.any():
+            raise EnvError(
+                f"the reward of environment {lacking.argmax()} is not a vector of {parts}, as the first one was"
+            )
+        return vector
+
     def look_for_missing(self, episodes: int) -> None:
         """Count one more step, at which `episodes` ended, and refuse a key that has had its chance."""
         self._steps += 1
@@ -163,7 +186,8 @@ class Columns:
         elif self._steps < PATIENCE_STEPS and episodes and self._episodes >= self.merger.num_envs:
             patient = self._episodes < max(PATIENCE_EPISODES, 2 * self.merger.num_envs)
             for key in self._unknown():
-                if not patient or _is_misspelt(key, set(self._known()) - set(self.keys)):
+                unasked = [name.lower() for name in self._known() if name not in self.keys]
+                if not patient or get_close_matches(key.lower(), unasked, cutoff=0.8):  # It is misspelt.
                     raise EnvError(self._absence(key))
 
     def absences(self) -> list[str]:
@@ -264,6 +288,12 @@ class Columns:
         )
 
 
+def _carried(info: Info) -> tuple[np.ndarray, np.ndarray]:
+    if info[CARRIED].dtype == object:
+        raise EnvError("the reward is a vector whose length differs between the environments")
+    return info[CARRIED], info[f"_{CARRIED}"]
+
+
 def _entry(info: Info, key: str, rows: np.ndarray) -> Iterator[Leaf]:
     if key not in info:
         return iter(())
@@ -320,7 +350,3 @@ def _name(path: Path) -> str:
 
 def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-
-
-def _is_misspelt(key: str, known: Collection[str]) -> bool:
-    return bool(get_close_matches(key.lower(), [name.lower() for name in known], cutoff=0.8))

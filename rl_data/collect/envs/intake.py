@@ -18,6 +18,7 @@ BOOL = np.dtype(bool)
 FLOAT = np.dtype(np.float64)
 FLOAT32 = np.dtype(np.float32)
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
+UNNUMBERED = -1  # As a `lane`: one environment, which does not know its number.
 _INFOS = (dict, list, NoneType, Mapping)
 FitLeaf = Callable[[str, object, tuple[int, ...], np.dtype], Nest]
 TERMINAL = "At a terminal step, {}. It is stored as 0."
@@ -248,7 +249,7 @@ def is_small(leaf: np.ndarray | Tensor) -> bool:
 
 
 def _whose(name: str, lane: int | None) -> str:
-    return name if lane is None else f"{name} of environment {lane}"
+    return name if lane in (None, UNNUMBERED) else f"{name} of environment {lane}"
 
 
 def _describe(value: object) -> str:

@@ -5,6 +5,7 @@ import math
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from numbers import Real
@@ -257,22 +258,16 @@ class ActionLog:
         self.data: bytearray | None = None if actions is None else bytearray(actions.tobytes())
 
     def _spill(self, data: bytearray) -> None:
-        if self._written + len(data) > self.limit or not self._write(data):
-            self.load(None)
-            return
-        self._written += len(data)
-        self._room = min(self.limit - self._written, BYTES_IN_MEMORY)
-        data.clear()
-
-    def _write(self, data: bytearray) -> bool:
-        """A full disk ends the log, as the limit does, and not the run."""
-        try:
+        with suppress(OSError):  # A full disk ends the log, as the limit does, and not the run.
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            return self._file.write(data) == len(data)
-        except OSError:
-            return False
+            if self._written + len(data) <= self.limit and self._file.write(data) == len(data):
+                self._written += len(data)
+                self._room = min(self.limit - self._written, BYTES_IN_MEMORY)
+                data.clear()
+                return
+        self.load(None)
 
 
 def _log_limit(shape: tuple[int, ...], dtype: np.dtype) -> int:

@@ -10,13 +10,12 @@ from rl_data.collect.envs.batched import Batched, Space, Step, attribute, is_bat
 from rl_data.collect.envs.in_pettingzoo import InTurns, Simultaneous
 from rl_data.collect.envs.in_vmas import Vmas
 from rl_data.collect.envs.roster import Lineup
-from rl_data.collect.envs.simulators import class_names, layers
+from rl_data.collect.envs.simulators import GYMNAX_VECTOR, class_names, layers
 from rl_data.collect.spaces import converted
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
 
 _GYMNAX = "gymnax.environments.environment.Environment"
-_GYMNAX_VECTOR = "gymnax.wrappers.gym.GymnaxToVectorGymWrapper"
 _BRAX = "brax.envs.base.Env"
 _BRAX_VECTOR = "brax.envs.wrappers.gym.VectorGymWrapper"
 _ENVPOOL = "envpool.python.gymnasium_envpool.GymnasiumEnvPoolMixin"
@@ -106,11 +105,11 @@ def adapt(made: Any, num_envs: int | None, autoreset: str | None) -> Any:
     """
     env, *params = made if type(made) is tuple and made else [made]  # `gymnax.make` gives a pair.
     names = class_names(env)
-    if {_GYMNAX, _GYMNAX_VECTOR, _BRAX, _BRAX_VECTOR} & set(names):
+    if {_GYMNAX, GYMNAX_VECTOR, _BRAX, _BRAX_VECTOR} & set(names):
         from rl_data.collect.envs import in_jax
 
-        if _GYMNAX in names or _GYMNAX_VECTOR in names:
-            return in_jax.gymnax(env, num_envs, *params)
+        if _GYMNAX in names or GYMNAX_VECTOR in names:
+            return in_jax.Gymnax(env, num_envs, *params)
         return Batched(in_jax.Brax(env._env if _BRAX_VECTOR in names else env, num_envs))
     *wrappers, inner = layers(made)
     if _ENVPOOL in class_names(inner):

@@ -22,7 +22,7 @@ from rl_data.collect.envs.batched import CONTRACT, Batched, attribute
 from rl_data.collect.envs.intake import OLD_API
 from rl_data.collect.envs.lane import Env, Lane
 from rl_data.collect.envs.roster import Lineup
-from rl_data.collect.envs.simulators import AUTORESET, Vector
+from rl_data.collect.envs.simulators import AUTORESET, STOCK, Vector
 from rl_data.collect.envs.tenancy import is_held
 from rl_data.settings import SettingError, choice, count, require, suggestion
 
@@ -88,7 +88,7 @@ class EnvRecipe:
     def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0, copies: int = 1) -> tuple[int, Space, Space]:
         """A ready vector's size, or else `copies`, and one environment's spaces. The next `build` takes a ready one."""
         envs = self._build(copies, num_envs, False, seed, rank)
-        if isinstance(envs.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) or self.vector == "native" or is_held(envs):
+        if isinstance(envs.unwrapped, STOCK) or self.vector == "native" or is_held(envs):
             close(envs)
         else:
             _SPARES[os.getpid()] = _Spare(self, self._told(None, seed, rank), envs)
@@ -107,16 +107,14 @@ class EnvRecipe:
         workers = self.vector == "async" and not in_process
         num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if workers else MAX_ENVS)
         spare = _SPARES.get(os.getpid())
-        if spare and spare.recipe is self and (not exact or self._suits(spare, num_envs, seed, rank)):
+        suits = spare and spare.envs.num_envs == num_envs and spare.identity == self._told(None, seed, rank)
+        if spare and spare.recipe is self and (suits or not exact):
             return _SPARES.pop(os.getpid()).envs
         envs = self._build(num_envs, num_envs, workers, seed, rank)
         if exact and num_envs != envs.num_envs:
             close(envs)
             raise SettingError(f"num_envs is {num_envs}, but env returned a vector of {envs.num_envs}")
         return envs
-
-    def _suits(self, spare: _Spare, num_envs: int, seed: int, rank: int) -> bool:
-        return spare.envs.num_envs == num_envs and spare.identity == self._told(None, seed, rank)
 
     def _build(self, copies: int, size: int | None, workers: bool, seed: int, rank: int) -> Vector:
         """`copies` of a single environment, or one ready vector, whose `size` None leaves to the factory."""
@@ -209,15 +207,11 @@ def find_spec(env_id: str) -> EnvSpec:
 def method_of(envs: Vector, name: str) -> Callable[..., Any] | None:
     """A method of the first environment, or of a native vector class. None if there is no such method."""
     inner = envs.unwrapped
-    method: Callable[..., Any] | None = None
     if isinstance(inner, SyncVectorEnv):
-        if inner.envs[0].has_wrapper_attr(name):
-            method = inner.envs[0].get_wrapper_attr(name)
-    elif isinstance(inner, AsyncVectorEnv):
-        if inner.call("has_wrapper_attr", name)[0]:
-            method = partial(_call_first, inner, name)
-    else:
-        method = attribute(inner.simulator if isinstance(inner, Batched) else inner, name)
+        return inner.envs[0].get_wrapper_attr(name) if inner.envs[0].has_wrapper_attr(name) else None
+    if isinstance(inner, AsyncVectorEnv):
+        return (lambda *given: inner.call(name, *given)[0]) if inner.call("has_wrapper_attr", name)[0] else None
+    method: Callable[..., Any] | None = attribute(inner.simulator if isinstance(inner, Batched) else inner, name)
     return method
 
 
@@ -244,10 +238,6 @@ def close(envs: Vector) -> None:
 
 def _version(spec: EnvSpec) -> int:
     return spec.version or 0
-
-
-def _call_first(envs: "AsyncVectorEnv[Any, Any]", name: str, *arguments: object) -> object:
-    return envs.call(name, *arguments)[0]
 
 
 def _make(

@@ -85,10 +85,6 @@ class Reports(spaces.Dict):
         groups = spaces.Dict([(name, self._space_of(group)) for name, group in self.groups.items()])
         super().__init__([("groups", groups), *([] if state is None else [("state", state)])])
 
-    def blank(self) -> Nest:
-        """A report in which nobody takes part."""
-        return blank(self)
-
     def _space_of(self, group: Group) -> spaces.Dict:
         size = len(group.agents)
         number = spaces.Box(-np.inf, np.inf, (size,), np.float64)

@@ -1,8 +1,7 @@
 """What is known about an environment's class: how it resets, how it is seeded, and what its wrappers keep."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -15,14 +14,14 @@ Vector = VectorEnv[Any, Any, Any]
 Info = Mapping[str, Any]
 
 AUTORESET = {mode.name.lower(): mode for mode in AutoresetMode}
+STOCK = SyncVectorEnv, AsyncVectorEnv
+# By name, so that neither package is imported.
+ATARI = "ale_py.vector_env.AtariVectorEnv"
+GYMNAX_VECTOR = "gymnax.wrappers.gym.GymnaxToVectorGymWrapper"
 _STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
 
-def _first(seeds: Sequence[int]) -> int:
-    return seeds[0]
-
-
-def _atari_last_info(before: Info, after: Info, terminated: np.ndarray) -> Info:
+def atari_last_info(before: Info, after: Info, terminated: np.ndarray) -> Info:
     """ALE resets before it reads its counters. The last step's values follow from those on both sides of it."""
     if not {"lives", "frame_number", "episode_frame_number"} <= before.keys() & after.keys():
         return after  # A wrapper has replaced them.
@@ -35,42 +34,16 @@ def _atari_last_info(before: Info, after: Info, terminated: np.ndarray) -> Info:
     }
 
 
-@dataclass(frozen=True)
-class Simulator:
-    """How a vector class departs from Gymnasium's interface.
-
-    Attributes:
-        seed: from one seed for each environment to the `seed` that its `reset` takes.
-        mode: its autoreset mode, if it declares none.
-        last_info: a last step's `info` from the one before it, the one after the same-step reset, and `terminated`.
-    """
-
-    seed: Callable[[Sequence[int]], Any] = _first
-    mode: AutoresetMode | None = None
-    last_info: Callable[[Info, Info, np.ndarray], Info] | None = None
-
-    def seeds_taken(self, num_envs: int) -> int:
-        """How many seeds its `reset` uses."""
-        return 1 if self.seed is _first else num_envs
-
-
-# By name, so that none of these packages is imported.
-KNOWN = {
-    "gymnasium.vector.sync_vector_env.SyncVectorEnv": Simulator(seed=list),
-    "gymnasium.vector.async_vector_env.AsyncVectorEnv": Simulator(seed=list),
-    "ale_py.vector_env.AtariVectorEnv": Simulator(seed=np.array, last_info=_atari_last_info),
-    "gymnax.wrappers.gym.GymnaxToVectorGymWrapper": Simulator(mode=AutoresetMode.SAME_STEP),
-}
-
-
-def recognise(envs: Vector) -> Simulator:
-    """The entry of the innermost environment's class, or of a base class."""
-    return next((KNOWN[name] for name in class_names(envs.unwrapped) if name in KNOWN), Simulator())
+def seed_argument(envs: Vector, seeds: Sequence[int]) -> Any:
+    """From a seed for each environment to the `seed` that `reset` takes. Most classes take only one."""
+    if ATARI in class_names(envs.unwrapped):
+        return np.array(seeds)
+    return list(seeds) if isinstance(envs.unwrapped, STOCK) else seeds[0]
 
 
 def class_names(env: object) -> list[str]:
     """The dotted names of its class and of the base classes, by which no package has to be imported."""
-    return [_qualified(kind) for kind in type(env).__mro__]
+    return [f"{kind.__module__}.{kind.__qualname__}" for kind in type(env).__mro__]
 
 
 def layers(env: object) -> Iterator[object]:
@@ -86,7 +59,8 @@ def declared_mode(envs: Vector) -> AutoresetMode | None:
     # ALE writes its mode into the metadata that all vector classes inherit, so that dict says nothing.
     in_metadata = None if envs.metadata is VectorEnv.metadata else envs.metadata.get("autoreset_mode")
     by_wrapper = None if envs.metadata is inner.metadata else in_metadata
-    mode = by_wrapper or getattr(inner, "autoreset_mode", None) or in_metadata or recognise(envs).mode
+    by_class = AutoresetMode.SAME_STEP if GYMNAX_VECTOR in class_names(inner) else None
+    mode = by_wrapper or getattr(inner, "autoreset_mode", None) or in_metadata or by_class
     if mode is None or isinstance(mode, AutoresetMode):
         return mode
     for known in AutoresetMode:
@@ -109,7 +83,8 @@ def autoreset_mode(envs: Vector, setting: str | None) -> AutoresetMode:
     # Saved configs hold next_step whatever their environment does, so it never overrules a declaration.
     if setting is None or AUTORESET[setting] in (declared, AutoresetMode.NEXT_STEP):
         return declared or AutoresetMode.NEXT_STEP
-    if declared is not None and all(_is_known(type(layer)) for layer in layers(envs)):
+    classes = [class_names(layer)[0] for layer in layers(envs)]
+    if declared is not None and all(each.startswith(("gymnasium.", ATARI, GYMNAX_VECTOR)) for each in classes):
         message = f"env.autoreset={setting} has no effect: this {name} is known to use {declared.name.lower()}."
         warnings.warn(message, stacklevel=1)
         return declared
@@ -125,18 +100,7 @@ def running_statistics(envs: Vector) -> list[str]:
     names = [type(wrapper).__name__ for wrapper in wrappers if getattr(wrapper, "update_running_mean", False)]
     if isinstance(inner, AsyncVectorEnv):
         held = [name for attribute, name in _STATISTICS.items() if all(inner.call("has_wrapper_attr", attribute))]
-        if (
-            held
-            and all(inner.call("has_wrapper_attr", "update_running_mean"))
-            and any(inner.call("update_running_mean"))
-        ):
+        can_stop = all(inner.call("has_wrapper_attr", "update_running_mean"))
+        if held and can_stop and any(inner.call("update_running_mean")):
             names += held
     return names
-
-
-def _qualified(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def _is_known(kind: type) -> bool:
-    return kind.__module__.startswith("gymnasium.") or _qualified(kind) in KNOWN

@@ -19,24 +19,13 @@ from rl_data.batch import VECTOR_REWARD
 from rl_data.collect import spaces
 from rl_data.collect.envs import intake, simulators
 from rl_data.collect.envs.batched import Batched
-from rl_data.collect.envs.info import (
-    CARRIED,
-    FINAL_INFO,
-    FINAL_OBS,
-    NO_DEFAULTS,
-    SUCCESS_KEYS,
-    Columns,
-    Defaults,
-    Info,
-    Merger,
-)
+from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Columns, Defaults, Info, Merger
 from rl_data.collect.envs.intake import MAX_FLOAT32, EnvError, Intake
 from rl_data.collect.envs.lane import ActionLog, Lane, SerialLanes
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.tenancy import Tenancy
 from rl_data.collect.envs.tensors import Returned, TensorSteps
-from rl_data.collect.envs.vector_rewards import VectorRewards
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Log, Outcome, State
 from rl_data.transfer import Deferred
@@ -125,14 +114,14 @@ class Stepper:
         exact: bool = True,
         info_keys: Sequence[str] = (),
         life_key: str | None = None,
-        defaults: Defaults = NO_DEFAULTS,
+        defaults: Defaults | None = None,
         seed: int = 0,
         rank: int = 0,
     ) -> None:
         self.recipe = recipe
         self.exact = exact
-        self.info_keys = list(dict.fromkeys([*info_keys, *defaults, *([life_key] if life_key else [])]))
-        self.defaults = defaults
+        self.defaults = defaults or {}
+        self.info_keys = list(dict.fromkeys([*info_keys, *self.defaults, *([life_key] if life_key else [])]))
         self._build = partial(recipe.build, exact=exact, seed=seed, rank=rank)
         self.life_key = life_key
         self._open(num_envs)
@@ -142,19 +131,20 @@ class Stepper:
         self.num_envs: int = envs.num_envs
         self.observation_space = envs.single_observation_space
         self.action_space = cast(spaces.ArraySpace, envs.single_action_space)  # The recipe has checked it.
-        bare = type(envs) in (SyncVectorEnv, AsyncVectorEnv)
         batched = envs if isinstance(envs, Batched) else None
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
             # A wrapper may read any entry.
-            self._merger = Merger(self.num_envs, [*self.info_keys, CARRIED] if bare else None)
-            self._tenancy = closing.enter_context(Tenancy(envs, self._merger))
+            self._merger = Merger(self.num_envs, self.info_keys if type(envs) in simulators.STOCK else None)
+            self.tenancy = closing.enter_context(Tenancy(envs, self._merger))
             self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
             if not self.exact:
                 _warn_of_fresh_statistics(envs)
             self._closing = closing.pop_all()
-        self._simulator = simulators.recognise(envs)
-        self.num_seeds = self._simulator.seeds_taken(self.num_envs)
+        self._is_atari = simulators.ATARI in simulators.class_names(envs.unwrapped)
+        # These take a seed for each environment. If they give tensors, only a wrapper has made those.
+        self._wraps_arrays = self._is_atari or isinstance(envs.unwrapped, simulators.STOCK)
+        self.num_seeds = self.num_envs if self._wraps_arrays else 1
         self.batched = batched is not None
         self.saver = batched.saver if batched else None
         self.replayable = batched is None or (batched.replayable and self.saver is None)
@@ -163,9 +153,8 @@ class Stepper:
         self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what each `Lane` has let through.
         self._serial = _serial_lanes(envs, self.mode, self._merger)
         self._intake = Intake(envs.single_observation_space, self.num_envs)
-        self._vectors = VectorRewards(self.num_envs)
         self.actions = Actions(self.action_space, self.num_envs)
-        self._columns = Columns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
+        self.columns = Columns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
         self._log = ActionLog(self.actions.shape, self.actions.dtype)
         self._seeds: list[int] = []
         self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
@@ -180,31 +169,25 @@ class Stepper:
         """Release the environments and their workers. Warns if no step of the run gave one of `info_keys`."""
         self._closing.close()
         if sys.exception() is None:
-            self._columns.warn_of_missing()
+            self.columns.warn_of_missing()
 
     def deferred(self) -> list[Deferred]:
         """The checks of a simulator's steps that are still on its device."""
         return self.tensors.screen.deferred() if self.tensors else []
-
-    def absences(self) -> list[str]:
-        """A sentence for each of `info_keys` that nothing has shown to exist."""
-        return self._columns.absences()
 
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start an episode in every environment, and give `obs`."""
         self._seeds = list(seeds[: self.num_seeds])
         self._paid = np.zeros(self.num_envs)
         self._resetting = None
-        obs, info = self._reset(seed=self._simulator.seed(self._seeds))
+        obs, info = self._reset(seed=simulators.seed_argument(self.envs, self._seeds))
         self._intake.screen_observation(obs)
         intake.check_action_mask(obs, None)
-        self._columns.start(info)
-        self._info_before = info if self._simulator.last_info else {}
+        self.columns.start(info)
+        self._info_before = info if self._is_atari else {}
         leaf = nest.leaves(obs)[0]
         self.takes = leaf.device if isinstance(leaf, Tensor) else None
-        stock = isinstance(self.envs.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
-        wraps_arrays = stock or self._simulator.last_info is not None  # Only a wrapper has made tensors of them.
-        if self.mode == AutoresetMode.SAME_STEP and (self.batched or self.takes) and not wraps_arrays:
+        if self.mode == AutoresetMode.SAME_STEP and (self.batched or self.takes) and not self._wraps_arrays:
             self.device = self.takes or nest.CPU
             if self.tensors is None:
                 keys = {key: self.defaults.get(key) for key in (self.info_keys if self.exact else self.defaults)}
@@ -219,8 +202,8 @@ class Stepper:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
         if self.tensors is None:
             outcome = self._advance(self.actions.take(action if type(action) is np.ndarray else nest.to_numpy(action)))
-            if self._columns.missing:
-                self._columns.look_for_missing(int(np.count_nonzero(outcome.terminated | outcome.truncated)))
+            if self.columns.missing:
+                self.columns.look_for_missing(int(np.count_nonzero(outcome.terminated | outcome.truncated)))
             return outcome
         screen = self.tensors.screen
         returned, log = self.simulate(screen.action(nest.to_device(action, screen.device)))
@@ -240,17 +223,16 @@ class Stepper:
     def capturable_simulator(self) -> object:
         """The simulator, if a graph may hold its `step`. Otherwise None."""
         envs = self.envs
-        return (
-            envs.simulator if type(envs) is Batched and envs.is_plain and graphs.is_capturable(envs.simulator) else None
-        )
+        simulator = envs.simulator if type(envs) is Batched and envs.is_plain else None
+        return simulator if graphs.is_capturable(simulator) else None
 
     def _advance(self, action: np.ndarray) -> Outcome:
         self._log.append(action)
         serial = self._serial
         obs, reward, terminated, truncated, info = serial.step(action) if serial else self._step_vector(action)
         vector = None
-        if (type(info) is dict and info) or self._vectors.parts or reward.ndim > 1:
-            vector = self._vectors.take(reward, info, self._resetting)
+        if (type(info) is dict and info) or self.columns.reward_parts or reward.ndim > 1:
+            vector = self.columns.rewards(reward, info, self._resetting)
             reward = reward if vector is None else vector.sum(1)
         ended = terminated | truncated
         any_ended = 1 in ended.tobytes()  # Much quicker than `any`.
@@ -322,12 +304,12 @@ class Stepper:
         last: Info = {}
         if reset is not None and FINAL_INFO in info:
             last = self._merger.joined(info[FINAL_INFO])
-        elif reset is not None and self._simulator.last_info:
-            last = self._simulator.last_info(self._info_before, info, terminated)
+        elif reset is not None and self._is_atari:
+            last = simulators.atari_last_info(self._info_before, info, terminated)
         else:
             reset = None  # With no other `info` on offer, this one is the last step's own.
-        self._info_before = info if self._simulator.last_info else {}
-        return self._columns.take(info, active, reset, last)
+        self._info_before = info if self._is_atari else {}
+        return self.columns.take(info, active, reset, last)
 
     def _last_observations(self, obs: Nest, given: object, ended: np.ndarray) -> Nest:
         """`obs`, with the true last observation in the rows that a same-step reset has overwritten."""
@@ -352,13 +334,8 @@ class Stepper:
                 "declare that. Set env.autoreset=same_step"
             )
 
-    def pays(self, reward: np.ndarray) -> np.ndarray:
-        """Where the newest step's `reward` `[num_envs]` is not 0, apart from what the vector's wrappers added."""
-        paid = np.asarray(reward.reshape(self.num_envs, -1).any(1))
-        return paid & self._tenancy.unwrapped_pays(reward) if np.count_nonzero(paid) else paid
-
     def _check_reset_steps(self, resetting: np.ndarray, reward: np.ndarray, ended: np.ndarray) -> None:
-        pays = resetting & self.pays(reward)
+        pays = resetting & self.tenancy.pays(reward)
         wrong = pays | (resetting & ended)
         if wrong.any():
             lane = wrong.argmax()
@@ -372,11 +349,11 @@ class Stepper:
         """What `restore` needs."""
         return {
             "obs": nest.apply(nest.to_numpy, self.obs),
-            "episodes": self._tenancy.saved_episodes(),
+            "episodes": self.tenancy.saved_episodes(),
             "seeds": self._seeds,
             "actions": self._log.actions(),
             "paid": self._paid.copy(),
-            "info": self._columns.state_dict(),
+            "info": self.columns.state_dict(),
             "simulator": copy.deepcopy(self.saver.state_dict()) if self.saver else None,
         }
 
@@ -404,23 +381,23 @@ class Stepper:
                 stacklevel=1,
             )
         if state["info"] is not None:
-            self._columns.load_state_dict(state["info"])
+            self.columns.load_state_dict(state["info"])
         return differences is not None
 
     def _replay_episodes(self, state: State) -> list[str] | None:
         """The names of what still differs from `state`, or None if even `obs` does."""
         episodes = state["episodes"]
-        if not self._tenancy.journaled or not episodes or any(episode["actions"] is None for episode in episodes):
+        if not self.tenancy.journaled or not episodes or any(episode["actions"] is None for episode in episodes):
             return None
         self._reopen_if_used()
-        self._tenancy.replay_at_reset(episodes)
+        self.tenancy.replay_at_reset(episodes)
         self.reset(state["seeds"])
         if not intake.same(self.obs, state["obs"]):
             return None
         self._log.load(state["actions"])
         self._paid = np.array(state["paid"])
         differences = set(simulators.running_statistics(self.envs))
-        for saved, now in zip(episodes, self._tenancy.saved_episodes() or (), strict=True):
+        for saved, now in zip(episodes, self.tenancy.saved_episodes() or (), strict=True):
             differences |= {name for name, mark in saved["marks"].items() if now["marks"].get(name) != mark}
         return sorted(differences)
 

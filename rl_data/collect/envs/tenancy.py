@@ -14,7 +14,7 @@ from rl_data.collect.envs import intake
 from rl_data.collect.envs.batched import Batched
 from rl_data.collect.envs.info import Merger
 from rl_data.collect.envs.lane import Lane
-from rl_data.collect.envs.simulators import Vector, layers
+from rl_data.collect.envs.simulators import STOCK, Vector, layers
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
@@ -36,18 +36,17 @@ class Tenancy(ExitStack):
 
     def __init__(self, envs: Vector, merger: Merger) -> None:
         super().__init__()
-        self._envs = envs
-        self._inner = inner = envs.unwrapped
-        self._stock = inner if isinstance(inner, (SyncVectorEnv, AsyncVectorEnv)) else None
+        inner = envs.unwrapped
+        self._stock = inner if isinstance(inner, STOCK) else None
         self._unwrapped_reward: object = None
-        self._refuse_sharing()
+        _refuse_sharing(envs)
         self.journaled = (
             self._stock is not None and inner is envs and all(self._stock.call("has_wrapper_attr", "saved_episode"))
         )
         if self._stock is not None:
             # Gymnasium has no public way to change how the environments' infos are joined.
             self.enter_context(patch.object(inner, "_add_info", merger.add))
-        if type(envs) in (SyncVectorEnv, AsyncVectorEnv):
+        if type(envs) in STOCK:
             self.enter_context(patch.object(envs, "copy", False))  # The stepper makes a quicker copy of its own.
         if isinstance(inner, SyncVectorEnv):
             self._check_lanes(inner)
@@ -60,10 +59,12 @@ class Tenancy(ExitStack):
             _HOLDERS[id(member)] = self
             self.callback(_HOLDERS.pop, id(member), None)
 
-    def unwrapped_pays(self, reward: np.ndarray) -> np.ndarray:
-        """Where the newest step, which gave `reward` `[num_envs]`, paid anything before the vector's wrappers."""
-        own = reward if self._unwrapped_reward is None else self._unwrapped_reward
-        return np.asarray(intake.as_numbers("the reward", own).reshape(len(reward), -1).any(1))
+    def pays(self, reward: np.ndarray) -> np.ndarray:
+        """Where the newest step's `reward` `[num_envs]` is not 0, apart from what the vector's wrappers added."""
+        paid = np.asarray(reward.reshape(len(reward), -1).any(1))
+        if self._unwrapped_reward is not None and paid.any():
+            paid &= intake.as_numbers("the reward", self._unwrapped_reward).reshape(len(reward), -1).any(1)
+        return paid
 
     def saved_episodes(self) -> list[State] | None:
         """Each environment's `Lane.saved_episode`, if `journaled`."""
@@ -73,19 +74,6 @@ class Tenancy(ExitStack):
         """Make the next reset replay `episodes`."""
         assert self._stock is not None
         self._stock.set_attr("episode_to_replay", episodes)
-
-    def _refuse_sharing(self) -> None:
-        ids = {id(member) for member in _members(self._envs)}
-        if len(ids) < len(_members(self._envs)):
-            raise intake.EnvError(
-                f"env gave the same object for several of the {self._envs.num_envs} environments, which would step "
-                "each other's episodes. Make the function build a new environment at each call"
-            )
-        if is_held(self._envs):
-            raise intake.EnvError(
-                "env gave the same object twice, as for training and for evaluation, which would reset each other's "
-                "episodes. Make the function build a new environment at each call, or give an eval_env"
-            )
 
     def _check_lanes(self, envs: "SyncVectorEnv[Any, Any]") -> None:
         # In place, not by wrapping: the owner may go on reading `envs.envs[0].attribute`.
@@ -101,6 +89,20 @@ class Tenancy(ExitStack):
         result = self._unwrapped_step(actions)
         self._unwrapped_reward = nest.copy(result[1])  # A wrapper may add to it in place.
         return result
+
+
+def _refuse_sharing(envs: Vector) -> None:
+    ids = {id(member) for member in _members(envs)}
+    if len(ids) < len(_members(envs)):
+        raise intake.EnvError(
+            f"env gave the same object for several of the {envs.num_envs} environments, which would step "
+            "each other's episodes. Make the function build a new environment at each call"
+        )
+    if is_held(envs):
+        raise intake.EnvError(
+            "env gave the same object twice, as for training and for evaluation, which would reset each other's "
+            "episodes. Make the function build a new environment at each call, or give an eval_env"
+        )
 
 
 def _members(envs: Vector) -> list[object]:

@@ -83,7 +83,8 @@ class TensorSteps:
             final = self._observation(final, "info['final_obs']", _as_it_is)
             shared = nest.apply(_share_memory, final, obs)
         on_host, on_device = _log(info.get("log"))
-        asked = [{key: nest.apply(_same, each[key]) for key in self._wanted if key in each} for each in (info, last)]
+        wanted = tuple({key: each[key] for key in self._wanted if key in each} for each in (info, last))
+        asked = nest.apply(lambda leaf: leaf, wanted)  # Any other mapping becomes a dict.
         rest = asked[0], asked[1], self._success(last, info), on_device
         return Returned(obs, reward, terminated, truncated, final, shared, *rest), on_host
 
@@ -200,10 +201,6 @@ def _log(entries: object) -> tuple[Log, dict[str, Tensor]]:
 def _as_it_is(name: str, leaf: object, *_: object) -> object:
     """Numbers in a list would pass for a nest."""
     return leaf if isinstance(leaf, Tensor) else intake.as_numbers(name, leaf)
-
-
-def _same(leaf: object) -> object:
-    return leaf
 
 
 def _share_memory(*leaves: Tensor | np.ndarray) -> bool:

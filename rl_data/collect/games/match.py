@@ -11,12 +11,13 @@ from rl_data import nest, transfer
 from rl_data.boundary import ends
 from rl_data.collect.envs.roster import Names, Reports, Space, blank
 from rl_data.collect.envs.stepper import Actions
-from rl_data.collect.games.players import Choice, Player, Plays, RandomPlayer
+from rl_data.collect.games.players import Choice, Player, RandomPlayer
 from rl_data.collect.games.seating import League, Seating, SelfPlay, Sides
 from rl_data.collect.games.view import Rows, spaces_of, views_of
+from rl_data.collect.payments import Payments
 from rl_data.collect.spaces import describe, leaf_spaces
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Array, Experience, Outcome, Payments, State
+from rl_data.protocols import Actor, Array, Experience, Outcome, State
 from rl_data.settings import SettingError
 
 Opponent = Actor | Literal["random"] | None
@@ -85,7 +86,7 @@ class Match:
     def seat_opponent(self) -> None:
         """From now on, seat the opponent of evaluation, if there is one."""
         if (other := self.rules.opponent) is not None:
-            opponent: Plays = RandomPlayer(self.views) if other == "random" else Player(other, self.views, self.copies)
+            opponent = RandomPlayer(self.views) if other == "random" else Player(other, self.views, self.copies)
             self.seating = Seating(Sides(self.reports, self.rules.sides), self.copies, opponent, self.rules.first_side)
 
     def begin(self, actor: Actor, saved: State | None = None) -> None:

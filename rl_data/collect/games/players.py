@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,18 +25,6 @@ class Choice(NamedTuple):
     extras: dict[str, Nest]
 
 
-class Plays(Protocol):
-    """An opponent."""
-
-    def choose(self, rows: Mapping[str, Rows], acting: Marks, explore: bool) -> dict[str, Choice]:
-        """Actions for all lanes, of which only the `acting` ones are taken."""
-        ...
-
-    def restart(self, ended: Marks) -> None:
-        """The episodes of these lanes have ended."""
-        ...
-
-
 class Player:
     """An agent in `copies` copies of a game. A lane's recurrent state moves on only when that lane acts."""
 
@@ -50,7 +38,7 @@ class Player:
         return self.actor.group(name) if self.several else self.actor
 
     def choose(self, rows: Mapping[str, Rows], acting: Marks, explore: bool) -> dict[str, Choice]:
-        """See `Plays.choose`."""
+        """Actions for all lanes, of which only the `acting` ones are taken."""
         obs = {name: each.obs for name, each in rows.items()}
         if self.several:
             recurrent = any(state is not None for state in self.states.values())
@@ -71,7 +59,7 @@ class Player:
         return choices
 
     def restart(self, ended: Marks) -> None:
-        """See `Plays.restart`."""
+        """The episodes of these lanes have ended."""
         for name, state in self.states.items():
             if state is not None:
                 self.states[name] = self.member(name).restart(state, ended[name])
@@ -90,7 +78,7 @@ class RandomPlayer:
             space.seed(int(np.random.randint(2**31)))
 
     def choose(self, rows: Mapping[str, Rows], acting: Marks, explore: bool) -> dict[str, Choice]:
-        """See `Plays.choose`."""
+        """Actions for the `acting` lanes, and zeros for the others."""
         choices = {}
         for name, space in self.spaces.items():
             obs = rows[name].obs

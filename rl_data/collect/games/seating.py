@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl_data.collect.envs.roster import Names, Reports, shared_out
-from rl_data.collect.games.players import Player, Plays, Views
+from rl_data.collect.games.players import Player, RandomPlayer, Views
 from rl_data.collect.seeds import generators_kept
 from rl_data.protocols import Actor, State
 from rl_data.settings import SettingError, count, within
 
 MAX_POOL = 1_000
+Plays = Player | RandomPlayer
 ALL = -1  # In the place of a side: the learner has every seat, and there is no opponent.
 
 

@@ -14,8 +14,8 @@ from rl_data.returns.critic import MAIN
 from rl_data.returns.streams import Stream, streams_of
 
 
-class StreamPayments:
-    """`Payments` for the streams of `estimators`, and for a vector reward, whose entries are numbered.
+class Payments:
+    """The amounts of the streams of `estimators`, and of a vector reward, whose entries are numbered.
 
     A stream that pays the reward itself is left out: that is `return`. Of two with one name, the first counts.
     """
@@ -25,7 +25,7 @@ class StreamPayments:
         self.streams = {each.name: each for each in reversed(streams) if each.log and each.source != MAIN}
 
     def __call__(self, actor: Actor, obs: Nest, action: Array, extras: Nest, outcome: Outcome) -> dict[str, Array]:
-        """Each `[num_envs]`."""
+        """Each `[num_envs]`, under the same names at every step. `extras` are the other keys that `act` gave."""
         paid = _numbered(MAIN, outcome.info[VECTOR_REWARD]) if VECTOR_REWARD in outcome.info else {}
         steps = None
         for name, stream in self.streams.items():
