@@ -20,6 +20,7 @@ from rl_data.collect.envs import EnvError, EnvRecipe, Stepper
 from rl_data.collect.envs import lane as lanes
 from rl_data.collect.envs.stepper import Actions
 from rl_data.collect.tasks import BitFlip
+from rl_data.migrations import format1
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:rl_data")
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -531,7 +532,8 @@ def test_ordinary_environments_need_only_their_open_episodes(env):
 def test_state_of_format_1_restores(env):
     def as_format_1(state):
         episodes = [{key: old[key] for key in ("seed", "generator", "actions")} for old in state["episodes"]]
-        return {key: state[key] for key in ("obs", "seeds", "actions")} | {"episodes": episodes}
+        envs = {key: state[key] for key in ("obs", "seeds", "actions")} | {"episodes": episodes}
+        return format1._source({"envs": envs, "lives": np.zeros(2), "ready": []})["envs"]
 
     whole, parts = resumed(env, 40, as_format_1)
     assert parts == whole
