@@ -165,7 +165,8 @@ class Buffer(PicklesByState, ABC):
         """The checks that were put off because looking would make a device wait. `RLDataModule` makes them."""
         deferred = self._error_flags.deferred() if self._error_flags.bad else []
         for store in self._stores():
-            deferred += store.deferred()
+            if store.error_flags.bad or not store.on_host:
+                deferred += store.error_flags.deferred() + store.index.free.deferred()
         return deferred
 
     def cut(self, lanes: np.ndarray | None = None) -> None:

@@ -115,10 +115,6 @@ class Index:
         """For each lane, the slots that have been written."""
         return Spans(self.all_lanes * self.size, np.minimum(self.cursor[COUNT], self.size))
 
-    def links_used(self) -> int:
-        """The highest link of any slot."""
-        return int((self.marks[:, FLAGS] >> LINK_SHIFT).max())
-
     def open_steps(self) -> np.ndarray:
         """`[lanes]`: the held steps of an episode that has not ended."""
         marks = self.marks[self.host_slots(self.cursor[WRITTEN])]

@@ -9,7 +9,7 @@ from rl_data import nest
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 from rl_data.storage.damage import expect, expect_array
-from rl_data.storage.kernels import COUNT, OLDEST
+from rl_data.storage.kernels import COUNT, FLAGS, LINK_SHIFT, OLDEST
 from rl_data.storage.layout import Field, Schema, converted
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Payload, Place
@@ -67,7 +67,7 @@ def rebuilt(store: Store, schema: Schema, place: Place) -> Store:
 
 def _all_but_the_ring(store: Store) -> State:
     schema = store.schema
-    links = store.index.links_used()
+    links = int((store.index.marks[:, FLAGS] >> LINK_SHIFT).max())
     stack = schema.frames * schema.obs.stop
     starts = nest.to_numpy(store.starts.read(slice(links * schema.frames)))
     return {

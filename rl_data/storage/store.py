@@ -21,7 +21,6 @@ from rl_data.storage.payload.memmap import MappedPayload
 from rl_data.storage.room import require_memory
 from rl_data.storage.shared import KEY, SharedStates
 from rl_data.storage.tree import SumTree
-from rl_data.transfer import Deferred
 
 Step = tuple[Nest, Nest, Nest, Nest, Nest, Nest]  # obs, action, reward, next_obs, terminated, truncated
 Gathered = tuple[dict[str, Nest], Nest, Nest]  # columns, obs, next_obs
@@ -106,10 +105,6 @@ class Store:  # Not an ABC, since old pickles make one.
         """The columns at `slots` and the observations at two sets of addresses, all of one shape. -1 gives zeros."""
         leaves = self._gather_leaves(slots, obs_at, next_obs_at)
         return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
-
-    def deferred(self) -> list[Deferred]:
-        """What the host must learn from the device now and then."""
-        return self.error_flags.deferred() if self.error_flags.bad else []
 
     def overwrite(self, slots: Tensor, extras: Mapping[str, Nest]) -> None:
         """Replace these stored `extras`, each leaf `[N, ...]`, at `slots`, int64 `[N]` on `device`, without a wait.

@@ -89,10 +89,6 @@ class DeviceStore(Store):
         ones = torch.ones_like(returns)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
-    def deferred(self) -> list[transfer.Deferred]:
-        """Also the count of unused links."""
-        return super().deferred() + self.index.free.deferred()
-
     def _checked(self, values: list[Nest], targets: np.ndarray | None) -> list[Tensor]:
         """Both flags and the reward, `[N]`; then bytes: each observation `[N, frames, n]`, and each column `[N, n]`."""
         rows = self.lanes
