@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -34,6 +35,23 @@ from rl_data.transfer import Deferred, settle
 MAX_FRAME_STACK = 10_000
 MAX_LANES = 2**20
 MAX_LENGTH = 1_000_000
+
+
+class StorageOptions(TypedDict, total=False):
+    """The options of `Buffer` that no buffer takes by position."""
+
+    steps: bool
+    storage: str
+    directory: str | Path | None
+    device: str | torch.device | None
+    compress: bool
+
+
+class Options(StorageOptions, total=False):
+    """All the options of `Buffer`."""
+
+    frame_stack: int | None
+    seed: int | None
 
 
 class Buffer(PicklesByState, ABC):

@@ -17,7 +17,6 @@ from rl_data.buffers.samplers import HearsOfErrors
 from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.settings import suggestion
-from rl_data.storage.index import Index
 from rl_data.storage.store import Store
 
 _FIXED = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
@@ -118,12 +117,6 @@ def held_index(index: Nest, live: Part | None, demos: Part | None) -> Tensor:
     if some is None or not held.all():
         raise ValueError(f"step {given[held.argmin()]} is not held: it has been overwritten, or was never added")
     return nest.to_device(given, some.store.device)
-
-
-def all_held(index: Index) -> np.ndarray:
-    """int64 `[N]`: every step that is held, oldest first."""
-    steps = index.host_index(np.arange(index.slots))
-    return np.sort(steps[index.host_slots(steps) >= 0])
 
 
 def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, served: Tensor | None, spec: SequenceSpec) -> Tensor:

@@ -1,10 +1,8 @@
 """Replay of single steps with their n-step returns."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
-import torch
-
+from rl_data.buffers.base import StorageOptions
 from rl_data.batch import Transitions
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.replay import Replay
@@ -35,23 +33,9 @@ class NStepBuffer(Replay):
         seed: int | None = None,
         *,
         hindsight: Hindsight | None = None,
-        steps: bool = False,
-        storage: str = "auto",
-        directory: str | Path | None = None,
-        device: str | torch.device | None = None,
-        compress: bool = False,
+        **options: Unpack[StorageOptions],
     ) -> None:
-        super().__init__(
-            capacity,
-            sampler,
-            frame_stack=frame_stack,
-            seed=seed,
-            steps=steps,
-            storage=storage,
-            directory=directory,
-            device=device,
-            compress=compress,
-        )
+        super().__init__(capacity, sampler, frame_stack=frame_stack, seed=seed, **options)
         if sampler is not None and not replace:
             raise SettingError("replace=False cannot follow priorities, or any sampler: use sampler=uniform")
         self.replace = replace

@@ -1,14 +1,13 @@
 """On-policy buffers: a round's steps are estimated once, served for some passes, and dropped."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Unpack
 
 import numpy as np
-import torch
 
 from rl_data import graphs, nest
 from rl_data.batch import Samples, Sequences, Steps, device_of
-from rl_data.buffers.base import MAX_LENGTH, Buffer
+from rl_data.buffers.base import MAX_LENGTH, Buffer, Options
 from rl_data.buffers.estimators import settings_of
 from rl_data.buffers.round import Round
 from rl_data.graphs.recording import current
@@ -27,12 +26,11 @@ _FIRST_KEEP = 16  # Unless it is told what to expect, the store starts with this
 
 
 class OnPolicy(Buffer):
-    """A buffer that serves the steps of one round. See `Buffer` for the other options.
+    """A buffer that serves the steps of one round, from `ram` or `device`. See `Buffer` for the other options.
 
     Args:
         length: serve sequences of at most this many steps, split at episode starts; `batch_size` counts them.
         recompute: estimate again before each pass, under the weights of that moment.
-        storage: `ram` or `device`.
     """
 
     on_policy = True
@@ -46,21 +44,10 @@ class OnPolicy(Buffer):
     _round: Round | None = None
     _estimated_with: tuple[object, ...] | None
 
-    def __init__(
-        self,
-        length: int | None = None,
-        *,
-        recompute: bool = False,
-        frame_stack: int | None = 1,
-        seed: int | None = None,
-        steps: bool = False,
-        storage: str = "auto",
-        directory: str | Path | None = None,
-        device: str | torch.device | None = None,
-    ) -> None:
-        super().__init__(
-            frame_stack=frame_stack, seed=seed, steps=steps, storage=storage, directory=directory, device=device
-        )
+    def __init__(self, length: int | None = None, *, recompute: bool = False, **options: Unpack[Options]) -> None:
+        if options.get("compress"):
+            raise SettingError("compress=True is for replay; an on-policy buffer holds one round")
+        super().__init__(**options)
         if self.storage == "memmap":
             raise SettingError("storage=memmap is for replay; an on-policy buffer holds one round: use ram or device")
         self.length = None if length is None else count("length", length, maximum=MAX_LENGTH)
@@ -290,23 +277,9 @@ class EpisodeBuffer(OnPolicy):
         *,
         max_episode_steps: int = 100_000,
         recompute: bool = False,
-        frame_stack: int | None = 1,
-        seed: int | None = None,
-        steps: bool = False,
-        storage: str = "auto",
-        directory: str | Path | None = None,
-        device: str | torch.device | None = None,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            length,
-            recompute=recompute,
-            frame_stack=frame_stack,
-            seed=seed,
-            steps=steps,
-            storage=storage,
-            directory=directory,
-            device=device,
-        )
+        super().__init__(length, recompute=recompute, **options)
         self.max_episode_steps = count("max_episode_steps", max_episode_steps)
 
     def can_serve(self, batches: int, planned_steps: int) -> bool:

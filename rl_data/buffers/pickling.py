@@ -25,7 +25,8 @@ class PicklesByState:
 
     def __getstate__(self: Any) -> State:
         ours = _our_class(self)
-        parameters = inspect.signature(ours).parameters
+        bases = [base for base in ours.__mro__ if issubclass(base, PicklesByState)]
+        parameters = [name for base in bases for name in inspect.signature(base).parameters if name != "options"]
         arguments = {name: getattr(self, "serve_steps" if name == "steps" else name) for name in parameters}
         internal = set(dir(ours(**arguments))) - _FROM_A_RUN
         attributes = {name: value for name, value in vars(self).items() if name not in internal}

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
+from itertools import product
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Sequences, Transitions
 from rl_data.buffers import feedback
-from rl_data.buffers.base import Buffer
+from rl_data.buffers.base import Buffer, Options
 from rl_data.buffers.choice import Choice, Chooser
 from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, DrawRequirements, starts_of
 from rl_data.buffers.estimators import misfit
@@ -24,7 +25,7 @@ from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.reading import Reader, SequenceSpec, require_room
 from rl_data.buffers.recorded import Episode, Recorded
-from rl_data.buffers.samplers import HearsOfSteps, Sampler, checked_sampler
+from rl_data.buffers.samplers import Sampler, checked_sampler
 from rl_data.buffers.streams import sequence_misfit
 from rl_data.graphs.recording import current
 from rl_data.nest import Nest, Rows
@@ -63,7 +64,6 @@ class Replay(Buffer):
         demos_stand_in: the `digest` and `summary` of the demonstrations, if checkpoints hold that in their place.
     """
 
-    cross_episodes = False
     replace = True
     hindsight: Hindsight | None = None
     rewritten: frozenset[str] = frozenset()
@@ -72,28 +72,8 @@ class Replay(Buffer):
     _relabels_draws = True  # A run that began with no hindsight on draws with a length goes on without.
     _shuffles = True  # A run of format 1 goes on with its rows in the order that it had.
 
-    def __init__(
-        self,
-        capacity: int,
-        sampler: Sampler | None,
-        *,
-        frame_stack: int | None = 1,
-        seed: int | None = None,
-        steps: bool = False,
-        storage: str = "auto",
-        directory: str | Path | None = None,
-        device: str | torch.device | None = None,
-        compress: bool = False,
-    ) -> None:
-        super().__init__(
-            frame_stack=frame_stack,
-            seed=seed,
-            steps=steps,
-            storage=storage,
-            directory=directory,
-            device=device,
-            compress=compress,
-        )
+    def __init__(self, capacity: int, sampler: Sampler | None, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
         self.capacity = count("capacity", capacity)
         self.sampler = checked_sampler(sampler)
         self.live: Part | None = None
@@ -102,11 +82,6 @@ class Replay(Buffer):
         self.demo_bonus = 0.0
         self._items = Items()
         self._environment: Schema | None = None  # From `check_demonstrations`.
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The burn-in, length and stride of what is drawn."""
-        return self._items[:3]
 
     def add_demonstrations(
         self,
@@ -144,7 +119,7 @@ class Replay(Buffer):
         self.demo_share = share
         self.demo_bonus = bonus
         self._track()
-        self._announce(part, self._needs.listeners)
+        self._announce([part], [])
 
     def check_demonstrations(self, obs: Nest, action: np.ndarray) -> np.ndarray:
         """Refuse demonstrations unlike the environment's `obs` and `action`, `[rows, ...]`, and take on their dtypes.
@@ -171,20 +146,19 @@ class Replay(Buffer):
         for name, draw in draws.items():
             if not (isinstance(name, str) and name and isinstance(draw, Draw)):
                 raise SettingError(f"draws must map names to Draw(...); got {name!r}: {draw!r}")
-            if reason := self.draw_refusal(draw):
+            if reason := self._misfit(draw, draw.estimator):
                 raise SettingError(f"draws.{name}: {reason}")
         needs = DrawRequirements(self.sampler, self._items, draws)
         if self.store is not None and self.store.index.keep < needs.longest:
             raise SettingError(f"a draw needs {needs.longest:,} steps in each environment: raise buffer.capacity")
-        unaware = [each for each in needs.listeners if all(each is not other for other in self._needs.listeners)]
+        aware = self._needs.listeners
         self._needs = needs
         self._track()
-        self._announce(self.demos, unaware)
-        self._announce(self.live, unaware)
+        self._announce([self.demos, self.live], aware)
 
-    def draw_refusal(self, draw: Draw) -> str | None:
-        """Why this buffer cannot serve `draw`, if it cannot."""
-        return None if draw.estimator is None or fusable(draw.estimator) else self._misfit(draw, draw.estimator)
+    def steps_in(self, draw: Draw) -> int:
+        """How many steps to learn from a batch of `draw` has at most."""
+        return draw.size * (draw.repeat or 1) * (draw.length or self._items.length)
 
     def can_serve(self, batch_size: int | Draw) -> bool:
         """Whether `sample(batch_size, ...)` would give a batch now; or, given a `Draw`, whether `draw` would."""
@@ -216,7 +190,7 @@ class Replay(Buffer):
         """
         chosen = feedback.held_index(index, self.live, self.demos)
         draw = Draw(len(chosen), estimator, length=length, cross_episodes=cross_episodes, last_obs=last_obs)
-        if reason := self.draw_refusal(draw):
+        if reason := self._misfit(draw, draw.estimator):
             raise SettingError(reason)
         choice = Choice.of(chosen, int((chosen < 0).sum()), self.live, self.demos)
         batch = self._reader(None).batch(choice, self._spec_of(draw), estimator, agent)
@@ -290,9 +264,7 @@ class Replay(Buffer):
 
     def settings(self) -> dict[str, object]:
         """What must match for saved steps to mean the same."""
-        needs = DrawRequirements(
-            self.sampler, self._items, self._needs.draws
-        )  # A sampler's settings may have been changed.
+        needs = DrawRequirements(self.sampler, self._items, self._needs.draws)  # A sampler's settings may have changed.
         return {**super().settings(), "buffer.capacity": self.capacity, **needs.settings()}
 
     # Adding
@@ -438,7 +410,9 @@ class Replay(Buffer):
         graphs.uses(sampler, ignore=["progress"])  # It moves only `beta`, which comes from the host.
         graphs.uses(estimator)
 
-    def _misfit(self, draw: Draw, estimator: Estimator) -> str | None:
+    def _misfit(self, draw: Draw, estimator: Estimator | None) -> str | None:
+        if estimator is None or fusable(estimator):
+            return None
         if draw.length is None:
             return self.refusal(estimator)
         unbroken = draw.cross_episodes and not draw.last_obs
@@ -466,11 +440,13 @@ class Replay(Buffer):
         self._hold(self.live and self.live.with_trees(wanted))
         self.demos = self.demos and self.demos.with_trees(wanted)
 
-    def _announce(self, part: Part | None, listeners: Sequence[HearsOfSteps]) -> None:
-        """Tell `listeners` of all the steps of `part`."""
-        if part is not None:
-            for listener in listeners:
-                held = feedback.all_held(part.store.index)
+    def _announce(self, parts: Sequence[Part | None], aware: Sequence[object]) -> None:
+        """Tell the listeners of all the steps of `parts`, oldest first, but for those that are `aware` of them."""
+        for part, listener in product(parts, self._needs.listeners):
+            if part is not None and all(listener is not each for each in aware):
+                index = part.store.index
+                steps = index.host_index(np.arange(index.slots))
+                held = np.sort(steps[index.host_slots(steps) >= 0])
                 listener.added(~held if part is self.demos else held)
 
     def _chooser(self, draw: Draw) -> Chooser:
@@ -548,14 +524,10 @@ class Replay(Buffer):
         self._settle()
         if (saved := state["samplers"]) is None:  # A pickle holds the samplers themselves.
             return
-        for name, sampler in self._needs.stateful.items():
-            if name in saved:
-                sampler.load_state_dict(saved[name])
-        restored: list[object] = [sampler for name, sampler in self._needs.stateful.items() if name in saved]
-        unaware = [each for each in self._needs.listeners if all(each is not other for other in restored)]
-        if given is None:
-            self._announce(self.demos, unaware)
-        self._announce(self.live, unaware)
+        restored = {name: sampler for name, sampler in self._needs.stateful.items() if name in saved}
+        for name, sampler in restored.items():
+            sampler.load_state_dict(saved[name])
+        self._announce([self.demos if given is None else None, self.live], list(restored.values()))
 
     def _load_stood_in(self, saved: State) -> Part:
         if self.demos is None or self.demos_stand_in is None or "demos" in self.rewritten:

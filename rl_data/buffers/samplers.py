@@ -146,7 +146,6 @@ class Sampler(Protocol):
 
         A batch that mixes demonstrations with live steps makes one call for each. Only `rng` is restored on a resume.
         """
-        ...
 
 
 @runtime_checkable
@@ -155,7 +154,6 @@ class HearsOfSteps(Protocol):
 
     def added(self, index: np.ndarray, /) -> None:
         """The steps at `index`, `[N]`, have been stored."""
-        ...
 
 
 @runtime_checkable
@@ -164,7 +162,6 @@ class HearsOfErrors(Protocol):
 
     def update(self, index: Tensor, errors: Tensor, /) -> None:
         """The steps at `index` had these `errors`, both `[B]`."""
-        ...
 
 
 class Recent:
@@ -180,7 +177,6 @@ class Recent:
         self.window = count("window", window, maximum=2**62)
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
-        """See `Sampler.draw`."""
         return uniformly(held if held.demonstrations else held.newest(self.window), n, rng), None
 
 

@@ -1,12 +1,9 @@
 """Replay of sequences, for recurrent agents and world models."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-import torch
+from typing import TYPE_CHECKING, Unpack
 
 from rl_data.batch import Sequences
-from rl_data.buffers.base import MAX_LENGTH
+from rl_data.buffers.base import MAX_LENGTH, StorageOptions
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.part import Items
 from rl_data.buffers.replay import Replay
@@ -48,23 +45,9 @@ class SequenceBuffer(Replay):
         cross_episodes: bool = False,
         hindsight: Hindsight | None = None,
         frame_stack: int | None = 1,
-        steps: bool = False,
-        storage: str = "auto",
-        directory: str | Path | None = None,
-        device: str | torch.device | None = None,
-        compress: bool = False,
+        **options: Unpack[StorageOptions],
     ) -> None:
-        super().__init__(
-            capacity,
-            sampler,
-            frame_stack=frame_stack,
-            seed=seed,
-            steps=steps,
-            storage=storage,
-            directory=directory,
-            device=device,
-            compress=compress,
-        )
+        super().__init__(capacity, sampler, frame_stack=frame_stack, seed=seed, **options)
         self.length = count("length", length, maximum=MAX_LENGTH)
         self.burn_in = count("burn_in", burn_in, 0, maximum=MAX_LENGTH)
         self.overlap = count("overlap", overlap, 0)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
@@ -110,21 +110,21 @@ class Dataset:
         return HeldOut(self.held_out.numbers, other)
 
 
+@dataclass(eq=False)
 class HeldOutBatches:
     """Batches like those of `training`, with every draw due in each. Every pass serves the same steps.
 
     There are enough for the first draw to serve each step of `buffer`, or as many rows of sequences.
     """
 
-    def __init__(self, buffer: Replay, training: ReplayFeed, actor: Actor, progress: Progress) -> None:
-        self.buffer = buffer
-        self.training = training
-        self.actor = actor
-        self.progress = progress
+    buffer: Replay
+    training: ReplayFeed
+    actor: Actor
+    progress: Progress
 
     def __len__(self) -> int:
         first = next(iter(self.training.draws.values()))
-        return math.ceil(len(self.buffer) / (first.size * (first.repeat or 1) * (first.length or self.buffer.shape[1])))
+        return math.ceil(len(self.buffer) / self.buffer.steps_in(first))
 
     def __iter__(self) -> Iterator[Served]:
         training = self.training
@@ -146,9 +146,8 @@ class HeldOutBatches:
 class _InTurn:
     """A `Sampler` that serves all that is held, shuffled, before it repeats any."""
 
-    def __init__(self) -> None:
-        self.fractions: np.ndarray | None = None
-        self.served = 0
+    fractions: np.ndarray | None = None
+    served = 0
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, None]:
         if self.fractions is None:

@@ -220,7 +220,7 @@ class ReplayFeed(BufferFeed[Replay]):
         """Log how many steps have been served for each one collected. Their age waits until a device is read anyway."""
         draw = self.draws[name]
         prefix = f"replay/{self.label}{f'{name}/' * self.named}"
-        steps = draw.size * (draw.repeat or 1) * (draw.length or self.buffer.shape[1]) / draw.every
+        steps = self.buffer.steps_in(draw) / draw.every
         served = (progress.updates_done + 1) * steps * self.ranks.count
         self.averages.add(f"{prefix}ratio", served / progress.env_steps)
         if not isinstance(batch, (Transitions, Sequences)):
