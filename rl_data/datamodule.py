@@ -41,10 +41,7 @@ from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
 from rl_data.lightning.replica import ModuleOriginal
 from rl_data.lightning.updates import captured_updates
 from rl_data.loop import offline, pairing
-from rl_data.loop.feeds import make_feed
-from rl_data.loop.feeds.base import MAX_COUNT
-from rl_data.loop.feeds.followers import Member
-from rl_data.loop.feeds.replay import ReplayFeed
+from rl_data.loop.feeds import MAX_COUNT, Member, ReplayFeed, make_feed
 from rl_data.loop.goals import GoalFunctions
 from rl_data.loop.grouping import Grouping, Parts, refuse_for_one_agent
 from rl_data.loop.metrics import Metrics

@@ -35,7 +35,7 @@ from rl_data import (
 from rl_data.agents import DQN, PPO, R2D2, REINFORCE, TD3, Groups
 from rl_data.collect import presets
 from rl_data.collect.envs import EnvRecipe
-from rl_data.loop.feeds import groups as group_feeds
+from rl_data.loop import grouping
 from rl_data.returns import Normalize, Scale
 
 pytestmark = pytest.mark.filterwarnings("error:env's last")
@@ -515,7 +515,7 @@ def test_one_game_cannot_serve_two_copies_and_the_check_of_one_agent_says_so():
 
 @pytest.mark.parametrize("parts", [(RolloutBuffer, GAE(0.5, 0.5)), (NStepBuffer, NStep(1, 0.5))])
 def test_a_run_does_not_wait_for_ever_for_a_group_that_never_comes(monkeypatch, parts):
-    monkeypatch.setattr(group_feeds, "MAX_SILENT_STEPS", 20)
+    monkeypatch.setattr(grouping, "MAX_SILENT_STEPS", 20)
     env = partial(Scripted, [{"a": (1, "terminated")}], first=["a"])
     data = RLDataModule(env, parts[0](), parts[1], total_steps=40, groups={"here": "a", "never": "b"})
     agent = Watchers()

@@ -9,6 +9,7 @@ from reference import STORAGES, Critic, World, advantage_of, end_rates, feed, se
 
 from rl_data import GAE, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, RolloutBuffer, returns
 from rl_data.moments import Moments
+from rl_data.settings import SettingError
 
 ON_POLICY_STORAGES = [storage for storage in STORAGES if storage["storage"] != "memmap"]
 
@@ -205,3 +206,9 @@ def test_a_subclass_of_nstep_sees_observations():
 
     batch = four_steps(NStepBuffer(8, replace=False)).sample(4, Bonus(n=1, gamma=0.5))
     assert list(returns_by_step(batch).values()) == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("kind", [RolloutBuffer, EpisodeBuffer])
+def test_compression_is_refused(kind):
+    with pytest.raises(SettingError, match="compress=True is for replay"):
+        kind(compress=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from rl_data.returns.estimators import BuiltIn, VTrace
+from rl_data.returns.estimators import BuiltIn, ReturnToGo, VTrace
 from rl_data.returns.protocol import Composite, Estimator, parts_of
 from rl_data.returns.streams import streams_of
 from rl_data.returns.transforms import Transform
@@ -11,14 +11,12 @@ from rl_data.returns.transforms import Transform
 
 @runtime_checkable
 class _NamesBuffers(Protocol):
-    @property
-    def serves(self) -> Sequence[str]: ...
+    serves: Sequence[str]
 
 
 @runtime_checkable
 class _HasTransforms(Protocol):
-    @property
-    def transforms(self) -> Sequence[object]: ...
+    transforms: Sequence[object]
 
 
 def reads_obs(estimator: Estimator) -> bool:
@@ -27,6 +25,23 @@ def reads_obs(estimator: Estimator) -> bool:
         looks = any(stream.computed or not stream.episodic for stream in streams_of(estimator))
         return looks or any(map(reads_obs, estimator.parts))
     return not isinstance(estimator, BuiltIn) or estimator.reads_obs
+
+
+def to_the_end(estimator: Estimator) -> bool:
+    """Whether it must see each step's time, and the rest of its episode."""
+    return any(isinstance(part, ReturnToGo) for part in parts_of(estimator))
+
+
+def crosses(estimator: Estimator) -> bool:
+    """Whether a stream of it ignores episode ends."""
+    return not all(stream.episodic for stream in streams_of(estimator))
+
+
+def sequence_misfit(estimator: Estimator, unbroken: bool) -> str | None:
+    """Why replayed sequences cannot serve it. They are `unbroken` if one episode's steps directly follow another's."""
+    if crosses(estimator) and not unbroken:
+        return "a stream with episodic=False needs sequences with cross_episodes, and without last_obs"
+    return None
 
 
 def misfit(estimator: Estimator, kind: str) -> str | None:

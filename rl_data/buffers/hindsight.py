@@ -12,7 +12,7 @@ from torch import Tensor
 from rl_data import graphs, nest
 from rl_data.batch import Steps
 from rl_data.boundary import ends
-from rl_data.buffers.streams import cut_to, with_last_obs
+from rl_data.buffers.assembly import cut_to, with_last_obs
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, choice, within
 from rl_data.storage.kernels import episode_bounds
@@ -63,21 +63,19 @@ class Hindsight:
             raise SettingError("hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info)")
         return self.compute_reward
 
-    def relabel(self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator) -> Steps:
-        """Relabel some of the windows `steps`, `[T, B]`, which start at `index` `[B]` of `store`. Changes `steps`."""
-        return self._relabel(steps, store, index, rng, steps.valid, 0)
-
-    def relabel_sequences(
-        self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, burn_in: int
+    def relabel(
+        self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, burn_in: int | None
     ) -> Steps:
-        """Like `relabel`, for sequences whose row `burn_in` is the step `index`. All rows of one get the same goal.
+        """Relabel some of the windows `steps`, `[T, B]`, which start at `index` `[B]` of `store`. Changes `steps`.
 
-        Reaching the goal ends a sequence, except in its burn-in. The rows after that end become padding.
+        With a `burn_in` they are sequences, and that row is the step `index`. All rows of one get the same goal.
+        Reaching it ends a sequence, except in its burn-in. The rows after that end become padding.
         """
+        if burn_in is None:
+            return self._relabel(steps, store, index, rng, steps.valid, 0)
         steps = self._relabel(steps, store, index, rng, with_last_obs(steps.valid), burn_in)
         fields = {name: value for name, value in vars(steps).items() if name in _OF_A_STEP}
-        observations = cut_to({"obs": steps.obs}, with_last_obs(steps.valid))
-        return replace(steps, **cut_to(fields, steps.valid), **observations)
+        return replace(steps, **cut_to(fields, steps.valid), obs=cut_to(steps.obs, with_last_obs(steps.valid)))
 
     def _relabel(
         self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, has_obs: Tensor, burn_in: int

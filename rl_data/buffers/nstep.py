@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Unpack
 
-from rl_data.buffers.base import StorageOptions
 from rl_data.batch import Transitions
+from rl_data.buffers.base import StorageOptions
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Sampler
@@ -42,7 +42,6 @@ class NStepBuffer(Replay):
         self.hindsight = hindsight
 
     def refusal(self, estimator: Estimator) -> str | None:
-        """Why this buffer cannot serve `estimator`, if it cannot."""
         if estimator.horizon is None:
             return f"{type(estimator).__name__} reads whole rollouts or episodes, but buffer=nstep serves windows"
         return super().refusal(estimator)

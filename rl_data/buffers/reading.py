@@ -1,8 +1,8 @@
 """From chosen steps to a batch: `Transitions` of single steps, or `Sequences` that start at them."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple, TypeGuard
 
@@ -12,54 +12,48 @@ from torch import Tensor
 
 from rl_data import nest
 from rl_data.batch import VECTOR_REWARD, Sequences, Steps, Transitions
-from rl_data.boundary import ends
+from rl_data.boundary import ends, same_episode
+from rl_data.buffers import assembly
+from rl_data.buffers.assembly import row_numbers
 from rl_data.buffers.choice import Choice, ones_if_none
-from rl_data.buffers.estimators import reads_obs
+from rl_data.buffers.estimators import crosses, reads_obs, to_the_end
 from rl_data.buffers.extras import with_targets
 from rl_data.buffers.hindsight import Hindsight
-from rl_data.buffers.mixing import fill_in, joined
 from rl_data.buffers.part import Part
-from rl_data.buffers.streams import (
-    crosses,
-    cut_to,
-    first_rows,
-    lifted,
-    reach,
-    require_infos,
-    timed,
-    to_the_end,
-    with_last_obs,
-)
+from rl_data.nest import Nest
 from rl_data.returns.estimators import NStep, fusable
 from rl_data.returns.protocol import Estimator, Targets, estimate
-from rl_data.returns.scan import window_ends
-from rl_data.returns.streams import Streams, merged, successors
+from rl_data.returns.streams import Info, Streams, merged, streams_of, successors
 from rl_data.settings import SettingError
 from rl_data.storage.index import Index, Window
 from rl_data.storage.kernels import NO_STEP
 from rl_data.storage.ops.host import MAX_SUMMED, HostStore
 from rl_data.storage.room import require_draw_room
+from rl_data.storage.store import Store
 
 _RAW = NStep(1, 1.0)
 _first_row = itemgetter(0)
 
 
 class SequenceSpec(NamedTuple):
-    """The rows of a sequence."""
+    """The rows of a sequence, or with `single` those of one step's window. Across episodes, none looks ahead."""
 
     burn_in: int
     length: int
     across: bool = False
     last_obs: bool = False
+    look_ahead: int = 0
+    single: bool = False
 
-    def window(self, index: Index, starts: Tensor, look_ahead: int = 0) -> Window:
+    @property
+    def rows(self) -> int:
+        """`T`. Within an episode, a sequence's last row is no step: it holds the observation that came last."""
+        return self.burn_in + self.length + self.look_ahead + (not (self.across or self.single))
+
+    def window(self, index: Index, starts: Tensor) -> Window:
         """`[T, B]`: the sequences whose learning parts start at `starts`, `[B]`."""
-        if self.across:
-            window = index.window(starts, self.burn_in, self.length, self.burn_in + self.length, True)
-            return _with_last_obs_rows(window) if self.last_obs else window
-        # The last row is no step: it holds the observation that the one before it led to.
-        after = self.length + look_ahead
-        return index.window(starts, self.burn_in, after, self.burn_in + after + 1)
+        window = index.window(starts, self.burn_in, self.length + self.look_ahead, self.rows, self.across)
+        return _with_last_obs_rows(window) if self.last_obs else window
 
 
 class Reader(NamedTuple):
@@ -92,28 +86,26 @@ class Reader(NamedTuple):
         raw = estimator is None
         estimator = estimator or _RAW
         self._check(estimator)
-        look_ahead = min(estimator.horizon or 1, self.capacity) - 1
-        if batch := self._summed_sequences(choice, spec, look_ahead, estimator):
+        read = spec if spec.across else spec._replace(look_ahead=min(estimator.horizon or 1, self.capacity) - 1)
+        if batch := self._summed_sequences(choice, read, estimator):
             return batch
         serves_next_obs = spec.across and not (raw and spec.last_obs)
         with_next_obs = self.with_steps or serves_next_obs or (not fusable(estimator) and reads_obs(estimator))
         again = self._with_same_goals()
-        steps = self._columns(choice, spec, look_ahead, True, with_next_obs)
+        steps = self._steps(choice, read, True, with_next_obs)
         index = nest.as_tensor(choice.index)
         mask = steps.valid.clone()
         mask[: spec.burn_in].fill_(False)
         mask[spec.burn_in + spec.length :].fill_(False)
         targets = again._sequence_targets(choice, spec, estimator, steps, agent)
-        batch = sequences(steps, targets, mask, ones_if_none(choice.weight, index), index)
+        batch = assembly.sequences(steps, targets, mask, ones_if_none(choice.weight, index), index)
         batch.step_index = self._step_index(steps.valid, index, spec)
         if spec.across and batch.next_index is not None:
             if serves_next_obs:
-                last = window_ends(batch.next_index - row_numbers(mask))
-                columns = torch.arange(len(index), device=mask.device)
-                batch.next_obs = nest.apply(itemgetter((last, columns)), steps.next_obs)
+                batch.next_obs = assembly.bootstrap_obs(steps.next_obs, batch.next_index - row_numbers(mask))
             batch.next_index = None
         batch.steps = steps if self.with_steps else None
-        return lifted(batch, steps.next_obs if spec.across else None)
+        return assembly.lifted(batch, steps.next_obs if spec.across else None)
 
     @property
     def _vector(self) -> bool:
@@ -128,9 +120,7 @@ class Reader(NamedTuple):
         """A reader whose next read gets the goals that the next read of this one will."""
         return self._replace(rng=copy.deepcopy(self.rng)) if self.hindsight else self
 
-    def _summed_sequences(
-        self, choice: Choice, spec: SequenceSpec, look_ahead: int, estimator: Estimator
-    ) -> Sequences | None:
+    def _summed_sequences(self, choice: Choice, spec: SequenceSpec, estimator: Estimator) -> Sequences | None:
         """The whole batch from one kernel. None unless it is of the kind that the host has a kernel for."""
         part, index = choice.parts[0]
         store = part.store
@@ -138,36 +128,14 @@ class Reader(NamedTuple):
             return None
         if not self._store_sums(estimator) or estimator is None or estimator.n > MAX_SUMMED:
             return None
-        after = spec.length + look_ahead
-        require_room(part, len(index), spec.burn_in + after + 1)
-        batch, first = store.sequences(
-            nest.to_numpy(index), spec.burn_in, spec.length, after, estimator.n, estimator.gamma
-        )
+        require_room(part, len(index), spec.rows)
+        shape = spec.burn_in, spec.length, spec.length + spec.look_ahead
+        batch, first = store.sequences(nest.to_numpy(index), *shape, estimator.n, estimator.gamma)
         if part.states:
             batch.state = part.states.get(torch.from_numpy(first))
         if choice.weight is not None:
             batch.weight = choice.weight
         return batch
-
-    def _columns(
-        self, choice: Choice, spec: SequenceSpec, look_ahead: int, obs: bool, next_obs: bool, time: bool = False
-    ) -> Steps:
-        """The steps of the chosen sequences, `[T, B]`."""
-        rows = spec.burn_in + spec.length + (0 if spec.across else look_ahead + 1)
-        require_room(self.live or self.demos, len(choice.index), rows, obs)
-        relabels = self.hindsight is not None
-
-        def read(part: Part, index: Tensor) -> Steps:
-            window = spec.window(part.store.index, index, look_ahead)
-            steps = part.store.steps(window, obs or relabels, next_obs or relabels)
-            if part.states:
-                padding = (window.slots[: spec.burn_in] < 0).sum(0, keepdim=True)
-                steps.state = part.states.get(window.slots.gather(0, padding)[0])
-            if self.hindsight:
-                steps = self.hindsight.relabel_sequences(steps, part.store, index, self.rng, spec.burn_in)
-            return timed(steps, part.store.index.ages(window.slots)) if time else steps
-
-        return self._steps(choice, read)
 
     def _sequence_targets(
         self, choice: Choice, spec: SequenceSpec, estimator: Estimator, steps: Steps, agent: object
@@ -180,18 +148,15 @@ class Reader(NamedTuple):
             streams = estimator.streams.values()
             return merged([self._sequence_targets(choice, spec, stream, steps, agent) for stream in streams])
         if crosses(estimator):
-            longer = self._columns(choice, spec._replace(length=spec.length + 1), 0, True, True)
-            return estimate(
-                estimator, first_rows(replace(longer, around={"successor": successors(longer)}), rows), agent
-            )
+            longer = self._steps(choice, spec._replace(length=spec.length + 1), True, True)
+            longer.around = {"successor": successors(longer)}
+            return estimate(estimator, assembly.first_rows(longer, rows), agent)
         # The last step that a sequence across episodes can have may begin a long one. Rows of `last_obs` push it back.
         last = (spec.length - 1) * spec.across
-        more = max(reach(part.store.index, index, last) for part, index in choice.parts) + 2 * last
+        more = _reach(choice, last) + 2 * last
         with_obs = reads_obs(estimator)
-        longer = self._with_same_goals()._columns(
-            choice, spec._replace(length=max(more, rows)), 0, with_obs, with_obs, time=True
-        )
-        return cut_to(estimate(estimator, longer, agent), steps.valid)
+        longer = self._with_same_goals()._steps(choice, spec._replace(length=max(more, rows)), with_obs, with_obs, True)
+        return dict(assembly.cut_to(estimate(estimator, longer, agent), steps.valid))
 
     def _stream_by_stream(self, choice: Choice, estimator: Streams, agent: object) -> Transitions:
         """Each stream reads a window of its own. With hindsight, all draw the same goals."""
@@ -207,7 +172,7 @@ class Reader(NamedTuple):
 
     def _check(self, estimator: Estimator) -> None:
         if self.demos is not None:
-            require_infos(estimator, self.demos.store, self.live.store if self.live else None)
+            _require_infos(estimator, self.demos.store, self.live.store if self.live else None)
         if self.hindsight and (self._vector or crosses(estimator)):
             raise SettingError(
                 "hindsight relabels one reward within an episode: no vector reward, and no episodic=False"
@@ -220,11 +185,11 @@ class Reader(NamedTuple):
         for part, index in choice.parts:
             batch = part.store.nstep(index, sums.n, sums.gamma)
             if self.live is not None and self.demos is not None:
-                fill_in(batch.extras, (len(index),), self.live, self.demos)
+                assembly.fill_in(batch.extras, (len(index),), self.live, self.demos)
             if estimator is None:
                 _add_raw(batch, part.store.index.window(batch.index, 0, 1, 1))
             batches.append(batch)
-        batch = batches[0] if choice.order is None else joined(batches, choice.order)
+        batch = batches[0] if choice.order is None else assembly.joined(batches, choice.order)
         if self.demos is not None:
             batch.index = nest.as_tensor(choice.index)
             batch.extras["demo"] = batch.index < 0
@@ -239,36 +204,21 @@ class Reader(NamedTuple):
         self._check(estimator)
         across = crosses(estimator)
         whole = to_the_end(estimator)
-        horizon = (
-            max(reach(part.store.index, index) for part, index in choice.parts) if whole else estimator.horizon or 1
-        )
+        horizon = _reach(choice) if whole else estimator.horizon or 1
         horizon = horizon if self.with_steps else min(horizon, self.capacity)
         rows = horizon + (self.with_steps or across)
         with_obs = bool(self.with_steps or self.hindsight or len(choice.parts) > 1) or reads_obs(estimator)
-        require_room(self.live or self.demos, len(choice.index), rows, with_obs)
-
-        def read(part: Part, index: Tensor) -> Steps:
-            window = part.store.index.window(index, 0, rows, rows, across)
-            steps = part.store.steps(window, with_obs, with_obs)
-            if part.states:
-                steps.state = part.states.get(part.store.index.slots_of(index))
-            if self.hindsight:
-                steps = self.hindsight.relabel(steps, part.store, index, self.rng)
-            return timed(steps, part.store.index.ages(window.slots)) if whole else steps
-
-        steps = self._steps(choice, read)
+        steps = self._steps(choice, SequenceSpec(0, rows, across, single=True), with_obs, with_obs, whole)
         served = steps if self.with_steps else None
         if across:
             steps = replace(steps, around={"successor": successors(steps)})
         if rows > horizon:
-            steps = first_rows(steps, horizon)
+            steps = assembly.first_rows(steps, horizon)
         targets = nest.apply(_first_row, estimate(estimator, steps, agent))
         span = targets.pop("span") if "span" in targets else steps.valid.sum(0)
         returns = targets.pop("returns")
         discount = targets.pop("discount") if "discount" in targets else torch.zeros_like(returns)
-        acted = {
-            name: kept for name, kept in (("log_prob", steps.log_prob), ("value", steps.value)) if kept is not None
-        }
+        acted = _acted(steps)
         stored = nest.apply(_first_row, acted | steps.extras)
         if "weight" in stored and "weight" in targets:  # Both scale the batch's weight.
             targets["weight"] = targets["weight"] * stored.pop("weight")
@@ -286,14 +236,30 @@ class Reader(NamedTuple):
         batch = Transitions(obs, steps.action[0], returns, discount, next_obs, weight, index, extras, served)
         if raw:
             _add_raw(batch, steps)
-        return lifted(batch)
+        return assembly.lifted(batch)
 
-    def _steps(self, choice: Choice, read: Callable[[Part, Tensor], Steps]) -> Steps:
-        """`read` of each part's rows, in the batch's order, and with the same fields whichever were drawn."""
-        parts = [read(part, nest.as_tensor(index)) for part, index in choice.parts]
-        if self.live is not None and self.demos is not None:
-            parts = [_filled_in(steps, self.live, self.demos) for steps in parts]
-        steps = parts[0] if choice.order is None else joined(parts, choice.order)
+    def _steps(self, choice: Choice, spec: SequenceSpec, obs: bool, next_obs: bool, time: bool = False) -> Steps:
+        """`[T, B]`, in the batch's order, and with the same fields whichever parts were drawn."""
+        require_room(self.live or self.demos, len(choice.index), spec.rows, obs)
+        relabels = self.hindsight is not None
+        parts = []
+        for part, chosen in choice.parts:
+            index = nest.as_tensor(chosen)
+            window = spec.window(part.store.index, index)
+            steps = part.store.steps(window, obs or relabels, next_obs or relabels)
+            if part.states:
+                first = window.slots
+                if spec.burn_in:  # Padding may come first.
+                    first = first.gather(0, (first[: spec.burn_in] < 0).sum(0, keepdim=True))
+                steps.state = part.states.get(first[0])
+            if self.hindsight:
+                steps = self.hindsight.relabel(
+                    steps, part.store, index, self.rng, None if spec.single else spec.burn_in
+                )
+            if time:
+                steps = assembly.timed(steps, part.store.index.ages(window.slots))
+            parts.append(_filled_in(steps, self.live, self.demos) if self.live and self.demos else steps)
+        steps = parts[0] if choice.order is None else assembly.joined(parts, choice.order)
         steps.replayed = True
         if self.demos is not None:
             steps.extras["demo"] = steps.valid & (nest.as_tensor(choice.index) < 0)
@@ -313,39 +279,6 @@ def require_room(part: Part | None, batch_size: int, rows: int, with_obs: bool =
     schema = part.store.schema
     width = schema.read_width if with_obs else schema.width - schema.obs.stop
     require_draw_room(batch_size, rows, width, part.store.device)
-
-
-def row_numbers(like: Tensor) -> Tensor:
-    """`[T, 1]`: 0 to T - 1, for `like` `[T, ...]`."""
-    return torch.arange(len(like), device=like.device)[:, None]
-
-
-def sequences(steps: Steps, targets: Targets, mask: Tensor, weight: Tensor, index: Tensor) -> Sequences:
-    """The batch of `steps`, `[T, B]`, whose `obs` has the last observation in the row after the last step."""
-    returns = targets.pop("returns")
-    discount = targets.pop("discount") if "discount" in targets else torch.zeros_like(returns)
-    advantage = targets.pop("advantage", None)
-    span = targets.pop("span", steps.valid)
-    return Sequences(
-        obs=steps.obs,
-        action=steps.action,
-        reward=steps.reward,
-        returns=returns,
-        discount=discount,
-        extras=with_targets(steps.extras, targets),
-        valid=with_last_obs(steps.valid),
-        mask=mask,
-        first=steps.first,
-        terminated=steps.terminated,
-        truncated=steps.truncated,
-        next_index=row_numbers(mask) + span,
-        state=steps.state,
-        weight=weight,
-        index=index,
-        log_prob=steps.log_prob,
-        value=steps.value,
-        advantage=advantage,
-    )
 
 
 def _add_raw(batch: Transitions, rows: Window | Steps) -> None:
@@ -375,11 +308,54 @@ def _with_last_obs_rows(window: Window) -> Window:
     )
 
 
+def _reach(choice: Choice, skip: int = 0) -> int:
+    """Enough rows to read from `skip` steps after each chosen one to the last held step of that episode.
+
+    It looks at a few dozen steps for each, and waits for a device.
+    """
+    rows = 1
+    for part, starts in choice.parts:
+        index = part.store.index
+        bounds = _bounds(index.keep)
+        distance = nest.to_device(bounds, index.device)[:, None]
+        later = nest.as_tensor(starts) + (skip + distance) * index.lanes
+        slots = index.slots_of(later.flatten()).view_as(later)
+        ages = index.ages(slots)
+        goes_on = (slots >= 0) & same_episode(ages, ages[0], distance)
+        rows = max(rows, int(bounds[int(goes_on.any(1).sum())]))
+    return rows
+
+
+@lru_cache(16)
+def _bounds(keep: int) -> np.ndarray:
+    """0, then distances that each grow by a quarter, up to one at which no step is held."""
+    bounds = [0]
+    while bounds[-1] < keep:
+        bounds.append(min(bounds[-1] + bounds[-1] // 4 + 1, keep))
+    return np.array(bounds)
+
+
+def _require_infos(estimator: Estimator, demos: Store, live: Store | None) -> None:
+    """Refuse demonstrations that lack what a stream is paid from, where the zeros that fill the gap would be wrong."""
+    if live is not None and len({VECTOR_REWARD in each.schema.columns.template for each in (demos, live)}) > 1:
+        raise SettingError("the reward is a vector in only one of the demonstrations and the live steps")
+    for stream in streams_of(estimator):
+        source = stream.source
+        if isinstance(source, Info) and source.default != 0 and source.key not in demos.schema.columns.template:
+            raise SettingError(
+                f"stream {stream.name!r} is paid from {source.key!r}, which the demonstrations do not hold. Name it in "
+                "their info_keys, or give Info the default 0"
+            )
+
+
+def _acted(steps: Steps) -> dict[str, Nest]:
+    return {name: kept for name, kept in (("log_prob", steps.log_prob), ("value", steps.value)) if kept is not None}
+
+
 def _filled_in(steps: Steps, live: Part, demos: Part) -> Steps:
     """`steps` of one part, `[T, B]`, with the fields that only the other has."""
-    acted = {"log_prob": steps.log_prob, "value": steps.value}
-    extras = steps.extras | {name: kept for name, kept in acted.items() if kept is not None}
-    fill_in(extras, tuple(steps.valid.shape), live, demos)
+    extras = steps.extras | _acted(steps)
+    assembly.fill_in(extras, tuple(steps.valid.shape), live, demos)
     state = steps.state if steps.state is not None or live.states is None else live.states.zeros(steps.valid.shape[1])
     log_prob = extras.pop("log_prob", None)
     value = extras.pop("value", None)

@@ -15,18 +15,17 @@ from torch import Tensor
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Sequences, Transitions
 from rl_data.buffers import feedback
+from rl_data.buffers.assembly import check_extras, stacked
 from rl_data.buffers.base import Buffer, Options
 from rl_data.buffers.choice import Choice, Chooser
 from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, DrawRequirements, starts_of
-from rl_data.buffers.estimators import misfit
+from rl_data.buffers.estimators import misfit, sequence_misfit
 from rl_data.buffers.hindsight import Hindsight
-from rl_data.buffers.mixing import check_extras, stacked
 from rl_data.buffers.part import Items, Part
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.reading import Reader, SequenceSpec, require_room
 from rl_data.buffers.recorded import Episode, Recorded
 from rl_data.buffers.samplers import Sampler, checked_sampler
-from rl_data.buffers.streams import sequence_misfit
 from rl_data.graphs.recording import current
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
@@ -263,7 +262,6 @@ class Replay(Buffer):
             self.live.renew(self.live.store.index.cut(lanes))
 
     def settings(self) -> dict[str, object]:
-        """What must match for saved steps to mean the same."""
         needs = DrawRequirements(self.sampler, self._items, self._needs.draws)  # A sampler's settings may have changed.
         return {**super().settings(), "buffer.capacity": self.capacity, **needs.settings()}
 
@@ -361,7 +359,7 @@ class Replay(Buffer):
         if isinstance(estimator, NStep) and estimator.fusable:
             if is_small and (store := self._plain_store(draw)) is not None:
                 return store.nstep(self.rng.random(size), estimator.n, estimator.gamma)
-        elif estimator is not None and (reason := self._misfit(draw, estimator)):
+        elif reason := self._misfit(draw, estimator):
             raise SettingError(reason)
         if draw.share and self.demos is None:
             raise SettingError("share needs demonstrations: first call buffer.add_demonstrations")

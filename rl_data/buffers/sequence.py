@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Unpack
 
 from rl_data.batch import Sequences
 from rl_data.buffers.base import MAX_LENGTH, StorageOptions
+from rl_data.buffers.estimators import sequence_misfit
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.part import Items
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Sampler
-from rl_data.buffers.streams import sequence_misfit
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count
 
@@ -60,7 +60,6 @@ class SequenceBuffer(Replay):
         self._items = Items(self.burn_in, self.length, self.length - self.overlap, self.cross_episodes)
 
     def refusal(self, estimator: Estimator) -> str | None:
-        """Why this buffer cannot serve `estimator`, if it cannot."""
         return super().refusal(estimator) or sequence_misfit(estimator, self.cross_episodes)
 
     if TYPE_CHECKING:
@@ -69,7 +68,6 @@ class SequenceBuffer(Replay):
             """Draw sequences, `[T, batch_size, ...]`. `agent` is for an estimator that needs its values."""
 
     def settings(self) -> dict[str, object]:
-        """What must match for saved steps to mean the same."""
         return {
             **super().settings(),
             "buffer.length": self.length,

@@ -15,8 +15,7 @@ from rl_data.collect.envs import EnvRecipe
 class GoalFunctions:
     """Remembers whose functions a `Hindsight` has, so that a later fit renews only those that were lent."""
 
-    def __init__(self) -> None:
-        self.lent = False
+    lent = False
 
     @contextmanager
     def attached(self, buffer: Buffer, recipe: EnvRecipe, observation_space: Space[Any]) -> Iterator[None]:

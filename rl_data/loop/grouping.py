@@ -1,8 +1,13 @@
-"""Once an environment has shown that it has several agents: their spaces, their feeds, and what is refused."""
+"""Once an environment has shown that it has several agents: a feed for each group, and what is refused."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar, cast
 
+import numpy as np
+
+from rl_data.batch import Served
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.replay import Replay
 from rl_data.collect.envs.roster import Reports
@@ -10,14 +15,18 @@ from rl_data.collect.games.seating import Sides
 from rl_data.collect.games.view import spaces_of, views_of
 from rl_data.collect.task import Task
 from rl_data.loop import pairing
-from rl_data.loop.feeds.base import Draws
-from rl_data.loop.feeds.followers import Member, copy_for_group
-from rl_data.loop.feeds.groups import GroupFeeds
-from rl_data.protocols import Actor
+from rl_data.loop.feeds import Draws, Member, OnPolicyFeed, ReplayFeed, by_name
+from rl_data.protocols import Actor, DeviceWork, Experience, Outputs, Progress, State
 from rl_data.returns import Estimator
-from rl_data.settings import SettingError
+from rl_data.returns.estimators import BuiltIn, adopt
+from rl_data.returns.protocol import parts_of
+from rl_data.returns.streams import streams_of
+from rl_data.settings import RunError, SettingError
+from rl_data.transfer import Deferred
 
 Parts = tuple[Buffer, Estimator | None, Draws | None]
+MAX_SILENT_STEPS = 10_000  # A run does not wait longer than this for a group that makes no step.
+Part = TypeVar("Part")
 
 
 class Grouping:
@@ -45,7 +54,7 @@ class Grouping:
         views = views_of(reports, rules.teams)
         feeds: dict[str, Member] = {}
         for name, view in views.items():
-            own = copy_for_group(parts, next(iter(feeds.values()))) if feeds else parts
+            own = _copy_for_group(parts, next(iter(feeds.values()))) if feeds else parts
             lanes = task.num_envs * view.width
             takes_turns = reports.in_turns and buffer.on_policy  # A round is planned by the steps that it will have.
             feeds[name] = make_feed(own, max(lanes // len(reports.agents), 1) if takes_turns else lanes)
@@ -112,3 +121,150 @@ def _asking_for_info(task: Task) -> Task:
     recipe = replace(task.recipe, lineup=lineup)
     eval_recipe = recipe if task.eval_recipe is task.recipe else replace(task.eval_recipe, lineup=lineup)
     return replace(task, recipe=recipe, eval_recipe=eval_recipe)
+
+
+class GroupFeeds:
+    """A `Feed` for an environment of several agents. A lone group's batch and saved state are those of its own feed.
+
+    Every update has a batch of each group. On-policy, the smallest group sets how many there are in a pass.
+    """
+
+    def __init__(self, feeds: Mapping[str, Member], widths: Mapping[str, int]) -> None:
+        self.widths = widths  # Each group's lanes in one copy.
+        self.feeds = dict(feeds)
+        self.several = len(feeds) > 1
+        self.first, *others = feeds.values()
+        self.followers = [Follower(feed, self.first) for feed in others]
+        self.silent_steps = dict.fromkeys(feeds, 0)
+        smallest = min(feeds.values(), key=lambda feed: feed.batches_per_round)
+        self.batches_per_round = smallest.batches_per_round
+        for name, feed in feeds.items():
+            feed.batches_per_round = smallest.batches_per_round
+            if isinstance(feed, ReplayFeed):
+                feed.label = f"{name}/" * self.several
+            elif isinstance(smallest, OnPolicyFeed):
+                feed.batches_per_pass = smallest.batches_per_pass
+
+    def members(self, actor: Actor) -> list[tuple[Member, Actor]]:
+        """Each feed, set like the first, with the part of the agent that it serves."""
+        for follower in self.followers:
+            follower.update()
+        return [(feed, actor.group(name) if self.several else actor) for name, feed in self.feeds.items()]
+
+    def before_collecting(self, actor: Actor) -> None:
+        """A round begins."""
+        for feed, member in self.members(actor):
+            feed.before_collecting(member)
+
+    def add(self, experience: Experience) -> None:
+        """Store each group's transitions."""
+        assert experience.groups is not None
+        for name, feed in self.feeds.items():
+            steps = experience.groups[name]
+            feed.add(steps)
+            silent = steps.lanes is not None and steps.lanes.max() < 0
+            self.silent_steps[name] = self.silent_steps[name] + 1 if silent else 0
+
+    def wants_more(self) -> bool:
+        """Whether some group has too few steps for its batches."""
+        wanting = [name for name, feed in self.feeds.items() if feed.wants_more()]
+        for name, feed in self.feeds.items():
+            if self.silent_steps[name] >= MAX_SILENT_STEPS and (name in wanting or not len(feed.buffer)):
+                raise RunError(
+                    f"no agent of the group {name!r} has made a step in {MAX_SILENT_STEPS:,} steps of env, and each "
+                    "update needs a batch of every group. Put its agents in another group"
+                )
+        return bool(wanting)
+
+    def after_collecting(self, actor: Actor, progress: Progress) -> None:
+        """The round's steps are all in."""
+        for feed, member in self.members(actor):
+            feed.after_collecting(member, progress)
+
+    def ready(self) -> bool:
+        """Whether every group can be served."""
+        answers = [feed.ready() for feed in self.feeds.values()]  # Each asks the other ranks, so none is skipped.
+        return all(answers)
+
+    def next_batch(self, actor: Actor, progress: Progress) -> Served:
+        """With several groups, a dict of their batches."""
+        served = [feed.next_batch(member, progress) for feed, member in self.members(actor)]
+        return dict(zip(self.feeds, served, strict=True)) if self.several else served[0]  # type: ignore[arg-type]
+
+    def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
+        """With several groups, `priority` and `write` are dicts by group."""
+        if not self.several:
+            return self.first.feedback(outputs)
+        keys = [key for key in ("priority", "write") if outputs.get(key) is not None]
+        given = {key: by_name(key, outputs[key], self.feeds, "group") for key in keys}
+        work: list[DeviceWork] = []
+        for name, feed in self.feeds.items():
+            work += feed.feedback({key: values.get(name) for key, values in given.items()})
+        return work
+
+    def deferred(self, round_over: bool) -> list[Deferred]:
+        """What any feed has put off."""
+        return [each for feed in self.feeds.values() for each in feed.deferred(round_over)]
+
+    def start(self, actor: Actor) -> None:
+        """A fit begins."""
+        for feed, member in self.members(actor):
+            feed.start(member)
+
+    def cut(self, lanes: np.ndarray | None = None) -> None:
+        """Truncate the open episodes: all, or those of the copies where `lanes`, `[num_envs]`, is set."""
+        for name, feed in self.feeds.items():
+            feed.cut(None if lanes is None else lanes.repeat(self.widths[name]))
+
+    def state_dict(self, with_buffer: bool) -> State:
+        """The first group's state, with the others' under `other_groups`."""
+        states = {name: feed.state_dict(with_buffer) for name, feed in self.feeds.items()}
+        first = next(iter(states))
+        return {**states.pop(first), "group": first, "other_groups": states}
+
+    def load_state_dict(self, state: State) -> None:
+        """The inverse of `state_dict`."""
+        states = {state["group"]: state, **state["other_groups"]}
+        for name, feed in self.feeds.items():
+            feed.load_state_dict(states[name])
+
+
+def _copy_for_group(part: Part, first: Member) -> Part:
+    """A deep copy of a part of `first`. Streams keep their sources: a copied network would never be trained."""
+    sources = [stream.source for estimator in first.estimators.values() for stream in streams_of(estimator)]
+    return copy.deepcopy(part, {id(source): source for source in sources})
+
+
+class Follower:
+    """Keeps `feed`, which was made from copies of the parts of `first`, set like it. Statistics stay apart."""
+
+    def __init__(self, feed: Member, first: Member) -> None:
+        self.feed = feed
+        self.first = first
+        self.copies: list[tuple[object, object]] = [(first.estimator, feed.estimator)]
+        for original, own in self._estimators():
+            self.copies += zip(original.transforms, own.transforms, strict=True)
+
+    def update(self) -> None:
+        """Take over what has been set since. What has not keeps its identity, on which graphs depend."""
+        if self.feed.batch_size != self.first.batch_size:
+            self.feed.batch_size = self.first.batch_size
+        if self.feed.estimator is not (estimator := self._copy_of(self.first.estimator)):
+            self.feed.estimator = estimator
+        for original, own in self._estimators():
+            adopt(own, original)
+            own.transforms[:] = [self._copy_of(transform) for transform in original.transforms]
+
+    def _estimators(self) -> list[tuple[BuiltIn, BuiltIn]]:
+        pairs: list[tuple[object, object]] = []
+        for name, estimator in self.first.estimators.items():
+            pairs += zip(parts_of(estimator), parts_of(self.feed.estimators[name]), strict=True)
+        return [(first, own) for first, own in pairs if isinstance(first, BuiltIn) and isinstance(own, BuiltIn)]
+
+    def _copy_of(self, part: Part) -> Part:
+        for original, own in self.copies:
+            if original is part:
+                return cast(Part, own)
+        made = _copy_for_group(part, self.first)
+        self.copies.append((part, made))
+        return made

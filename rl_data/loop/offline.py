@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
@@ -19,8 +19,7 @@ from rl_data.buffers.samplers import Held
 from rl_data.buffers.summary import summarise
 from rl_data.collect import spaces
 from rl_data.datasets import MinariEpisodes
-from rl_data.loop.feeds.base import LONE
-from rl_data.loop.feeds.replay import ReplayFeed
+from rl_data.loop.feeds import LONE, ReplayFeed
 from rl_data.loop.schedule import Schedule
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import Actor, Progress, State
@@ -110,17 +109,17 @@ class Dataset:
         return HeldOut(self.held_out.numbers, other)
 
 
-@dataclass(eq=False)
 class HeldOutBatches:
     """Batches like those of `training`, with every draw due in each. Every pass serves the same steps.
 
     There are enough for the first draw to serve each step of `buffer`, or as many rows of sequences.
     """
 
-    buffer: Replay
-    training: ReplayFeed
-    actor: Actor
-    progress: Progress
+    def __init__(self, buffer: Replay, training: ReplayFeed, actor: Actor, progress: Progress) -> None:
+        self.buffer = buffer
+        self.training = training
+        self.actor = actor
+        self.progress = progress
 
     def __len__(self) -> int:
         first = next(iter(self.training.draws.values()))
