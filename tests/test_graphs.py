@@ -3,7 +3,7 @@
 import contextlib
 import io
 import random
-from functools import partial
+from functools import cache, partial
 
 import gymnasium as gym
 import lightning as L
@@ -86,9 +86,14 @@ def obeys(name, captured=(), eager=(), **options):
     return actual
 
 
+@cache
+def unchanged(name):
+    return program(name, False)[0]
+
+
 def differs(result, name):
     """So that the change under test is known to have had an effect."""
-    plain = program(name, False)[0]
+    plain = unchanged(name)
     assert any(not torch.equal(result[key], plain[key]) for key in plain if key.startswith("weights"))
 
 
