@@ -31,6 +31,7 @@ class Moments(nn.Module):
         shape: of one row, and so of `mean` and `variance`.
     """
 
+    capturable = True
     place: Tensor
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:

@@ -70,7 +70,7 @@ class CUDAGraph:
         self.made = []
 
     @contextlib.contextmanager
-    def capturing(self, stream=None, capture_error_mode=None):
+    def capturing(self, pool=None, stream=None, capture_error_mode=None):
         global _capture
         _capture = self
         random = generator.get_state()

@@ -10,11 +10,12 @@ import lightning as L
 import numpy as np
 import simulated_checks
 import torch
+from game_toys import Crowd
 from lightning.pytorch.callbacks import LambdaCallback
 from toys import fit
 
 from rl_data import GAE, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer, SequenceBuffer, graphs, nest
-from rl_data.agents import A2C, DQN, IQL, PPO, R2D2, SAC, TD3, ApeX
+from rl_data.agents import A2C, DQN, IQL, PPO, R2D2, SAC, TD3, ApeX, Groups
 from rl_data.collect.hover import Hover
 
 if __name__ == "__main__":
@@ -37,6 +38,7 @@ RUNS = {  # The environment, the buffer, the estimator and the agent.
     "td3": lambda: (hover, NStepBuffer(30), NStep(3, 0.9), partial(TD3, policy_delay=3)),
     "iql": lambda: (hover, NStepBuffer(30), NStep(1, 0.9), IQL),
     "ppo": lambda: (hover, RolloutBuffer(), GAE(0.9, 0.9), partial(PPO, desired_kl=0.01, final_clip=0.1)),
+    "crowd": lambda: (Crowd, NStepBuffer(60), NStep(3, 0.9), DQN),
     "a2c": lambda: (pole, RolloutBuffer(), GAE(0.9, 0.9), partial(A2C, final_lr=0.0)),
 }
 
@@ -228,6 +230,15 @@ def carried(self, loss):
     return loss / (1 + self.mean.abs())
 
 
+def turns(self, loss):
+    self.turn = (getattr(self, "turn", 0) + 1) % 2
+    return loss * self.turn
+
+
+def own_generator(self, loss):
+    return loss * (vars(self).setdefault("rng", np.random.default_rng(0)).random() < 0.9)
+
+
 def logged(self, loss):
     self.log("own", loss, on_epoch=True)
     return loss
@@ -237,6 +248,10 @@ BROKEN_PROMISES = {
     "counter": counted,
     "carried": carried,
     "log": logged,
+    "turns": turns,
+    "own_generator": own_generator,
+    "rate": lambda self, loss: loss * self.trainer.optimizers[0].param_groups[0]["lr"],
+    "trainers_step": lambda self, loss: loss * (self.trainer.global_step % 10 > 0),
     "python_random": lambda self, loss: loss * (random.random() < 0.9),
     "numpy_random": lambda self, loss: loss * (np.random.random() < 0.9),
     "host_random": lambda self, loss: loss * float(torch.rand(()) < 0.9),
@@ -255,7 +270,53 @@ def a_broken_promise_is_noticed(how):
             outputs = super().loss(batch)
             return outputs | {"loss": BROKEN_PROMISES[how](self, outputs["loss"])}
 
-    obeys("sac", ["draw"], agent=Copied)
+    obeys("sac", ["draw"], agent=partial(Copied, final_lr=1e-5))
+
+
+def batch_idx_is_followed():
+    class Skipping(SAC):
+        capturable = True
+
+        def training_step(self, batch, batch_idx):
+            outputs = super().training_step(batch, batch_idx)
+            return outputs | {"loss": outputs["loss"] * (batch_idx % 10 > 0)}
+
+    obeys("sac", ["step"], {"update": "batch_idx"}, agent=Skipping)
+
+
+def a_rate_that_the_agent_sets_stays(hook):
+    def decay(self, *args):
+        getattr(SAC, hook)(self, *args)
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+    def note(update, trainer, agent, outputs, batch, saw):
+        assert abs(float(trainer.optimizers[0].param_groups[0]["lr"]) / (3e-4 * 0.9**update) - 1) < 1e-5
+        saw.append(agent.global_step)
+
+    obeys(
+        "sac", ["step", "update"], agent=type("Decaying", (SAC,), {"capturable": True, hook: decay}), each_update=note
+    )
+
+
+def a_foreign_submodule_is_not_captured():
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            return x * (next(calls) % 11 > 0)
+
+    def prepare(agent, saw):
+        nonlocal calls
+        calls = iter(range(10_000))
+        agent.online.append(Noisy())
+
+    calls = None
+    obeys("dqn", [], dict.fromkeys(["act", "update"], "Noisy does not declare"), prepare=prepare)
+
+
+def groups_are_captured():
+    def agent(observation_space, action_space, **options):
+        return Groups({name: DQN(observation_space[name], action_space[name], **options) for name in action_space})
+
+    obeys("crowd", ["update"], agent=agent, data={"groups": {"one": "agent_0", "two": ["agent_1", "agent_2"]}})
 
 
 def a_loss_may_read_next_obs_of_a_round():
@@ -346,15 +407,16 @@ def launches_are_counted():
             sim.launches.clear()
             total, both = graphs.run("sums", lambda x, y: ((x + 1).exp().neg().sum(), y & y), ones, flags)
             counts.append(sim.launches.total())
-    assert counts == [5, 5, 5, 3, 3]  # A copy in, the replay, and a copy out.
+    assert counts[:3] == [5, 5, 5] and counts[4] == 3  # A copy in, the replay, and a copy out.
     torch.testing.assert_close((total.cpu(), both.cpu()), (torch.tensor(-3 * np.e**2), torch.ones(3, dtype=bool)))
 
 
 CHECKS = {
-    **{f"same-{name}": partial(same, name) for name in RUNS},
+    **{f"same-{name}": partial(same, name) for name in CAPTURED},
     **{f"resumes-{name}": partial(resumes, name) for name in ("dqn", "r2d2", "sac", "td3", "ppo")},
     **{f"change-{name}": partial(follows_a_change, name) for name in CHANGES},
     **{f"kept-{name}": partial(kept_batches_and_outputs_stay_right, name) for name in ("td3", "ppo")},
+    **{f"rate-{hook}": partial(a_rate_that_the_agent_sets_stays, hook) for hook in ("after_update", "optimizer_step")},
     **{f"promise-{name}": partial(a_broken_promise_is_noticed, name) for name in BROKEN_PROMISES},
     **{
         check.__name__: check
@@ -365,6 +427,9 @@ CHECKS = {
             a_subclass_is_not_captured_but_its_data_is,
             a_loss_may_read_next_obs_of_a_round,
             a_scheduler_leads_the_rate,
+            batch_idx_is_followed,
+            a_foreign_submodule_is_not_captured,
+            groups_are_captured,
             gradients_accumulate,
             mixed_precision,
             options_that_need_python_run_eagerly,

@@ -1,7 +1,8 @@
 """What every reference agent has: its spaces, a normaliser, the run's progress and an optimizer. No algorithm."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -18,6 +19,7 @@ from rl_data import graphs
 from rl_data.agents import saving
 from rl_data.agents.smooth import SmoothActor
 from rl_data.batch import Samples, Sequences, Transitions
+from rl_data.lightning.lending import lent
 from rl_data.migrations import optimizer_steps
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
@@ -76,7 +78,7 @@ class Agent(L.LightningModule):
         self.compile_mode = choice("compile", compile, ("auto", True, False))
         if not compile:
             self.capturable = False
-        self._is_prepared = False
+        self._is_within_graph = False
         self._compiled_loss: Callable[[Any], Outputs] | None = None
         self._latest_outputs: Outputs = {}
 
@@ -126,11 +128,6 @@ class Agent(L.LightningModule):
         return data.progress if data else 1.0
 
     @property
-    def global_step(self) -> int:
-        """The optimizer's steps so far. A graph that has read it ends when it changes."""
-        return graphs.depends_on(lambda: super(Agent, self).global_step)
-
-    @property
     def final_lr(self) -> float:
         """The learning rate at the run's end. If none was given it is `lr`, also after a tuner has changed that."""
         return self.lr if self._final_lr is None else self._final_lr
@@ -175,8 +172,7 @@ class Agent(L.LightningModule):
         self._compiled_loss = graphs.Compiled(self.loss) if self.compile_mode is True else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
-    def prepare_update(self) -> None:
-        """Follow the schedule of `lr`, then call `before_update`. A captured update calls it ahead of its graph."""
+    def _prepare_update(self) -> None:
         schedule = first, final = self.lr, self.final_lr
         # While `lr` stays constant, the optimizer keeps whatever rate it was given.
         if (first != final or schedule != self._scheduled) and not self.trainer.lr_scheduler_configs:
@@ -184,13 +180,19 @@ class Agent(L.LightningModule):
             group["lr"] = first + self.progress * (final - first)
             self._scheduled = schedule
         self.before_update()
-        vars(self)["_is_prepared"] = True  # A module's own `__setattr__` is slow.
+
+    @contextmanager
+    def around_update(self) -> Iterator[None]:
+        """For an update that may be a graph: the schedules and `before_update` come first, and `after_update` last."""
+        self._prepare_update()
+        with lent(self, "_is_within_graph", True):
+            yield
+        self._finish_update()
 
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
         """What `loss` gives. Lightning takes the step, unless a subclass has turned `automatic_optimization` off."""
-        if not self._is_prepared:
-            self.prepare_update()
-        graphs.on_host(vars(self).__setitem__, "_is_prepared", False)
+        if not self._is_within_graph:
+            self._prepare_update()
         outputs = (self._compiled_loss or self.loss)(batch)
         detached = self._latest_outputs
         detached.clear()
@@ -211,7 +213,9 @@ class Agent(L.LightningModule):
     ) -> None:
         """Lightning's step, then `after_update`."""
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
-        graphs.on_host(self._finish_update)
+        self._forget_outputs()
+        if not self._is_within_graph:
+            self._finish_update()
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -226,12 +230,7 @@ class Agent(L.LightningModule):
                     gradients.append(parameter.grad)
         # As `get_total_norm`, which spends longer on sorting a small network's gradients by device than on their norm.
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients or [torch.zeros(())])))
-        first = optimizer.param_groups[0]
-        if isinstance(first["lr"], Tensor) or norm.is_cpu:
-            self.data.log_scalars(grad_norm=norm, lr=first["lr"])
-        else:
-            self.data.log_scalars(grad_norm=norm)
-            graphs.on_host(lambda: self.data.log_scalars(lr=first["lr"]))
+        self.data.log_scalars(grad_norm=norm, lr=optimizer.param_groups[0]["lr"])
         # Looking at the norm costs a GPU a wait, and saves a CPU a pass over the gradients.
         if self.max_grad_norm is not None and (not norm.is_cpu or norm > self.max_grad_norm):
             torch.nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
@@ -287,7 +286,6 @@ class Agent(L.LightningModule):
             for state in self.trainer.optimizers[0].state.values():
                 for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
                     state[name].copy_(F.hardshrink(state[name], _NEGLIGIBLE))
-        self._forget_outputs()
         self.after_update(updates_done)
 
     def _forget_outputs(self) -> None:

@@ -42,6 +42,7 @@ def pick(scores: Tensor, index: Tensor) -> Tensor:
 class Categorical(nn.Module):
     """Independent choices from logits `[..., size]`: one for Discrete, several for MultiDiscrete and MultiBinary."""
 
+    capturable = True
     start: Tensor
     places: Tensor  # [choices, options]: where each option's logit is
     exists: Tensor  # [choices, options]: False past a choice's last option
@@ -107,6 +108,8 @@ class Gaussian(nn.Module):
         log_std: where the learned deviation starts. With None, the outputs hold that too, and are `[..., 2 * size]`.
     """
 
+    capturable = True
+
     def __init__(self, space: spaces.Box, log_std: float | None) -> None:
         super().__init__()
         self.shape = space.shape
@@ -135,6 +138,7 @@ class Gaussian(nn.Module):
 class Bounds(nn.Module):
     """Between the actions `[B, ...]` of a Box and those that the networks work on, `[B, size]` in [-1, 1]."""
 
+    capturable = True
     centre: Tensor
     reach: Tensor
 

@@ -1,6 +1,7 @@
 """One reference agent for each group of an environment, under one LightningModule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,9 @@ from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim import Optimizer
 
-from rl_data import graphs
 from rl_data.agents import saving
 from rl_data.agents.base import Agent
+from rl_data.lightning.lending import lent
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
@@ -58,17 +59,18 @@ class Groups(Agent):
 
     def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Nest]:
         """By group, what its member's `act` gives. `obs` and `state` are dicts by group."""
-        graphs.requires(*self.members.values())
         return {name: self.group(name).act(obs[name], state and state[name], explore) for name in obs}
 
-    def prepare_update(self) -> None:
+    @contextmanager
+    def around_update(self) -> Iterator[None]:
         """The members' own."""
-        for agent in self.members.values():
-            agent.prepare_update()
+        with ExitStack() as stack, lent(self, "_is_within_graph", True):
+            for agent in self.members.values():
+                stack.enter_context(agent.around_update())
+            yield
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Any]:
         """The sum of the members' losses, and their priorities by group."""
-        graphs.requires(*self.members.values())
         results = {name: agent.training_step(batch[name], batch_idx) for name, agent in self.members.items()}
         outputs: dict[str, Any] = {"loss": torch.stack([result["loss"] for result in results.values()]).sum()}
         for name, result in results.items():

@@ -47,6 +47,8 @@ class MinAtarDQN(DQN):
 class _Grid(nn.Module):
     """`[..., height, width, channels]` to `[..., size]`."""
 
+    capturable = True
+
     def __init__(self, height: int, width: int, channels: int) -> None:
         super().__init__()
         self.convolution = nn.Conv2d(channels, FILTERS, KERNEL)

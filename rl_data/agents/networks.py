@@ -28,6 +28,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu, "tanh"
 class MLP(nn.Module):
     """`[..., inputs]` to `[..., outputs]`, which is float32 under mixed precision too."""
 
+    capturable = True
+
     def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, activation: str = "relu") -> None:
         super().__init__()
         sizes = [inputs, *(count("hidden", size, 1, MAX_WIDTH) for size in hidden), outputs]
@@ -51,6 +53,8 @@ class MLP(nn.Module):
 class QHead(MLP):
     """`[..., inputs]` to Q `[..., actions]`. With `dueling`, Q = V + A - mean(A) (Wang et al. 2016)."""
 
+    capturable = True
+
     def __init__(self, inputs: int, hidden: Sequence[int], actions: int, dueling: bool) -> None:
         super().__init__(inputs, hidden, actions + dueling)
         self.dueling = dueling
@@ -65,6 +69,8 @@ class QHead(MLP):
 
 class Target(nn.Module):
     """`network` is a frozen copy of `online`. It is always in eval mode, and follows when told to."""
+
+    capturable = True
 
     def __init__(self, online: nn.Module) -> None:
         super().__init__()
@@ -88,6 +94,8 @@ class Target(nn.Module):
 
 class Convolutions(nn.Module):
     """Images of bytes to `[..., size]`: the network of Mnih et al. 2015, or a smaller one below 36 pixels."""
+
+    capturable = True
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -117,6 +125,8 @@ class Convolutions(nn.Module):
 class Flat(nn.Module):
     """Arrays to float vectors `[..., size]`. Bytes that reach 255 are scaled to [0, 1]."""
 
+    capturable = True
+
     def __init__(self, space: spaces.Box | spaces.MultiBinary) -> None:
         super().__init__()
         self.rank = len(space.shape)
@@ -133,6 +143,7 @@ class Flat(nn.Module):
 class OneHot(nn.Module):
     """Choices to their one-hot codes, side by side in `[..., size]`."""
 
+    capturable = True
     shift: Tensor
 
     def __init__(self, space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> None:
@@ -155,6 +166,8 @@ class Encoder(nn.Module):
         space: of one environment's observations.
         keys: it reads only these, as from `observation_group`. A lone float32 vector is passed on without a copy.
     """
+
+    capturable = True
 
     def __init__(self, space: spaces.Space[Any], keys: Keys = None) -> None:
         super().__init__()
@@ -182,6 +195,8 @@ class Encoder(nn.Module):
 class Critics(nn.Module):
     """Two Q networks for continuous actions, and the encoder that they read."""
 
+    capturable = True
+
     def __init__(self, space: spaces.Space[Any], actions: int, hidden: Sequence[int], keys: Keys = None) -> None:
         super().__init__()
         self.encoder = Encoder(space, keys)
@@ -199,6 +214,8 @@ class Memory(nn.Module):
 
     Its bias is an input that padding turns off, so one fused call serves columns that start at different rows.
     """
+
+    capturable = True
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
@@ -239,6 +256,8 @@ class Memories(nn.ModuleList):
 
     Each pair, given or returned, is the actor's and then the critic's. The results are `[..., outputs]`.
     """
+
+    capturable = True
 
     def __init__(self, inputs: tuple[int, int], size: int) -> None:
         super().__init__([Memory(each, size) for each in inputs] if size else [])

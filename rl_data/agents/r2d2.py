@@ -35,6 +35,8 @@ def unscale(x: Tensor) -> Tensor:
 class RecurrentQ(nn.Module):
     """An encoder, an LSTM and a head that gives h(Q)."""
 
+    capturable = True
+
     def __init__(self, encoder: Encoder, actions: int, memory: int, hidden: Sequence[int], dueling: bool) -> None:
         super().__init__()
         self.torso = nn.Sequential(encoder, MLP(encoder.size, (), memory), nn.ReLU())

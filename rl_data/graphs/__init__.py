@@ -75,8 +75,9 @@ def requires(*parts: object) -> None:
 
 def watches(*parts: object, ignore: Collection[str] = ()) -> None:
     """The graph lasts only while all that can be reached from `parts` stays as it is, but for the names to `ignore`."""
-    if current.recording is not None and current.recording.refusal is None:
-        current.recording.guards += [guards.Unchanged(part, ignore) for part in parts if part is not None]
+    for part in parts:
+        if part is not None and current.recording is not None and current.recording.refusal is None:
+            current.recording.watch(guards.Unchanged(part, ignore))
 
 
 def uses(*parts: object, ignore: Collection[str] = ()) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from rl_data.graphs.copies import Flattened, HostValues, copy_all
+from rl_data.graphs.cuda import capture_pool
 from rl_data.graphs.recording import Recording, current
 from rl_data.graphs.trace import Trace
 from rl_data.nest import Nest
@@ -106,18 +107,23 @@ class Graphs:
         finally:
             caller.wait_stream(self.stream)
 
-    def capture(self, work: Callable[[], Nest]) -> tuple[Callable[[], None], Nest]:
-        """What replays `work`, and its result, whose tensors each replay fills."""
+    def be_alone(self) -> None:
+        """Wait for other threads, whose kernels would spoil a capture, and whose random numbers a warm-up."""
         if self.before_capture is not None:
             self.before_capture()
+
+    def capture(self, work: Callable[[], Nest]) -> tuple[Callable[[], None], Nest]:
+        """What replays `work`, and its result, whose tensors each replay fills."""
+        self.be_alone()
         graph = self.backend.CUDAGraph()
         with ExitStack() as stack:
             if gc.isenabled():  # Freeing another graph would spoil the capture.
                 stack.callback(gc.enable)
                 gc.disable()
+            pool = stack.enter_context(capture_pool(self.device))
             stack.enter_context(self.on_own_stream())  # Torch does not restore the stream when a capture fails.
             # NCCL's watchdog, in a thread of its own, must be allowed to go on asking the device.
-            stack.enter_context(self.backend.graph(graph, stream=self.stream, capture_error_mode="thread_local"))
+            stack.enter_context(self.backend.graph(graph, pool, stream=self.stream, capture_error_mode="thread_local"))
             result = work()
         return graph.replay, result
 
@@ -185,6 +191,9 @@ class _Graph:
     def __call__(self, work: Work, given: Sequence[Nest]) -> Nest:
         self.calls += 1
         inputs = Flattened(given)
+        if any(each.requires_grad or each.device != self.graphs.device for each in inputs.tensors):
+            self._settle("an input needs a gradient, or lies on another device")
+            return work(*given)
         signature = inputs.signature, _modes(self.graphs.device)
         variant = self._find(signature)
         if variant is not None and variant.is_steady and variant.captured is None and variant.refusal is None:
@@ -204,6 +213,7 @@ class _Graph:
             self._settle("its shapes or settings keep changing")
             return work(*given)
         self.debt += 1
+        self.graphs.be_alone()
         self.is_settled = False
         self.why_eager = "it has not yet been called alike four times"
         return self._first_call(signature, work, inputs) if variant is None else self._trace(variant, work, inputs)
@@ -234,7 +244,7 @@ class _Graph:
 
     def _trace(self, variant: _Variant, work: Work, inputs: Flattened) -> Nest:
         before = variant.last.trace
-        trace = Trace(inputs.tensors)
+        trace = Trace(inputs.tensors, self.graphs.device)
         recording = Recording(trace)
         with self.graphs.on_own_stream(), trace:
             result = recording.call(work, inputs.value)
@@ -242,6 +252,8 @@ class _Graph:
         variant.traces += 1
         variant.is_steady = before is not None and not (before.fault or trace.fault) and before.kernels == trace.kernels
         variant.refusal = recording.refusal
+        if variant.refusal is None and not all(unchanged() for unchanged in recording.watched):
+            variant.refusal = "it changes an attribute in Python"
         if variant.traces == _MAX_TRACES and not variant.is_steady:
             variant.refusal = trace.fault or "it launches other work at each call"
         if variant.refusal is not None:

@@ -1,6 +1,7 @@
 """What must hold for a graph to stand in for Python: its code allows capture, and what it read has not changed."""
 
 import operator
+import random
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
@@ -30,21 +31,22 @@ def is_capturable(part: object) -> bool:
 
 def refusal(part: object) -> str | None:
     """Why the methods of `part` cannot be captured, if they cannot."""
-    name = type(part).__name__
-    if not declares_capture(type(part)):
-        return f"{name} does not declare capturable = True"
-    if not is_capturable(part):
-        return f"this {name} has capture turned off"
     modules = list(part.modules()) if isinstance(part, nn.Module) else []
     for each in [part, *modules[1:]]:
+        name = type(each).__name__
+        is_torchs = each is not part and vars(nn).get(name) is type(each)
+        if not (is_torchs or declares_capture(type(each))):
+            return f"{name} does not declare capturable = True"
+        if not (is_torchs or is_capturable(each)):
+            return f"this {name} has capture turned off"
         for attribute in vars(each).keys() - _LENT:
             if isinstance(getattr(type(each), attribute, None), FunctionType) and vars(each)[attribute] is not None:
-                return f"{type(each).__name__}.{attribute} has been replaced"
+                return f"{name}.{attribute} has been replaced"
     hooks = [vars(module)[f"_{kind}"] for module in modules for kind in _HOOKS]
     hooks += [vars(nn.modules.module)[f"_global_{kind}"] for kind in _HOOKS if modules]
     for weight in chain.from_iterable(module.parameters(recurse=False) for module in modules):
         hooks += _hooks_of(weight)
-    return f"{name} has hooks, which a replay would skip" if any(hooks) else None
+    return f"{type(part).__name__} has hooks, which a replay would skip" if any(hooks) else None
 
 
 def same(now: object, then: object) -> bool:
@@ -61,6 +63,9 @@ class Unchanged:
 
     Args:
         ignore: the names of attributes and items to leave out, at any depth.
+
+    Attributes:
+        generators: the host's random generators among all that. They may move, but not within a graph's work.
     """
 
     def __init__(self, part: object, ignore: Collection[str]) -> None:
@@ -68,6 +73,7 @@ class Unchanged:
         self._views: list[Iterable[object]] = []  # Live ones, so that a check walks nothing.
         self._tensors: list[Tensor] = []
         self._arrays: list[np.ndarray] = []
+        self.generators: list[object] = []
         self._seen: set[int] = set()
         self._visit(part, _MAX_DEPTH)
         self._views.append(vars(type(part)).values())
@@ -101,6 +107,8 @@ class Unchanged:
             self._tensors.append(value)
         elif isinstance(value, np.ndarray):
             self._arrays += [value] if value.nbytes <= _MAX_ARRAY_BYTES else []
+        elif isinstance(value, (np.random.Generator, np.random.RandomState, random.Random)):
+            self.generators += [] if isinstance(value, random.SystemRandom) else [value]
         elif isinstance(value, (list, tuple, deque, set)):
             self._views.append(children := value)
         elif isinstance(value, dict):
@@ -108,6 +116,9 @@ class Unchanged:
         elif hasattr(value, "__dict__") and (depth or isinstance(value, nn.Module)):
             self._views.append(children := self._live_values(vars(value)))
             depth = _MAX_DEPTH if isinstance(value, nn.Module) else depth - 1
+        elif depth and hasattr(value, "__slots__"):
+            self._views.append(children := _Slots(value))
+            depth -= 1
         for child in children:
             self._visit(child, depth)
 
@@ -124,6 +135,17 @@ class _Attributes:
 
     def __iter__(self) -> Iterator[object]:
         return iter([value for name, value in self.attributes.items() if name not in self.ignore])
+
+
+class _Slots:
+    """A live view of the values of an object that has `__slots__`."""
+
+    def __init__(self, holder: object) -> None:
+        self.holder = holder
+
+    def __iter__(self) -> Iterator[object]:
+        state = object.__getstate__(self.holder)  # None, or its dict and its slots.
+        return iter(state[1].values() if isinstance(state, tuple) else ())
 
 
 def _hooks_of(tensor: Tensor) -> tuple[object, object]:

@@ -1,5 +1,6 @@
 """What one call of a graph's work declares, and which call is under way in this thread."""
 
+import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rl_data import nest
+from rl_data.graphs.guards import Unchanged
 from rl_data.graphs.trace import Trace
 from rl_data.nest import Nest
 
@@ -27,6 +29,7 @@ class Recording:
 
     Attributes:
         guards: each tells whether something that the work read is still the same.
+        watched: those of the guards that the work itself must leave true.
         feeds: the functions given to `from_host`.
         fed: the tensors that stood for them.
         effects: the functions given to `on_host`, with their values.
@@ -37,6 +40,7 @@ class Recording:
         self.captures = fed is not None
         self.fed = list(fed or ())
         self.guards: list[Callable[[], bool]] = []
+        self.watched: list[Unchanged] = []
         self.feeds: list[Callable[[], ArrayLike]] = []
         self.effects: list[tuple[Callable[..., object], tuple[Nest, ...]]] = []
         self.refusal: str | None = None
@@ -45,7 +49,7 @@ class Recording:
     def call(self, work: Callable[..., Nest], inputs: Sequence[Nest]) -> Nest:
         """`work(*inputs)`, as the call under way."""
         current.recording = self
-        self._generators = _host_generators()
+        self._generators = self._host_generators()
         compiled_code.has_read = False
         try:
             result = work(*inputs)
@@ -55,6 +59,13 @@ class Recording:
         if self.refusal is None and compiled_code.has_read:
             self.refusal = "its compiled code reads a value that changes"
         return result
+
+    def watch(self, unchanged: Unchanged) -> None:
+        """See `graphs.watches`."""
+        self._check_generators()
+        self.guards.append(unchanged)
+        self.watched.append(unchanged)
+        self._generators = self._host_generators()
 
     def from_host(self, make: Callable[[], ArrayLike], device: torch.device) -> Tensor:
         """See `graphs.from_host`."""
@@ -90,10 +101,14 @@ class Recording:
             current.recording = self
             if self.trace is not None:
                 self.trace.paused = False
-            self._generators = _host_generators()
+            self._generators = self._host_generators()
+
+    def _host_generators(self) -> bytes:
+        own = [unchanged.generators for unchanged in self.watched]
+        return pickle.dumps((random.getstate(), np.random.get_state(), own))
 
     def _check_generators(self) -> None:
-        if self.refusal is None and self._generators != _host_generators():
+        if self.refusal is None and self._generators != self._host_generators():
             self.refusal = "it draws random numbers on the host"
 
 
@@ -109,8 +124,3 @@ class _CompiledCode:
 
 current = _Current()
 compiled_code = _CompiledCode()
-
-
-def _host_generators() -> object:
-    _, keys, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position

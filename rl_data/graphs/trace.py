@@ -24,12 +24,13 @@ class Trace(TorchDispatchMode):
             from being used again, which would hide that one was replaced.
     """
 
-    def __init__(self, inputs: Iterable[Tensor]) -> None:
+    def __init__(self, inputs: Iterable[Tensor], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.kernels: list[tuple[object, ...]] = []
         self.fault: str | None = None
         self.outside: list[Tensor] = []
         self.paused = False
+        self._device = device
         self._inputs = set(map(_memory, inputs))
         self._made: set[int] = set()
 
@@ -78,6 +79,8 @@ class Trace(TorchDispatchMode):
         random = torch.Tag.nondeterministic_seeded in op.tags
         if op.namespace == "c10d":
             return "talks to other ranks"
+        if any(not each.is_cpu and each.device != self._device for each in given + made):
+            return "uses another device"
         if on_host and on_device:
             return "copies between the host and the device"
         if random and (on_host or arguments.get("generator") is not None):

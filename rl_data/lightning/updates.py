@@ -1,10 +1,11 @@
 """Lightning's own update, from `training_step` to the optimizer's step, as a graph."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol, runtime_checkable
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -28,9 +29,9 @@ _REPORT_AFTER = 64  # Updates. By then each part has been captured or given up.
 
 
 @runtime_checkable
-class _Prepares(Protocol):
-    def prepare_update(self) -> None:
-        """The Python that must run before each update, replayed or not."""
+class _HasOwnPython(Protocol):
+    def around_update(self) -> AbstractContextManager[None]:
+        """Runs the Python that comes before and after each update, replayed or not."""
 
 
 @contextmanager
@@ -40,9 +41,35 @@ def captured_updates(trainer: Trainer, run_graphs: Graphs) -> Iterator[None]:
     report = _Report(run_graphs)
     with lent(update.loop, "run", update), ExitStack() as stack:
         if run_graphs.captures:
+            for name in "global_step", "current_epoch":
+                stack.enter_context(patch.object(Trainer, name, _guarded(vars(Trainer)[name])))
             trainer.callbacks.append(report)  # type: ignore[attr-defined]
             stack.callback(lambda: trainer.callbacks.remove(report))  # type: ignore[attr-defined]
         yield
+
+
+def _guarded(counter: property) -> property:
+    """A graph whose work has read the Trainer's `counter` ends when that changes."""
+    return property(lambda trainer: graphs.depends_on(partial(counter.__get__, trainer)))
+
+
+class _BatchIndex(int):
+    """`batch_idx`, for an update that may be captured. Computing with it leaves the update eager."""
+
+
+def _refusing(name: str) -> Callable[..., object]:
+    def operate(*operands: int) -> object:
+        graphs.refuse("it computes with batch_idx")
+        return vars(int)[name](*operands)
+
+    return operate
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bool", "float", "hash", "neg", "and"):
+    setattr(_BatchIndex, f"__{_name}__", _refusing(f"__{_name}__"))
+for _name in ("add", "sub", "mul", "mod", "floordiv", "truediv", "pow"):
+    setattr(_BatchIndex, f"__{_name}__", _refusing(f"__{_name}__"))
+    setattr(_BatchIndex, f"__r{_name}__", _refusing(f"__r{_name}__"))
 
 
 class _Update:
@@ -57,7 +84,7 @@ class _Update:
         self.loop = trainer.fit_loop.epoch_loop.automatic_optimization
         self.run = self.loop.run
         self.agent = trainer.lightning_module
-        self.prepare = self.agent.prepare_update if isinstance(self.agent, _Prepares) else None
+        self.around = self.agent.around_update if isinstance(self.agent, _HasOwnPython) else nullcontext
         if not self.agent.automatic_optimization:
             run_graphs.note_eager("update", "the agent steps its optimizers itself")
 
@@ -65,8 +92,6 @@ class _Update:
         if reason := self._refusal(optimizer):
             self.graphs.note_eager("update", reason)
             return self.run(optimizer, batch_idx, arguments)
-        if self.prepare is not None:
-            self.prepare()
         progress = self.loop.optim_progress.optimizer
         trackers = progress.step.total, progress.step.current, progress.zero_grad.total, progress.zero_grad.current
         counts = [dict(vars(tracker)) for tracker in trackers]
@@ -78,9 +103,12 @@ class _Update:
 
         def work(batch: Nest) -> Outputs:
             count(0)
-            return self._work(optimizer, batch_idx, OrderedDict(arguments, batch=batch))
+            own = {"batch": batch, "batch_idx": _BatchIndex(batch_idx)}
+            return self._work(optimizer, batch_idx, OrderedDict((name, own[name]) for name in arguments))
 
-        outputs = graphs.run("update", work, arguments["batch"])
+        with self.around():
+            outputs = graphs.run("update", work, arguments["batch"])
+            count(0)
         count(1)
         return outputs
 
@@ -89,19 +117,12 @@ class _Update:
         graphs.depends_on(lambda: (self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm))
         reads_tensors = all(group.get("fused") and "capturable" in group for group in optimizer.param_groups)
         graphs.watches(optimizer, ignore=["lr"] if reads_tensors else [])
-        rates = [group["lr"] for group in optimizer.param_groups] if reads_tensors else []
-        precision = self.trainer.precision_plugin
-        clip = precision._after_closure
         with ExitStack() as stack:
-
-            def before_step(agent: LightningModule, stepped: Optimizer) -> None:
-                clip(agent, stepped)
-                for group, rate in zip(optimizer.param_groups, rates, strict=False):
-                    stack.enter_context(_rate_on_device(group, rate, self.agent.device))
-
-            stack.enter_context(lent(precision, "_after_closure", before_step))
-            for group in optimizer.param_groups if reads_tensors and graphs.is_capturing() else ():
-                stack.enter_context(_setting(group, "capturable", True))  # Torch warns of it in an eager step.
+            for group in optimizer.param_groups if reads_tensors else ():
+                stack.enter_context(_rate_on_device(group, self.agent.device))
+                if graphs.is_capturing():  # Torch warns of this setting in an eager step.
+                    stack.callback(group.__setitem__, "capturable", group["capturable"])
+                    group["capturable"] = True
             outputs = self.run(optimizer, batch_idx, arguments)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         graphs.on_host(partial(_set_gradients, weights, [weight.grad for weight in weights]))
@@ -133,30 +154,27 @@ class _Update:
 
 
 @contextmanager
-def _rate_on_device(group: State, before: float | Tensor, device: torch.device) -> Iterator[None]:
-    """Meanwhile the group's `lr`, which was `before` as the update began, is a tensor that each replay renews."""
-    rate = group["lr"]
-    if not isinstance(rate, Tensor):
-        if rate != before:
-            graphs.refuse("it sets the learning rate to a Python number")
-        graphs.depends_on(lambda: isinstance(group["lr"], Tensor))
-        rate = graphs.from_host(lambda: np.float32(group["lr"]), device)
-    elif rate is before:
-        graphs.depends_on(lambda: group["lr"])
-    else:  # The update has worked it out.
-        graphs.on_host(partial(group.__setitem__, "lr"), rate)
-    with _setting(group, "lr", rate):
-        yield
-
-
-@contextmanager
-def _setting(group: State, name: str, value: object) -> Iterator[None]:
-    before = group[name]
-    group[name] = value
+def _rate_on_device(group: State, device: torch.device) -> Iterator[None]:
+    """Meanwhile the group's `lr` is a tensor, which each replay renews. What the update makes of it stays."""
+    before = rate = group["lr"]
+    if not graphs.depends_on(lambda: isinstance(group["lr"], Tensor)):
+        group["lr"] = rate = graphs.from_host(lambda: np.float32(group["lr"]), device)
+    version = rate._version
     try:
         yield
-    finally:
-        group[name] = before
+    except BaseException:
+        group["lr"] = before
+        raise
+    after = group["lr"]
+    if after is rate and (rate is before or rate._version == version):
+        group["lr"] = before
+        if rate is before:
+            graphs.depends_on(lambda: group["lr"])
+    elif isinstance(after, Tensor):  # Worked out on the device, as by PPO's `desired_kl`.
+        group["lr"] = before
+        graphs.on_host(partial(group.__setitem__, "lr"), after)
+    else:
+        graphs.refuse("it sets the learning rate in Python")
 
 
 def _set_gradients(weights: list[Tensor], gradients: list[Tensor | None]) -> None:
