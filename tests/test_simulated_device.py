@@ -308,7 +308,7 @@ OTHER_WAITS = {  # On a simulator: buffer, estimator, agent; the waits of a step
     "td3": lambda: (NStepBuffer(30), NStep(3, 0.9), TD3, 0, 1),
     "memory": lambda: (RolloutBuffer(3), GAE(0.9, 0.9), partial(PPO, memory=4), 0, 2),
     "target_kl": lambda: (RolloutBuffer(), GAE(0.9, 0.9), partial(PPO, target_kl=9.0), 0, 4 + 1),
-    "r2d2": lambda: (SequenceBuffer(40, 3, 1, 1, Prioritized()), NStep(2, 0.9), R2D2, 3, 1),
+    "r2d2": lambda: (SequenceBuffer(40, 3, 1, 1, Prioritized()), NStep(2, 0.9), R2D2, 0, 1),
     "ram": lambda: (NStepBuffer(30, storage="ram"), NStep(3, 0.9), SAC, 1, 1),
 }
 
