@@ -386,6 +386,7 @@ class RLDataModule(L.LightningDataModule):
         self._trainer = trainer
         self._stage.close()
         if trainer is not None:
+            self._stage.enter_context(trainer_settings.no_default_epoch_limit(trainer))
             if self.held_out is not None:
                 self._stage.enter_context(validation.held_out_loop(trainer, self, self._held_out_batches))
             self._stage.enter_context(validation.idle_loop(trainer, self))

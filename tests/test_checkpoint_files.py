@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import lightning as L
 import numpy as np
 import pytest
@@ -29,6 +30,24 @@ def test_damage_is_refused_before_any_row_is_read():
     with pytest.raises(ValueError, match=r"run\.ckpt is damaged"):
         fit(Probe(), data, "run.ckpt", callbacks=[Keeps()])
     assert len(data.buffer) == 0
+
+
+@pytest.mark.parametrize("protocol", ["memory", "file"])
+def test_a_url_gets_the_same_checks(protocol, tmp_path):
+    url = f"{protocol}://{tmp_path}/deep/run.ckpt"
+    fit(Probe(), parts()[1], callbacks=[Keeps(torch.ones(50_000))]).save_checkpoint(url)
+    kept, data = Keeps(), parts(12)[1]
+    trainer = fit(Probe(), data, url, callbacks=[kept])
+    assert kept.loaded.sum() == 50_000 and len(data.buffer) == 12
+    system, name = fsspec.url_to_fs(url)
+    system.get_file(name, "copy")
+    damage("copy")
+    system.put_file("copy", name)
+    with pytest.raises(ValueError, match=r"deep/run\.ckpt is damaged"):
+        fit(Probe(), parts(12)[1], url, callbacks=[Keeps()])
+    kept.state = Opaque()
+    with pytest.warns(UserWarning, match="so a resume needs trust"):
+        trainer.save_checkpoint(url)
 
 
 def test_plain_save_hyperparameters_opens_without_the_spaces():

@@ -126,11 +126,21 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("agent, path, message", REFUSALS.values(), ids=REFUSALS)
-def test_a_refusal_leaves_the_earlier_file(agent, path, message):
+def test_a_refusal_leaves_the_earlier_file(agent, path, message, capfd):
     Path("a.pt2").write_text("earlier")
     with pytest.raises(SettingError, match=message):
         export_policy(agent, path, VECTOR, BOX)
     assert [path.read_text() for path in Path().iterdir()] == ["earlier"]
+    assert "def forward" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.slow)])
+def test_act_may_build_a_distribution(suffix):
+    agent = Own(lambda obs: torch.distributions.Categorical(logits=obs).mode)
+    export_policy(agent, f"a{suffix}", VECTOR, spaces.Discrete(3))
+    assert opened(f"a{suffix}")({"obs": torch.tensor([[1.0, 7, 5], [2, 0, 1]])})["action"].tolist() == [1, 0]
+    with pytest.raises(ValueError, match="constraint"):  # Torch's checks are on again.
+        torch.distributions.Normal(0.0, -1.0)
 
 
 def test_an_agent_that_fixes_its_batch_size_needs_it_given():

@@ -199,10 +199,10 @@ def test_limits_that_would_be_ignored_are_refused(option):
 
 
 @pytest.mark.slow
-def test_the_default_limit_on_epochs_is_named():
-    data = replay(total_steps=1005, eval_every=1, eval_episodes=1)
-    with pytest.warns(UserWarning, match="max_epochs=1000 stopped the run at 1,000 of 1,005"):
-        fit(Probe(), data, max_epochs=None)
+def test_an_unset_limit_on_epochs_is_none():
+    data = replay(total_steps=1010, eval_every=1, eval_episodes=1)
+    fit(Probe(), data, max_epochs=None)
+    assert data.env_steps == 1010
 
 
 def test_a_second_fit_goes_on_until_the_run_is_finished():

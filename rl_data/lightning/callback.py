@@ -93,13 +93,13 @@ class FitHooks(Callback):
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Say so if the Trainer's limit on epochs, which is 1,000 unless set, cut the run short."""
+        """Say so if the user's limit on epochs cut the run short."""
         schedule = self.rounds.schedule
         out_of_epochs = trainer.max_epochs not in (None, -1) and trainer.current_epoch >= (trainer.max_epochs or 0)
         if out_of_epochs and not schedule.finished and not schedule.dev_run:
             warnings.warn(
                 f"The Trainer's max_epochs={trainer.max_epochs} stopped the run at {schedule.clock:,} of "
-                f"{schedule.length:,}. An epoch is one evaluation interval: set max_epochs=-1 to reach total_steps.",
+                f"{schedule.length:,}. An epoch is one evaluation interval: leave max_epochs unset to reach total_steps.",
                 stacklevel=1,
             )
 

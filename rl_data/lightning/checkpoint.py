@@ -2,6 +2,8 @@
 
 import functools
 import os
+import posixpath
+import tempfile
 import warnings
 import zipfile
 import zlib
@@ -11,6 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rl_data.formats import VERSION_KEY
@@ -29,7 +33,7 @@ checkpoint_objects.allow_plain_data()
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Saves with no copy in memory. Until the fit ends, no other process may write the files that it has saved.
 
-    Remote paths go Lightning's own way.
+    A remote checkpoint passes through a temporary file, and so gets the same checks. It is not locked.
 
     Attributes:
         before_save, after_load: may change the checkpoint.
@@ -47,28 +51,28 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             checkpoint = {key: value for key, value in checkpoint.items() if not is_run_state(value)}
         if self.before_save:
             self.before_save(checkpoint)
-        if "://" in str(path):
-            return super().save_checkpoint(checkpoint, path, storage_options)
-        file = Path(path).absolute()
-        self._lock(file)
-        try:
-            write_atomically(file, lambda stream: torch.save(checkpoint, stream))
-            checkpoint_objects.load(file)
-        except UnsafeObjectError as error:
-            warnings.warn(
-                f"The checkpoint holds {error}, so a resume needs trust=true (in Python, weights_only=False), which "
-                "may run code. Save tensors, arrays and plain values instead.",
-                stacklevel=1,
-            )
-        finally:
-            self._keep_locks(_HELD_LOCKS if self._fitting else 0)
+        if file := local_file(path):
+            self._lock(file)
+            try:
+                _write(checkpoint, file)
+            finally:
+                self._keep_locks(_HELD_LOCKS if self._fitting else 0)
+        else:
+            system, name = url_to_fs(str(path))
+            with tempfile.TemporaryDirectory() as folder:
+                _write(checkpoint, Path(folder, "draft"))
+                system.makedirs(posixpath.dirname(name), exist_ok=True)
+                system.put_file(str(Path(folder, "draft")), name)
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: bool | None = None) -> State:
         """`read` the file. Only `weights_only=False` opens objects that may run code."""
-        if "://" in str(path):
-            checkpoint = super().load_checkpoint(path, weights_only=weights_only is not False)
+        if file := local_file(path):
+            checkpoint = read(file, trust=weights_only is False)
         else:
-            checkpoint = read(Path(path), trust=weights_only is False)
+            system, name = url_to_fs(str(path))
+            with tempfile.NamedTemporaryFile() as copy:  # Mapped tensors outlive the file's name.
+                system.get_file(name, copy.name)
+                checkpoint = read(Path(copy.name), trust=weights_only is False, name=path)
         if self.after_load:
             self.after_load(checkpoint)
         return checkpoint
@@ -76,7 +80,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def remove_checkpoint(self, path: str | Path) -> None:
         """Delete the file, and its lock."""
         super().remove_checkpoint(path)
-        self._locks.pop(Path(path).absolute(), ExitStack()).close()
+        if (file := local_file(path)) in self._locks:
+            self._locks.pop(file).close()
 
     def teardown(self) -> None:
         """Free the files for other processes."""
@@ -93,6 +98,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def _keep_locks(self, newest: int) -> None:
         while len(self._locks) > newest:
             self._locks.pop(next(iter(self._locks))).close()
+
+
+def local_file(path: str | Path) -> Path | None:
+    """The absolute path that a name or a `file://` URL stands for. None for any other URL."""
+    system, name = url_to_fs(str(path))
+    return Path(name) if isinstance(system, LocalFileSystem) else None
 
 
 def is_run_state(entry: object) -> bool:
@@ -112,10 +123,11 @@ def find_state(checkpoint: State) -> State:
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Stream to a neighbour, then rename. The next save reuses a neighbour that a kill left behind."""
+    """Stream to a neighbour, then rename, so that no link is written through. A neighbour that a kill left goes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)
         with partial.open("wb") as file:
             write(file)
             file.flush()
@@ -131,18 +143,21 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: Path, entries: Collection[str] | None = None, trust: bool = False) -> State:
+def read(path: Path, entries: Collection[str] | None = None, trust: bool = False, name: object = None) -> State:
     """The checkpoint in a file, once every byte has passed its checksum.
 
     Args:
         path: the file.
         entries: all that the caller needs. Other entries may hold anything.
         trust: also open objects that may run code.
+        name: what errors call the file, if `path` is a copy.
     """
+    name = name or path
     if not path.is_file():
         raise SettingError(f"the checkpoint {path} does not exist")
     status = path.stat()
-    _verify(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    if fault := _damage(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)):
+        raise SettingError(f"{name} is damaged: it is cut off, changed or no checkpoint ({fault}). Use another copy")
     try:
         if trust:
             checkpoint = torch.load(path, map_location="cpu", weights_only=False, mmap=True)
@@ -150,26 +165,39 @@ def read(path: Path, entries: Collection[str] | None = None, trust: bool = False
             checkpoint = checkpoint_objects.load(path, entries)
     except UnsafeObjectError as error:
         raise SettingError(
-            f"{path} holds {error}, so opening it could run code. If you trust the file, add trust=true on the "
+            f"{name} holds {error}, so opening it could run code. If you trust the file, add trust=true on the "
             "command line (--trust for eval), trust=True to load_agent, or weights_only=False to Trainer.fit"
         ) from error
     except (RuntimeError, ValueError, EOFError) as error:
-        raise SettingError(f"{path} is damaged, or is not a checkpoint") from error
+        raise SettingError(f"{name} is damaged, or is not a checkpoint") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise SettingError(f"{path} is not an rl_data checkpoint")
+        raise SettingError(f"{name} is not an rl_data checkpoint")
     return checkpoint
 
 
+def _write(checkpoint: State, file: Path) -> None:
+    write_atomically(file, lambda stream: torch.save(checkpoint, stream))
+    try:
+        checkpoint_objects.load(file)
+    except UnsafeObjectError as error:
+        warnings.warn(
+            f"The checkpoint holds {error}, so a resume needs trust=true (in Python, weights_only=False), which "
+            "may run code. Save tensors, arrays and plain values instead.",
+            stacklevel=1,
+        )
+
+
 @functools.lru_cache(maxsize=8)
-def _verify(path: Path, version: tuple[int, ...]) -> None:
+def _damage(path: Path, version: tuple[int, ...]) -> str | None:
     """Torch writes a checksum for each record, and does not read it. One start opens a `version` several times."""
-    if not zipfile.is_zipfile(path):
-        raise SettingError(f"{path} is damaged: it is cut off, or is not a checkpoint")
     try:
         with zipfile.ZipFile(path) as archive:
             for record in archive.infolist():
                 with archive.open(record) as stream:
                     while record.CRC and stream.read(_CHUNK_BYTES):  # 0: torch was told to write no checksums.
                         pass
+    except PermissionError:
+        raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError) as error:
-        raise SettingError(f"{path} is damaged ({str(error)[:120]}). Use another checkpoint, or a copy") from None
+        return repr(error)[:120]
+    return None

@@ -1,16 +1,20 @@
 """Writes an agent's greedy policy as a file that runs without this package, and checks the file against the agent."""
 
 import copy
+import io
 import tempfile
 from collections.abc import Callable, Collection
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
 from lightning import LightningModule
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.export import Dim, ExportedProgram
 
 from rl_data import nest
@@ -137,12 +141,14 @@ def _traced(greedy: _Greedy, example: Tensors, rows: int | None) -> ExportedProg
     batch = Dim("batch")
     shapes = None if rows else ({name: {0: batch} for name in example},)
     try:
+        # A distribution checks its arguments by a branch on their values. Torch prints the graph beside an error.
+        with patch.object(Distribution, "_validate_args", False), redirect_stderr(io.StringIO()):
+            program = torch.export.export(greedy, (example,), dynamic_shapes=shapes, strict=False)
         # Decomposing removes writes in place, and then whatever no output depends on.
-        program = torch.export.export(greedy, (example,), dynamic_shapes=shapes, strict=False)
         return cast(ExportedProgram, program.run_decompositions({}))
     except Exception as error:  # It runs the user's code, on tensors without values.
         raise SettingError(
-            f"{greedy.name}.act cannot be exported: {_first_line(error)}\nWithout exploring, it may use only torch, "
+            f"{greedy.name}.act cannot be exported: {_first_line(error)}. Without exploring, it may use only torch, "
             "and may not branch on a tensor's values. If it calls len() on a tensor, use shape[0] or give a batch size"
         ) from error
 

@@ -35,6 +35,23 @@ def check(trainer: Trainer) -> None:
         )
 
 
+@contextmanager
+def no_default_epoch_limit(trainer: Trainer) -> Iterator[None]:
+    """Meanwhile an unset `max_epochs` means no limit. Lightning would make it 1,000, before any hook is called."""
+    own = trainer.max_epochs
+    if own is None:
+        trainer.fit_loop.max_epochs = -1
+    try:
+        yield
+    finally:
+        trainer.fit_loop.max_epochs = own
+
+
+def start_afresh(trainer: Trainer) -> None:
+    """Under Slurm, a fit with no `ckpt_path` would go on from any `hpc_ckpt_*` file in the Trainer's folder."""
+    trainer._checkpoint_connector._user_managed = True
+
+
 def announce_length(trainer: Trainer, schedule: Schedule) -> None:
     """Make `trainer.estimated_stepping_batches` the run's number of optimizer steps.
 

@@ -14,14 +14,17 @@ from rl_data.lightning.locks import is_held, sole_writer
 from rl_data.settings import SettingError
 
 EARLIER = "earlier-runs"
+CHANGES = "config-changes.yaml"
 # In the order of their move. After a kill in mid-move, `metrics.csv` still shows that the rest is a run's.
-_SUMMARIES = ("config.yaml", "result.json", "curve.png", "metrics.csv")
-_REPLACED = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml", *_SUMMARIES)
+_SUMMARIES = ("config.yaml", CHANGES, "result.json", "curve.png", "metrics.csv")
+_EXPORTS = ("policy.pt2", "policy.onnx", "policy-*.pt2", "policy-*.onnx")
+_REPLACED = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml", *_EXPORTS, *_SUMMARIES)
 _STEPS = "buffer/steps-*.bin"
 _OTHERS = (
     "buffer/steps-*.lock",
     "checkpoints/epoch=*.ckpt",
     "checkpoints/last-v*.ckpt",
+    "hpc_ckpt_*.ckpt",
     "tensorboard/events.*",
     "tensorboard/hparams.yaml",
 )
@@ -68,6 +71,7 @@ class RunFolder:
             replaced = [file for file in self._matching(*_REPLACED) if file != self.source]
             self._set_aside(replaced, self._matching(_STEPS), "The run's state from after this checkpoint")
         self.result.unlink(missing_ok=True)  # It marks a finished run.
+        (self.path / CHANGES).unlink(missing_ok=True)  # No checkpoint may have been saved since its last entry.
 
     def _holds_run(self) -> bool:
         if self.last.is_file() or self.best.is_file():

@@ -83,8 +83,12 @@ class RunLogger(Logger):
         counts = {"env_steps": self._data.env_steps, "updates": self._data.updates_done}
         row = numbers | counts
         if row.keys() <= set(self._columns):
-            with (self._folder / "metrics.csv").open("ab") as file:
-                file.write(to_csv([[row.get(name) for name in self._columns]]))
+            path = self._folder / "metrics.csv"
+            try:
+                with path.open("ab") as file:
+                    file.write(to_csv([[row.get(name) for name in self._columns]]))
+            except OSError as error:  # That of a write names no file.
+                raise OSError(error.errno, error.strerror, str(path)) from None
         else:
             self._rewrite([*read_metrics(self._folder), row])
         if self._backend:

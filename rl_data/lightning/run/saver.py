@@ -4,8 +4,10 @@ import math
 import shutil
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 RUN_KEY = "rl_data_run"
 SAVING_SHARE = 0.05  # Periodic saves take at most about this share of a run's time, however large the buffer.
+PLOT_SECONDS = 120  # A plot takes a few tenths of a second.
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Saver(Callback):
         record: goes into each checkpoint under `RUN_KEY`. It has the run's `id`, `seconds` and `best_return` so far.
         logger: the Trainer's.
         texts: files that describe the run, by their path in the folder.
+        plot: draws the folder's curve, which is done now and then so that a killed run has one too.
 
     Attributes:
         shows_progress: whether the first rank has a progress bar.
@@ -65,7 +69,8 @@ class Saver(Callback):
         saving: Saving,
         record: State,
         logger: RunLogger,
-        texts: Mapping[str, str],
+        texts: dict[str, str],
+        plot: Callable[[], None],
     ) -> None:
         self.data = data
         self.folder = folder
@@ -73,6 +78,7 @@ class Saver(Callback):
         self.record = record
         self.logger = logger
         self.texts = texts
+        self.plot = plot
         self.signals = Signals(saving.grace)
         self.best_return = -math.inf
         self.result: dict[str, float | None] = {}
@@ -88,6 +94,7 @@ class Saver(Callback):
         self.saved_at = self.data.rounds.schedule.clock
         self.seen_evaluations = self.data.metrics.evaluations
         self.next_save = time.perf_counter() + self.saving.seconds
+        self.next_plot = time.perf_counter() + PLOT_SECONDS
         if trainer.is_global_zero:
             self.logger.start(self.data, self._move_in)
         if self.folder.source:  # A resume has passed its checks. A new run has more to pass in its first steps.
@@ -119,9 +126,12 @@ class Saver(Callback):
             self.bar.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """Close the bar before the error is shown."""
+        """Close the bar before the error is shown, and plot the run so far."""
         if self.bar is not None:
             self.bar.close()
+        if self.moved_in:
+            with suppress(OSError):  # A full disk must not hide the first error.
+                self.plot()
 
     def annotate(self, saved: State) -> None:
         """Add what `resume=`, `eval` and `load_agent` need to rebuild the run. The file is written next."""
@@ -150,6 +160,9 @@ class Saver(Callback):
         first = self.first_save_due and data.updates_done  # What cannot be saved shows now, and not at the end.
         if stop or overdue or on_count or first:
             self._save_last()
+        if overdue and self.moved_in and time.perf_counter() > self.next_plot:
+            self.plot()
+            self.next_plot = time.perf_counter() + PLOT_SECONDS
         if stop:
             raise Stopped(stop)
 
@@ -169,15 +182,14 @@ class Saver(Callback):
         carries = best is not None and self._inherits(best)
         if best and carries:
             carried.parent.mkdir(exist_ok=True)
+            carried.unlink(missing_ok=True)
             shutil.copyfile(best, carried)
         self.folder.make_room(self.data.env_steps, self.data.updates_done)
         if carries:
             carried.replace(self.folder.best)
         self.logger.open(rows, self.data.rounds.schedule.clock + 1 if source else None)
         for name, text in self.texts.items():
-            file = self.folder.path / name
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text, encoding="utf-8")
+            checkpoint.write_atomically(self.folder.path / name, methodcaller("write", text.encode()))
 
     def _rows_so_far(self, earlier: Path) -> list[Row]:
         rows = read_metrics(earlier) if (earlier / "metrics.csv").is_file() else []

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. They only set a flag, so that the run can stop where a checkpoint is exact."""
+"""SIGTERM, SIGUSR1 and Ctrl-C. They only set a flag, so that the run can stop where a checkpoint is exact."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from types import FrameType
 
 import psutil
 
+STOPS = (signal.SIGTERM, signal.SIGUSR1)  # Slurm sends the second ahead of a time limit, if asked to.
 _SAVES_ALLOWED = 3  # A stop may take this many times the last save's duration, beyond its grace.
 
 
@@ -36,9 +37,10 @@ class Signals:
         self.writing = False
 
     def listen(self) -> None:
-        """Replace Lightning's handler, which can hang under DDP. Lightning installs it after `on_fit_start`."""
+        """Replace Lightning's handlers, which can hang under DDP. Lightning installs them after `on_fit_start`."""
         self._interrupt_handler = signal.signal(signal.SIGINT, self._note)
-        signal.signal(signal.SIGTERM, self._note)
+        for stop in STOPS:
+            signal.signal(stop, self._note)
         # Handlers wait while native code runs, but this pipe is written at once.
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -49,7 +51,8 @@ class Signals:
     def stop_listening(self) -> None:
         """With nothing left to save, a signal ends the process at once."""
         signal.signal(signal.SIGINT, self._interrupt_handler)
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        for stop in STOPS:
+            signal.signal(stop, lambda number, frame: sys.exit(128 + number))
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.received == number == signal.SIGINT:  # A second Ctrl-C does not wait for the save.

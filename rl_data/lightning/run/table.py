@@ -36,5 +36,6 @@ def _numbers(names: list[str], cells: list[str]) -> Row:
     row: Row = {}
     for name, text in zip(names, cells, strict=True):
         with suppress(ValueError):
-            row[name] = int(text) if text.isdigit() else float(text)
+            row[name] = float(text)
+            row[name] = int(text)  # A count stays whole.
     return row
