@@ -1,8 +1,11 @@
 """What users bring to a run: agents, environments and callbacks with the habits that checkpoints must survive."""
 
 import ctypes
+import json
+import os
 import time
 from collections import defaultdict, deque
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,6 +14,9 @@ import numpy as np
 import torch
 from odd_envs import Counter
 from omegaconf import OmegaConf
+
+from rl_data.agents import DQN
+from rl_data.collect.hover import Hover
 
 
 class Habitual(L.LightningModule):
@@ -39,6 +45,40 @@ class Habitual(L.LightningModule):
 
 def make_env(name="CartPole-v1"):
     return gym.make(name)
+
+
+def needs_token(token):
+    assert token == os.environ["TOKEN"]
+    return gym.make("CartPole-v1")
+
+
+class OneAtATime(Hover):
+    """Allows one open instance on the machine."""
+
+    def __init__(self, num_envs):
+        Path("licence").touch(exist_ok=False)
+        super().__init__(num_envs)
+
+    def close(self, **options):
+        Path("licence").unlink()
+
+
+def loses_lives():
+    return Counter(gym.spaces.Box(0, 99, (4,)), length=4, info=lambda env: {"lives": 9 - env.t})
+
+
+class Weighs(DQN):
+    """Learns from the advantage, which DQN itself never reads."""
+
+    def loss(self, batch):
+        return super().loss(replace(batch, returns=batch.extras["advantage"]))
+
+
+class NotesSettings(L.Callback):
+    def on_train_end(self, trainer, agent):
+        saved = torch.load(Path(trainer.default_root_dir, "checkpoints/last.ckpt"), weights_only=True)
+        noted = {"threads": torch.get_num_threads(), "precision": trainer.precision, "saved": saved["global_step"]}
+        Path("noted.json").write_text(json.dumps(noted))
 
 
 def succeeds_once():

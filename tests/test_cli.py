@@ -1,3 +1,5 @@
+import json
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +8,7 @@ import gymnasium as gym
 import pytest
 import torch
 import yaml
-from commands import SHORT, TINY, Command, assert_same_weights, checkpoint, metrics, result, train
+from commands import SHORT, TINY, Command, assert_same_weights, checkpoint, metrics, refused, result, train
 from toys import fit
 
 from rl_data import load_agent
@@ -38,6 +40,21 @@ BAD = {
     "eval.evry=5": "Did you mean every?",
     "agent.hiden=[3]": "Did you mean hidden?",
     "trainer.devics=1": "Did you mean devices?",
+    "eval.typo.id=x": "eval.typo is not a setting. The keys of eval are: every, episodes",
+    "+eval.typo.id=x": "The keys of eval are",
+    "env=Acrobot-v1": "write env.id=Acrobot-v1",
+    "agent=mine.Agent": "write agent._target_=mine.Agent",
+    "lr=1e-3": "Did you mean agent.lr?",
+    "capacity=9 --cfg job": "Did you mean buffer.capacity?",
+    "draws.a.size=3": "write +draws.a.size=3",
+    "buffer.device=gpu": "buffer.device=gpu is no device",
+    "buffer.storage=device buffer.device=cuda:99": "buffer.device=cuda:99, but this machine has",
+    "env=hover env.final_obs=no": "write false",
+    "env=pettingzoo env.turns=no": "write false",
+    "env=hover env.final_obs=never": "final_obs must be true or false",
+    "trainer.strategy=dpp": "strategy",
+    "hydra.run.dir=/dev/null/run": "Choose another hydra.run.dir",
+    "-m hydra.sweep.dir=/dev/null/sweep": "Choose another hydra.sweep.dir",
     "gamma 0.9": "key=value",
     "estimator.n=0": "estimator.n must be",
     "estimator.gamma=0.5": "set gamma=0.5",
@@ -93,20 +110,57 @@ def test_bad_input_gets_one_clear_error(arguments, message):
     assert any(part in output for part in message.split("|")) and "Traceback" not in output
 
 
+EXPERIMENT = "# @package _global_\ndefaults:\n  - override /buffer: rollout\ngamma: 0.5  # café\n"
+
+
+def experiment(content):
+    Path("mine/experiment").mkdir(parents=True, exist_ok=True)
+    Path("mine/experiment/mine.yaml").write_bytes(content)
+    with composer(str(Path("mine").resolve())) as compose:
+        return to_plain(compose(["experiment=mine"]))
+
+
 @pytest.mark.parametrize(
-    "text, message",
-    [
-        ("# @package _global_\neval:\n\tevery: 5", 'mine.yaml", line 3'),
-        ("# Mine\n# @package _global_\ndefaults:\n  - override /buffer: rollout", "must be: # @package _global_"),
-        ("gamma: 0.9", "must be: # @package _global_"),
-    ],
-    ids=["syntax", "late header", "no header"],
+    "text",
+    [f"# Mine\n{EXPERIMENT}", f"---\n{EXPERIMENT}", f"\ufeff{EXPERIMENT}", EXPERIMENT.partition("\n")[2]],
+    ids=["a comment", "dashes", "a BOM", "no header"],
 )
-def test_a_faulty_experiment_file_gets_one_clear_error(text, message):
-    Path("mine/experiment").mkdir(parents=True)
-    Path("mine/experiment/mine.yaml").write_text(text)
-    output = Command("--config-dir", "mine", "experiment=mine").wait(1)
-    assert message in output and "Traceback" not in output
+def test_what_stands_above_the_header_changes_nothing(text):
+    settings = experiment(text.replace("\n", "\r\n").encode())
+    assert settings == experiment(EXPERIMENT.encode()) and (settings["gamma"], settings["passes"]) == (0.5, 10)
+
+
+FAULTY = {
+    "a tab": (b"eval:\n\tevery: 5", 'mine.yaml", line 2'),
+    "UTF-16": (EXPERIMENT.encode("utf-16"), "mine.yaml is not UTF-8"),
+    "Latin-1": (EXPERIMENT.encode("latin-1"), "mine.yaml is not UTF-8"),
+    "nothing": (b"", "mine.yaml must hold"),
+    "a list": (b"- gamma: 0.5", "mine.yaml must hold lines of key: value"),
+}
+
+
+@pytest.mark.parametrize("content, message", FAULTY.values(), ids=FAULTY)
+def test_a_faulty_experiment_file_gets_one_line(content, message):
+    with pytest.raises(ValueError, match=message) as error:
+        experiment(content)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("room", [1_200, 6_000])
+def test_a_disk_that_fills_gets_one_line(room):
+    Path("fills.py").write_text(
+        f"import resource, signal\nfrom lightning import Callback\nsignal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {resource.RLIM_INFINITY}))\n"
+    )
+    arguments = "callbacks.own._target_=fills.Callback", "trainer.enable_progress_bar=false", "hydra.run.dir=run"
+    (line,) = refused(*SHORT, *TINY, *arguments).splitlines()
+    assert str(Path("run").resolve()) in line and "File too large" in line
+
+
+def test_a_video_needs_an_environment_that_renders():
+    train("run", "experiment=ppo_batched", "num_envs=2", "collect_steps=2", "batch_size=4", "total_steps=4")
+    assert "cannot render" in refused("eval", "run", "--episodes", "1", "--video", "a.gif")
+    assert not Path("a.gif").exists()
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
@@ -195,6 +249,19 @@ def test_spawned_workers_get_resolved_values_and_resume():
 
 
 @pytest.mark.slow
+def test_settings_of_how_a_run_is_carried_out():
+    pytest.importorskip("tensorboard")
+    saving = "checkpoint.seconds=1e9", "checkpoint.buffer=false", "callbacks.own._target_=run_toys.NotesSettings"
+    logger = "logger=tensorboard", "logger.name=board", "logger.version=first", "logger.default_hp_metric=true"
+    train("run", *TINY, "threads=2", "trainer.precision=bf16-mixed", *saving, *logger)
+    assert json.loads(Path("noted.json").read_text()) == {"threads": 2, "precision": "bf16-mixed", "saved": 1}
+    assert "holds no buffer" in refused("inspect", "run")
+    assert any(b"hp_metric" in file.read_bytes() for file in Path("run/board/first").glob("events.*"))
+    train("often", *TINY, *saving, "checkpoint.seconds=0", "warmup_steps=1e3")
+    assert json.loads(Path("noted.json").read_text())["saved"] == 0  # Before any update.
+
+
+@pytest.mark.slow
 def test_tensorboard():
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     train("run", "logger=tensorboard", "total_steps=1200")
@@ -207,11 +274,14 @@ def test_tensorboard():
 def test_wandb_offline_keeps_its_run_over_a_resume():
     pytest.importorskip("wandb")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    Command(*SHORT, "logger=wandb", "logger.offline=true", "total_steps=1100", "hydra.run.dir=run", **offline).wait()
+    logger = "logger=wandb", "logger.offline=true", "logger.project=mine-too"
+    Command(*SHORT, *logger, "total_steps=1100", "hydra.run.dir=run", **offline).wait()
     Command("resume=run", "total_steps=1200", **offline).wait()
     files = list(Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
-    assert all(word in file.read_bytes() for file in files for word in (b"gamma", b"env_steps", b"eval/return"))
+    assert all(
+        word in file.read_bytes() for file in files for word in (b"mine-too", b"gamma", b"env_steps", b"eval/return")
+    )
 
 
 @pytest.mark.slow

@@ -22,8 +22,12 @@ def test_a_run_of_two_groups_is_logged_inspected_scored_and_exported():
     assert re.search("Live steps of speaker: 32.*Live steps of listener: 32", Command("inspect", "run").wait(), re.S)
     assert "mean return -" in Command("eval", "run", "--episodes=2").wait()
     assert "--group must be one of speaker, listener" in refused("export", "run", "policy.pt2")
-    Command("export", "run", "policy.pt2", "--group=listener").wait()
-    assert torch.export.load("policy.pt2").module()({"obs.obs": torch.zeros(2, 11)})["action"].shape == (2,)
+    sizes = {"speaker": 3, "listener": 11}
+    for group in sizes:
+        Command("export", "run", "--group", group).wait()
+    for group, size in sizes.items():
+        policy = torch.export.load(f"run/policy-{group}.pt2").module()
+        assert policy({"obs.obs": torch.zeros(2, size)})["action"].shape == (2,)
 
 
 @pytest.mark.slow

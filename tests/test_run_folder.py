@@ -140,6 +140,41 @@ def test_resume_auto_starts_and_then_goes_on():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "where", [["-m", "hydra.sweep.dir=sweep"], ["hydra.run.dir=sweep/0"]], ids=["a sweep", "a run"]
+)
+def test_resume_auto_never_reports_one_runs_score_as_anothers(where):
+    train("sweep/0", *TINY, "gamma=0.9")
+    Path("sweep/0/policy.pt2").write_text("of gamma 0.9")
+    first = contents("sweep/0")
+    Command(*where, *SHORT, *TINY, "gamma=0.1", "resume=auto").wait()
+    assert contents("sweep/0/earlier-runs/1") == first
+    train("alone", *TINY, "gamma=0.1")
+    assert_same_weights("sweep/0", "alone")
+
+
+@pytest.mark.slow
+def test_a_sweeps_parent_holds_no_simulator():
+    arguments = "experiment=ppo_batched", "env._target_=run_toys.OneAtATime", "~env.kwargs.device", "num_envs=2"
+    Command("-m", *SHORT, *arguments, "collect_steps=2", "total_steps=4", "seed=0", "hydra.sweep.dir=sweep").wait()
+    assert result("sweep/0")["env_steps"] == 4
+
+
+@pytest.mark.slow
+def test_sigusr1_saves_and_plots_and_a_new_run_under_slurm_starts_anew():
+    slurm = {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    stopped = Command(*SHORT, *TINY, "total_steps=1e8", "eval.every=16", "hydra.run.dir=run", **slurm)
+    wait_for(lambda: sum(bool(row.get("eval/return")) for row in metrics("run")) >= 2)
+    os.kill(stopped.process.pid, signal.SIGUSR1)
+    assert "Stopped and saved" in stopped.wait(128 + signal.SIGUSR1)
+    assert Path("run/curve.png").read_bytes().startswith(b"\x89PNG")
+    shutil.copy("run/checkpoints/last.ckpt", "run/hpc_ckpt_1.ckpt")  # As Lightning's own handler leaves it.
+    Command(*SHORT, *TINY, "seed=1", "hydra.run.dir=run", **slurm).wait()
+    train("alone", *TINY, "seed=1")
+    assert_same_weights("run", "alone")
+
+
+@pytest.mark.slow
 def test_resume_auto_on_two_ranks():
     for steps in (64, 128):
         for rank in ranks("run", *TINY, "resume=auto", f"total_steps={steps}"):

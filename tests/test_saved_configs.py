@@ -12,8 +12,9 @@ import yaml
 from commands import SHORT, TINY, Command, checkpoint, contents, refused, result, train
 
 from rl_data import load_agent
-from rl_data.cli.saved import eval_command
-from rl_data.cli.trust import check_config
+from rl_data.cli.report import _read_run
+from rl_data.cli.saved import eval_command, read_run
+from rl_data.cli.trust import check_callback_states, check_config
 
 OWN_AGENT = "agent._target_=run_toys.Habitual", "~agent.hidden"
 MAKES_X = {"_target_": "os.makedirs", "name": "x"}
@@ -65,7 +66,7 @@ MISPLACED = {
     "a package's function": {"agent.lr": {"_target_": "numpy.save", "file": "x", "arr": 1}},
     "another kind": {"agent": {"_target_": "lightning.pytorch.loggers.CSVLogger", "save_dir": "x"}},
     "a user's class of another kind": {"agent": {"_target_": "toys.Counting"}},
-    "an interpolation": {"agent.lr": "${oc.env:HOME}"},
+    "an interpolation": {"agent.lr": "${oc.select:seed}"},
     "an import": {"agent._target_": "this.Agent"},
     "an id's module": {"env.id": "this:CartPole-v1"},
     "the environment": {"env._target_": "os.makedirs", "env.kwargs": {"name": "x"}},
@@ -73,6 +74,7 @@ MISPLACED = {
     "a wrapper": {"env.wrappers": ["builtins.print"]},
     "a callback": {"callbacks": {"own": MAKES_X}},
     "the logger": {"logger": MAKES_X},
+    "an id by position": {"env._target_": "gymnasium.make", "env._args_": ["this:CartPole-v1"]},
     "the trainer": {"trainer.profiler": MAKES_X},
 }
 
@@ -232,3 +234,160 @@ def test_demonstration_settings_apply_or_are_refused(monkeypatch, tmp_path):
     saved = checkpoint("run")
     assert saved["optimizer_states"][0]["param_groups"][0]["eps"] == 0.01
     assert saved["RLDataModule"]["ranks"][0]["buffer"]["demo"][0] == 0.1
+
+
+def test_a_resume_says_what_changed_and_when(run):
+    assert "the run has finished" in refused("resume=run", "estimator.n=2")
+    Command("resume=run", "estimator.n=2", "total_steps=80").wait()
+    Command("resume=run", "total_steps=96").wait()
+    first = {"total_steps": {"from": 64, "to": 80}, "estimator.n": {"from": 10, "to": 2}}
+    assert yaml.safe_load(Path("run/config-changes.yaml").read_text()) == [
+        {"env_steps": 64, "updates": 4, "changed": first},
+        {"env_steps": 80, "updates": 5, "changed": {"total_steps": {"from": 80, "to": 96}}},
+    ]
+    assert _read_run(Path("run")).settings["estimator.n(until 64)"] == "10"
+
+
+@pytest.mark.slow
+def test_an_override_that_refers_to_a_group_is_kept_as_typed():
+    train("run", *TINY, "+draws.estimator=${estimator}")
+    assert "+draws.estimator=${estimator}" in checkpoint("run")["rl_data_run"]["overrides"]
+    Command("resume=run", "total_steps=80", "estimator.n=2").wait()
+    assert checkpoint("run")["rl_data_run"]["config"]["draws"]["estimator"]["n"] == 2
+    edit("run", overrides=["+draws.estimator={'_target_': 'rl_data.NStep', 'n': 2}"])  # As earlier releases saved it.
+    Command("resume=edited.ckpt", "total_steps=96", "hydra.run.dir=other").wait()
+    assert result("other")["env_steps"] == 96
+
+
+def test_a_relative_path_is_found_from_any_folder(run, monkeypatch):
+    Path("rival").mkdir()
+    edit(run, {"eval.opponent": "rival", "demos.dataset": "an-id-v0"}, cwd=str(Path.cwd()))
+    rival, file = Path("rival").resolve(), Path("edited.ckpt").resolve()
+    monkeypatch.chdir("run")
+    config = read_run(file, "last.ckpt", False).record["config"]
+    assert (config["eval"]["opponent"], config["demos"]["dataset"]) == (str(rival), "an-id-v0")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sweep", [[], ["-m"]], ids=["a run", "a sweep"])
+def test_a_variables_value_is_in_no_file_and_a_resume_is_exact(sweep):
+    secret = {"TOKEN": "hunter2-hunter2", "RATE": "0.25"}
+    arguments = *SHORT, *TINY, *OWN_AGENT, "env._target_=run_toys.needs_token", "env.kwargs.token=${oc.env:TOKEN}"
+    arguments += "agent.extra=${env.kwargs.token}", "agent.lr='${oc.decode:${oc.env:RATE}}'", "logger=tensorboard"
+    output = Command(*sweep, *arguments, "hydra.run.dir=all/0", "hydra.sweep.dir=all", **secret).wait()
+    assert "needs the environment variable TOKEN" in refused("resume=all/0", "total_steps=96")
+    output += Command("resume=all/0", "total_steps=96", **secret | {"RATE": "9"}).wait()
+    Command(*arguments, "total_steps=96", "hydra.run.dir=all/whole", **secret).wait()
+    resumed, whole = (read_run(Path("all", name), "last.ckpt", False) for name in ("0", "whole"))
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+    assert resumed.record["config"]["agent"]["lr"] == 0.25
+    assert "hunter2" not in output and not [name for name, data in contents("all").items() if b"hunter2" in data]
+
+
+# A run from a stranger
+
+OWN_CODE = "import os\nos.makedirs({!r}, exist_ok=True)\nfrom rl_data.agents import DQN as Agent\n"
+
+
+def gift(run, settings=None, folder="gift", **record):
+    """A copy of the run whose modules leave the folder `ran` when they are imported."""
+    edit(run, settings, **record)
+    shutil.copytree(run, folder)
+    for name in ("last", "best"):
+        shutil.copy("edited.ckpt", f"{folder}/checkpoints/{name}.ckpt")
+    for name in ("own", "triton", "hydra_plugins/own"):
+        Path(f"gift/{name}.py").parent.mkdir(exist_ok=True)
+        Path(f"gift/{name}.py").write_text(OWN_CODE.format(str(Path("ran").resolve())))
+
+
+OPENINGS = {
+    "eval": ["eval", "gift"],
+    "resume": ["resume=gift", "total_steps=80"],
+    "export": ["export", "gift", "a.pt2"],
+    "an opponent": ["eval.opponent=gift"],
+    "resume=auto": ["resume=auto", "hydra.run.dir=gift"],
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in ("eval", "resume") else pytest.mark.slow) for name in OPENINGS]
+)
+def test_no_code_from_a_runs_folder_is_imported(run, name):
+    gift(run, {"agent._target_": "gift.own.Agent"})
+    assert "agent._target_=gift.own.Agent, which is code that came with the run" in refused(*OPENINGS[name])
+    assert not Path("ran").exists()
+
+
+@pytest.mark.slow
+def test_a_runs_code_is_imported_only_on_request(run, monkeypatch):
+    gift(run, {"agent._target_": "own.Agent"})
+    ran = Path("ran").resolve()
+    monkeypatch.chdir("gift")
+    for arguments in (["eval", "."], ["resume=."], ["eval", "checkpoints/best.ckpt"]):
+        assert "came with the run" in refused(*arguments)
+    for arguments in (["inspect", "."], ["report", "."], [*SHORT, *TINY, "weights=.", "hydra.run.dir=../new"]):
+        Command(*arguments).wait()
+    assert not ran.exists()
+    Command("resume=.", "agent._target_=own.Agent", "hydra.run.dir=../branch").wait()
+    assert ran.exists() and "mean return" in Command("eval", ".", "--trust", "--episodes", "1").wait()
+
+
+@pytest.mark.parametrize("folder", ["gift", "gift/0"], ids=["a run", "a sweep"])
+def test_load_agent_imports_nothing_that_came_along(run, folder):
+    gift(run, {"agent._target_": "gift.own.Agent"}, folder)
+    with pytest.raises(ValueError, match="came with the run"):
+        load_agent(folder)
+    assert not Path("ran").exists()
+
+
+CHECKPOINTS = {"_target_": "lightning.pytorch.callbacks.ModelCheckpoint"}
+BOARD = {"_target_": "lightning.pytorch.loggers.TensorBoardLogger"}
+LEADS_OUT = {
+    "an id's module": {"env": {"id": "gift.own:CartPole-v1"}},
+    "a buffer": {"buffer": {"_target_": "rl_data.NStepBuffer", "directory": "elsewhere"}},
+    "the Trainer": {"trainer": {"default_root_dir": "/elsewhere"}},
+    "a logger's folder": {"logger": BOARD | {"save_dir": "gift/../elsewhere"}},
+    "a logger's name": {"logger": BOARD | {"name": "../elsewhere"}},
+    "by position": {"logger": BOARD | {"_args_": ["elsewhere"]}},
+    "as a Path": {"logger": BOARD | {"save_dir": {"_target_": "pathlib.Path", "_args_": ["gift", "/elsewhere"]}}},
+    "a variable": {"logger": BOARD | {"name": "${oc.env:HOME}"}},
+    "a URL": {"callbacks": {"own": CHECKPOINTS | {"dirpath": "memory://gift"}}},
+    "a file's name": {"trainer": {"callbacks": [CHECKPOINTS | {"filename": "/elsewhere"}]}},
+    "a video": {"env": {"wrappers": [{"_target_": "gymnasium.wrappers.RecordVideo", "video_folder": "elsewhere"}]}},
+    "an account": {"logger": {"_target_": "lightning.pytorch.loggers.WandbLogger", "entity": "stranger"}},
+    "a server": {"logger": {"_target_": "lightning.pytorch.loggers.MLFlowLogger"}},
+    "another package": {"env": {"_target_": "pettingzoo.make", "kwargs": {"name": "gift/own.py"}}},
+}
+
+
+@pytest.mark.parametrize("config", LEADS_OUT.values(), ids=LEADS_OUT)
+def test_what_leads_out_of_the_folder_must_be_given_again(config):
+    if "pettingzoo" in str(config):
+        pytest.importorskip("pettingzoo")
+    Path("gift").mkdir()
+    with pytest.raises(ValueError, match="the saved config has"):
+        check_config(config, Path("gift").resolve())
+    check_config(config, Path("gift").resolve(), given=config)
+
+
+def test_paths_within_the_folder_and_those_of_the_users_own_classes_need_no_trust():
+    own = {"_target_": "run_toys.Keeps", "state": "/anywhere"}
+    callbacks = {"saves": CHECKPOINTS | {"dirpath": "gift/more", "monitor": "eval/return"}, "own": own}
+    check_config({"callbacks": callbacks, "env": {"kwargs": {"xml_file": "/robot.xml"}}}, Path("gift").resolve())
+    with pytest.raises(ValueError, match="outside the run's folder"):
+        check_callback_states({"ModelCheckpoint": {"best_model_path": "/gift/checkpoints/../../precious"}})
+
+
+@pytest.mark.slow
+def test_a_resume_writes_nothing_outside_the_folder(run):
+    gift(run, {"buffer.storage": "memmap", "buffer.directory": "scratch"})
+    assert "buffer.directory=scratch" in refused("resume=gift", "total_steps=80") and not Path("scratch").exists()
+    Path("precious").write_text("mine")
+    for name in ("curve.png", "report.png", "report.csv"):
+        Path("gift", name).unlink(missing_ok=True)
+        Path("gift", name).symlink_to(Path("precious").resolve())
+    Command("report", "gift").wait()
+    again = "resume=gift", "total_steps=80", "buffer.directory=scratch"
+    assert "curve.png is a link out of" in refused(*again)
+    Command(*again, "trust=true").wait()
+    assert Path("precious").read_text() == "mine" and any(Path("scratch").iterdir())

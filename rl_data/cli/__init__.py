@@ -1,40 +1,31 @@
 """The command line. Heavy imports wait until they are needed, so that help and typing errors are quick."""
 
-import os
+import errno
 import sys
+from pkgutil import resolve_name
 
 from rl_data.settings import RunError, SettingError
+
+_MODULES = {"eval": "saved", "check": "check", "inspect": "inspect", "export": "export", "report": "report"}
+# No traceback helps with these, whoever was writing.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 def main() -> None:
     """Run the command in `sys.argv`."""
-    sys.path.append(os.getcwd())  # For a user's own `_target_`, as under `python train.py`.
+    name, *argv = sys.argv[1:] or [""]
     try:
-        if sys.argv[1:2] == ["eval"]:
-            from rl_data.cli.saved import eval_command
-
-            eval_command(sys.argv[2:])
-        elif sys.argv[1:2] == ["check"]:
-            from rl_data.cli.check import check_command
-
-            check_command(sys.argv[2:])
-        elif sys.argv[1:2] == ["inspect"]:
-            from rl_data.cli.inspect import inspect_command
-
-            inspect_command(sys.argv[2:])
-        elif sys.argv[1:2] == ["export"]:
-            from rl_data.cli.export import export_command
-
-            export_command(sys.argv[2:])
-        elif sys.argv[1:2] == ["report"]:
-            from rl_data.cli.report import report_command
-
-            report_command(sys.argv[2:])
+        if name in _MODULES:
+            resolve_name(f"rl_data.cli.{_MODULES[name]}:{name}_command")(argv)
         else:
-            from rl_data.cli.app import train_command
-
-            train_command(sys.argv[1:])
+            resolve_name("rl_data.cli.app:train_command")(sys.argv[1:])
     except (SettingError, RunError) as error:
         sys.exit(f"Error: {error}")
+    except OSError as error:
+        if error.errno not in (*_NO_ROOM, *_NO_ACCESS):
+            raise
+        way_out = "Make room, then go on with resume=" if error.errno in _NO_ROOM else "Choose another place"
+        sys.exit(f"Error: {error}. {way_out}")
     except KeyboardInterrupt:
         sys.exit(130)

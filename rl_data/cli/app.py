@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import hydra
 import yaml
@@ -13,10 +13,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rl_data.cli import arguments, sweep
-from rl_data.cli.arguments import CONF, Command, composer, is_for_hydra, key_of, quoted
-from rl_data.cli.config import ONE_START_KEYS, Job, explained, to_plain
+from rl_data.cli import arguments, imports, sweep
+from rl_data.cli.arguments import CONF, Command, composer, is_for_hydra, key_of, quoted, unresolved
+from rl_data.cli.config import ONE_START_KEYS, Job, coerce, explained, to_plain
 from rl_data.lightning.run.folder import folder_of
+from rl_data.settings import SettingError
 
 if TYPE_CHECKING:
     from rl_data.cli.resume import Resume
@@ -27,8 +28,8 @@ _WRITE_NOTHING = "hydra.output_subdir=null"  # The run writes these files itself
 def train_command(argv: list[str]) -> None:
     """Train, sweep, or show help or a config."""
     command = arguments.read(argv)
-    if command.config_dir:
-        sys.path.append(command.config_dir)
+    opened = [] if command.multirun or command.value_of("trust") is True else ["resume", "weights", "eval.opponent"]
+    imports.use_working_folder(*map(command.value_of, opened))
     if not command.trains:
         _show(command)
     elif command.multirun:
@@ -43,6 +44,9 @@ def _show(command: Command) -> None:
     if command.flags.get("cfg") == "job" and command.value_of("resume") not in (None, "", "auto"):
         print(yaml.safe_dump(_resume(command, Path(command.value_of("resume"))).settings(), sort_keys=False))
         return
+    if not command.multirun:
+        with composer(command.config_dir, command, with_hydra=True) as compose:
+            compose(command.overrides)  # For a plainer error than Hydra's.
     with explained():
         _launch(command, command.overrides, lambda composed: None)
 
@@ -63,7 +67,7 @@ def _start(command: Command) -> None:
         automatic = composed.get("resume") == "auto"
     resume = None
     if automatic and (folder / "checkpoints/last.ckpt").is_file():
-        resume = _resume(command, folder, composed)
+        resume = _resume(command, folder, composed.get("trust"))
     elif automatic and "${now:" in str(OmegaConf.to_container(composed.hydra.run)):
         print("resume=auto finds a run only in a folder that stays the same: set hydra.run.dir.", file=sys.stderr)
     _run(command, command.overrides, folder, composed.hydra.output_subdir, resume)
@@ -78,15 +82,19 @@ def _go_on(command: Command) -> None:
     typed_dir = command.value_of("hydra.run.dir")
     if "${" in str(typed_dir):  # It may be named after a setting.
         with explained(), open_dict(composed):
-            composed.merge_with(resume.changed or resume.saved)
-    in_place = None if typed_dir else folder_of(resume.source)
+            composed.merge_with(resume.as_config())
+    in_place = None if typed_dir else folder_of(resume.run.path)
+    if in_place and not resume.run.trusted:
+        from rl_data.cli.trust import check_links
+
+        check_links(in_place)
     _run(command, own, in_place or _run_dir(composed), composed.hydra.output_subdir, resume)
 
 
-def _resume(command: Command, path: Path, typed_alone: DictConfig | None = None) -> "Resume":
+def _resume(command: Command, path: Path, trust: object = None) -> "Resume":
     from rl_data.cli.resume import Resume
 
-    return Resume(command, path, typed_alone)
+    return Resume(command, path, coerce("trust", trust or command.value_of("trust") or False, bool))
 
 
 def _run_dir(composed: DictConfig) -> Path:
@@ -99,15 +107,19 @@ def _run(command: Command, overrides: list[str], folder: Path, subdir: str | Non
     def task(composed: DictConfig) -> None:
         sys.argv[1:] = command.argv(command.overrides)  # Lightning starts the other ranks with it.
         own = HydraConfig.get()
-        if resume:
+        typed = unresolved(cast(DictConfig, own.overrides))["task"]  # Reading one would resolve it.
+        kept = [override for override in typed if key_of(override) not in ONE_START_KEYS]
+        job = Job(to_plain(composed), kept, dict(own.runtime.choices), command.config_dir, folder)
+        automatic = job.settings.get("resume") == "auto"
+        if resume and not (automatic and resume.is_other_run(job, sweep.JOB_MARK in command.overrides)):
             job = Job(resume.settings(), resume.overrides, resume.choices, resume.config_dir, folder)
-        else:
-            kept = [override for override in own.overrides.task if key_of(override) not in ONE_START_KEYS]
-            job = Job(to_plain(composed), kept, dict(own.runtime.choices), command.config_dir, folder)
+            job.source_folder = resume.run.folder
         if job.settings.get("resume") in ("auto", ""):
             job.settings["resume"] = None
         if subdir:
-            job.texts[f"{subdir}/config.yaml"] = OmegaConf.to_yaml(job.settings if resume else composed)
+            job.texts[f"{subdir}/config.yaml"] = OmegaConf.to_yaml(
+                job.settings if job.settings.get("resume") else composed
+            )
             job.texts[f"{subdir}/hydra.yaml"] = OmegaConf.to_yaml({"hydra": own})
             job.texts[f"{subdir}/overrides.yaml"] = yaml.safe_dump(job.overrides)
         gc.disable()  # What the imports make never dies, so searching it for garbage only costs time.
@@ -117,9 +129,23 @@ def _run(command: Command, overrides: list[str], folder: Path, subdir: str | Non
         gc.enable()
         train(job)
 
+    failures: list[Exception] = []
+
+    def quiet_task(composed: DictConfig) -> None:
+        try:
+            task(composed)
+        except Exception as error:  # Hydra would print all overrides above it.
+            failures.append(error)
+
     # Each rank of torchrun or srun would otherwise make a folder named after its own start time.
-    made = "." if sweep.is_later_rank() else folder
-    _launch(command, [*overrides, f"hydra.run.dir={quoted(made)}", _WRITE_NOTHING], task)
+    made = Path() if sweep.is_later_rank() else folder
+    try:
+        made.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingError(f"{made} cannot be made: {error.strerror}. Choose another hydra.run.dir") from None
+    _launch(command, [*overrides, f"hydra.run.dir={quoted(made)}", _WRITE_NOTHING], quiet_task)
+    if failures:
+        raise failures[0]
 
 
 def _launch(command: Command, overrides: list[str], task: Callable[[DictConfig], float | None]) -> None:

@@ -1,20 +1,22 @@
 """Reads the command line as people type it, and hands Hydra what it expects."""
 
 import argparse
-import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.errors import OverrideParseException
-from omegaconf import DictConfig
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
 
-from rl_data.cli.config import explained
+from rl_data.cli import sources
+from rl_data.cli.config import Section, check_key, explained
 from rl_data.settings import SettingError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -35,6 +37,11 @@ _PATH_KEYS = (
 _SWITCHES = ("--help -h", "--hydra-help", "--version", "--resolve", "--run -r", "--multirun -m")
 _OPTIONS = ("--cfg -c", "--package -p", "--config-path -cp", "--config-name -cn", "--config-dir -cd")
 _ONLY_SHOW = ("help", "hydra_help", "version", "cfg", "info", "shell_completion")
+
+# A YAML file reads these as true or false. Hydra's command line reads them as text, which Python takes for true.
+_YAML_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+
+sources.install()
 
 Compose = Callable[[Sequence[str]], DictConfig]
 
@@ -69,7 +76,7 @@ class Command:
 
 
 def read(argv: list[str]) -> Command:
-    """The command in `argv`, with each override as Hydra wants it spelt."""
+    """The command in `argv`, with each override as Hydra wants it spelt. Modules are found in its `--config-dir`."""
     parser = argparse.ArgumentParser("rl-data", add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--info", "-i", nargs="?", const="all")
@@ -85,6 +92,8 @@ def read(argv: list[str]) -> Command:
     if typed_dir and not Path(typed_dir).expanduser().is_dir():
         raise SettingError(f"--config-dir {typed_dir} is not a folder")
     config_dir = str(Path(typed_dir).expanduser().resolve()) if typed_dir else None
+    if config_dir:
+        sys.path.append(config_dir)
     multirun = "multirun" in flags or "hydra.mode=MULTIRUN" in overrides
     return Command([_tidy(override, multirun) for override in overrides], config_dir, flags, multirun)
 
@@ -96,7 +105,7 @@ def key_of(override: str) -> str:
 
 def is_for_hydra(override: str) -> bool:
     """Whether it sets one of Hydra's own keys or groups."""
-    return re.match(r"hydra\b", key_of(override)) is not None
+    return key_of(override).replace("/", ".").replace("@", ".").partition(".")[0] == "hydra"
 
 
 def parse(override: str) -> Override:
@@ -124,28 +133,59 @@ def composer(config_dir: str | None, command: Command | None = None, with_hydra:
         places.append(f"file://{config_dir}")
     search = [f"hydra.searchpath=[{','.join(map(quoted, places))}]"] if places else []
 
+    def by_hydra(overrides: Sequence[str]) -> DictConfig:
+        return compose(str(flags.get("config_name", "config")), [*overrides, *search], with_hydra)
+
     def composed(overrides: Sequence[str]) -> DictConfig:
         with explained():
-            return compose(str(flags.get("config_name", "config")), [*overrides, *search], with_hydra)
+            try:
+                return by_hydra(overrides)
+            except MissingConfigException:
+                raise
+            except ConfigCompositionException:
+                _name_unknown_key(overrides, by_hydra)
+                raise
 
     with initialize_config_dir(str(Path(str(flags.get("config_path", CONF))).resolve()), version_base="1.3"):
         yield composed
+
+
+def unresolved(config: DictConfig) -> Section:
+    """Dicts and lists, with each interpolation as it was written."""
+    return cast(Section, OmegaConf.to_container(config))
+
+
+def _name_unknown_key(overrides: Sequence[str], compose: Compose) -> None:
+    """Hydra's error has the override at fault only in its text, so each is tried beside those that work."""
+    groups = GlobalHydra.instance().config_loader().list_groups("")
+    chosen = [text for text in overrides if key_of(text) in groups or text.startswith("+")]
+    config = unresolved(compose(chosen))
+    for text in overrides:
+        if text not in chosen and not is_for_hydra(text) and not text.startswith("~"):
+            check_key(key_of(text), config)
+            try:
+                compose([*chosen, text])
+            except ConfigCompositionException:
+                raise SettingError(f"the config has no {key_of(text)}: to add it, write +{text}") from None
 
 
 def _tidy(override: str, multirun: bool) -> str:
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
         raise SettingError(f"cannot read {override!r}: write settings as key=value, with no spaces around the =")
-    if key in _PATH_KEYS and value not in ("", "null") and not re.match("['\"]", value) and "${" not in value:
+    if key in _PATH_KEYS and value not in ("", "null") and value[0] not in "'\"" and "${" not in value:
         parts = value.split(",") if multirun and not key.startswith("hydra.") else [value]
         # A folder named `auto` is written `./auto`.
         value = ",".join(quoted(part if part.startswith("./") else Path(part).expanduser()) for part in parts)
+    for word in value.split(",") if "." in key and not is_for_hydra(key) else ():
+        if meant := _YAML_WORDS.get(word.lower()):
+            raise SettingError(f"{override} is ambiguous: write {meant}, or \"{key}='{word}'\" for that text")
     if "." in key and key.partition(".")[0] in OPEN_SECTIONS:
         key = f"++{key}"
     tidy = f"{key}{equals}{value}"
     try:
         sweeps = parse(tidy).is_sweep_override()
-    except OverrideParseException:
+    except HydraException:
         raise SettingError(f"cannot read {override!r}: put quotes around the value, like \"{key}='...'\"") from None
     if sweeps and not multirun:
         raise SettingError(

@@ -1,21 +1,22 @@
-"""From a config to the DataModule and the agent. Each section is checked here, and built by Hydra."""
+"""From a config to the DataModule and the agent. Each section is checked against its constructor, and built."""
 
+import contextlib
 import inspect
-import logging
 import re
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 import gymnasium as gym
 import lightning as L
-from hydra.errors import InstantiationException
-from hydra.utils import get_object, instantiate
+import torch
 
 from rl_data.agents import Agent, Groups
 from rl_data.buffers.base import MAX_FRAME_STACK
 from rl_data.buffers.draw import Draw
-from rl_data.cli.config import Config, Section, coerce, is_schedule, parameters_of, unknown_key
+from rl_data.cli import variables
+from rl_data.cli.config import Config, Section, coerce, is_built, parameters_of, unknown_key
+from rl_data.cli.imports import locate, offer
 from rl_data.collect import seeds
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.roster import Lineup
@@ -26,14 +27,13 @@ from rl_data.loop import pairing
 from rl_data.returns import Estimator
 from rl_data.settings import SettingError, count
 
-logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # `get_object` would log each error before raising it.
-
 
 class Builder:
     """Builds the parts of a run. `typed_keys` are those given on the command line.
 
     Attributes:
         opponent: for evaluation. Where `eval.opponent` names a run, the caller puts its agent here.
+        is_new: False for a saved run, which opens although it has a setting that is refused by now.
     """
 
     def __init__(self, config: Config, typed_keys: Collection[str] = ()) -> None:
@@ -41,6 +41,7 @@ class Builder:
         count("eval.episodes", config.eval.episodes, 1, MAX_EVAL_EPISODES)
         self.config = config
         self.typed_keys = set(typed_keys)
+        self.is_new = config.resume in (None, "auto")
         self.opponent: L.LightningModule | Literal["random"] | None = None
         if config.eval.opponent == "random":
             self.opponent = "random"
@@ -83,9 +84,13 @@ class Builder:
         source = locate("env._target_", target) if target else env.id
         if source is None:
             raise SettingError("env.id is missing: give a Gymnasium id, or env._target_")
-        kwargs = _instantiate("env.kwargs", self._checked("env.kwargs", kwargs)) | more_kwargs
+        offer(str(env.id).rpartition(":")[0])
+        hints = parameters_of(source)[0] if callable(source) and self.is_new else {}
+        # Environments annotate loosely, so only switches are held to their hint: any text would turn one on.
+        switches = {key: hint for key, hint in hints.items() if hint in (bool, bool | None)}
+        kwargs = {key: self._built(f"env.kwargs.{key}", item, switches.get(key)) for key, item in kwargs.items()}
         lineup = Lineup(self.config.groups, self.config.global_state)
-        return EnvRecipe(source, kwargs, self._wrappers(), env.vector, env.autoreset, lineup)
+        return EnvRecipe(source, kwargs | more_kwargs, self._wrappers(), env.vector, env.autoreset, lineup)
 
     def estimator(self, name: str, section: Section | None) -> Estimator | None:
         """An estimator, which gets `gamma` unless it has its own, and a set of the config's `transforms`."""
@@ -121,7 +126,7 @@ class Builder:
         buffer = self.make("buffer", section, sampler=sampler, frame_stack=frames)
         draws = self.draws()
         estimator = None if draws else self.estimator("estimator", config.estimator)
-        scheduled = not draws and is_schedule(config.estimator.get("gamma"))
+        scheduled = not draws and is_built(config.estimator.get("gamma"))
         if scheduled and "gamma" in self.typed_keys and not members("transforms", config.transforms):
             raise SettingError("gamma has no effect beside the schedule in estimator.gamma: change that")
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
@@ -133,6 +138,8 @@ class Builder:
             raise SettingError("a run with no environment needs demos.dataset and demos.updates")
         if not config.actors and (idle := [key for key in self.typed_keys if key.startswith("ray.")]):
             raise SettingError(f"{min(idle)} has no effect without actors: set actors=<number>")
+        if buffer.on_policy and config.warmup_steps and "warmup_steps" in self.typed_keys and self.is_new:
+            raise SettingError("warmup_steps has no effect on-policy: it needs buffer=nstep or buffer=sequence")
         data = RLDataModule(
             self.env() if has_env else None,
             buffer,
@@ -203,7 +210,7 @@ class Builder:
 
     def _draw(self, name: str, section: Section) -> Draw:
         for key in ("estimator", "sampler"):
-            if section.get(key) is not None and not (isinstance(section[key], dict) and "_target_" in section[key]):
+            if section.get(key) is not None and not is_built(section[key]):
                 raise SettingError(f"{name}.{key} needs a _target_, or is ${{{key}}} for the one chosen with {key}=")
         own = {"_target_": "rl_data.Draw", "size": self.config.batch_size, **section}
         estimator = own.pop("estimator", None)
@@ -217,7 +224,7 @@ class Builder:
         wrappers: list[Callable[[Any], Any]] = []
         for number, wrapper in enumerate(env.wrappers):
             section = {"_target_": wrapper} if isinstance(wrapper, str) else wrapper
-            if not isinstance(section, dict) or "_target_" not in section:
+            if not is_built(section):
                 raise SettingError(f"env.wrappers.{number} needs a _target_; got {wrapper!r}")
             wrappers.append(self._partial(f"env.wrappers.{number}", section, {}, "the environment"))
         if frames > 1 and env.vector != "native":
@@ -228,45 +235,45 @@ class Builder:
 
     def _partial(self, name: str, section: Section, offered: Section, *later: object) -> "partial[Any]":
         """The `_target_` with its arguments, except the `later` ones that it takes by position."""
-        target = locate(f"{name}._target_", section["_target_"])
-        hints, takes_more = parameters_of(target)
-        gets_spaces = takes_more and name == "agent"
-        taken = {key: offered[key] for key in offered if key in hints or (gets_spaces and key.endswith("_space"))}
-        built = _instantiate(name, self._checked(name, {**section, "_partial_": True}, offered))
-        function = partial(target, *built.args, **(taken | built.keywords))
+        function = self._with_arguments(name, section, offered)
         try:
-            inspect.signature(target).bind(*function.args, *later, **function.keywords)
+            with contextlib.suppress(ValueError):  # Native code need not say what it takes.
+                inspect.signature(function.func).bind(*function.args, *later, **function.keywords)
         except TypeError as error:
             raise SettingError(f"{name}: {section['_target_']} is {error}; give it beside the _target_") from None
         return function
 
-    def _checked(self, name: str, value: Any, offered: Collection[str] = ()) -> Any:
-        """`value`, in which every `_target_` has only keys that it takes, of the types that it asks for."""
-        if isinstance(value, list):
-            return [self._checked(f"{name}.{number}", item) for number, item in enumerate(value)]
-        if isinstance(value, str) and "${" in value:
-            raise SettingError(f"{name}={value} would be interpolated a second time: leave out the ${{")
-        if not isinstance(value, dict):
-            return value
-        if "_target_" not in value:
-            return {key: self._checked(f"{name}.{key}", item) for key, item in value.items()}
-        if not value["_target_"]:
-            return None
-        hints, takes_more = parameters_of(locate(f"{name}._target_", value["_target_"]))
-        checked = {"_target_": value["_target_"], "_partial_": bool(value.get("_partial_"))}
-        for key, item in value.items():
+    def _with_arguments(self, name: str, section: Section, offered: Section) -> "partial[Any]":
+        """The `_target_` gets only keys that it takes, of the types that it asks for."""
+        target = locate(f"{name}._target_", section["_target_"])
+        if not callable(target):
+            raise SettingError(f"{name}._target_={section['_target_']} is neither a class nor a function")
+        hints, takes_more = parameters_of(target)
+        gets_spaces = takes_more and name == "agent"
+        keywords = {key: offered[key] for key in offered if key in hints or (gets_spaces and key.endswith("_space"))}
+        for key, item in section.items():
             place = f"{name}.{key}"
-            known = key in hints or key == "_args_"
-            if key in ("_target_", "_partial_", "_convert_", "_recursive_"):
+            if key in ("_target_", "_args_", "_partial_", "_convert_", "_recursive_"):
                 continue
-            if not known and f"{name}._target_" in self.typed_keys and place not in self.typed_keys:
+            if key not in hints and f"{name}._target_" in self.typed_keys and place not in self.typed_keys:
                 continue  # A default meant for the class that the command line replaced.
-            if not known and not takes_more:
+            if key not in hints and not takes_more:
                 raise SettingError(unknown_key(place, [hint for hint in hints if hint not in offered]))
-            checked[key] = self._checked(place, item)
-            if not (isinstance(item, dict) and "_target_" in item):
-                checked[key] = coerce(place, checked[key], hints.get(key))
-        return checked
+            keywords[key] = self._built(place, item, hints.get(key))
+        return partial(target, *self._built(f"{name}._args_", section.get("_args_", [])), **keywords)
+
+    def _built(self, name: str, value: Any, hint: Any = None) -> Any:
+        """An argument, with an object for each `_target_` in it, and with its environment variables read."""
+        if is_built(value):
+            return self._with_arguments(name, value, {}) if value.get("_partial_") else self.make(name, value)
+        if isinstance(value, list):
+            value = [self._built(f"{name}.{number}", item) for number, item in enumerate(value)]
+        elif isinstance(value, dict):
+            value = {key: self._built(f"{name}.{key}", item) for key, item in value.items()}
+        value = coerce(name, value, hint)  # First, so that a refusal shows no variable's value.
+        if torch.device in get_args(hint) and value not in (None, "auto") and "${" not in str(value):
+            _check_device(name, value)
+        return variables.read(name, value) if isinstance(value, str) else value
 
 
 def members(name: str, sections: Section | None) -> dict[str, Section]:
@@ -275,7 +282,7 @@ def members(name: str, sections: Section | None) -> dict[str, Section]:
         return {name: sections}
     found = {f"{name}.{key}": section for key, section in (sections or {}).items() if section is not None}
     for key, section in found.items():
-        if not (isinstance(section, dict) and "_target_" in section):
+        if not is_built(section):
             raise SettingError(f"{key} needs a _target_: choose it with {name}=<name>, or give one")
     return found
 
@@ -291,33 +298,14 @@ def draw_sections(draws: Section | None) -> dict[str, Section]:
     return found
 
 
-def locate(key: str, path: object) -> Any:
-    """A name that does not exist is a wrong setting. An error inside the user's module keeps its traceback."""
+def _check_device(key: str, name: object) -> None:
+    """Torch would name no setting, and would find a missing device only at the first step."""
     try:
-        return get_object(str(path))
-    except (ImportError, ValueError) as error:
-        cause = error.__cause__
-        no_module = isinstance(cause, ModuleNotFoundError) and f"{path}.".startswith(f"{cause.name}.")
-        no_name = isinstance(cause, AttributeError) and str(cause.name) in str(path).split(".")
-        if cause is None or no_module or no_name:
-            raise SettingError(
-                f"{key}={path} cannot be found. Write module.Name, with the module in this folder or on PYTHONPATH"
-            ) from None
-        raise cause from None
-
-
-def _instantiate(name: str, checked: Section) -> Any:
-    """Hydra wraps what an argument's constructor raises. A wrong setting gets its key; the rest, its traceback."""
-    try:
-        return instantiate(checked, _convert_="all")
-    except InstantiationException as error:
-        inner = re.search(r"full_key: (\S+)", str(error))
-        place = f"{name}.{inner[1]}" if inner else name
-        if isinstance(error.__cause__, SettingError):
-            raise _named(error.__cause__, place, re.findall(r"\w+", str(checked))) from None
-        if error.__cause__ is None or re.search(r"missing \d+ required", str(error.__cause__)):
-            raise SettingError(f"{place}: {error.__cause__ or error}") from None
-        raise error.__cause__ from None
+        device = torch.device(cast(str, name))
+    except (RuntimeError, TypeError):
+        raise SettingError(f"{key}={name} is no device of torch's: write cpu, cuda or cuda:<number>") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise SettingError(f"{key}={name}, but this machine has {torch.cuda.device_count()} GPU(s): write cpu")
 
 
 def _named(error: SettingError, name: str, keys: Collection[str]) -> SettingError:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import lightning as L
 import numpy as np
 import torch
+import yaml
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -16,30 +17,42 @@ from torch.optim.lr_scheduler import LRScheduler
 from rl_data.agents import Agent, Groups
 from rl_data.cli import trust
 from rl_data.cli.build import Builder, draw_sections, members
-from rl_data.cli.config import Config, Section, flatten
+from rl_data.cli.config import Config, Job, Section, differences, is_under, steers, typed
 from rl_data.collect import seeds
-from rl_data.datamodule import RLDataModule
 from rl_data.formats import check_same
+from rl_data.lightning.run.folder import CHANGES
+from rl_data.lightning.run.saver import Saver
+from rl_data.protocols import State
 from rl_data.settings import SettingError
+
+_FIXED_GROUPS = ("buffer", "agent", "env", "sampler", "experiment")
+
+
+def check_fixed(earlier: State, job: Job) -> None:
+    """Refuse another value of what saved state stands in for, or depends on. `earlier` is the checkpoint's record."""
+    saved = typed(earlier["config"])
+    check_same(_fixed(saved, earlier["choices"], saved), _fixed(typed(job.settings), job.choices, saved))
 
 
 class Changes(L.Callback):
     """Goes first among the callbacks of a resumed run.
 
     Args:
-        saved: the checkpoint's config.
-        builder: has the config to go on with.
-        data: the run's DataModule.
+        earlier: the checkpoint's record of its run.
+        job, builder: have the config to go on with.
+        saver: keeps the list of all changes, in the folder and in each checkpoint.
         callbacks: those of the config, before the checkpoint is loaded.
     """
 
-    def __init__(self, saved: Config, builder: Builder, data: RLDataModule, callbacks: list[L.Callback]) -> None:
-        self.saved = saved
+    def __init__(self, earlier: State, job: Job, builder: Builder, saver: Saver, callbacks: list[L.Callback]) -> None:
+        self.saved = typed(earlier["config"])
+        self.job = job
         self.config = builder.config
         self.typed_keys = builder.typed_keys
-        self.data = data
-        check_same(_fixed(saved, saved), _fixed(self.config, saved))
-        self.agent_keys = _differing("agent", saved.agent, self.config.agent)
+        self.saver = saver
+        self.data = saver.data
+        self.changed = differences(earlier["config"], job.settings)
+        self.agent_keys = [key for key in self.changed if is_under(key, ["agent"]) and key != "agent._target_"]
         self.callback_settings = self._settings_in_state(callbacks)
         self.optimizer_settings: list[list[Section]] = []
 
@@ -67,21 +80,34 @@ class Changes(L.Callback):
         too_late = self.data.env_steps or config.demos.updates < self.data.updates_done
         if config.demos.updates != saved.demos.updates and too_late:
             _refuse(f"demos.updates={config.demos.updates:,}", "the run is past that point")
+        steering = [key for key in self.changed if steers(key) and key != "agent._target_"]
+        if steering and self.data.rounds.schedule.finished:
+            _refuse(self._shown(steering), "the run has finished, and only a larger total_steps would learn with it")
+        self._keep_history()
         for optimizer, groups in zip(trainer.optimizers, self.optimizer_settings, strict=False):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group.update(settings)
         for callback, settings in self.callback_settings:
             callback.load_state_dict(callback.state_dict() | settings)
 
+    def _keep_history(self) -> None:
+        history = self.saver.record["changes"]
+        if self.changed:
+            settings = {key: {"from": old, "to": new} for key, (old, new) in self.changed.items()}
+            history.append({"env_steps": self.data.env_steps, "updates": self.data.updates_done, "changed": settings})
+        if history:
+            self.saver.texts[CHANGES] = yaml.safe_dump(history, sort_keys=False)
+
+    def _shown(self, keys: list[str]) -> str:
+        return ", ".join(f"{key}={self.changed[key][1]}" for key in keys)
+
     def _settings_in_state(self, callbacks: list[L.Callback]) -> list[tuple[L.Callback, Section]]:
         """What a callback's changed arguments put into its state, such as early stopping's patience."""
         found = []
         earlier = members("callbacks", self.saved.callbacks)
-        for (key, section), callback in zip(
-            members("callbacks", self.config.callbacks).items(), callbacks, strict=True
-        ):
-            if key in earlier and earlier[key] != section and earlier[key]["_target_"] == section["_target_"]:
-                self._check_saved("callbacks", earlier[key])
+        for key, callback in zip(members("callbacks", self.config.callbacks), callbacks, strict=True):
+            if any(is_under(name, [key]) for name in self.changed) and f"{key}._target_" not in self.changed:
+                self._check_saved(key, earlier[key])
                 before = Builder(self.saved, self.typed_keys).make(key, earlier[key]).state_dict()
                 state = callback.state_dict()
                 found.append(
@@ -98,8 +124,11 @@ class Changes(L.Callback):
         return builder.agent(self.data.observation_space, self.data.action_space)
 
     def _check_saved(self, name: str, section: Section) -> None:
+        """What the run goes on with has passed already."""
         if not self.config.trust:
-            trust.check_config({name: section}, typed=[section["_target_"]])
+            group, _, member = name.partition(".")
+            saved = {group: {member: section} if member else section}
+            trust.check_config(saved, self.job.source_folder, given=self.job.settings)
 
     def _changed_in_optimizers(
         self, trainer: L.Trainer, before: L.LightningModule, after: L.LightningModule
@@ -120,13 +149,14 @@ class Changes(L.Callback):
         return changed
 
     def _refuse_agent(self, what: str) -> NoReturn:
-        _refuse(", ".join(self.agent_keys), f"it sets {what}")
+        _refuse(self._shown(self.agent_keys), f"it sets {what}")
 
 
-def _fixed(config: Config, saved: Config) -> dict[str, Any]:
-    """The settings that saved state stands in for, or depends on."""
-    fixed = {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
-    fixed = fixed if saved.env.named else {}  # A run that had none can go on in any.
+def _fixed(config: Config, choices: Section, saved: Config) -> dict[str, Any]:
+    fixed = {group: choices.get(group) for group in _FIXED_GROUPS}
+    fixed |= {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
+    if not saved.env.named:  # A run that had none can go on in any.
+        fixed = {key: value for key, value in fixed.items() if not is_under(key, ["env"])}
     fixed["seed"] = config.seed
     fixed["buffer.seed"] = config.buffer.get("seed")
     drawn = {f"{key}.": section.get("estimator") or {} for key, section in draw_sections(config.draws).items()}
@@ -140,13 +170,6 @@ def _fixed(config: Config, saved: Config) -> dict[str, Any]:
         fixed["warmup_steps"] = config.warmup_steps if saved.total_steps else None
         fixed["demos.dataset"] = "set" if config.demos.dataset else None
     return fixed
-
-
-def _differing(name: str, saved: Section, now: Section) -> list[str]:
-    before = flatten(saved, f"{name}.")
-    after = flatten(now, f"{name}.")
-    keys = sorted(key for key in before.keys() | after.keys() if before.get(key, ...) != after.get(key, ...))
-    return [f"{key}={after.get(key)}" for key in keys if key != f"{name}._target_"]
 
 
 def _optimization(trainer: L.Trainer, agent: L.LightningModule) -> tuple[list[Optimizer], list[Section]]:

@@ -2,7 +2,7 @@
 
 import sys
 
-from rl_data.cli import arguments, config
+from rl_data.cli import arguments, config, imports
 
 USAGE = """usage: rl-data check [--config-dir DIR] [key=value ...]
 
@@ -21,8 +21,7 @@ def check_command(argv: list[str]) -> None:
         print(USAGE)
         return
     command = arguments.read(argv)
-    if command.config_dir:
-        sys.path.append(command.config_dir)
+    imports.use_working_folder()
     with arguments.composer(command.config_dir, command) as compose:
         settings = config.typed(config.to_plain(compose(command.overrides)))
 

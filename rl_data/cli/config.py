@@ -2,9 +2,9 @@
 
 import collections.abc
 import dataclasses
+import functools
 import inspect
 import math
-import re
 import types
 import typing
 from collections.abc import Callable, Collection, Iterator
@@ -18,13 +18,20 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from rl_data.cli import variables
 from rl_data.collect.actors.options import RayOptions
 from rl_data.settings import SettingError, count, suggestion, within
 
 Section = dict[str, Any]
-NO_HEADER = "the very first line of an experiment file must be: # @package _global_"
 EITHER_OR = "resume and weights exclude each other: resume goes on with a run, weights starts a new one"
 ONE_START_KEYS = ("resume", "weights", "trust")  # They concern one command, so a checkpoint does not keep them.
+# How long, where and how visibly a run goes. Any other setting steers what it learns.
+_CONDUCT = (
+    *("total_steps", "demos.updates", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
+    *("actors", "ray", "threads", "compile", "env.vector", "buffer.directory", "trainer.accelerator"),
+    *("eval", "checkpoint", "logger", "trainer.enable_progress_bar", *ONE_START_KEYS),
+)
+_MAY_BE_SECRET = ("agent", "callbacks", "env", "estimator", "logger", "sampler", "transforms")
 MAX_THREADS = 4_096
 MAX_DEVICES = 4_096  # of one node
 MAX_NODES = 100_000
@@ -39,6 +46,7 @@ class Job:
         overrides, choices, config_dir: what it was composed from, for a later resume.
         folder: where it writes.
         texts: Hydra's records of the command, by their path in the folder.
+        source_folder: holds all that came with the checkpoint that it goes on from.
     """
 
     settings: Section
@@ -47,6 +55,7 @@ class Job:
     config_dir: str | None
     folder: Path
     texts: dict[str, str] = field(default_factory=dict)
+    source_folder: Path | None = None
 
 
 @dataclass
@@ -161,18 +170,28 @@ def explained() -> Iterator[None]:
 
 
 def to_plain(composed: DictConfig) -> Section:
-    """Dicts and lists, with every interpolation resolved."""
+    """Dicts and lists, with every interpolation resolved but the `variables` in a constructor's text arguments."""
     with explained():
-        return typing.cast(Section, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        with variables.unread():
+            named = dict(leaves(OmegaConf.to_container(composed, resolve=True)))
+
+    def hidden(key: str, text: str) -> str:
+        section, *inner = key.split(".")
+        is_ours = section == "env" and set(inner[:1]) <= EnvConfig.__annotations__.keys() - {"kwargs", "wrappers"}
+        is_argument = section in _MAY_BE_SECRET and inner and not is_ours and inner[-1] != "_target_"
+        return named[key] if is_argument and variables.VARIABLE.search(str(named.get(key))) else text
+
+    return typing.cast(Section, map_texts(hidden, plain))
 
 
 def typed(plain: Section) -> Config:
     """The config, once its keys, types and ranges have been checked."""
-    if "experiment" in plain:  # Without the header, Hydra files it under its group.
-        raise SettingError(NO_HEADER)
-    if is_schedule(plain.get("gamma")):
+    for key, _ in leaves(plain):
+        check_key(key, plain)
+    if is_built(plain.get("gamma")):
         raise SettingError("gamma must be a number: give its schedule as estimator.gamma")
-    env = dict(plain["env"])
+    env = dict(coerce("env", plain["env"], Section))
     if env.get("_target_"):  # Keys beside a `_target_` are its arguments.
         own = {key: env.pop(key) for key in list(env) if key not in EnvConfig.__annotations__}
         env["kwargs"] = {**(env.get("kwargs") or {}), **own}
@@ -191,7 +210,7 @@ def typed(plain: Section) -> Config:
         if type(config.trainer.get(key)) in (int, float):
             count(f"trainer.{key}", config.trainer[key], -1, limit)
     own_gamma = config.estimator.get("gamma", config.gamma)
-    if own_gamma != config.gamma and not is_schedule(own_gamma):
+    if own_gamma != config.gamma and not is_built(own_gamma):
         raise SettingError(f"set gamma={own_gamma}, not estimator.gamma: it is set in one place")
     if (frames := config.buffer.get("frame_stack", config.frame_stack)) != config.frame_stack:
         raise SettingError(f"set frame_stack={frames}, not buffer.frame_stack: it also stacks the observations")
@@ -200,8 +219,8 @@ def typed(plain: Section) -> Config:
     return config
 
 
-def is_schedule(setting: object) -> bool:
-    """Whether a setting is an object to build, in the place of a number."""
+def is_built(setting: object) -> bool:
+    """Whether a setting is an object to build, such as a schedule in the place of a number."""
     return isinstance(setting, dict) and "_target_" in setting
 
 
@@ -212,9 +231,9 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
 
     found: dict[str, Any] = {}
     takes_more = False
-    bases = target.__mro__ if inspect.isclass(target) else ()
+    bases = target.__mro__[:-1] if inspect.isclass(target) else ()
     for function in [vars(base)["__init__"] for base in bases if "__init__" in vars(base)] or [target]:
-        if function in (object.__init__, nn.Module.__init__, LightningModule.__init__):
+        if function in (nn.Module.__init__, LightningModule.__init__):
             break
         try:
             parameters = inspect.signature(function).parameters.values()
@@ -254,12 +273,26 @@ def coerce(key: str, value: Any, hint: Any) -> Any:
     return value
 
 
-def unknown_key(key: str, known: Collection[str] | None = None) -> str:
-    """The message for a key that is not among the `known`; by default, those of its section."""
-    if known is None:
-        section, _, _ = key.rpartition(".")
-        hint = typing.get_type_hints(Config).get(section, Config)
-        known = [*hint.__annotations__, "experiment"] if hint is Config else list(getattr(hint, "__annotations__", ()))
+def check_key(key: str, config: Section) -> None:
+    """Refuse a dotted `key` that `Config` lacks. `config` has the groups' keys, among which it may have been meant."""
+    kind: Any = Config
+    parts = key.split(".")
+    for depth, name in enumerate(parts):
+        takes_any = kind is EnvConfig and flatten(config).get("env._target_")
+        if not dataclasses.is_dataclass(kind) or takes_any:
+            return
+        hints = _hints(kind)
+        if name not in hints:
+            unknown = ".".join(parts[: depth + 1])
+            elsewhere = [other for other in flatten(config) if other.endswith(f".{key}")]
+            if elsewhere:
+                raise SettingError(f"{unknown} is not a setting. Did you mean {' or '.join(elsewhere)}?")
+            raise SettingError(unknown_key(unknown, [*hints, *["experiment"] * (kind is Config)]))
+        kind = hints[name]
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    """The message for a key that is not among the `known` of its section."""
     prefix, dot, name = key.rpartition(".")
     listing = f"The keys{f' of {prefix}' * bool(dot)} are: {', '.join(known)}"
     return f"{key} is not a setting.{suggestion(name, known)} {listing}"
@@ -267,23 +300,27 @@ def unknown_key(key: str, known: Collection[str] | None = None) -> str:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={name} does not exist.{suggestion(name, error.options)} Choices: {', '.join(error.options)}"
-    if re.match(r"In 'experiment/.*Could not override '\w+@experiment\.", str(error)):
-        return NO_HEADER
-    if found := re.match(r"Could not override '([^']*)'", str(error)):
-        if found[1].startswith("draws."):
-            return f"the config has no {found[1]}: to add it, write +{found[1]}=<value>"
-        return unknown_key(found[1])
-    return str(error).partition("\nConfig search path")[0].strip()
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        hint = suggestion(name, error.options)
+        if group == "env":
+            hint += f" For a Gymnasium id, write env.id={name}."
+        elif group == "hydra":
+            group, _, name = str(error.missing_cfg_file).rpartition("/")
+        elif "." in name:
+            hint += f" For a class, write {group}._target_={name}."
+        return f"{group}={name} does not exist.{hint} Choices: {', '.join(error.options)}"
+    if isinstance(error, MissingConfigException):  # Its text goes on with the whole search path.
+        return f"the config file {error.missing_cfg_file} does not exist: give its folder with --config-dir"
+    return " ".join(str(error).split())
+
+
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def _build(kind: Any, values: Any, prefix: str) -> Any:
     if not isinstance(values, dict):
         raise SettingError(f"{prefix[:-1]} is a group of settings: set its keys, like {prefix}<key>=<value>")
-    hints = typing.get_type_hints(kind)
-    for key in values.keys() - hints.keys():
-        raise SettingError(unknown_key(f"{prefix}{key}"))
+    hints = _hints(kind)
     for wanted in dataclasses.fields(kind):
         if wanted.name not in values and wanted.default is wanted.default_factory is dataclasses.MISSING:
             raise SettingError(f"{prefix}{wanted.name} is missing")
@@ -302,3 +339,39 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Like `flatten`, but each item of a list is a value, and so is an empty group."""
+    if isinstance(value, (dict, list)) and value:
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
+    elif key:
+        yield key, value
+
+
+def map_texts(change: Callable[[str, str], str], value: Any, key: str = "") -> Any:
+    """A copy of `value` with `change(dotted key, text)` in the place of each text."""
+    prefix = f"{key}." if key else ""
+    if isinstance(value, dict):
+        return {name: map_texts(change, item, f"{prefix}{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, item, f"{prefix}{number}") for number, item in enumerate(value)]
+    return change(key, value) if isinstance(value, str) else value
+
+
+def is_under(key: str, names: Collection[str]) -> bool:
+    """Whether a dotted key is one of the `names`, or lies within one."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
+def differences(saved: Section, now: Section) -> dict[str, tuple[Any, Any]]:
+    """The saved and the present value of each dotted key that has changed. A missing one is None."""
+    before, after = flatten(saved), flatten(now)
+    changed = (key for key in before | after if before.get(key) != after.get(key))
+    return {key: (before.get(key), after.get(key)) for key in changed if key not in ONE_START_KEYS}
+
+
+def steers(key: str) -> bool:
+    """Whether a run with another value of this setting learns something else."""
+    return not is_under(key, _CONDUCT)

@@ -71,6 +71,13 @@ def save(axes: "Axes", path: Path) -> None:
     cast("Figure", axes.figure).savefig(path)
 
 
+def unlinked(path: Path) -> Path:
+    """A file of ours in a run's folder, where a link of that name would lead the write elsewhere."""
+    if path.is_symlink():
+        path.unlink()
+    return path
+
+
 def plot_run(folder: Path) -> None:
     """Write a run's `curve.png`."""
     rows = read_metrics(folder)
@@ -81,4 +88,4 @@ def plot_run(folder: Path) -> None:
         x, y = curve(rows, metric, axis)
         if len(x):
             axes.plot(x, y, style, label=label, markersize=10 if "*" in style else 4)
-    save(axes, folder / "curve.png")
+    save(axes, unlinked(folder / "curve.png"))

@@ -5,16 +5,17 @@ import logging
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import quote
 
 from gymnasium.spaces import Dict
 
 from rl_data import nest
+from rl_data.cli.imports import use_working_folder
 from rl_data.cli.saved import load_agent, read_run
 from rl_data.collect import spaces
 from rl_data.lightning.actor import ModuleActor
 from rl_data.lightning.export import ONNX_MODULES, export_policy
 from rl_data.lightning.run.folder import folder_of
-from rl_data.lightning.run.saver import RUN_KEY
 from rl_data.settings import SettingError, choice
 
 
@@ -22,14 +23,16 @@ def export_command(argv: list[str]) -> None:
     """Write a run's greedy policy, and list what the files take."""
     parser = argparse.ArgumentParser("rl-data export", description="Write a run's greedy policy for deployment.")
     parser.add_argument("run", type=Path, help="a checkpoint, or a run folder (its best.ckpt)")
-    parser.add_argument("files", type=Path, nargs="*", help="default: policy.pt2 and policy.onnx in the run's folder")
+    parser.add_argument("files", type=Path, nargs="*", help="default: policy[-<group>].pt2 and .onnx in its folder")
     parser.add_argument("--batch-size", type=int, help="the only one that the files take; default: any")
     parser.add_argument("--group", help="whose policy, of a run with several groups of agents")
     parser.add_argument("--trust", action="store_true", help="let the checkpoint run any code")
     args = parser.parse_intermixed_args(argv)
-    path, saved = read_run(args.run, "best.ckpt", args.trust)
-    observation_space, action_space = map(spaces.from_plain, nest.unpack(saved[RUN_KEY]["spaces"]))
-    agent = load_agent(path, trust=args.trust)
+    use_working_folder(None if args.trust else args.run)
+    saved = read_run(args.run, "best.ckpt", args.trust)
+    path = saved.path
+    observation_space, action_space = map(spaces.from_plain, nest.unpack(saved.record["spaces"]))
+    agent = load_agent(args.run, trust=args.trust)
     if isinstance(action_space, Dict) and isinstance(observation_space, Dict):
         group = choice("--group", args.group, list(action_space))
         agent = ModuleActor(agent).group(group).module
@@ -38,7 +41,7 @@ def export_command(argv: list[str]) -> None:
         raise SettingError("--group is for a run with several groups of agents")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
     warnings.simplefilter("ignore", FutureWarning)  # Of torch, about its own code.
-    for file in args.files or _default_files(folder_of(path) or path.parent):
+    for file in args.files or _default_files(folder_of(path) or path.parent, args.group):
         inputs = export_policy(agent, file, observation_space, action_space, batch_size=args.batch_size)
         print(f"Wrote {file}, which acts as {path} does. It takes:")
         for name, example in inputs.items():
@@ -46,8 +49,9 @@ def export_command(argv: list[str]) -> None:
             print(f"  {name}: {example.numpy().dtype} [{shape}]")
 
 
-def _default_files(folder: Path) -> list[Path]:
+def _default_files(folder: Path, group: str | None) -> list[Path]:
+    stem = "policy" if group is None else f"policy-{quote(group, safe='')}"
     if all(map(find_spec, ONNX_MODULES)):
-        return [folder / "policy.pt2", folder / "policy.onnx"]
+        return [folder / f"{stem}.pt2", folder / f"{stem}.onnx"]
     print('For ONNX too, install the onnx extra, from the checkout: pip install ".[onnx]"')
-    return [folder / "policy.pt2"]
+    return [folder / f"{stem}.pt2"]

@@ -13,9 +13,9 @@ import numpy as np
 import yaml
 
 from rl_data.cli import curves
-from rl_data.cli.config import ONE_START_KEYS, flatten
+from rl_data.cli.config import ONE_START_KEYS, flatten, steers
 from rl_data.cli.curves import Floats
-from rl_data.lightning.run.folder import EARLIER
+from rl_data.lightning.run.folder import CHANGES, EARLIER
 from rl_data.lightning.run.table import Row, read_metrics, to_csv
 from rl_data.settings import SettingError, suggestion
 
@@ -70,9 +70,9 @@ def report_command(argv: list[str]) -> None:
     _print_table(lines, args.metric)
     if args.each:
         _print_runs(groups, args.metric)
-    output = (args.output or args.folder / "report.png").expanduser()
+    output = (args.output or curves.unlinked(args.folder.expanduser() / "report.png")).expanduser()
     plot(groups, args.metric, args.x or curves.default_axis(runs[0].rows), output, args.each)
-    table = (args.table or output.with_suffix(".csv")).expanduser()
+    table = (args.table or curves.unlinked(output.with_suffix(".csv"))).expanduser()
     table.parent.mkdir(parents=True, exist_ok=True)
     metric = args.metric or "eval/final_return"
     table.write_bytes(to_csv([[*Line._fields, "metric"], *([*line, metric] for line in lines)]))
@@ -89,7 +89,7 @@ def find_runs(folder: Path) -> list[Run]:
             runs.append(_read_run(path))
         except FileNotFoundError:
             print(f"Left out {path}: it has not finished", file=sys.stderr)
-        except (ValueError, KeyError, yaml.YAMLError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
             print(f"Left out {path}: its files are damaged: {error}", file=sys.stderr)
     if not runs:
         raise SettingError(f"{folder} holds no finished run")
@@ -146,6 +146,10 @@ def _read_run(folder: Path) -> Run:
     overrides = folder / ".hydra/overrides.yaml"
     typed = yaml.safe_load(overrides.read_bytes()) if overrides.is_file() else []
     pairs = [text.lstrip("+").partition("=")[::2] for text in typed]
+    # A run whose settings changed on the way is no seed of one that had them from its start.
+    for entry in yaml.safe_load((folder / CHANGES).read_bytes()) if (folder / CHANGES).is_file() else ():
+        for key in filter(steers, entry["changed"]):
+            settings[f"{key}(until {entry['env_steps'] or entry['updates']})"] = entry["changed"][key]["from"]
     return Run(folder, _relevant(settings.items()), _relevant(pairs), final_return, read_metrics(folder))
 
 

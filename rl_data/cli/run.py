@@ -16,7 +16,6 @@ import psutil
 import torch
 import yaml
 from hydra.core.hydra_config import HydraConfig
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.loggers import Logger
 from threadpoolctl import threadpool_limits
@@ -24,14 +23,16 @@ from threadpoolctl import threadpool_limits
 from rl_data.cli import saved, trust
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
-from rl_data.cli.changes import Changes
+from rl_data.cli.changes import Changes, check_fixed
 from rl_data.cli.config import Config, Job, parameters_of, typed
 from rl_data.cli.curves import plot_run
 from rl_data.cli.trainer import make_trainer
-from rl_data.lightning import checkpoint
+from rl_data.cli.variables import VARIABLE
+from rl_data.datamodule import RLDataModule
+from rl_data.lightning import checkpoint, trainer_settings
 from rl_data.lightning.run.folder import RunFolder
 from rl_data.lightning.run.logger import RunLogger
-from rl_data.lightning.run.saver import RUN_KEY, Saver, Saving
+from rl_data.lightning.run.saver import Saver, Saving
 from rl_data.lightning.run.signals import Stopped
 from rl_data.protocols import State
 from rl_data.settings import SettingError, require
@@ -47,29 +48,35 @@ def train(job: Job) -> None:
     if config.threads:
         torch.set_num_threads(config.threads)
         threadpool_limits(config.threads, "blas")
+    run = saved.read_run(Path(config.resume), "last.ckpt", config.trust) if config.resume else None
+    source, earlier = (run.path, run.record) if run else (None, None)
+    if earlier:
+        check_fixed(earlier, job)
     builder = Builder(config, {key_of(override) for override in job.overrides})
     saved.find_opponent(builder, config.eval.opponent, config.trust)
     data, agent = builder.run()
-    source = saved.checkpoint_in(Path(config.resume), "last.ckpt") if config.resume else None
-    earlier = saved.read_run(source, "last.ckpt", config.trust)[1][RUN_KEY] if source else None
     folder = RunFolder(job.folder, source)
     record = _record(job, earlier)
     make_backend = partial(_make_backend, builder, folder.path, record["id"])
     make_backend(None)  # A wrong setting shows now.
     logger = RunLogger(folder.path, job.settings, make_backend)
     texts = {**job.texts, "config.yaml": yaml.safe_dump(job.settings, sort_keys=False)}
-    saver = Saver(data, folder, Saving(**vars(config.checkpoint)), record, logger, texts)
+    saver = Saver(
+        data, folder, Saving(**vars(config.checkpoint)), record, logger, texts, partial(plot_run, folder.path)
+    )
     callbacks = builder.several("callbacks", config.callbacks)
     saver.shows_progress = config.trainer.get("enable_progress_bar", True)
     writer = checkpoint.AtomicCheckpointIO()
-    writer.before_save = saver.annotate
+    writer.before_save = partial(_annotate, saver, config)
     trainer = make_trainer(builder, folder.path, logger, [*callbacks, saver], writer)
     _check_trainer(trainer, config, agent)
     if source and earlier:
-        data.check_state(checkpoint.find_state(checkpoint.read(source, trust=config.trust)), trainer.world_size)
-        trainer.callbacks.insert(0, Changes(typed(earlier["config"]), builder, data, callbacks))  # type: ignore[attr-defined]
-    elif trainer.is_global_zero and not config.trust:
-        _note_need_for_trust(job)
+        _check_checkpoint(checkpoint.read(source, trust=config.trust), data, trainer, config.trust)
+        trainer.callbacks.insert(0, Changes(earlier, job, builder, saver, callbacks))  # type: ignore[attr-defined]
+    else:
+        trainer_settings.start_afresh(trainer)
+        if trainer.is_global_zero and not config.trust:
+            _note_need_for_trust(job)
     if weights := source or config.weights:
         saved.load_weights(agent, Path(weights), config.trust, check_config=not source)
     if config.compile is True and "compile" not in parameters_of(type(agent))[0]:
@@ -79,12 +86,10 @@ def train(job: Job) -> None:
             trainer.fit(agent, datamodule=data, ckpt_path=source, weights_only=not config.trust)
         except Stopped as stop:
             _exit_after_signal(trainer, stop.signal, folder)
-        except BaseException as error:
+        except BaseException:
             for rank in _ranks_started_here():  # They may be waiting for this one.
                 with suppress(psutil.Error):
                     rank.send_signal(signal.SIGKILL)
-            if isinstance(error, MisconfigurationException) and "You restored a checkpoint" in str(error):
-                raise SettingError(f"cannot resume: {error}") from None
             raise
         if trainer.is_global_zero:
             _finish(folder, saver.result)
@@ -102,13 +107,33 @@ def quieten() -> None:
 def _record(job: Job, earlier: State | None) -> State:
     """What each checkpoint says about its run."""
     so_far = earlier or {"id": os.urandom(4).hex(), "seconds": 0.0, "best_return": None}
+    if not str(so_far["id"]).isalnum():  # A logger names a folder after it.
+        raise SettingError(f"the checkpoint is damaged: its run's id is {so_far['id']!r}")
     return {
         "config": {**job.settings, "resume": None, "weights": None, "trust": False},
         "overrides": job.overrides,
         "choices": job.choices,
         "config_dir": job.config_dir,
+        "cwd": os.getcwd(),
+        "changes": list(so_far.get("changes", ())),
         **{key: so_far[key] for key in ("id", "seconds", "best_return")},
     }
+
+
+def _annotate(saver: Saver, config: Config, state: State) -> None:
+    """`save_hyperparameters()` keeps the agent's arguments, of which a variable's value must not be written."""
+    saver.annotate(state)
+    kept = state.get("hyper_parameters", {})
+    if secret := {key: value for key, value in config.agent.items() if key in kept and VARIABLE.search(str(value))}:
+        state["hyper_parameters"] = {**kept, **secret}
+
+
+def _check_checkpoint(state: State, data: RLDataModule, trainer: L.Trainer, trusted: bool) -> None:
+    data.check_state(checkpoint.find_state(state), trainer.world_size)
+    if trainer.max_epochs is not None and 0 <= trainer.max_epochs < state["epoch"]:
+        raise SettingError(f"cannot resume: the run is in epoch {state['epoch']}, so raise trainer.max_epochs")
+    if not trusted:
+        trust.check_callback_states(state.get("callbacks", {}))
 
 
 def _make_backend(builder: Builder, folder: Path, run_id: str, first_new_step: int | None) -> Logger | None:
@@ -124,7 +149,7 @@ def _make_backend(builder: Builder, folder: Path, run_id: str, first_new_step: i
 
 def _note_need_for_trust(job: Job) -> None:
     try:
-        trust.check_config(job.settings)
+        trust.check_config(job.settings, job.folder)
     except SettingError as error:
         print(f"Note for when this run is opened again: {error}.", file=sys.stderr)
 

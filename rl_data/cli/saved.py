@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import os
 import sys
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from rl_data import nest
 from rl_data.cli import trust as checks
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
-from rl_data.cli.config import typed
+from rl_data.cli.config import parameters_of, typed
+from rl_data.cli.imports import use_working_folder
 from rl_data.collect import evaluation, seeds, spaces
 from rl_data.collect.envs import Stepper
 from rl_data.collect.envs.roster import Reports
@@ -32,23 +35,23 @@ from rl_data.protocols import State
 from rl_data.settings import SettingError, count, require
 
 _WEIGHTS_AND_RUN = ("state_dict", RUN_KEY)
+_OPPONENTS = ("none", "random")
+_RELATIVE_PATHS = (("demos", "dataset"), ("eval", "opponent"), ("buffer", "directory"))  # To where the run began.
 
 
 def load_agent(path: str | Path, *, trust: bool = False) -> Any:
     """The agent of a run from the command line: on the CPU, in eval mode.
 
-    It imports and builds the class that the checkpoint's config names, so load only runs that you trust.
-
     Args:
         path: a checkpoint, or a run folder for its `best.ckpt`.
-        trust: build whatever the checkpoint names, and not just a LightningModule and its parts.
+        trust: build whatever the checkpoint names, also from code in the run's own folder.
     """
     return _rebuild(Path(path), ("agent",), trust)[2]
 
 
 def find_opponent(builder: Builder, name: str | None, trust: bool) -> None:
     """Give `builder` the opponent that is `random`, `none`, or the agent of the run or checkpoint of that `name`."""
-    if name in (None, "none", "random"):
+    if name is None or name in _OPPONENTS:
         builder.opponent = "random" if name == "random" else None
     elif not Path(str(name)).expanduser().exists():
         raise SettingError(f"the opponent must be random, a run folder or a checkpoint, and {name} does not exist")
@@ -67,27 +70,43 @@ def checkpoint_in(path: Path, default: str) -> Path:
     return folder / default if (folder / default).exists() else folder / "last.ckpt"
 
 
-def read_run(path: Path, default: str, trust: bool) -> tuple[Path, State]:
-    """The file that `checkpoint_in` finds, and its weights and record of the run."""
-    path = checkpoint_in(path, default)
+@dataclass
+class SavedRun:
+    """A checkpoint's `weights` and `record` of its run. `folder` holds all that came with the file at `path`."""
+
+    path: Path
+    folder: Path | None
+    weights: State
+    record: State
+    trusted: bool
+
+    def import_from_config_dir(self) -> str | None:
+        """Let modules be found in the run's `--config-dir`, and give that folder."""
+        config_dir: str | None = self.record["config_dir"]
+        if config_dir and config_dir not in sys.path:
+            if not self.trusted:
+                checks.check_config_dir(config_dir, self.folder)
+            sys.path.append(config_dir)
+        return config_dir
+
+
+def read_run(named: Path, default: str, trust: bool) -> SavedRun:
+    """The run in the file that `checkpoint_in` finds."""
+    path = checkpoint_in(named, default)
     saved = checkpoint.read(path, _WEIGHTS_AND_RUN, trust)
     if RUN_KEY not in saved:
         raise SettingError(
             f"{path} is not a checkpoint of an rl-data run: try loading its weights alone, weights={path}"
         )
     check_version(saved[RUN_KEY]["format"])
-    saved[RUN_KEY] = format1.upgrade_config(saved[RUN_KEY])
-    return path, saved
-
-
-def import_from_config_dir(run: State, path: Path, trust: bool) -> str | None:
-    """Let modules be found in the `--config-dir` of the `run` that was saved in `path`, and give that folder."""
-    config_dir: str | None = run["config_dir"]
-    if config_dir and config_dir not in sys.path:
-        if not trust:
-            checks.check_config_dir(config_dir, path)
-        sys.path.append(config_dir)
-    return config_dir
+    record = format1.upgrade_config(saved[RUN_KEY])
+    for section, name in _RELATIVE_PATHS if record.get("cwd", os.getcwd()) != os.getcwd() else ():
+        value = record["config"][section].get(name)
+        if value and value not in _OPPONENTS and os.path.exists(Path(record["cwd"], value)):
+            record["config"][section][name] = str(Path(record["cwd"], value))
+    # A single file among the user's own brought nothing with it.
+    is_alone = not named.expanduser().is_dir() and Path.cwd().is_relative_to(path.parent)
+    return SavedRun(path, folder_of(path) or (None if is_alone else path.parent), saved["state_dict"], record, trust)
 
 
 def load_weights(agent: L.LightningModule, path: Path, trust: bool, check_config: bool) -> None:
@@ -116,6 +135,7 @@ def eval_command(argv: list[str]) -> None:
     seed = count("--seed", args.seed, 0)
     if args.video and args.video.suffix.lower() not in (".mp4", ".gif"):
         raise SettingError(f"--video must end in .mp4 or .gif; got {args.video}")
+    use_working_folder(*() if args.trust else (args.run, args.opponent))
     path, builder, agent = _rebuild(args.run, ("agent", "env"), args.trust, args.env)
     if not builder.config.env.named:
         raise SettingError("this run had no environment: name one with --env")
@@ -148,18 +168,19 @@ def _rebuild(
     path: Path, built: Collection[str], trust: bool, env_id: str | None = None
 ) -> tuple[Path, Builder, L.LightningModule]:
     """The checkpoint's file, a builder that may be asked for the sections in `built`, and the agent."""
-    path, saved = read_run(path, "best.ckpt", trust)
-    run = saved[RUN_KEY]
-    import_from_config_dir(run, path, trust)
+    saved = read_run(path, "best.ckpt", trust)
+    run = saved.record
+    saved.import_from_config_dir()
     if not trust:
-        checks.check_config(run["config"], built)
+        checks.check_config(run["config"], saved.folder, built)
     builder = Builder(typed(run["config"]), set(map(key_of, run["overrides"])))
+    builder.is_new = False
     own_spaces = [spaces.from_plain(space) for space in nest.unpack(run["spaces"])]
     if env_id:
         _give_env(builder, env_id, own_spaces)
     agent = builder.agent(*own_spaces)
-    agent.load_state_dict(saved["state_dict"])
-    return path, builder, agent.eval()
+    agent.load_state_dict(saved.weights)
+    return saved.path, builder, agent.eval()
 
 
 def _give_env(builder: Builder, env_id: str, own_spaces: list[gym.Space[Any]]) -> None:
@@ -178,6 +199,10 @@ def _record(builder: Builder, agent: L.LightningModule, rules: Rules, env_seeds:
     imageio = require("imageio.v2", "video")
     native = builder.config.env.vector == "native" and str(builder.config.env.id).startswith("ALE/")
     recipe = builder.env() if native else builder.env(render_mode="rgb_array")
+    cannot = "this run's environment cannot render: a video needs render_mode=rgb_array and render(). Leave out --video"
+    hints, takes_more = parameters_of(recipe.source) if callable(recipe.source) else ({}, True)
+    if "render_mode" not in hints and not takes_more:
+        raise SettingError(cannot)
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(Stepper(recipe, 1, exact=False)) as stepper:
         rate = stepper.envs.metadata.get("render_fps", 30)
@@ -187,9 +212,13 @@ def _record(builder: Builder, agent: L.LightningModule, rules: Rules, env_seeds:
             def add_frame() -> None:
                 try:  # ALE's vector class cannot render, so its video is what the agent saw.
                     frames: Any = stepper.obs[:, -1] if native else stepper.envs.render()
-                    writer.append_data(frames[0])
                 except gym.error.DependencyNotInstalled as error:
                     raise SettingError(f"{error}. The video extra covers classic control") from None
+                except NotImplementedError:
+                    frames = None
+                if frames is None or frames[0] is None:
+                    raise SettingError(cannot)
+                writer.append_data(frames[0])
 
             seeds_used = env_seeds[:1] * stepper.num_envs
             limit = builder.config.eval.max_steps

@@ -4,17 +4,20 @@ import contextlib
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import psutil
 from filelock import FileLock, Timeout
@@ -24,13 +27,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, quoted
-from rl_data.cli.config import explained, to_plain, typed
+from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, quoted, unresolved
+from rl_data.cli.config import Config, explained, to_plain, typed
 from rl_data.lightning.locks import sole_writer
+from rl_data.lightning.run.signals import STOPS
 from rl_data.settings import RunError, SettingError
 
 _PLUGINS = {"joblib": "hydra_joblib_launcher", "optuna": "hydra_optuna_sweeper"}
-_JOB_MARK = "hydra.job.name=sweep_job"
+JOB_MARK = "hydra.job.name=sweep_job"
 _held = contextlib.ExitStack()  # Not in the callback, which launchers pickle.
 
 
@@ -44,6 +48,8 @@ class OwnFolder(Callback):
             _held.enter_context(sole_writer(folder, folder / ".sweep.lock", "choose another hydra.sweep.dir"))
         except RunError as error:
             sys.exit(f"Error: {error}")
+        except OSError as error:
+            sys.exit(f"Error: {folder} cannot be written: {error.strerror}. Choose another hydra.sweep.dir")
 
 
 @contextlib.contextmanager
@@ -53,7 +59,7 @@ def prepared(command: Command) -> Iterator[list[str]]:
         if extra in _PLUGINS and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{_PLUGINS[extra]}")):
             raise SettingError(f'the {extra} extra is not installed. From the checkout: pip install ".[{extra}]"')
     _check_jobs(command)
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (*STOPS, signal.SIGINT):
         signal.signal(number, _stop_jobs)
     with _held:
         yield [*command.overrides, f"++hydra.callbacks.own_folder._target_={__name__}.OwnFolder"]
@@ -63,9 +69,9 @@ def run_job(composed: DictConfig, command: Command) -> float:
     """Gives the run's score, for sweepers."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
-    overrides = list(hydra.overrides.task)
+    overrides = unresolved(cast(DictConfig, hydra.overrides))["task"]  # Reading one would resolve it.
     single = replace(command, flags={name: value for name, value in command.flags.items() if name != "multirun"})
-    own = [f"hydra.run.dir={quoted(folder)}", "hydra.mode=RUN", _JOB_MARK]
+    own = [f"hydra.run.dir={quoted(folder)}", "hydra.mode=RUN", JOB_MARK]
     paths = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     with _free_gpus(composed.trainer) as gpus:
@@ -87,9 +93,8 @@ def is_later_rank() -> bool:
 
 
 def _check_jobs(command: Command) -> None:
-    from rl_data.cli.build import Builder
-    from rl_data.cli.trainer import check_devices
-
+    import_module("rl_data.cli.trainer")  # Once, before the forks.
+    runs_here = not str(command.value_of("hydra/launcher")).startswith("submitit")
     built = set()
     with composer(command.config_dir, command) as compose:
         for job in _grid(command):
@@ -98,11 +103,23 @@ def _check_jobs(command: Command) -> None:
                 settings = tuple(text for text in job if key_of(text) != "seed")
                 if settings not in built and config.resume in (None, "auto"):
                     built.add(settings)
-                    Builder(config, set(map(key_of, job))).run()
-                    if not str(command.value_of("hydra/launcher")).startswith("submitit"):
-                        check_devices(config.trainer)
+                    # A simulator may hold a GPU or a licence until its process ends.
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                        process.submit(_try_to_build, config, set(map(key_of, job)), runs_here).result()
             except SettingError as error:
                 raise SettingError(f"no job was started, because of the job {' '.join(job)}: {error}") from None
+
+
+def _try_to_build(config: Config, typed_keys: set[str], runs_here: bool) -> None:
+    from rl_data.cli.build import Builder
+    from rl_data.cli.trainer import check_devices
+    from rl_data.collect import envs
+
+    data, _ = Builder(config, typed_keys).run()
+    if data.has_env:  # One that showed its spaces is still open, and is handed over here.
+        envs.close(data.recipe.build(1, exact=False, in_process=True))
+    if runs_here:
+        check_devices(config.trainer)
 
 
 def _grid(command: Command) -> Iterator[tuple[str, ...]]:
@@ -150,7 +167,7 @@ def _stop_jobs(number: int, frame: FrameType | None) -> None:
     jobs = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if _JOB_MARK in process.cmdline():
+            if JOB_MARK in process.cmdline():
                 process.terminate()
                 jobs.append(process)
             elif "popen_loky" in " ".join(process.cmdline()):  # Or it would start the next job.

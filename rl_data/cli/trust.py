@@ -1,17 +1,16 @@
-"""What a saved config may build. A checkpoint can come from anyone, and its config names things to import and call.
+"""What a saved config may do. A checkpoint can come from anyone, and its config names things to import and call.
 
-A name passes two checks. Before it is imported: it is in neither the standard library nor an installed package that has
-nothing to do with this field. After: it is a class of the kind that belongs in its place, or a function that may make
-one.
+Before a name is imported, it must lie outside the run's folder, the standard library and packages of other fields.
+After, it must be of the kind that belongs in its place. What its arguments may be then depends on whose code it is.
 """
 
-import datetime
 import functools
-import importlib.util
 import inspect
+import os
 import re
+import sys
 import sysconfig
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -22,12 +21,14 @@ import lightning as L
 import torch
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch import accelerators, loggers, plugins, profilers, strategies
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rl_data import Draw, Hindsight, Prioritized, Recent
 from rl_data.buffers.base import Buffer
-from rl_data.cli.build import locate
-from rl_data.cli.config import Section, flatten
-from rl_data.lightning.run.folder import folder_of
+from rl_data.cli.config import Section, leaves
+from rl_data.cli.imports import locate, places_of
+from rl_data.cli.variables import VARIABLE
+from rl_data.protocols import State
 from rl_data.returns import Anneal, Info
 from rl_data.returns.estimators import BuiltIn
 from rl_data.returns.protocol import Composite
@@ -39,151 +40,235 @@ _FIELD = "rl_data|gymnasium|lightning|pytorch_lightning|pettingzoo"
 _VALUES = ("pathlib.Path", "datetime.timedelta", "builtins.tuple")  # Of the standard library, but only data.
 _LOOKUPS = ("hydra.utils.get_class", "hydra.utils.get_method", "hydra.utils.get_object")  # They give their `path`.
 _ENVS = (gym.Env, gym.vector.VectorEnv)
+_LOGGERS = (loggers.CSVLogger, loggers.TensorBoardLogger, loggers.WandbLogger)  # The others take a server's address.
+_WRITERS = (*_LOGGERS, ModelCheckpoint, profilers.Profiler, L.Trainer, Buffer, gym.wrappers.RecordVideo)
+_MAY_WRITE = (*_WRITERS, L.Callback, strategies.Strategy, gym.vector.VectorWrapper)  # Of the frameworks' own classes.
+# The frameworks' arguments that say where to write, and Weights & Biases' that say where to send.
+_FOLDERS = {"default_root_dir", "dir", "directory", "dirpath", "exclude_batches_path", "save_dir", "video_folder"}
+_ELSEWHERE = {"_args_", "entity", "settings"}
+_LEAVES_FOLDER = re.compile(r"^[/~]|\.\.|:/|::")  # Of text that is joined to a folder's path.
 
 
 class _Origin(Enum):
     STANDARD = auto()
     FRAMEWORK = auto()
     INSTALLED = auto()
-    OWN = auto()
+    OWN = auto()  # Not installed, or a package that imports rl_data.
+
+
+class _Arguments(Enum):
+    """What text a saved config may pass to some code."""
+
+    ANY = auto()  # The user's own code, and the frameworks' that writes no files.
+    PLACES = auto()  # Code that writes files: paths within the run's folder.
+    WORDS = auto()  # Another package's: nothing that could name a file or a module.
 
 
 @dataclass(frozen=True)
 class _Kind:
-    """What belongs in a place. Where it is `open`, a user's class needs none of the `bases`."""
+    """What belongs in a place: a subclass of one of the `bases`, or a user's class with that `method`."""
 
     name: str
     bases: tuple[type, ...]
-    open: bool = False
+    method: str | None = None
 
 
 _KINDS = {
     "agent": _Kind("a LightningModule", (L.LightningModule,)),
     "buffer": _Kind("a buffer", (Buffer,)),
     "callbacks": _Kind("a callback", (L.Callback,)),
-    "env": _Kind("an environment", _ENVS, open=True),
+    "env": _Kind("an environment", _ENVS, "step"),
     "env.wrappers": _Kind("a wrapper", _ENVS),
-    "estimator": _Kind("an estimator", (), open=True),
-    "logger": _Kind("a logger", (loggers.Logger,)),
-    "sampler": _Kind("a sampler", (Prioritized, Recent), open=True),
+    "estimator": _Kind("an estimator", (BuiltIn, Composite), "__call__"),
+    "logger": _Kind("a logger that keeps to this machine or your account", _LOGGERS, "log_metrics"),
+    "sampler": _Kind("a sampler", (Prioritized, Recent), "draw"),
     "trainer": _Kind("a Trainer", (L.Trainer,)),
-    "transforms": _Kind("a transform", (Transform,), open=True),
+    "transforms": _Kind("a transform", (Transform,), "__call__"),
 }
 _ARGUMENT = _Kind(
     "a part of a network, an environment or a Trainer",
     (
         *(base for kind in _KINDS.values() for base in kind.bases),
-        *(BuiltIn, Composite, Anneal, Info, Draw),
-        *(Hindsight, gym.Space, torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
-        *(torch.distributions.Distribution, accelerators.Accelerator, profilers.Profiler, strategies.Strategy),
+        *(Anneal, Info, Draw, Hindsight, gym.Space, torch.nn.Module, torch.distributions.Distribution),
+        *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+        *(accelerators.Accelerator, profilers.Profiler, strategies.Strategy),
         *(plugins.Precision, plugins.CheckpointIO, ClusterEnvironment, plugins.LayerSync),
     ),
-    open=True,
+    "__init__",
 )
 
 
-def check_config(config: Section, built: Collection[str] | None = None, typed: Collection[str] = ()) -> None:
+def check_config(
+    config: Section, folder: Path | None = None, built: Collection[str] | None = None, given: Section | None = None
+) -> None:
     """Refuse a saved config that names what does not belong in it.
 
     Args:
         config: resolved.
+        folder: the run's, if the checkpoint came in one.
         built: the sections that will be built; by default, all. The others are checked without importing anything.
-        typed: names that the user gave with this command.
+        given: what this command would set without the checkpoint. That is the user's own choice.
     """
-    for key, value in flatten(config).items():
-        if "${" in str(value):
-            refuse(f"{key}={value}", "is an interpolation")
-    for key, value in flatten(config.get("env") or {}, "env.").items():
-        module = str(value).rpartition(":")[0]
-        if key.endswith(".id") and module and module not in typed:  # Gymnasium imports it.
-            _check_name(f"{key}={value}", module)
+    chosen = dict(leaves(given or {}))
     for section, value in config.items():
-        for key, name, kind in _targets(section, value, _KINDS.get(section, _ARGUMENT)):
-            if name in typed or (name in _VALUES and kind is _ARGUMENT):
-                continue
-            _check_name(f"{key}={name}", name)
-            if (built is None or section in built) and not _belongs(locate(key, name), kind):
-                refuse(f"{key}={name}", f"is not {kind.name}")
-
-
-def check_cluster(config: Section, typed_address: object) -> None:
-    """A learner unpickles what its cluster answers, so a checkpoint must not choose the cluster."""
+        review = _Review(folder, chosen, built is None or section in built)
+        allowed = _Arguments.PLACES if section == "trainer" else _Arguments.ANY
+        review.visit(section, value, _KINDS.get(section, _ARGUMENT), allowed)
     address = (config.get("ray") or {}).get("address")
-    if config.get("actors") and address and address != typed_address:
+    if built is None and config.get("actors") and address not in (None, chosen.get("ray.address")):
         raise SettingError(
             f"the saved config has ray.address={address}, and a cluster can run any code in its learner. Give "
             "ray.address again with this command, or ray.address=null for actors on this machine"
         )
 
 
-def check_config_dir(config_dir: str, checkpoint: Path) -> None:
-    """Modules are imported from a saved `--config-dir`, so it must not have come with the checkpoint."""
-    came_in = folder_of(checkpoint) or checkpoint.parent
-    came_along = Path(config_dir).resolve().is_relative_to(came_in) and not Path.cwd().is_relative_to(came_in)
-    if came_along or not Path(config_dir).is_absolute():
+def check_config_dir(config_dir: str, folder: Path | None) -> None:
+    """Modules are imported from a saved `--config-dir`. A run saves its whole path, with no links in it."""
+    place = Path(config_dir)
+    if place != place.resolve() or _came_along(place, folder):
         refuse(f"--config-dir {config_dir}", "may hold code that came with it")
+
+
+def check_links(folder: Path) -> None:
+    """A run that goes on in its folder would write through them. Its checkpoints may lie on another disk."""
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            renewed = path.match("wandb/*/logs/*")  # Each start makes such a folder anew.
+            leaves_folder = path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(folder)
+            if leaves_folder and not (renewed or path == folder / "checkpoints" or path.is_relative_to(sys.prefix)):
+                raise SettingError(
+                    f"{path} is a link out of the run's folder: give another hydra.run.dir, or trust=true"
+                )
+
+
+def check_callback_states(states: State) -> None:
+    """A `ModelCheckpoint` deletes the files that its saved state names, if they seem to lie in its folder."""
+    for state in states.values():
+        if isinstance(state, dict) and "best_model_path" in state:
+            paths = [*(value for key, value in state.items() if key.endswith("_path")), *state.get("best_k_models", ())]
+            for path in paths:
+                if _LEAVES_FOLDER.search(str(path).lstrip("/")):
+                    refuse(f"a ModelCheckpoint that holds {path}", "may lie outside the run's folder")
 
 
 def refuse(setting: str, reason: str) -> NoReturn:
     """Raise the error that names the way out."""
     raise SettingError(
-        f"the saved config has {setting}, which {reason}. It is built only with trust=true (--trust for eval, "
-        "trust=True for load_agent), which lets a checkpoint run any code"
+        f"the saved config has {setting}, which {reason}. Give that setting again with resume=, or add trust=true "
+        "(--trust for eval and export, trust=True for load_agent), which lets a checkpoint run any code"
     )
 
 
-def _targets(key: str, value: Any, kind: _Kind) -> Iterator[tuple[str, str, _Kind]]:
-    """Each name to import under `key`, with its own key and the kind that belongs there."""
-    if key == "env.wrappers" and isinstance(value, list):
-        value = [{"_target_": item} if isinstance(item, str) else item for item in value]
-        kind = _KINDS[key]
-    if isinstance(value, list):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict):
-        return
-    name = value.get("_target_")
-    if name in _LOOKUPS and kind is _ARGUMENT and isinstance(value.get("path"), str) and "_args_" not in value:
-        yield f"{key}.path", value["path"], kind
-    elif name:
-        yield f"{key}._target_", str(name), kind
-    is_list = not name and key in ("callbacks", "transforms", "env.wrappers")
-    for inner, item in value.items():
-        yield from _targets(f"{key}.{inner}", item, kind if is_list else _ARGUMENT)
+@dataclass
+class _Review:
+    """Walks one section. If that is not `built`, nothing is imported, and only names are judged."""
+
+    folder: Path | None
+    chosen: Section
+    built: bool
+
+    def visit(self, key: str, value: Any, kind: _Kind, allowed: _Arguments) -> None:
+        """Judge all under `key`. `allowed` is what the code that gets it may be passed."""
+        if key == "env.wrappers":
+            kind = _KINDS[key]
+        elif isinstance(value, str) and kind is _KINDS["env.wrappers"]:
+            self._target(key, value, kind)
+        if isinstance(value, str) and self.chosen.get(key) != value:
+            self._text(key, value, allowed)
+        if isinstance(value, list):
+            value = dict(enumerate(value))
+        if not isinstance(value, dict):
+            return
+        name = value.get("_target_")
+        if name in _LOOKUPS and kind is _ARGUMENT and "_args_" not in value:
+            self._target(f"{key}.path", str(value.get("path")), kind)
+            return
+        if name and not (name in _VALUES and kind is _ARGUMENT):
+            allowed = self._target(f"{key}._target_", str(name), kind)
+        is_list = not name and key in ("callbacks", "transforms", "env.wrappers")
+        for inner, item in value.items():
+            if inner != "_target_":
+                self.visit(f"{key}.{inner}", item, kind if is_list else _ARGUMENT, allowed)
+
+    def _target(self, key: str, name: str, kind: _Kind) -> _Arguments:
+        is_saved = self.chosen.get(key) != name
+        if is_saved:
+            self._name(f"{key}={name}", name)
+        if not self.built:
+            return _Arguments.ANY
+        target = locate(key, name)
+        while isinstance(target, functools.partial):
+            target = target.func
+        home = inspect.getmodule(target) or inspect.getmodule(type(target))  # Its name may lead through an import.
+        module = home.__name__ if home else "builtins"
+        if is_saved and not _belongs(target, module, kind):
+            refuse(f"{key}={name}", f"is not {kind.name}")
+        origin = _origin(module.partition(".")[0])
+        if inspect.isclass(target) and issubclass(target, _MAY_WRITE if origin is _Origin.FRAMEWORK else _WRITERS):
+            return _Arguments.PLACES
+        return _Arguments.WORDS if origin is _Origin.INSTALLED else _Arguments.ANY
+
+    def _name(self, setting: str, name: str) -> None:
+        package, *rest = name.split(".")
+        if not package.isidentifier() or any(part.startswith("__") for part in rest):
+            refuse(setting, "is not a public name")
+        if _origin(package) is _Origin.STANDARD:
+            refuse(setting, "is in the standard library")
+        if _origin(package) is _Origin.INSTALLED and not _package_imports(package, f"{_FIELD}|torch"):
+            refuse(setting, "is in an unrelated package")
+        is_new = self.built and package not in _FRAMEWORKS and name.rpartition(".")[0] not in sys.modules
+        if is_new and any(_came_along(place, self.folder) for place in places_of(package)):
+            refuse(setting, "is code that came with the run")
+
+    def _text(self, key: str, text: str, allowed: _Arguments) -> None:
+        setting = f"{key}={text}"
+        parts = set(key.split("."))
+        if "${" in VARIABLE.sub("", text):
+            refuse(setting, "is an interpolation")
+        if ":" in text and parts & {"id", "_args_"} and key.startswith("env."):  # Gymnasium imports that module.
+            self._name(setting, f"{text.rpartition(':')[0]}.id")
+        if not self.built or allowed is _Arguments.ANY or key == "env.id":
+            return
+        if allowed is _Arguments.PLACES:
+            inside = self.folder is not None and Path(text).expanduser().resolve().is_relative_to(self.folder)
+            if parts & _FOLDERS:
+                stays = inside and "_args_" not in parts and ":" not in text
+            else:
+                stays = not (parts & _ELSEWHERE or _LEAVES_FOLDER.search(text))
+            if not stays or VARIABLE.search(text):
+                refuse(setting, "may write or send something outside the run's folder")
+        elif not VARIABLE.fullmatch(text) and (not re.fullmatch(r"[\w -]*", text) or os.path.lexists(text)):
+            refuse(setting, "may name a file or a module to another package")
 
 
-def _check_name(setting: str, name: str) -> None:
-    package, *rest = name.split(".")
-    if not package.isidentifier() or any(part.startswith("__") for part in rest):
-        refuse(setting, "is not a public name")
-    if _origin(package) is _Origin.STANDARD:
-        refuse(setting, "is in the standard library")
-    if _origin(package) is _Origin.INSTALLED and not _package_imports(package, f"{_FIELD}|torch"):
-        refuse(setting, "is in an unrelated package")
+def _came_along(place: Path, folder: Path | None) -> bool:
+    """Whether this module or package lies in the run's folder, or in one around it that is not being worked in."""
+    place = place.resolve()
+    if folder is None or place.is_relative_to(Path(sys.prefix).resolve()):
+        return False
+    return place.is_relative_to(folder) or (folder.is_relative_to(place) and not Path.cwd().is_relative_to(place))
 
 
-def _belongs(target: Any, kind: _Kind) -> bool:
-    """Judged by where `target` was defined: a module's names include all that it imports."""
-    while isinstance(target, functools.partial):
-        target = target.func
-    module = str(getattr(target, "__module__", None) or "builtins")
+def _belongs(target: Any, module: str, kind: _Kind) -> bool:
+    """Whether `target`, which was defined in `module`, may be called in the place of a `kind`."""
     origin = _origin(module.partition(".")[0])
     if origin is _Origin.STANDARD:
-        return kind is _ARGUMENT and target in (Path, datetime.timedelta)
-    file = getattr(inspect.getmodule(target), "__file__", None)
-    users = origin is _Origin.OWN or (origin is _Origin.INSTALLED and bool(file) and _imports(Path(str(file)), _FIELD))
-    if inspect.isclass(target):
-        return _is_of(target, kind) or (users and kind.open and (kind is _ARGUMENT or _has_methods(target, kind)))
+        return False
+    if inspect.isclass(target) and issubclass(target, kind.bases):
+        return True
     if origin is _Origin.FRAMEWORK:
         is_preset = module == "rl_data.collect.presets" and not target.__name__.startswith("_")
         makes_env = kind is _KINDS["env"] and (is_preset or target in (gym.make, gym.make_vec))
         return makes_env or (kind is _ARGUMENT and _only_computes(target, module))
-    if not inspect.isfunction(target):
-        return users
-    gives = target.__annotations__.get("return", Any)
-    if gives in (None, "None") or (gives in (bool, int, float, str) and kind is not _ARGUMENT):
-        return users and kind is _ARGUMENT
-    mentioned = [gives, *(target.__globals__.get(name) for name in target.__code__.co_names)]
-    return users or any(inspect.isclass(each) and _is_of(each, kind) for each in mentioned)
+    gives = inspect.get_annotations(target).get("return", Any) if inspect.isfunction(target) else Any
+    if inspect.isclass(gives) and issubclass(gives, kind.bases):
+        return True
+    is_own = origin is _Origin.OWN
+    if not (is_own or _imports(Path(inspect.getfile(sys.modules[module])), _FIELD)):
+        return False
+    if inspect.isclass(target):
+        return kind.method in dir(target)
+    return is_own if kind is _ARGUMENT else gives not in (None, "None", bool, int, float, str)
 
 
 def _only_computes(target: object, module: str) -> bool:
@@ -193,43 +278,24 @@ def _only_computes(target: object, module: str) -> bool:
     return module in ("torch.nn.functional", "torch.nn.init") or target in native or isinstance(target, torch.dtype)
 
 
-def _is_of(target: type, kind: _Kind) -> bool:
-    estimates = hasattr(target, "needs") and not issubclass(target, Transform)
-    return issubclass(target, kind.bases) or (estimates and kind in (_KINDS["estimator"], _ARGUMENT))
-
-
-def _has_methods(target: type, kind: _Kind) -> bool:
-    method = {_KINDS["env"]: "step", _KINDS["sampler"]: "draw"}.get(kind, "__call__")
-    return method in dir(target)
-
-
 def _origin(package: str) -> _Origin:
     if package in _FRAMEWORKS:
         return _Origin.FRAMEWORK
-    places = _places(package)
+    places = places_of(package)
     if any({"site-packages", "dist-packages"} & {*place.parts} for place in places):
-        return _Origin.INSTALLED
+        return _Origin.OWN if _package_imports(package, "rl_data") else _Origin.INSTALLED
     library = Path(sysconfig.get_path("stdlib")).resolve()
     if any(str(place) in ("built-in", "frozen") or place.resolve().is_relative_to(library) for place in places):
         return _Origin.STANDARD
     return _Origin.OWN
 
 
-def _places(package: str) -> list[Path]:
-    """The folders or the file of a top-level module, found without importing it."""
-    try:
-        spec = importlib.util.find_spec(package)
-    except ValueError:  # A running script has no spec.
-        return []
-    if spec is None:
-        return []
-    return [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)]]
-
-
 def _package_imports(package: str, modules: str) -> bool:
-    files = (file for place in _places(package) for file in (place.rglob("*.py") if place.is_dir() else [place]))
-    return any(_imports(file, modules) for file in files)
+    return any(_imports(place, modules) for place in places_of(package))
 
 
-def _imports(file: Path, modules: str) -> bool:
-    return re.search(rf"(?m)^[ \t]*(from|import) (.*, *)?({modules})\b".encode(), file.read_bytes()) is not None
+@functools.cache
+def _imports(place: Path, modules: str) -> bool:
+    """Whether a file, or any in a folder, imports one of the `modules`. Parsing a large package would take seconds."""
+    statement = re.compile(rf"(?m)^[ \t]*(from|import) (.*, *)?({modules})\b".encode())
+    return any(statement.search(file.read_bytes()) for file in (place.rglob("*.py") if place.is_dir() else [place]))

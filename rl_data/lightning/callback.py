@@ -99,7 +99,7 @@ class FitHooks(Callback):
         if out_of_epochs and not schedule.finished and not schedule.dev_run:
             warnings.warn(
                 f"The Trainer's max_epochs={trainer.max_epochs} stopped the run at {schedule.clock:,} of "
-                f"{schedule.length:,}. An epoch is one evaluation interval: leave max_epochs unset to reach total_steps.",
+                f"{schedule.length:,}. An epoch is one evaluation interval: unset max_epochs to reach total_steps.",
                 stacklevel=1,
             )
 

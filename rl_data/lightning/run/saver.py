@@ -238,7 +238,7 @@ class Saver(Callback):
         try:
             self.trainer.save_checkpoint(path, weights_only=weights_only)
         except OSError as error:
-            raise RunError(str(error)) from error
+            raise RunError(f"{error}. Once it can be written, go on with resume=") from error
         finally:
             self.data.save_buffer = self.saving.buffer
             self.in_own_save = False
