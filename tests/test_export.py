@@ -135,7 +135,8 @@ def test_a_refusal_leaves_the_earlier_file(agent, path, message, capfd):
 
 
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.slow)])
-def test_act_may_build_a_distribution(suffix):
+def test_act_may_build_a_distribution(suffix, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile leaves it off.
     agent = Own(lambda obs: torch.distributions.Categorical(logits=obs).mode)
     export_policy(agent, f"a{suffix}", VECTOR, spaces.Discrete(3))
     assert opened(f"a{suffix}")({"obs": torch.tensor([[1.0, 7, 5], [2, 0, 1]])})["action"].tolist() == [1, 0]

@@ -26,7 +26,7 @@ def test_a_run_of_two_groups_is_logged_inspected_scored_and_exported():
     for group in sizes:
         Command("export", "run", "--group", group).wait()
     for group, size in sizes.items():
-        policy = torch.export.load(f"run/policy-{group}.pt2").module()
+        policy = torch.export.load(f"run/policy-group-{group}.pt2").module()
         assert policy({"obs.obs": torch.zeros(2, size)})["action"].shape == (2,)
 
 

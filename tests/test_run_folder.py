@@ -154,6 +154,18 @@ def test_resume_auto_never_reports_one_runs_score_as_anothers(where):
 
 
 @pytest.mark.slow
+def test_resume_auto_never_drops_the_progress_of_an_unfinished_run():
+    train("sweep/0", *TINY, "trainer.max_steps=2")
+    first = checkpoint("sweep/0")["rl_data_run"]["id"]
+    sweep = "-m", *SHORT, *TINY, "resume=auto", "hydra.sweep.dir=sweep"
+    assert "holds an unfinished job with another gamma" in refused(*sweep, "gamma=0.1")
+    Command(*sweep, "trainer.max_steps=3", "trainer.log_every_n_steps=7").wait()
+    train("sweep/0", *TINY, "resume=auto", "trainer.max_steps=-1", "agent.lr=0.0001")
+    assert checkpoint("sweep/0")["rl_data_run"]["id"] == first and result("sweep/0")["env_steps"] == 64
+    assert not Path("sweep/0/earlier-runs").exists()
+
+
+@pytest.mark.slow
 def test_a_sweeps_parent_holds_no_simulator():
     arguments = "experiment=ppo_batched", "env._target_=run_toys.OneAtATime", "~env.kwargs.device", "num_envs=2"
     Command("-m", *SHORT, *arguments, "collect_steps=2", "total_steps=4", "seed=0", "hydra.sweep.dir=sweep").wait()

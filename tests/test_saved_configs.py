@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -338,6 +339,24 @@ def test_load_agent_imports_nothing_that_came_along(run, folder):
     with pytest.raises(ValueError, match="came with the run"):
         load_agent(folder)
     assert not Path("ran").exists()
+
+
+def test_a_project_is_not_taken_for_a_strangers_run(run):
+    Path("project/checkpoints").mkdir(parents=True)
+    edit(run, config_dir=str(Path("project").resolve()))
+    shutil.copy("edited.ckpt", "project/checkpoints/kept.ckpt")
+    assert read_run(Path("project/checkpoints/kept.ckpt"), "", False).folder == Path("project/checkpoints").resolve()
+    load_agent("project/checkpoints/kept.ckpt")
+    assert str(Path("project").resolve()) not in sys.path
+
+
+def test_importing_load_agent_leaves_hydra_as_it_is():
+    program = (
+        "from rl_data import load_agent\n"
+        "from hydra._internal.sources_registry import SourcesRegistry\n"
+        "assert 'rl_data' not in str(SourcesRegistry.instance().types)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 CHECKPOINTS = {"_target_": "lightning.pytorch.callbacks.ModelCheckpoint"}

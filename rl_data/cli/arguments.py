@@ -41,8 +41,6 @@ _ONLY_SHOW = ("help", "hydra_help", "version", "cfg", "info", "shell_completion"
 # A YAML file reads these as true or false. Hydra's command line reads them as text, which Python takes for true.
 _YAML_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
-sources.install()
-
 Compose = Callable[[Sequence[str]], DictConfig]
 
 
@@ -77,6 +75,7 @@ class Command:
 
 def read(argv: list[str]) -> Command:
     """The command in `argv`, with each override as Hydra wants it spelt. Modules are found in its `--config-dir`."""
+    sources.install()  # Not on import, which would reach into a Hydra app that calls `load_agent`.
     parser = argparse.ArgumentParser("rl-data", add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--info", "-i", nargs="?", const="all")

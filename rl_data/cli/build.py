@@ -41,7 +41,7 @@ class Builder:
         count("eval.episodes", config.eval.episodes, 1, MAX_EVAL_EPISODES)
         self.config = config
         self.typed_keys = set(typed_keys)
-        self.is_new = config.resume in (None, "auto")
+        self.is_new = config.resume is None
         self.opponent: L.LightningModule | Literal["random"] | None = None
         if config.eval.opponent == "random":
             self.opponent = "random"

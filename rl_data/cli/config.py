@@ -28,8 +28,9 @@ ONE_START_KEYS = ("resume", "weights", "trust")  # They concern one command, so 
 # How long, where and how visibly a run goes. Any other setting steers what it learns.
 _CONDUCT = (
     *("total_steps", "demos.updates", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
-    *("actors", "ray", "threads", "compile", "env.vector", "buffer.directory", "trainer.accelerator"),
-    *("eval", "checkpoint", "logger", "trainer.enable_progress_bar", *ONE_START_KEYS),
+    *("actors", "ray", "threads", "compile", "env.vector", "buffer.directory", "buffer.device"),
+    *("trainer.accelerator", "trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.profiler"),
+    *("eval", "checkpoint", "logger", *ONE_START_KEYS),
 )
 _MAY_BE_SECRET = ("agent", "callbacks", "env", "estimator", "logger", "sampler", "transforms")
 MAX_THREADS = 4_096

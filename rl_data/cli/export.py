@@ -50,7 +50,7 @@ def export_command(argv: list[str]) -> None:
 
 
 def _default_files(folder: Path, group: str | None) -> list[Path]:
-    stem = "policy" if group is None else f"policy-{quote(group, safe='')}"
+    stem = "policy" if group is None else f"policy-group-{quote(group, safe='')}"
     if all(map(find_spec, ONNX_MODULES)):
         return [folder / f"{stem}.pt2", folder / f"{stem}.onnx"]
     print('For ONNX too, install the onnx extra, from the checkout: pip install ".[onnx]"')

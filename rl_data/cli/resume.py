@@ -5,6 +5,7 @@ with it and without it. All else keeps its saved value, whatever the defaults ar
 """
 
 import contextlib
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from rl_data.cli import trust
+from rl_data.cli import trust, variables
 from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, parse, unresolved
 from rl_data.cli.config import (
     EITHER_OR,
@@ -64,17 +65,23 @@ class Resume:
     def is_other_run(self, job: Job, in_sweep: bool) -> bool:
         """Whether `job`, which the command describes in full, would be reported with what the saved run learned.
 
-        A single run that has steps left takes changed settings. A sweep's folders are only numbered.
+        A single run that has steps left takes changed settings. A sweep's folders are only numbered, so there another
+        job takes the place of a finished one, and is refused in the place of one that would lose its progress.
         """
-        record = self.run.record
-        longer = job.settings["total_steps"] != self.saved["total_steps"]
-        changed = differences(self.saved, job.settings)
-        if not in_sweep and (longer or "demos.updates" in changed or not (job.folder / "result.json").exists()):
+        if not in_sweep and not _has_reached(job.folder, job.settings):
             return False
+        record = self.run.record
         keys = self.typed | ({*map(key_of, record["overrides"])} if in_sweep else set())
         groups = keys & record["choices"].keys() - {"transforms", "callbacks"}  # Of a list, Hydra keeps one choice.
         regrouped = [group for group in groups if job.choices.get(group) != record["choices"][group]]
-        return any(map(steers, [*regrouped, *(key for key in changed if is_under(key, keys - groups))]))
+        changed = differences(map_texts(variables.read, self.saved), map_texts(variables.read, job.settings))
+        steering = [*filter(steers, [*regrouped, *(key for key in changed if is_under(key, keys - groups))])]
+        if steering and in_sweep and not _has_reached(job.folder, self.saved):
+            raise SettingError(
+                f"{job.folder} holds an unfinished job with another {', '.join(steering)}. Repeat the sweep as it was, "
+                f"choose another hydra.sweep.dir, or change that job with resume={job.folder}"
+            )
+        return bool(steering)
 
     def settings(self) -> Section:
         """The resolved config to go on with."""
@@ -121,6 +128,15 @@ class Resume:
 
     def _typed_within(self, key: str) -> bool:
         return not key or any(is_under(typed, [key]) for typed in self.typed)
+
+
+def _has_reached(folder: Path, settings: Section) -> bool:
+    """Whether the run there ended with all that `settings` ask for. A Trainer's limit also ends it with a result."""
+    try:
+        result = json.loads((folder / "result.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return bool(result["env_steps"] >= settings["total_steps"] and result["updates"] >= settings["demos"]["updates"])
 
 
 def _is_kept(override: str) -> bool:

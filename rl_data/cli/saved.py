@@ -104,9 +104,15 @@ def read_run(named: Path, default: str, trust: bool) -> SavedRun:
         value = record["config"][section].get(name)
         if value and value not in _OPPONENTS and os.path.exists(Path(record["cwd"], value)):
             record["config"][section][name] = str(Path(record["cwd"], value))
-    # A single file among the user's own brought nothing with it.
-    is_alone = not named.expanduser().is_dir() and Path.cwd().is_relative_to(path.parent)
-    return SavedRun(path, folder_of(path) or (None if is_alone else path.parent), saved["state_dict"], record, trust)
+    return SavedRun(path, _came_in(named.expanduser(), path), saved["state_dict"], record, trust)
+
+
+def _came_in(named: Path, checkpoint: Path) -> Path | None:
+    """The folder that was handed over with a checkpoint. A single file among the user's own brought nothing."""
+    run = folder_of(checkpoint)
+    if run and (named.resolve() == run or (run / "metrics.csv").exists()):
+        return run
+    return None if not named.is_dir() and Path.cwd().is_relative_to(checkpoint.parent) else checkpoint.parent
 
 
 def load_weights(agent: L.LightningModule, path: Path, trust: bool, check_config: bool) -> None:
@@ -170,7 +176,8 @@ def _rebuild(
     """The checkpoint's file, a builder that may be asked for the sections in `built`, and the agent."""
     saved = read_run(path, "best.ckpt", trust)
     run = saved.record
-    saved.import_from_config_dir()
+    with contextlib.suppress(SettingError):  # It is left out. Only a module that is then missing is an error.
+        saved.import_from_config_dir()
     if not trust:
         checks.check_config(run["config"], saved.folder, built)
     builder = Builder(typed(run["config"]), set(map(key_of, run["overrides"])))

@@ -17,7 +17,7 @@ EARLIER = "earlier-runs"
 CHANGES = "config-changes.yaml"
 # In the order of their move. After a kill in mid-move, `metrics.csv` still shows that the rest is a run's.
 _SUMMARIES = ("config.yaml", CHANGES, "result.json", "curve.png", "metrics.csv")
-_EXPORTS = ("policy.pt2", "policy.onnx", "policy-*.pt2", "policy-*.onnx")
+_EXPORTS = ("policy.pt2", "policy.onnx", "policy-group-*.pt2", "policy-group-*.onnx")
 _REPLACED = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml", *_EXPORTS, *_SUMMARIES)
 _STEPS = "buffer/steps-*.bin"
 _OTHERS = (
