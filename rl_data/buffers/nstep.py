@@ -42,6 +42,7 @@ class NStepBuffer(Replay):
         self.hindsight = hindsight
 
     def refusal(self, estimator: Estimator) -> str | None:
+        """Why `estimator` cannot work on a window of a few steps, if it cannot."""
         if estimator.horizon is None:
             return f"{type(estimator).__name__} reads whole rollouts or episodes, but buffer=nstep serves windows"
         return super().refusal(estimator)

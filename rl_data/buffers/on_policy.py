@@ -390,6 +390,7 @@ class OnPolicy(Buffer):
             index.release(dropped)
 
     def settings(self) -> dict[str, object]:
+        """Also the length of a sequence."""
         return {**super().settings(), "buffer.length": self.length}
 
     def _servable(self, store: Store) -> np.ndarray:

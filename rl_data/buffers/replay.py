@@ -262,6 +262,7 @@ class Replay(Buffer):
             self.live.renew(self.live.store.index.cut(lanes))
 
     def settings(self) -> dict[str, object]:
+        """Also the capacity, and the samplers whose state is saved."""
         needs = DrawRequirements(self.sampler, self._items, self._needs.draws)  # A sampler's settings may have changed.
         return {**super().settings(), "buffer.capacity": self.capacity, **needs.settings()}
 

@@ -60,6 +60,7 @@ class SequenceBuffer(Replay):
         self._items = Items(self.burn_in, self.length, self.length - self.overlap, self.cross_episodes)
 
     def refusal(self, estimator: Estimator) -> str | None:
+        """Why `estimator` cannot work on these sequences, if it cannot."""
         return super().refusal(estimator) or sequence_misfit(estimator, self.cross_episodes)
 
     if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class SequenceBuffer(Replay):
             """Draw sequences, `[T, batch_size, ...]`. `agent` is for an estimator that needs its values."""
 
     def settings(self) -> dict[str, object]:
+        """Also the shape of a sequence."""
         return {
             **super().settings(),
             "buffer.length": self.length,

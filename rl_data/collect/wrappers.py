@@ -27,10 +27,12 @@ class _AddsKeys(gym.Wrapper[Observation, Any, Any, Any], ABC):
         self.observation_space = spaces.Dict({**parts, **added})
 
     def reset(self, **kwargs: Any) -> tuple[Observation, Info]:
+        """The first observation, with the added keys."""
         obs, info = self.env.reset(**kwargs)
         return self._extended(obs, None, 0, info), info
 
     def step(self, action: object) -> Step:
+        """The environment's step, with the added keys in its observation."""
         obs, reward, terminated, truncated, info = self.env.step(action)
         return self._extended(obs, action, reward, info), reward, terminated, truncated, info
 

@@ -17,6 +17,7 @@ from rl_data.storage.kernels import FLAGS, LINK_SHIFT, MARK_BYTES, NEXT_OBS, OBS
 from rl_data.storage.layout import Field, Schema, as_bytes, last_writers
 from rl_data.storage.payload import ADVICE, Payload, Place
 from rl_data.storage.payload.compressed import ADDRESS_BYTES, CompressedPayload
+from rl_data.storage.payload.device import as_words
 from rl_data.storage.payload.memmap import MappedPayload
 from rl_data.storage.room import require_memory
 from rl_data.storage.shared import KEY, SharedStates
@@ -157,9 +158,10 @@ class Store:  # Not an ABC, since old pickles make one.
                 in_ring, in_starts, linked = graphs.fused(_frames)(marks, flat, self.index.size, schema.frames)
                 for field in schema.obs.fields:
                     frames = self.payload.read(in_ring, field.part)
-                    torch.where(linked[:, None], self.starts.read(in_starts, field.part), frames, out=frames)
-                    stacks = frames.view(len(flat), schema.frames * field.nbytes)
-                    leaves.append(field.typed(stacks.masked_fill_(flat[:, None] < 0, 0), at.shape))
+                    words, starts = as_words(frames, self.starts.read(in_starts, field.part))
+                    torch.where(linked[:, None], starts, words, out=words)
+                    words.view(len(flat), schema.frames * words.shape[1]).masked_fill_(flat[:, None] < 0, 0)
+                    leaves.append(field.typed(frames.view(len(flat), schema.frames * field.nbytes), at.shape))
         return leaves
 
     def _leaves(self, step: Step, extras: dict[str, Nest]) -> list[Nest]:
