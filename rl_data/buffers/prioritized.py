@@ -41,6 +41,7 @@ class Prioritized:
         return self.first_beta + self.progress * (self.final_beta - self.first_beta)
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
+        """`n` indices drawn by priority, and their importance weights, each `[n]`."""
         index, masses = held.by_priority(held.fractions(n, rng))
         return index, self.weights(masses)
 

@@ -177,6 +177,7 @@ class Recent:
         self.window = count("window", window, maximum=2**62)
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
+        """`n` indices, `[n]`, drawn uniformly from the newest steps, and no weights."""
         return uniformly(held if held.demonstrations else held.newest(self.window), n, rng), None
 
 

@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rl_data.cli import arguments, imports, sweep
+from rl_data.cli import arguments, imports, sources, sweep
 from rl_data.cli.arguments import CONF, Command, composer, is_for_hydra, key_of, quoted, unresolved
 from rl_data.cli.config import ONE_START_KEYS, Job, coerce, explained, to_plain
 from rl_data.lightning.run.folder import folder_of
@@ -151,4 +151,5 @@ def _run(command: Command, overrides: list[str], folder: Path, subdir: str | Non
 def _launch(command: Command, overrides: list[str], task: Callable[[DictConfig], float | None]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors reach `main`, which knows which ones need a traceback.
     sys.argv[1:] = command.argv(overrides)
+    sources.install()
     hydra.main(str(CONF), "config", version_base="1.3")(task)()

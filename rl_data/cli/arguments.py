@@ -75,7 +75,6 @@ class Command:
 
 def read(argv: list[str]) -> Command:
     """The command in `argv`, with each override as Hydra wants it spelt. Modules are found in its `--config-dir`."""
-    sources.install()  # Not on import, which would reach into a Hydra app that calls `load_agent`.
     parser = argparse.ArgumentParser("rl-data", add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--info", "-i", nargs="?", const="all")
@@ -145,6 +144,7 @@ def composer(config_dir: str | None, command: Command | None = None, with_hydra:
                 _name_unknown_key(overrides, by_hydra)
                 raise
 
+    sources.install()  # Not on import, which would reach into a Hydra app that calls `load_agent`.
     with initialize_config_dir(str(Path(str(flags.get("config_path", CONF))).resolve()), version_base="1.3"):
         yield composed
 
