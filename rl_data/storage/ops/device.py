@@ -125,13 +125,16 @@ class DeviceStore(Store):
             tree.known_empty = True
 
 
+def _locate(marks: Tensor, cursor: Tensor, index: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The lane of each `index` and its step's number there, both `[N]`; and how many slots a lane has."""
+    lanes = cursor.shape[1]
+    return index % lanes, index // lanes, len(marks) // lanes
+
+
 def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
     """A lane is one episode, whose first start has a whole burn-in before it."""
     burn_in, length, stride = shape
-    lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    lane = index % lanes
-    t = index // lanes
+    lane, t, size = _locate(marks, cursor, index)
     expired = torch.where(t >= keep, lane * size + (t + (burn_in - keep)) % size, -1)
     first_row = t - (burn_in + length - 1)
     is_complete = (first_row % stride == 0) & (first_row >= cursor[OLDEST][lane])
@@ -142,10 +145,7 @@ def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[in
 def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
     """Starts lie at the ages that `stride` divides, so only those are looked at."""
     burn_in, length, stride = shape
-    lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    lane = index % lanes
-    t = index // lanes
+    lane, t, size = _locate(marks, cursor, index)
     arange = partial(torch.arange, device=index.device)
 
     def slots(steps: Tensor) -> Tensor:
@@ -178,11 +178,9 @@ def _nstep_sums(marks: Tensor, cursor: Tensor, index: Tensor, powers: Tensor) ->
     Args:
         powers: `[n + 1]`: gamma to the power of 0 to n, in the dtype of the sums.
     """
-    lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    lane = index % lanes
+    lane, t, size = _locate(marks, cursor, index)
     distance = torch.arange(len(powers) - 1, device=index.device)[:, None]
-    steps = index // lanes + distance
+    steps = t + distance
     slots = lane * size + steps % size
     rows = marks[slots]
     goes_on = (rows[:-1, :, FLAGS] & ENDED == 0) & (steps[1:] < cursor[COUNT][lane])
