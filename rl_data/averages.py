@@ -14,7 +14,7 @@ from rl_data.devices import widest_float
 from rl_data.jit import kernel
 from rl_data.protocols import Experience, Outputs, State
 from rl_data.settings import suggestion
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 Sums = dict[str, tuple[float, float]]  # Each name's total and count.
 Number = float | Tensor
@@ -89,9 +89,9 @@ class Averages:
                 numbers[str(key)] = number
         self.add_all(numbers, "train/")
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """The numbers that are still on a device."""
-        return [Deferred(tuple(self._blocks), self._settle)] if self._additions else []
+        return [PendingRead(tuple(self._blocks), self._settle)] if self._additions else []
 
     def take(self) -> Sums:
         """The sums so far, after which they start again."""

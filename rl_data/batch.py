@@ -14,7 +14,7 @@ VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The s
 POLICY_VERSION = "policy_version"  # The extra of an actor's step: how many updates the weights that acted had had.
 
 
-class Later:
+class Lazy:
     """A nest that is made when it is first asked for."""
 
     def __init__(self, make: Callable[[], Nest]) -> None:
@@ -171,14 +171,14 @@ class Samples(Batch):
     time: Tensor | None = None
     streams: dict[str, StreamTargets] | None = None
 
-    def defer_next_obs(self, make: Callable[[], Nest]) -> Later:
+    def defer_next_obs(self, make: Callable[[], Nest]) -> Lazy:
         """Have `next_obs` made only when it is read, by name or through `vars`."""
         del self.next_obs
-        self._later = later = Later(make)
+        self._later = later = Lazy(make)
         return later
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)  # Python's own would find `Later`, so a copy or a pickle would hold the whole round.
+        return vars(self)  # Python's own would find `Lazy`, so a copy or a pickle would hold the whole round.
 
     if not TYPE_CHECKING:  # A type checker would take these to mean that any attribute exists.
 
@@ -254,7 +254,7 @@ class Sequences(Batch):
 
 
 def stored_fields(instance: object) -> dict[str, Any]:
-    """`vars`, but an unread `Later` is left as it is."""
+    """`vars`, but an unread `Lazy` is left as it is."""
     fields: dict[str, Any] = (
         vars(Batch)["__dict__"].__get__(instance) if isinstance(instance, Batch) else vars(instance)
     )

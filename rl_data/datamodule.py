@@ -23,22 +23,22 @@ from rl_data.buffers.nstep import NStepBuffer
 from rl_data.buffers.replay import Replay
 from rl_data.collect import envs, evaluation, seeds, spaces
 from rl_data.collect.actors.options import MAX_ACTORS, RayOptions
-from rl_data.collect.actors.source import Learner, RaySource
+from rl_data.collect.actors.source import LearnerInfo, RaySource
 from rl_data.collect.background import BackgroundSource
+from rl_data.collect.collector import Source
 from rl_data.collect.envs import EnvRecipe
-from rl_data.collect.envs.roster import Lineup, Names, Reports
-from rl_data.collect.games.match import Rules
-from rl_data.collect.games.seating import SelfPlay
-from rl_data.collect.local import Source
-from rl_data.collect.payments import Payments
+from rl_data.collect.envs.agent_groups import AgentGroups, Names, Reports
+from rl_data.collect.multiagent.collector import MultiAgentOptions
+from rl_data.collect.multiagent.opponents import SelfPlay
+from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.graphs import Graphs, depends_on
 from rl_data.lightning import loggers, trainer_settings, validation
-from rl_data.lightning.actor import ModuleActor, as_opponent
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
-from rl_data.lightning.replica import ModuleOriginal
+from rl_data.lightning.policy import ModulePolicy, as_opponent
+from rl_data.lightning.replica import ModuleLearnerPolicy
 from rl_data.lightning.updates import captured_updates
 from rl_data.loop import offline, pairing
 from rl_data.loop.feeds import MAX_COUNT, Member, ReplayFeed, make_feed
@@ -50,7 +50,7 @@ from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
 from rl_data.loop.schedule import Schedule
 from rl_data.migrations import format1
-from rl_data.protocols import Actor, State
+from rl_data.protocols import Policy, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import info_defaults
 from rl_data.settings import SettingError, choice, count
@@ -171,7 +171,7 @@ class RLDataModule(L.LightningDataModule):
                 raise SettingError("total_steps needs an environment to take them in. With none, set total_steps=0")
             env = no_environment if eval_env is None else eval_env
             eval_env = None
-        lineup = Lineup(groups, global_state)
+        lineup = AgentGroups(groups, global_state)
         self.recipe = _recipe(env, lineup)
         self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env, lineup)
         self.eval_episodes = count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES)
@@ -209,10 +209,10 @@ class RLDataModule(L.LightningDataModule):
             info_keys=list(dict.fromkeys([*([info_keys] if isinstance(info_keys, str) else info_keys), *stream_keys])),
             life_key=life_key,
             stream_keys=stream_keys,
-            payments=Payments(estimators),
+            payments=RewardStreams(estimators),
             seed=self.seed,
             rank=_launchers_rank(),
-            rules=Rules(teams, sides, self_play, as_opponent(eval_opponent)),
+            rules=MultiAgentOptions(teams, sides, self_play, as_opponent(eval_opponent)),
         )
         gamma = next((float(each.gamma) for each in estimators if isinstance(each, _Discounts)), 1.0)
         episodes = EpisodeStatistics(self.num_envs, gamma, averages)
@@ -345,7 +345,7 @@ class RLDataModule(L.LightningDataModule):
 
     def check(self, agent: L.LightningModule) -> None:
         """Refuse what cannot work, before any step."""
-        actor = ModuleActor(agent)
+        actor = ModulePolicy(agent)
         if self._grouping is None:
             refusal = pairing.agent_refusal(actor, self.buffer, self.has_env, self.draws)
             pairing.refuse(refusal or self._feed.refusal(actor, self.background))
@@ -371,7 +371,7 @@ class RLDataModule(L.LightningDataModule):
             task, eval_max_steps=self.eval_max_steps, rules=replace(task.rules, first_side=before)
         )
         running = self.rounds.actor  # Its graphs are already captured.
-        actor = running if running is not None and running.module is agent else ModuleActor(agent)
+        actor = running if running is not None and running.module is agent else ModulePolicy(agent)
         played = self._source.evaluate(actor, share, env_seeds)
         self._evaluation = evaluation.summary([part for parts in self.ranks.gather(played) for part in parts])
         return self._evaluation["return"]
@@ -473,9 +473,9 @@ class RLDataModule(L.LightningDataModule):
             return (BackgroundSource if self.background else Source)(task, self.metrics.parts)
         if self.background:
             raise SettingError("background and actors exclude each other: actors collect during the updates anyway")
-        learner = Learner(
+        learner = LearnerInfo(
             progress=self._schedule,
-            original=partial(ModuleOriginal, progress=self._schedule),
+            original=partial(ModuleLearnerPolicy, progress=self._schedule),
             takes_lag=self._takes_lag,
             replays=not self.buffer.on_policy,
             updates_per_round=self._feed.batches_per_round,
@@ -484,7 +484,7 @@ class RLDataModule(L.LightningDataModule):
         )
         return RaySource(task, self.metrics.parts, self.actors, ray, learner)
 
-    def _takes_lag(self, actor: Actor) -> bool:
+    def _takes_lag(self, actor: Policy) -> bool:
         return self._feed.refusal(actor, lags=True) is None
 
     def _match_versions(self) -> None:
@@ -554,7 +554,7 @@ class RLDataModule(L.LightningDataModule):
         assert self.held_out is not None and isinstance(self._feed, ReplayFeed)
         trainer = self._attached()
         self.held_out.buffer.attach(None, Path(trainer.default_root_dir, "buffer"), trainer.strategy.root_device)
-        return HeldOutBatches(self.held_out.buffer, self._feed, ModuleActor(self.agent), self._schedule)
+        return HeldOutBatches(self.held_out.buffer, self._feed, ModulePolicy(self.agent), self._schedule)
 
     def _publish(self, report: dict[str, float]) -> None:
         loggers.publish(self._attached(), report, self._schedule.clock)
@@ -593,9 +593,9 @@ class RLDataModule(L.LightningDataModule):
         )
 
 
-def _recipe(env: EnvSource, lineup: Lineup) -> EnvRecipe:
+def _recipe(env: EnvSource, lineup: AgentGroups) -> EnvRecipe:
     recipe = env if isinstance(env, EnvRecipe) else EnvRecipe(env)
-    return recipe if lineup == Lineup() else replace(recipe, lineup=lineup)
+    return recipe if lineup == AgentGroups() else replace(recipe, lineup=lineup)
 
 
 def _launchers_rank() -> int:

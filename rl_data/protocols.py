@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rl_data.batch import Served, Steps
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
@@ -76,7 +76,7 @@ class Progress(Protocol):
         """Whether replay still waits for its first steps."""
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """What one vector step of the environments gave, each `[num_envs, ...]` and the receiver's own."""
 
     next_obs: Nest  # the true successor
@@ -89,15 +89,15 @@ class Outcome(NamedTuple):
     log: Log = _NO_LOG
 
 
-class Decision(NamedTuple):
-    """What an `Actor` chose, each `[num_envs, ...]` and as the agent gave it, so perhaps not the receiver's own."""
+class PolicyOutput(NamedTuple):
+    """What an `Policy` chose, each `[num_envs, ...]` and as the agent gave it, so perhaps not the receiver's own."""
 
     action: Array
     extras: dict[str, Nest]  # the other keys that `act` gave
     state: Nest  # for the next step
 
 
-class Actor(Protocol):
+class Policy(Protocol):
     """The user's module, wrapped once, so that nothing else in the loop has to probe it."""
 
     @property
@@ -121,13 +121,13 @@ class Actor(Protocol):
     def initial_state(self, num_envs: int) -> Nest:
         """`[num_envs, ...]`, or None for a feed-forward agent."""
 
-    def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
+    def act(self, obs: Nest, state: Nest, explore: bool) -> PolicyOutput:
         """Choose actions for `obs`, `[num_envs, ...]`, changing neither argument."""
 
-    def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, Decision]:
+    def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, PolicyOutput]:
         """`act` for several groups of agents, whose `obs` and `state` are dicts by group."""
 
-    def group(self, name: str) -> "Actor":
+    def group(self, name: str) -> "Policy":
         """The part of the agent that serves one of several groups."""
 
     def restart(self, state: Nest, starting: Array) -> Nest:
@@ -151,7 +151,7 @@ class Experience(NamedTuple):
     game_over: Array  # The episode that is logged has ended; a lost life sets only `terminated`.
     success: Array | None = None
     log: Log = _NO_LOG
-    paid: dict[str, Array] | None = None  # by name, what `Payments` gave, or a group got: NaN without a seat in it
+    paid: dict[str, Array] | None = None  # by name, what `RewardStreams` gave, or a group got: NaN without a seat in it
     restarted: bool = False  # Evaluation has used the environments since the step before, whose episodes are cut.
     groups: dict[str, "Experience"] | None = None  # With several agents, their steps. This one's rows are the copies.
     cut: np.ndarray | None = None  # bool. Like `restarted`, but for these lanes alone.
@@ -164,7 +164,7 @@ class Episodes(NamedTuple):
     returns: list[float]
     lengths: list[int]
     successes: list[bool]  # empty if the environment reports none
-    paid: dict[str, list[float]]  # by name, the totals of `Payments`
+    paid: dict[str, list[float]]  # by name, the totals of `RewardStreams`
     verdicts: list[tuple[str, int]]  # Against an opponent: the side played, and 1, 0 or -1 for a win.
 
 
@@ -181,7 +181,7 @@ class Sink(Protocol):
 class Feed(Protocol):
     """Turns steps into batches. Replay and on-policy learning differ here, and nowhere else in the loop."""
 
-    def before_collecting(self, actor: Actor) -> None:
+    def before_collecting(self, actor: Policy) -> None:
         """A round begins."""
 
     def add(self, experience: Experience) -> None:
@@ -190,22 +190,22 @@ class Feed(Protocol):
     def wants_more(self) -> bool:
         """Whether the round must go on for another step. All ranks call, and get one answer."""
 
-    def after_collecting(self, actor: Actor, progress: Progress) -> None:
+    def after_collecting(self, actor: Policy, progress: Progress) -> None:
         """The round's steps are all in."""
 
     def ready(self) -> bool:
         """Whether batches can be served. All ranks call, and get one answer."""
 
-    def next_batch(self, actor: Actor, progress: Progress) -> Served:
+    def next_batch(self, actor: Policy, progress: Progress) -> Served:
         """The next update's batch. It stays the next one until it gets its `feedback`."""
 
     def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
         """The agent has learned from the batch. Gives what is left to do on a device, which the caller must call."""
 
-    def deferred(self, round_over: bool) -> list[Deferred]:
+    def deferred(self, round_over: bool) -> list[PendingRead]:
         """What was put off because looking would make a device wait. Only with `round_over` may it change a draw."""
 
-    def start(self, actor: Actor) -> None:
+    def start(self, actor: Policy) -> None:
         """A fit begins."""
 
     def cut(self, lanes: np.ndarray | None = None) -> None:

@@ -17,7 +17,7 @@ _HALVES = torch.float16, torch.bfloat16
 _ALIGNMENT = 256  # Bytes. Libraries choose their kernels by it, so it must be that of a tensor on its own.
 
 
-class Deferred(NamedTuple):
+class PendingRead(NamedTuple):
     """Values on a device that the host needs, but not yet. `then` takes them as arrays, and may raise."""
 
     values: Nest
@@ -38,7 +38,7 @@ def device_for(name: str | torch.device, rank: int) -> torch.device:
         raise SettingError(f"device={name} cannot be used here ({error}). Choose from: {choices}") from None
 
 
-def settle(deferred: Iterable[Deferred]) -> None:
+def sync_pending(deferred: Iterable[PendingRead]) -> None:
     """Read all the values with one wait, and hand them over in order."""
     if items := list(deferred):
         for item, values in zip(items, download(tuple(item.values for item in items)), strict=True):

@@ -28,7 +28,7 @@ def places(obs):
     return [(int(episode), int(t)) for _, episode, t in obs.tolist()]
 
 
-class Learner(L.LightningModule):
+class LearnerInfo(L.LightningModule):
     """Its weights depend on every batch, in order, and on the global generator."""
 
     def __init__(self, observation_space=None, action_space=None):
@@ -51,7 +51,7 @@ class Learner(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.1)
 
 
-class Validating(Learner):
+class Validating(LearnerInfo):
     def __init__(self, observation_space=None, action_space=None):
         super().__init__()
         self.passes = []

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import actor_toys
 
-from rl_data.collect.actors import crew
+from rl_data.collect.actors import actor_pool
 
 
 class RayError(Exception):
@@ -70,7 +70,7 @@ class PretendRay:
     def __init__(self, monkeypatch):
         self.now, self.room, self.hired, self.alive, self.calls = 0.0, 100, 0, [], []
         monkeypatch.setitem(sys.modules, "ray", self)
-        monkeypatch.setattr(crew, "monotonic", lambda: self.now)
+        monkeypatch.setattr(actor_pool, "monotonic", lambda: self.now)
         monkeypatch.setattr(actor_toys, "pause", self.pause)
         monkeypatch.setattr(actor_toys, "die", self.die)
 

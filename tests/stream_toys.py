@@ -28,7 +28,7 @@ class Toll(gym.Env):
         return np.float32([self.np_random.random(), self.t]), reward, self.t == 3, False, info
 
 
-class Learner(L.LightningModule):
+class LearnerInfo(L.LightningModule):
     """Fits a value to each stream. Its weights depend on every target, and its bonus on its weights."""
 
     NAMES = ("reward", "cost", "novelty")

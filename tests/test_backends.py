@@ -95,7 +95,7 @@ def life(sim, make, capture, **options):
             drawn.append(graphs.run("draw", lambda: read(buffer, rng)))
             if step % 3 == 0:
                 assert waits(sim) == 0 or step in (0, 21, 33)
-                transfer.settle(buffer.deferred())
+                transfer.sync_pending(buffer.deferred())
                 waits(sim)
             if step == 20:
                 world.cut()
@@ -135,7 +135,7 @@ def test_a_replay_sets_error_flags(sim):
                 given = torch.tensor(reward, dtype=torch.float32).to(sim.DEVICE)
                 graphs.run("record", lambda reward, buffer=buffer: add(buffer, reward, weight=reward.sign()), given)
             assert run.status == {"record": None} and len(buffer) == 8
-            transfer.settle(buffer.deferred())
+            transfer.sync_pending(buffer.deferred())
 
 
 @on_the_simulated_device
@@ -209,7 +209,7 @@ def test_a_graph_takes_nested_steps_of_other_dtypes(sim):
                 given = transfer.upload((*arrays, {"log_prob": rng.random(2)}), sim.DEVICE)
                 graphs.run("record", partial(buffer.add_to, None), *given)
         assert not capture or run.status == {"record": None}, run.report()
-        transfer.settle(buffer.deferred())
+        transfer.sync_pending(buffer.deferred())
         return list(buffer.episodes())
 
     same(episodes(True, storage="device"), episodes(False))

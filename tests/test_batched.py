@@ -23,7 +23,7 @@ from toys import fit
 from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer, check_env
 from rl_data.agents import PPO, SAC
 from rl_data.collect import presets
-from rl_data.collect.envs import EnvError, EnvRecipe, Stepper
+from rl_data.collect.envs import EnvError, EnvRecipe, VectorEnvAdapter
 from rl_data.collect.hover import Hover
 from rl_data.settings import SettingError
 
@@ -75,7 +75,7 @@ def replay(env, buffer=None, **options):
 
 
 def opened(env, **options):
-    return closing(Stepper(env if isinstance(env, EnvRecipe) else EnvRecipe(env), 3, **options))
+    return closing(VectorEnvAdapter(env if isinstance(env, EnvRecipe) else EnvRecipe(env), 3, **options))
 
 
 @shapes
@@ -187,7 +187,7 @@ class SharesAGroup(ResetsTo50):
 @pytest.mark.parametrize("moves", [False, True])
 def test_a_last_observation_that_the_reset_overwrote_is_the_one_acted_on(moves, convert):
     recipe = EnvRecipe(partial(SharesAGroup, moves, convert))
-    with closing(Stepper(recipe, 2)) as stepper, warnings.catch_warnings(record=True) as caught:
+    with closing(VectorEnvAdapter(recipe, 2)) as stepper, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         stepper.reset([0])
         stepper.step(torch.zeros(2, 1))
@@ -242,7 +242,7 @@ def test_an_unknown_info_key_is_refused_at_the_first_step():
 def test_a_wrapper_for_one_environment_is_refused():
     stack = partial(gym.wrappers.FrameStackObservation, stack_size=2)
     with pytest.raises(SettingError, match="does not fit a batched simulator"):
-        Stepper(EnvRecipe(sims.SameStep, wrappers=[stack]), 3)
+        VectorEnvAdapter(EnvRecipe(sims.SameStep, wrappers=[stack]), 3)
 
 
 def test_a_factory_learns_its_size_seed_and_rank():

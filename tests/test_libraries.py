@@ -12,7 +12,7 @@ from toys import Probe, fit
 
 from rl_data import NStep, NStepBuffer, RLDataModule, check_env, nest
 from rl_data.collect import presets
-from rl_data.collect.envs import EnvRecipe, Stepper
+from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
 from rl_data.settings import SettingError
 
 LIMIT = 14  # A random pole falls before, at and after this.
@@ -113,7 +113,7 @@ def test_check_env_passes_and_a_resume_is_exact(name):
 
 def test_jax_arrays_cross_without_a_copy():
     pytest.importorskip("gymnax")
-    with closing(Stepper(EnvRecipe(POLES["gymnax"]), 4)) as stepper:
+    with closing(VectorEnvAdapter(EnvRecipe(POLES["gymnax"]), 4)) as stepper:
         wrapper, seen = stepper.envs.simulator, []
         reset = wrapper.reset
         wrapper.reset = lambda seed: seen.append(reset(seed=seed)) or seen[-1]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from offline_toys import Acting, Learner, SaveAt, Validating, places, recorded
+from offline_toys import Acting, LearnerInfo, SaveAt, Validating, places, recorded
 from reference import STORAGES
 from toys import Counting, fit, make_trainer
 
@@ -51,7 +51,7 @@ def steps_of(numbers):
 @storages
 def test_batches_equal_sums_by_hand(storage):
     data = offline(Draw(64, NStep(3, 0.5)), recorded(), info_keys=["cost", "t"], buffer=NStepBuffer(1, **storage))
-    agent = Learner()
+    agent = LearnerInfo()
     fit(agent, data)
     assert (len(agent.batches), data.env_steps, len(data.buffer), data.buffer.capacity) == (12, 0, STEPS, STEPS)
     seen = set()
@@ -199,7 +199,7 @@ def test_a_reference_agent_logs_its_loss_on_held_out_episodes():
 
 def test_held_out_episodes_that_nothing_uses_are_mentioned():
     with pytest.warns(UserWarning, match="Learner has no validation_step"):
-        fit(Learner(), offline(holdout=0.25))
+        fit(LearnerInfo(), offline(holdout=0.25))
 
 
 def test_an_eval_env_is_played_beside_the_validation():
@@ -242,7 +242,7 @@ def test_a_resume_with_other_data_is_refused():
         NStepBuffer().load_state_dict({**offline().buffer.state_dict(), "settings": {}})
 
 
-class Writing(Learner):
+class Writing(LearnerInfo):
     def training_step(self, batch, batch_idx):
         outputs = super().training_step(batch, batch_idx)
         outputs["loss"] = outputs["loss"] + self.weight * batch.extras["cost"].mean().float() / 1000
@@ -339,7 +339,7 @@ REFUSALS = {
     "needs a replay buffer": lambda: offline(GAE(0.9, 0.9), buffer=RolloutBuffer()),
     "total_steps needs an environment": lambda: RLDataModule(None, NStepBuffer(), NStep(1, 0.5), total_steps=5),
     "must be called once": lambda: offline().add_dataset(EPISODES),
-    "has no act": lambda: fit(Learner(), offline(eval_env=Counting)),
+    "has no act": lambda: fit(LearnerInfo(), offline(eval_env=Counting)),
     "the run has none": lambda: make_trainer().test(Acting(), offline()),
     "needs an environment, and": lambda: make_trainer().validate(Acting(), offline()),
 }

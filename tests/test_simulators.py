@@ -9,7 +9,7 @@ from commands import Command, assert_same_weights, metrics, train
 from toys import Probe, fit
 
 from rl_data import NStep, NStepBuffer, RLDataModule, SequenceBuffer
-from rl_data.collect.envs import EnvRecipe, Stepper
+from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
 
 
 class Recorder(gym.vector.VectorWrapper):
@@ -92,7 +92,10 @@ def test_mujoco_resumes_exactly():
 def test_mujoco_needs_only_its_open_episodes():
     pytest.importorskip("mujoco")
     action = np.ones((1, 3))
-    with closing(Stepper(EnvRecipe("Hopper-v5"), 1)) as whole, closing(Stepper(EnvRecipe("Hopper-v5"), 1)) as resumed:
+    with (
+        closing(VectorEnvAdapter(EnvRecipe("Hopper-v5"), 1)) as whole,
+        closing(VectorEnvAdapter(EnvRecipe("Hopper-v5"), 1)) as resumed,
+    ):
         whole.reset([0])
         assert sum(whole.step(action).terminated.item() for _ in range(80)) > 1
         assert resumed.restore(whole.state_dict() | {"actions": None})

@@ -16,9 +16,9 @@ from odd_envs import BOX, Counter, Counters, forked, sync
 
 from rl_data import nest
 from rl_data.collect import spaces as own_spaces
-from rl_data.collect.envs import EnvError, EnvRecipe, Stepper
+from rl_data.collect.envs import EnvError, EnvRecipe, VectorEnvAdapter
 from rl_data.collect.envs import lane as lanes
-from rl_data.collect.envs.stepper import Actions
+from rl_data.collect.envs.adapter import Actions
 from rl_data.collect.tasks import BitFlip
 from rl_data.migrations import format1
 
@@ -30,7 +30,7 @@ FIRST = {"a": [0], "b": 0}
 
 
 def opened(env, num_envs=2, **options):
-    return closing(Stepper(env if isinstance(env, EnvRecipe) else EnvRecipe(env), num_envs, **options))
+    return closing(VectorEnvAdapter(env if isinstance(env, EnvRecipe) else EnvRecipe(env), num_envs, **options))
 
 
 def play(stepper, steps):
@@ -397,7 +397,7 @@ def test_an_environment_is_free_again_once_closed():
     with opened(lambda: env, 1) as first:
         first.reset([0])
         with pytest.raises(EnvError, match="same object twice"):
-            Stepper(EnvRecipe(lambda: env), 1, exact=False)
+            VectorEnvAdapter(EnvRecipe(lambda: env), 1, exact=False)
         assert play(first, 1)[0].next_obs == 1
     assert run(lambda: env, 1, num_envs=1)[0].next_obs == 1
 
@@ -405,7 +405,7 @@ def test_an_environment_is_free_again_once_closed():
 @pytest.mark.parametrize("vector, limit", [("sync", "1,048,576"), ("async", "1,024")])
 def test_num_envs_has_a_limit(vector, limit):
     with pytest.raises(ValueError, match=f"num_envs=.* above the limit of {limit}$"):
-        Stepper(EnvRecipe(Counter, vector=vector), 1e12)
+        VectorEnvAdapter(EnvRecipe(Counter, vector=vector), 1e12)
 
 
 @pytest.mark.parametrize(

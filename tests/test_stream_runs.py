@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES
-from stream_toys import Learner, Toll, falling
+from stream_toys import LearnerInfo, Toll, falling
 from toys import Counting, Probe, fit
 
 from examples import ppo_lagrangian, rnd
@@ -169,7 +169,7 @@ def test_a_resume_is_exact(kind, storage):
         schedule = {"passes": 2} if kind.on_policy else {"updates": 4}
         schedule |= {"total_steps": 64, "num_envs": 2, "collect_steps": 8, "batch_size": 8, "eval_every": 32}
         data = RLDataModule(Toll, kind(**storage), three_streams(kind.on_policy), eval_episodes=2, **schedule)
-        fit(agent := Learner(), data, ckpt_path, **options)
+        fit(agent := LearnerInfo(), data, ckpt_path, **options)
         return agent.state_dict(), {name: value for name, value in data.metrics.latest.items() if "time/" not in name}
 
     weights, logged = run(callbacks=[after_update(6, save)])

@@ -19,7 +19,7 @@ from rl_data import graphs
 from rl_data.agents import saving
 from rl_data.agents.smooth import SmoothActor
 from rl_data.batch import Samples, Sequences, Transitions
-from rl_data.lightning.lending import lent
+from rl_data.lightning.patching import patched
 from rl_data.migrations import optimizer_steps
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
@@ -185,7 +185,7 @@ class Agent(L.LightningModule):
     def around_update(self) -> Iterator[None]:
         """For an update that may be a graph: the schedules and `before_update` come first, and `after_update` last."""
         self._prepare_update()
-        with lent(self, "_is_within_graph", True):
+        with patched(self, "_is_within_graph", True):
             yield
         self._finish_update()
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from rl_data.agents import saving
 from rl_data.agents.base import Agent
-from rl_data.lightning.lending import lent
+from rl_data.lightning.patching import patched
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
@@ -64,7 +64,7 @@ class Groups(Agent):
     @contextmanager
     def around_update(self) -> Iterator[None]:
         """The members' own."""
-        with ExitStack() as stack, lent(self, "_is_within_graph", True):
+        with ExitStack() as stack, patched(self, "_is_within_graph", True):
             for agent in self.members.values():
                 stack.enter_context(agent.around_update())
             yield

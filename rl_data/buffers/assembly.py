@@ -13,7 +13,7 @@ from rl_data import nest
 from rl_data.batch import Samples, Sequences, Steps, StreamTargets, Transitions
 from rl_data.boundary import ends
 from rl_data.buffers.extras import with_targets
-from rl_data.buffers.part import Part
+from rl_data.buffers.partition import Partition
 from rl_data.nest import Nest
 from rl_data.returns.critic import MAIN
 from rl_data.returns.estimators import TIME
@@ -131,7 +131,7 @@ def check_extras(demos: Schema, live: Schema) -> None:
             raise SettingError(f"{name} has shape {shapes[0]} in the demonstrations, but {shapes[1]} in live steps")
 
 
-def fill_in(extras: dict[str, Nest], shape: tuple[int, ...], live: Part, demos: Part) -> None:
+def fill_in(extras: dict[str, Nest], shape: tuple[int, ...], live: Partition, demos: Partition) -> None:
     """Give the `extras` of one part's steps, each `[*shape, ...]`, those that only the other part has.
 
     They are zeros, and ones for `weight` and `action_mask`. An extra that both have gets a dtype that holds both.

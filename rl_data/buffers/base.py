@@ -25,12 +25,12 @@ from rl_data.storage import saving, shared
 from rl_data.storage.episodes import episodes_of
 from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import DoesNotFit, as_array, on_accelerator
-from rl_data.storage.payload import Place
+from rl_data.storage.payload import Allocator
 from rl_data.storage.payload.compressed import zstandard
-from rl_data.storage.payload.device import OnDevice
-from rl_data.storage.payload.memmap import Disk
+from rl_data.storage.payload.device import DeviceAllocator
+from rl_data.storage.payload.memmap import FileAllocator
 from rl_data.storage.store import Step, Store
-from rl_data.transfer import Deferred, settle
+from rl_data.transfer import PendingRead, sync_pending
 
 MAX_FRAME_STACK = 10_000
 MAX_LANES = 2**20
@@ -179,7 +179,7 @@ class Buffer(PicklesByState, ABC):
             with self._all_or_nothing():
                 self._write(self._widen(store, action, extras), targets, step, extras)
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """The checks that were put off because looking would make a device wait. `RLDataModule` makes them."""
         deferred = self._error_flags.deferred() if self._error_flags.bad else []
         for store in self._stores():
@@ -226,7 +226,9 @@ class Buffer(PicklesByState, ABC):
 
     def state_dict(self) -> State:
         """Tensors and plain values. Like a module's, it shares memory with the buffer: save it before adding."""
-        settle(self._error_flags.deferred() + [d for store in self._stores() for d in store.error_flags.deferred()])
+        sync_pending(
+            self._error_flags.deferred() + [d for store in self._stores() for d in store.error_flags.deferred()]
+        )
         own = {"version": FORMAT_VERSION, "settings": self.settings(), "rng": self.rng.bit_generator.state}
         state: State = nest.pack(own | {"on_device": self._is_on_device} | self._state())
         return state
@@ -291,20 +293,22 @@ class Buffer(PicklesByState, ABC):
             self._use(saving.rebuilt(self.store, self.store.schema, self._place()))
 
     def _misplaced(self, store: Store) -> bool:
-        if isinstance(store.place, Disk):  # The files of another run, or of a fork's parent, are not ours to write.
+        if isinstance(
+            store.place, FileAllocator
+        ):  # The files of another run, or of a fork's parent, are not ours to write.
             foreign = store.inherited or store.place.run_directory not in (None, self._disk().run_directory)
             return foreign or self.storage != "memmap"
         place = self._place()
         return (store.on_host, store.device) != (place.on_host, place.device)
 
-    def _place(self) -> Place:
+    def _place(self) -> Allocator:
         if self.storage == "memmap":
             return self._disk()
-        return OnDevice(self.device or self._offered) if self._is_on_device else Place(self.compress)
+        return DeviceAllocator(self.device or self._offered) if self._is_on_device else Allocator(self.compress)
 
-    def _disk(self) -> Disk:
+    def _disk(self) -> FileAllocator:
         directory, run = (None if path is None else path.resolve() for path in (self.directory, self._run_directory))
-        return Disk(directory, run, self._file_owner, self.compress)
+        return FileAllocator(directory, run, self._file_owner, self.compress)
 
     def _load_store(self, saved: State) -> Store:
         return saving.load(saved, self.frame_stack, self._place(), self._disk(), self.resumed_from)

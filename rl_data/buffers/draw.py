@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from rl_data.buffers.base import MAX_LENGTH
-from rl_data.buffers.part import Items
+from rl_data.buffers.partition import ItemSpec
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.samplers import HearsOfSteps, Recent, Sampler, checked_sampler
+from rl_data.buffers.samplers import Recent, Sampler, TracksSteps, checked_sampler
 from rl_data.returns.protocol import Estimator, Stateful
 from rl_data.settings import SettingError, count, within
 
@@ -60,12 +60,12 @@ class Draw:
             raise SettingError("last_obs needs cross_episodes: within an episode, the last valid row always holds it")
 
 
-def starts_of(draw: Draw, own: Items) -> Items:
+def starts_of(draw: Draw, own: ItemSpec) -> ItemSpec:
     """Which steps it can serve or start at, on a buffer that draws `own`."""
     if draw.length is None:
         return own
     # With `last_obs`, the newest step's next observation makes a row.
-    return Items(0, max(draw.length - bool(draw.last_obs), 1), 1, True) if draw.cross_episodes else Items()
+    return ItemSpec(0, max(draw.length - bool(draw.last_obs), 1), 1, True) if draw.cross_episodes else ItemSpec()
 
 
 class DrawRequirements:
@@ -79,11 +79,11 @@ class DrawRequirements:
         longest: the most steps that a lane must hold before a draw can be served.
     """
 
-    def __init__(self, sampler: Sampler | None, items: Items, draws: Mapping[str, Draw]) -> None:
+    def __init__(self, sampler: Sampler | None, items: ItemSpec, draws: Mapping[str, Draw]) -> None:
         self.draws = dict(draws)
         uses = [("", sampler, items)]
         uses += [(name, draw.sampler or sampler, starts_of(draw, items)) for name, draw in draws.items()]
-        self.trees: dict[tuple[Prioritized, Items], str] = {}
+        self.trees: dict[tuple[Prioritized, ItemSpec], str] = {}
         samplers: dict[str, Sampler] = {}
         for name, used, starts in uses:
             if isinstance(used, Prioritized):
@@ -91,14 +91,14 @@ class DrawRequirements:
             if used is not None and all(used is not other for other in samplers.values()):
                 samplers[name] = used
         self.stateful = {name: each for name, each in samplers.items() if isinstance(each, Stateful)}
-        self.listeners = [each for each in samplers.values() if isinstance(each, HearsOfSteps)]
+        self.listeners = [each for each in samplers.values() if isinstance(each, TracksSteps)]
         self.all_states = any(draw.length for draw in draws.values())
         self.longest = max(starts.burn_in + starts.length for _, _, starts in uses)
 
     def serves(self, sampler: Sampler) -> bool:
         """Whether a draw may use `sampler`: it needs nothing from the buffer, or gets it."""
         known = any(sampler is each for each in (*self.stateful.values(), *self.listeners))
-        return known or type(sampler) is Recent or not isinstance(sampler, (Stateful, HearsOfSteps))
+        return known or type(sampler) is Recent or not isinstance(sampler, (Stateful, TracksSteps))
 
     def settings(self) -> dict[str, object]:
         """What must match for saved priorities and states to mean the same."""

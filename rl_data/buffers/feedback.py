@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD
-from rl_data.buffers.choice import Chooser
-from rl_data.buffers.part import Part
+from rl_data.buffers.index_sampler import IndexSampler
+from rl_data.buffers.partition import Partition
 from rl_data.buffers.prioritized import ETA, Prioritized
 from rl_data.buffers.reading import SequenceSpec
-from rl_data.buffers.samplers import HearsOfErrors
+from rl_data.buffers.samplers import TracksErrors
 from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.settings import suggestion
@@ -23,12 +23,18 @@ _FIXED = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "termi
 
 
 def set_priorities(
-    chooser: Chooser, index: Nest, errors: Nest, mask: Nest, spec: SequenceSpec | None, repeated: bool, bonus: float
+    chooser: IndexSampler,
+    index: Nest,
+    errors: Nest,
+    mask: Nest,
+    spec: SequenceSpec | None,
+    repeated: bool,
+    bonus: float,
 ) -> Tensor | None:
     """Hand `errors` to the sampler that drew `index`. On a device, gives how many were not finite, and so skipped."""
     live, demos, _, name, sampler, *_ = chooser
     part = live or demos
-    if part is None or sampler is None or not isinstance(sampler, (Prioritized, HearsOfErrors)):
+    if part is None or sampler is None or not isinstance(sampler, (Prioritized, TracksErrors)):
         return None
     store = part.store
     chosen: Rows = _as_tensor(index, (torch.int64,), store)
@@ -62,7 +68,7 @@ def set_priorities(
 
 
 def write_back(
-    parts: Mapping[str, Part], step_index: Nest, values: Mapping[str, Nest], mask: Nest
+    parts: Mapping[str, Partition], step_index: Nest, values: Mapping[str, Nest], mask: Nest
 ) -> dict[str, int | Tensor]:
     """As `Replay.write`. Gives the number of steps written in each of the `parts` that has one of the `values`."""
     if not isinstance(values, Mapping):
@@ -103,7 +109,7 @@ def write_back(
     return {name: _distinct(slots) for name, _, slots, _, _ in writes}
 
 
-def held_index(index: Nest, live: Part | None, demos: Part | None) -> Tensor:
+def held_index(index: Nest, live: Partition | None, demos: Partition | None) -> Tensor:
     """int64 `[B]`: `index` beside the steps, or a `ValueError` if one of them is not held."""
     given = nest.to_numpy(index)
     if given.ndim != 1 or not len(given) or given.dtype.kind not in "iu":
@@ -119,7 +125,9 @@ def held_index(index: Nest, live: Part | None, demos: Part | None) -> Tensor:
     return nest.to_device(given, some.store.device)
 
 
-def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, served: Tensor | None, spec: SequenceSpec) -> Tensor:
+def _of_sequences(
+    chooser: IndexSampler, index: Tensor, errors: Tensor, served: Tensor | None, spec: SequenceSpec
+) -> Tensor:
     """`[B]` from errors that are `[T, B]`, like the batch, or `[length, B]`, the learning part alone."""
     if len(errors) != spec.length:
         errors = errors[spec.burn_in : spec.burn_in + spec.length]
@@ -137,7 +145,7 @@ def _of_sequences(chooser: Chooser, index: Tensor, errors: Tensor, served: Tenso
     return eta * errors.amax(0) + (1 - eta) * errors.sum(0) / mask.sum(0).clamp(min=1)
 
 
-def _writable(part: Part) -> set[str]:
+def _writable(part: Partition) -> set[str]:
     return (set(part.store.schema.columns.template) - {"action", VECTOR_REWARD}) | ({"state"} if part.states else set())
 
 

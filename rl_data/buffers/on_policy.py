@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs, nest, transfer
-from rl_data.batch import VECTOR_REWARD, Later, Samples, Sequences, Steps, device_of
+from rl_data.batch import VECTOR_REWARD, Lazy, Samples, Sequences, Steps, device_of
 from rl_data.boundary import ends
 from rl_data.buffers.assembly import cut_to, lifted, sequences, timed
 from rl_data.buffers.base import MAX_LENGTH, Buffer, Options
@@ -62,7 +62,7 @@ class Round:
         self._fixed: dict[str, Nest] = {}  # The tensors that graphs read.
         self._room = 0  # Rows of the `table` for successors that are no step's `obs`.
         self._most_rows = 0  # Of any round so far. So many are known to fit.
-        self._unread: list[weakref.ref[Later]] = []
+        self._unread: list[weakref.ref[Lazy]] = []
         self.clear()
 
     def __getstate__(self) -> State:

@@ -15,11 +15,11 @@ from rl_data.batch import VECTOR_REWARD, Sequences, Steps, Transitions
 from rl_data.boundary import ends, same_episode
 from rl_data.buffers import assembly
 from rl_data.buffers.assembly import row_numbers
-from rl_data.buffers.choice import Choice, ones_if_none
 from rl_data.buffers.estimators import crosses, reads_obs, to_the_end
 from rl_data.buffers.extras import with_targets
 from rl_data.buffers.hindsight import Hindsight
-from rl_data.buffers.part import Part
+from rl_data.buffers.index_sampler import SampledIndices, ones_if_none
+from rl_data.buffers.partition import Partition
 from rl_data.nest import Nest
 from rl_data.returns.estimators import NStep, fusable
 from rl_data.returns.protocol import Estimator, Targets, estimate
@@ -59,15 +59,15 @@ class SequenceSpec(NamedTuple):
 class Reader(NamedTuple):
     """Reads a replay buffer's parts. With `with_steps`, each batch has the raw `steps` behind it."""
 
-    live: Part | None
-    demos: Part | None
+    live: Partition | None
+    demos: Partition | None
     with_steps: bool
     capacity: int
     hindsight: Hindsight | None
     rng: np.random.Generator
 
     def batch(
-        self, choice: Choice, spec: SequenceSpec | None, estimator: Estimator | None, agent: object
+        self, choice: SampledIndices, spec: SequenceSpec | None, estimator: Estimator | None, agent: object
     ) -> Transitions | Sequences:
         """Single steps, each field `[B, ...]`; or with a `spec` sequences, `[T, B, ...]`."""
         if spec is not None:
@@ -82,7 +82,9 @@ class Reader(NamedTuple):
             batch.weight *= batch.extras.pop("weight")
         return batch
 
-    def _sequences(self, choice: Choice, spec: SequenceSpec, estimator: Estimator | None, agent: object) -> Sequences:
+    def _sequences(
+        self, choice: SampledIndices, spec: SequenceSpec, estimator: Estimator | None, agent: object
+    ) -> Sequences:
         raw = estimator is None
         estimator = estimator or _RAW
         self._check(estimator)
@@ -120,7 +122,7 @@ class Reader(NamedTuple):
         """A reader whose next read gets the goals that the next read of this one will."""
         return self._replace(rng=copy.deepcopy(self.rng)) if self.hindsight else self
 
-    def _summed_sequences(self, choice: Choice, spec: SequenceSpec, estimator: Estimator) -> Sequences | None:
+    def _summed_sequences(self, choice: SampledIndices, spec: SequenceSpec, estimator: Estimator) -> Sequences | None:
         """The whole batch from one kernel. None unless it is of the kind that the host has a kernel for."""
         part, index = choice.parts[0]
         store = part.store
@@ -138,7 +140,7 @@ class Reader(NamedTuple):
         return batch
 
     def _sequence_targets(
-        self, choice: Choice, spec: SequenceSpec, estimator: Estimator, steps: Steps, agent: object
+        self, choice: SampledIndices, spec: SequenceSpec, estimator: Estimator, steps: Steps, agent: object
     ) -> Targets:
         """The targets of `steps`, the batch's. Some estimators need to see later ones too."""
         rows = len(steps.valid)
@@ -158,7 +160,7 @@ class Reader(NamedTuple):
         longer = self._with_same_goals()._steps(choice, spec._replace(length=max(more, rows)), with_obs, with_obs, True)
         return dict(assembly.cut_to(estimate(estimator, longer, agent), steps.valid))
 
-    def _stream_by_stream(self, choice: Choice, estimator: Streams, agent: object) -> Transitions:
+    def _stream_by_stream(self, choice: SampledIndices, estimator: Streams, agent: object) -> Transitions:
         """Each stream reads a window of its own. With hindsight, all draw the same goals."""
         main, *others = estimator.streams.values()
         batches = [
@@ -178,7 +180,7 @@ class Reader(NamedTuple):
                 "hindsight relabels one reward within an episode: no vector reward, and no episodic=False"
             )
 
-    def _summed(self, choice: Choice, estimator: NStep | None) -> Transitions:
+    def _summed(self, choice: SampledIndices, estimator: NStep | None) -> Transitions:
         """Plain n-step sums, or raw steps."""
         sums = estimator or _RAW
         batches = []
@@ -197,7 +199,7 @@ class Reader(NamedTuple):
             batch.weight = choice.weight
         return batch
 
-    def _estimated(self, choice: Choice, estimator: Estimator | None, agent: object) -> Transitions:
+    def _estimated(self, choice: SampledIndices, estimator: Estimator | None, agent: object) -> Transitions:
         """Read each step's window, `[horizon, B]`, let the estimator see it, and serve its first row."""
         raw = estimator is None
         estimator = estimator or _RAW
@@ -238,7 +240,9 @@ class Reader(NamedTuple):
             _add_raw(batch, steps)
         return assembly.lifted(batch)
 
-    def _steps(self, choice: Choice, spec: SequenceSpec, obs: bool, next_obs: bool, time: bool = False) -> Steps:
+    def _steps(
+        self, choice: SampledIndices, spec: SequenceSpec, obs: bool, next_obs: bool, time: bool = False
+    ) -> Steps:
         """`[T, B]`, in the batch's order, and with the same fields whichever parts were drawn."""
         require_room(self.live or self.demos, len(choice.index), spec.rows, obs)
         relabels = self.hindsight is not None
@@ -273,7 +277,7 @@ class Reader(NamedTuple):
         return torch.where(has_step, index + distance * stride, NO_STEP)
 
 
-def require_room(part: Part | None, batch_size: int, rows: int, with_obs: bool = True) -> None:
+def require_room(part: Partition | None, batch_size: int, rows: int, with_obs: bool = True) -> None:
     """Refuse a read of `[rows, batch_size]` steps like those of `part` that would not fit in memory."""
     assert part is not None
     schema = part.store.schema
@@ -308,7 +312,7 @@ def _with_last_obs_rows(window: Window) -> Window:
     )
 
 
-def _reach(choice: Choice, skip: int = 0) -> int:
+def _reach(choice: SampledIndices, skip: int = 0) -> int:
     """Enough rows to read from `skip` steps after each chosen one to the last held step of that episode.
 
     It looks at a few dozen steps for each, and waits for a device.
@@ -352,7 +356,7 @@ def _acted(steps: Steps) -> dict[str, Nest]:
     return {name: kept for name, kept in (("log_prob", steps.log_prob), ("value", steps.value)) if kept is not None}
 
 
-def _filled_in(steps: Steps, live: Part, demos: Part) -> Steps:
+def _filled_in(steps: Steps, live: Partition, demos: Partition) -> Steps:
     """`steps` of one part, `[T, B]`, with the fields that only the other has."""
     extras = steps.extras | _acted(steps)
     assembly.fill_in(extras, tuple(steps.valid.shape), live, demos)

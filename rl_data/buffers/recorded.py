@@ -16,13 +16,13 @@ import numpy as np
 from rl_data import nest
 from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.extras import checked_extras, is_vector
-from rl_data.buffers.part import Items, Part
+from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, suggestion
 from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import Schema
 from rl_data.storage.ops import new_store
-from rl_data.storage.payload import Place
+from rl_data.storage.payload import Allocator
 from rl_data.storage.store import Step
 
 _NAMES = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -89,7 +89,7 @@ class _Entry(NamedTuple):
     content: Checked | int  # or its place in the spool
 
 
-class Recorded:
+class EpisodeDataset:
     """The `episodes` that have steps. Unless they are a list or a tuple, they wait in a temporary file in `folder`.
 
     A store must know its size before its first step, and a generator can be read only once. Of the episodes' `infos`,
@@ -151,12 +151,12 @@ class Recorded:
         some._entries = [entry for entry, kept in zip(self._entries, chosen, strict=True) if kept]
         return some
 
-    def stored(self, place: Place, frames: int, items: Items, with_tree: bool) -> Part:
+    def stored(self, place: Allocator, frames: int, items: ItemSpec, with_tree: bool) -> Partition:
         """A ring at `place` that the episodes fill exactly."""
         columns = dict(self.example)
         schema = Schema(columns.pop("obs"), columns, frames)
-        staged = place if place.on_host else Place()  # In RAM: only the host's backend takes an episode at once.
-        part = Part.around(new_store(schema, 1, self.steps, staged), items, with_tree)
+        staged = place if place.on_host else Allocator()  # In RAM: only the host's backend takes an episode at once.
+        part = Partition.around(new_store(schema, 1, self.steps, staged), items, with_tree)
         written = 0
         for entry, episode in zip(self._entries, self, strict=True):
             try:

@@ -17,14 +17,14 @@ from rl_data.batch import VECTOR_REWARD, Sequences, Transitions
 from rl_data.buffers import feedback
 from rl_data.buffers.assembly import check_extras, stacked
 from rl_data.buffers.base import Buffer, Options
-from rl_data.buffers.choice import Choice, Chooser
 from rl_data.buffers.draw import MAX_BATCH_SIZE, Draw, DrawRequirements, starts_of
 from rl_data.buffers.estimators import misfit, sequence_misfit
 from rl_data.buffers.hindsight import Hindsight
-from rl_data.buffers.part import Items, Part
+from rl_data.buffers.index_sampler import IndexSampler, SampledIndices
+from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.reading import Reader, SequenceSpec, require_room
-from rl_data.buffers.recorded import Episode, Recorded
+from rl_data.buffers.recorded import Episode, EpisodeDataset
 from rl_data.buffers.samplers import Sampler, checked_sampler
 from rl_data.graphs.recording import current
 from rl_data.nest import Nest, Rows
@@ -37,10 +37,10 @@ from rl_data.storage.episodes import same_episodes
 from rl_data.storage.kernels import COUNT, OLDEST
 from rl_data.storage.layout import DoesNotFit, Schema
 from rl_data.storage.ops import new_store
-from rl_data.storage.payload import Place
+from rl_data.storage.payload import Allocator
 from rl_data.storage.spans import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
-from rl_data.transfer import Deferred, settle
+from rl_data.transfer import PendingRead, sync_pending
 
 _SMALL_BATCH = 1024  # Single steps up to this many are drawn without asking for room.
 _OWN = Draw(1)  # How the buffer itself chooses and reads. `sample` brings the size and the estimator.
@@ -75,16 +75,16 @@ class Replay(Buffer):
         super().__init__(**options)
         self.capacity = count("capacity", capacity)
         self.sampler = checked_sampler(sampler)
-        self.live: Part | None = None
-        self.demos: Part | None = None
+        self.live: Partition | None = None
+        self.demos: Partition | None = None
         self.demo_share: float | None = None
         self.demo_bonus = 0.0
-        self._items = Items()
+        self._items = ItemSpec()
         self._environment: Schema | None = None  # From `check_demonstrations`.
 
     def add_demonstrations(
         self,
-        episodes: Iterable[Episode] | Recorded,
+        episodes: Iterable[Episode] | EpisodeDataset,
         *,
         share: float | None = None,
         bonus: float = 0.0,
@@ -105,12 +105,14 @@ class Replay(Buffer):
             raise SettingError("a demonstration bonus needs sampler=prioritized; use share with uniform draws")
         share = None if share is None else within("share", share)
         bonus = within("bonus", bonus, 0, math.inf)
-        recorded = episodes if isinstance(episodes, Recorded) else Recorded(episodes, info_keys, self.directory)
+        recorded = (
+            episodes if isinstance(episodes, EpisodeDataset) else EpisodeDataset(episodes, info_keys, self.directory)
+        )
         total = recorded.steps
         if total > self.capacity:
             raise SettingError(f"the {total:,} demonstration steps do not fit in buffer.capacity={self.capacity:,}")
         # Until a run has chosen its device, touching any would start it in every process.
-        place = Place() if self.storage == "device" and self.device is None else self._place()
+        place = Allocator() if self.storage == "device" and self.device is None else self._place()
         part = recorded.stored(place, self.frame_stack, self._items, self._has_tree)
         if part.empty:
             raise SettingError(f"the {total:,} demonstration steps are too few for one sequence")
@@ -191,7 +193,7 @@ class Replay(Buffer):
         draw = Draw(len(chosen), estimator, length=length, cross_episodes=cross_episodes, last_obs=last_obs)
         if reason := self._misfit(draw, draw.estimator):
             raise SettingError(reason)
-        choice = Choice.of(chosen, int((chosen < 0).sum()), self.live, self.demos)
+        choice = SampledIndices.of(chosen, int((chosen < 0).sum()), self.live, self.demos)
         batch = self._reader(None).batch(choice, self._spec_of(draw), estimator, agent)
         self._mention_missing_states(batch)
         return batch
@@ -245,15 +247,15 @@ class Replay(Buffer):
 
     def check_priorities(self) -> None:
         """Raise `ValueError` if a device has skipped priorities since the last call. It waits for the device."""
-        settle(self.deferred())
+        sync_pending(self.deferred())
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """Also the check of priorities."""
         deferred = super().deferred()
         if self.live is not None and self.live.states is not None:
             deferred += self.live.states.free.deferred()
         if self._skipped is not None:
-            deferred.append(Deferred(self._skipped, partial(_refuse_skipped, self._skipped)))
+            deferred.append(PendingRead(self._skipped, partial(_refuse_skipped, self._skipped)))
         return deferred
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
@@ -300,7 +302,7 @@ class Replay(Buffer):
         if self._environment is not None:
             schema = schema.typed_like(self._environment)
         store = new_store(schema, lanes, keep, self._place())
-        self._hold(Part.around(store, self._items, self._has_tree, state))
+        self._hold(Partition.around(store, self._items, self._has_tree, state))
         self._track()
         self._settle()
         return store
@@ -315,7 +317,7 @@ class Replay(Buffer):
         self._hold(self.live and replace(self.live, store=store))
         return store
 
-    def _hold(self, live: Part | None) -> None:
+    def _hold(self, live: Partition | None) -> None:
         self.live = live
         self.store = None if live is None else live.store
         self._bare_store = None
@@ -328,7 +330,7 @@ class Replay(Buffer):
             if self._misplaced(self.demos.store):
                 self.demos = self.demos.rebuilt(self.demos.store.schema, self._place())
 
-    def _in_batch_dtypes(self, demos: Part) -> Part:
+    def _in_batch_dtypes(self, demos: Partition) -> Partition:
         """`demos` in the dtypes of the live steps, or before there are any, in the environment's."""
         model = self._environment if self.live is None else self.live.store.schema
         if model is None:
@@ -417,7 +419,7 @@ class Replay(Buffer):
         unbroken = draw.cross_episodes and not draw.last_obs
         return misfit(estimator, "sequence") or sequence_misfit(estimator, unbroken)
 
-    def _why_not_ready(self, chooser: Chooser, size: int) -> str:
+    def _why_not_ready(self, chooser: IndexSampler, size: int) -> str:
         if not chooser.replace:
             shared = "" if chooser.share is None else f", and demos.share is {chooser.share}"
             return f"cannot draw {size} steps without replacement: the buffer holds {len(self)}{shared}"
@@ -439,7 +441,7 @@ class Replay(Buffer):
         self._hold(self.live and self.live.with_trees(wanted))
         self.demos = self.demos and self.demos.with_trees(wanted)
 
-    def _announce(self, parts: Sequence[Part | None], aware: Sequence[object]) -> None:
+    def _announce(self, parts: Sequence[Partition | None], aware: Sequence[object]) -> None:
         """Tell the listeners of all the steps of `parts`, oldest first, but for those that are `aware` of them."""
         for part, listener in product(parts, self._needs.listeners):
             if part is not None and all(listener is not each for each in aware):
@@ -448,7 +450,7 @@ class Replay(Buffer):
                 held = np.sort(steps[index.host_slots(steps) >= 0])
                 listener.added(~held if part is self.demos else held)
 
-    def _chooser(self, draw: Draw) -> Chooser:
+    def _chooser(self, draw: Draw) -> IndexSampler:
         if self.demos is not None and self.storage == "device" and self.demos.store.on_host:
             self._settle()  # No run has come to choose their device.
         sampler = draw.sampler or self.sampler
@@ -464,7 +466,9 @@ class Replay(Buffer):
             raise SettingError(f"{type(sampler).__name__} has a state: first call buffer.set_draws({{name: draw}})")
         share = self.demo_share if draw.share is None else draw.share
         replace = self.replace or sampler is not None
-        return Chooser(self.live, self.demos, items, tree, sampler, share, replace, self._shuffles or draw is not _OWN)
+        return IndexSampler(
+            self.live, self.demos, items, tree, sampler, share, replace, self._shuffles or draw is not _OWN
+        )
 
     def _mention_missing_states(self, batch: Transitions | Sequences) -> None:
         """Warn of sequences whose first step kept no state, since zeros pass for a real one."""
@@ -528,7 +532,7 @@ class Replay(Buffer):
             sampler.load_state_dict(saved[name])
         self._announce([self.demos if given is None else None, self.live], list(restored.values()))
 
-    def _load_stood_in(self, saved: State) -> Part:
+    def _load_stood_in(self, saved: State) -> Partition:
         if self.demos is None or self.demos_stand_in is None or "demos" in self.rewritten:
             raise SettingError(
                 "cannot resume: the checkpoint leaves its dataset out. Give that to a new RLDataModule, by offline() "
@@ -540,13 +544,13 @@ class Replay(Buffer):
                 "info_keys, or load the weights alone"
             )
         expect((saved["tree"] is not None) == self._has_tree, "priorities")
-        return Part.restored(self.demos.store, self._items, saved)
+        return Partition.restored(self.demos.store, self._items, saved)
 
-    def _load_part(self, saved: State | None) -> Part | None:
+    def _load_part(self, saved: State | None) -> Partition | None:
         if saved is None:
             return None
         expect((saved["tree"] is not None) == self._has_tree, "priorities")
-        return Part.restored(self._load_store(saved["store"]), self._items, saved)
+        return Partition.restored(self._load_store(saved["store"]), self._items, saved)
 
 
 def _refuse_skipped(counter: Tensor, skipped: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs, nest
-from rl_data.buffers.part import Items
+from rl_data.buffers.partition import ItemSpec
 from rl_data.nest import Rows
 from rl_data.settings import SettingError, count
 from rl_data.storage.index import Index
@@ -28,7 +28,7 @@ class Held:
 
     demonstrations: bool
     _index: Index
-    _items: Items
+    _items: ItemSpec
     _tree: SumTree | None
     _newest: int | None = None  # in each lane
 
@@ -124,7 +124,7 @@ class Held:
         return rows.numpy() if self._index.on_host else rows
 
 
-_SINGLE_STEPS = Items()
+_SINGLE_STEPS = ItemSpec()
 
 
 def uniformly(held: Held, n: int, rng: np.random.Generator) -> Rows:
@@ -149,7 +149,7 @@ class Sampler(Protocol):
 
 
 @runtime_checkable
-class HearsOfSteps(Protocol):
+class TracksSteps(Protocol):
     """A sampler that follows what is stored."""
 
     def added(self, index: np.ndarray, /) -> None:
@@ -157,7 +157,7 @@ class HearsOfSteps(Protocol):
 
 
 @runtime_checkable
-class HearsOfErrors(Protocol):
+class TracksErrors(Protocol):
     """A sampler that follows what is learned."""
 
     def update(self, index: Tensor, errors: Tensor, /) -> None:

@@ -6,7 +6,7 @@ from rl_data.batch import Sequences
 from rl_data.buffers.base import MAX_LENGTH, StorageOptions
 from rl_data.buffers.estimators import sequence_misfit
 from rl_data.buffers.hindsight import Hindsight
-from rl_data.buffers.part import Items
+from rl_data.buffers.partition import ItemSpec
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Sampler
 from rl_data.returns.protocol import Estimator
@@ -57,7 +57,7 @@ class SequenceBuffer(Replay):
         if hindsight is not None and cross_episodes:
             raise SettingError("hindsight gives a sequence one goal of its episode, so it excludes cross_episodes")
         self.hindsight = hindsight
-        self._items = Items(self.burn_in, self.length, self.length - self.overlap, self.cross_episodes)
+        self._items = ItemSpec(self.burn_in, self.length, self.length - self.overlap, self.cross_episodes)
 
     def refusal(self, estimator: Estimator) -> str | None:
         """Why `estimator` cannot work on these sequences, if it cannot."""

@@ -19,8 +19,8 @@ from rl_data.cli.config import Config, Section, coerce, is_built, parameters_of,
 from rl_data.cli.imports import locate, offer
 from rl_data.collect import seeds
 from rl_data.collect.envs import EnvRecipe
-from rl_data.collect.envs.roster import Lineup
-from rl_data.collect.games.seating import SelfPlay
+from rl_data.collect.envs.agent_groups import AgentGroups
+from rl_data.collect.multiagent.opponents import SelfPlay
 from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
 from rl_data.loop import pairing
@@ -89,7 +89,7 @@ class Builder:
         # Environments annotate loosely, so only switches are held to their hint: any text would turn one on.
         switches = {key: hint for key, hint in hints.items() if hint in (bool, bool | None)}
         kwargs = {key: self._built(f"env.kwargs.{key}", item, switches.get(key)) for key, item in kwargs.items()}
-        lineup = Lineup(self.config.groups, self.config.global_state)
+        lineup = AgentGroups(self.config.groups, self.config.global_state)
         return EnvRecipe(source, kwargs | more_kwargs, self._wrappers(), env.vector, env.autoreset, lineup)
 
     def estimator(self, name: str, section: Section | None) -> Estimator | None:

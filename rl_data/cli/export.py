@@ -13,8 +13,8 @@ from rl_data import nest
 from rl_data.cli.imports import use_working_folder
 from rl_data.cli.saved import load_agent, read_run
 from rl_data.collect import spaces
-from rl_data.lightning.actor import ModuleActor
 from rl_data.lightning.export import ONNX_MODULES, export_policy
+from rl_data.lightning.policy import ModulePolicy
 from rl_data.lightning.run.folder import folder_of
 from rl_data.settings import SettingError, choice
 
@@ -35,7 +35,7 @@ def export_command(argv: list[str]) -> None:
     agent = load_agent(args.run, trust=args.trust)
     if isinstance(action_space, Dict) and isinstance(observation_space, Dict):
         group = choice("--group", args.group, list(action_space))
-        agent = ModuleActor(agent).group(group).module
+        agent = ModulePolicy(agent).group(group).module
         observation_space, action_space = observation_space[group], action_space[group]
     elif args.group:
         raise SettingError("--group is for a run with several groups of agents")

@@ -19,15 +19,15 @@ from rl_data.cli.build import Builder
 from rl_data.cli.config import parameters_of, typed
 from rl_data.cli.imports import use_working_folder
 from rl_data.collect import evaluation, seeds, spaces
-from rl_data.collect.envs import Stepper
-from rl_data.collect.envs.roster import Reports
-from rl_data.collect.envs.stepper import SUCCESS_KEYS
-from rl_data.collect.games.match import Rules
-from rl_data.collect.local import Collector
+from rl_data.collect.collector import Collector
+from rl_data.collect.envs import VectorEnvAdapter
+from rl_data.collect.envs.adapter import SUCCESS_KEYS
+from rl_data.collect.envs.agent_groups import Reports
+from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.datamodule import MAX_EVAL_EPISODES
 from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
-from rl_data.lightning.actor import ModuleActor, as_opponent
+from rl_data.lightning.policy import ModulePolicy, as_opponent
 from rl_data.lightning.run.folder import folder_of
 from rl_data.lightning.run.saver import RUN_KEY
 from rl_data.migrations import format1
@@ -147,16 +147,16 @@ def eval_command(argv: list[str]) -> None:
         raise SettingError("this run had no environment: name one with --env")
     config = builder.config
     find_opponent(builder, args.opponent or config.eval.opponent, args.trust)
-    rules = Rules(config.teams, config.sides, opponent=as_opponent(builder.opponent))
+    rules = MultiAgentOptions(config.teams, config.sides, opponent=as_opponent(builder.opponent))
     num_envs = min(episodes, builder.config.num_envs or 1)
-    with contextlib.closing(Stepper(builder.env(), num_envs, exact=False, info_keys=SUCCESS_KEYS)) as stepper:
+    with contextlib.closing(VectorEnvAdapter(builder.env(), num_envs, exact=False, info_keys=SUCCESS_KEYS)) as stepper:
         env_seeds = seeds.for_envs(stepper.num_envs, seed, 0, seeds.FINAL_EVALUATION, 0)
         if isinstance(stepper.observation_space, Reports):
             rules.check(stepper.observation_space)
         elif args.opponent:
             raise SettingError("--opponent needs an environment of several agents")
         played = evaluation.play(
-            Collector(stepper, rules), ModuleActor(agent), episodes, env_seeds, config.eval.max_steps
+            Collector(stepper, rules), ModulePolicy(agent), episodes, env_seeds, config.eval.max_steps
         )
     found = evaluation.summary([played])
     rates = {name.removesuffix("_rate"): value for name, value in found.items() if name.endswith("_rate")}
@@ -202,7 +202,9 @@ def _give_env(builder: Builder, env_id: str, own_spaces: list[gym.Space[Any]]) -
             raise SettingError(f"{env_id} has {spaces.describe(other)} where the run had {spaces.describe(own)}")
 
 
-def _record(builder: Builder, agent: L.LightningModule, rules: Rules, env_seeds: list[int], path: Path) -> None:
+def _record(
+    builder: Builder, agent: L.LightningModule, rules: MultiAgentOptions, env_seeds: list[int], path: Path
+) -> None:
     imageio = require("imageio.v2", "video")
     native = builder.config.env.vector == "native" and str(builder.config.env.id).startswith("ALE/")
     recipe = builder.env() if native else builder.env(render_mode="rgb_array")
@@ -211,7 +213,7 @@ def _record(builder: Builder, agent: L.LightningModule, rules: Rules, env_seeds:
     if "render_mode" not in hints and not takes_more:
         raise SettingError(cannot)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(Stepper(recipe, 1, exact=False)) as stepper:
+    with contextlib.closing(VectorEnvAdapter(recipe, 1, exact=False)) as stepper:
         rate = stepper.envs.metadata.get("render_fps", 30)
         options = {"duration": 1000 / rate} if path.suffix.lower() == ".gif" else {"fps": rate, "macro_block_size": 2}
         with imageio.get_writer(path, **options) as writer:
@@ -229,4 +231,4 @@ def _record(builder: Builder, agent: L.LightningModule, rules: Rules, env_seeds:
 
             seeds_used = env_seeds[:1] * stepper.num_envs
             limit = builder.config.eval.max_steps
-            evaluation.play(Collector(stepper, rules), ModuleActor(agent), 1, seeds_used, limit, add_frame)
+            evaluation.play(Collector(stepper, rules), ModulePolicy(agent), 1, seeds_used, limit, add_frame)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from rl_data.collect.local import Source
+from rl_data.collect.collector import Source
 from rl_data.collect.task import Task
-from rl_data.protocols import Actor, Episodes, Experience, Seconds, Seeds, Sink, State
-from rl_data.transfer import Deferred, SideStream
+from rl_data.protocols import Episodes, Experience, Policy, Seconds, Seeds, Sink, State
+from rl_data.transfer import PendingRead, SideStream
 
 
 class BackgroundSource(Source):
@@ -14,12 +14,12 @@ class BackgroundSource(Source):
 
     def __init__(self, task: Task, seconds: Seconds) -> None:
         super().__init__(task, seconds)
-        self.earlier_checks: list[Deferred] = []  # Those whose tensors existed when the thread last rested.
+        self.earlier_checks: list[PendingRead] = []  # Those whose tensors existed when the thread last rested.
         self.worker: _Worker | None = None
         self.copied_at: int | None = None
         self.stopping = False
 
-    def open(self, actor: Actor, seeds: Seeds) -> bool:
+    def open(self, actor: Policy, seeds: Seeds) -> bool:
         """Also start the thread, with a copy of the agent."""
         restored = super().open(actor, seeds)
         self.worker = _Worker(actor.copy())
@@ -27,12 +27,12 @@ class BackgroundSource(Source):
         self.stopping = False
         return restored
 
-    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience | None]:
+    def collect(self, actor: Policy, steps: int, sink: Sink) -> Iterator[Experience | None]:
         """The steps that the thread took, and then any more that are wanted."""
         self._wait()
         return super().collect(actor, steps, sink)
 
-    def expect(self, actor: Actor, steps: int, updates_done: int) -> None:
+    def expect(self, actor: Policy, steps: int, updates_done: int) -> None:
         """Have the thread collect until `steps` vector steps are ready, with the agent's present weights."""
         assert self.worker is not None
         self._wait()
@@ -43,13 +43,13 @@ class BackgroundSource(Source):
         self.worker.queue.follow_caller()
         self.worker.job = self.worker.thread.submit(self._fill, self.worker, steps)
 
-    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> list[Episodes]:
+    def evaluate(self, actor: Policy, episodes: int, seeds: Seeds) -> list[Episodes]:
         """Beside the thread, unless it has to borrow the thread's environments."""
         if self.eval_envs is None:
             self._wait()
         return super().evaluate(actor, episodes, seeds)
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """While the thread is collecting, only the checks of the rounds before."""
         busy = self.worker is not None and self.worker.job is not None
         return self.earlier_checks if busy else super().deferred()
@@ -90,7 +90,7 @@ class BackgroundSource(Source):
 
 
 class _Worker:
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Policy) -> None:
         self.actor = actor
         self.queue = SideStream(actor.device)  # Or reading an action back would wait for the queued updates.
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="collector")

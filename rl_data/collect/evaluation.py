@@ -10,17 +10,17 @@ import numpy as np
 from rl_data import transfer
 from rl_data.collect.seeds import generators_kept, seed_globals
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Episodes
+from rl_data.protocols import Episodes, Policy
 
 if TYPE_CHECKING:
-    from rl_data.collect.local import Collector
+    from rl_data.collect.collector import Collector
 
 MAX_EPISODE_STEPS = 30_000
 
 
 def play(
     collector: "Collector",
-    actor: Actor,
+    actor: Policy,
     episodes: int,
     seeds: list[int],
     max_steps: int = MAX_EPISODE_STEPS,
@@ -52,7 +52,7 @@ def play(
             if on_step:
                 on_step()
             step = collector.step(actor, explore=False)
-            transfer.settle(envs.deferred())  # This loop waits for each step anyway.
+            transfer.sync_pending(envs.deferred())  # This loop waits for each step anyway.
             signals: Nest = step.reward, step.game_over, step.success, step.paid or {}
             reward, ended, success, paid = transfer.download(signals) if envs.device or step.paid else signals
             active = True if step.lanes is None else step.lanes >= 0

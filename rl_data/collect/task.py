@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rl_data.collect.envs import EnvRecipe, Stepper
+from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
 from rl_data.collect.envs.info import SUCCESS_KEYS, Defaults
-from rl_data.collect.games.match import Rules
-from rl_data.collect.payments import Payments
+from rl_data.collect.multiagent.collector import MultiAgentOptions
+from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.seeds import FACTORY, derive
 from rl_data.settings import SettingError
 
@@ -27,10 +27,10 @@ class Task:
     info_keys: Sequence[str]
     life_key: str | None
     stream_keys: Defaults = field(default_factory=dict)  # Entries of `info` that evaluation needs too.
-    payments: Payments | None = None
+    payments: RewardStreams | None = None
     seed: int = 0
     rank: int = 0
-    rules: Rules = field(default_factory=Rules)  # For an environment of several agents.
+    rules: MultiAgentOptions = field(default_factory=MultiAgentOptions)  # For an environment of several agents.
 
     def __post_init__(self) -> None:
         for key in self.info_keys:
@@ -40,14 +40,14 @@ class Task:
                     "name, in the environment or in a wrapper"
                 )
 
-    def training_envs(self) -> Stepper:
+    def training_envs(self) -> VectorEnvAdapter:
         """New ones, or those that `probe` built."""
         seed = derive(self.seed, self.rank, FACTORY)
         keys = self.info_keys, self.life_key, self.stream_keys
-        return Stepper(self.recipe, self.num_envs, True, *keys, seed, self.rank)
+        return VectorEnvAdapter(self.recipe, self.num_envs, True, *keys, seed, self.rank)
 
-    def evaluation_envs(self) -> Stepper:
+    def evaluation_envs(self) -> VectorEnvAdapter:
         """No more than there are episodes to play."""
         seed = derive(self.seed, self.rank, FACTORY, 1)
         size = min(self.num_envs, self.eval_episodes)
-        return Stepper(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
+        return VectorEnvAdapter(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)

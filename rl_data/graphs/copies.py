@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_data import nest, transfer
-from rl_data.batch import Later, stored_fields
+from rl_data.batch import Lazy, stored_fields
 from rl_data.devices import takes_pinned_memory
 from rl_data.nest import Nest
 
@@ -46,8 +46,8 @@ class Flattened:
             return type(value), *map(self._visit, value)
         if (fields := _fields(value)) is not None:
             return type(value), *fields, *map(self._visit, fields.values())
-        # Work that reads a `Later` gathers from other memory at each call, and so is never captured.
-        return Later if isinstance(value, Later) else _Identity(value)
+        # Work that reads a `Lazy` gathers from other memory at each call, and so is never captured.
+        return Lazy if isinstance(value, Lazy) else _Identity(value)
 
 
 class _Identity:

@@ -11,9 +11,9 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from rl_data.batch import Served
 from rl_data.collect import seeds
 from rl_data.lightning import trainer_settings
-from rl_data.lightning.actor import ModuleActor
 from rl_data.lightning.checkpoint import find_state
 from rl_data.lightning.loggers import show_to_callbacks
+from rl_data.lightning.policy import ModulePolicy
 from rl_data.loop.rounds import Rounds
 from rl_data.protocols import Outputs, State
 
@@ -33,7 +33,7 @@ class Loader:
 
     def __next__(self) -> Served:
         # Not earlier: only now have all of Lightning's start-up hooks run.
-        actor = self.rounds.actor or self.rounds.start(ModuleActor(self.trainer().lightning_module))
+        actor = self.rounds.actor or self.rounds.start(ModulePolicy(self.trainer().lightning_module))
         batch = self.rounds.next_batch(actor)
         if batch is not None:
             return batch

@@ -19,12 +19,12 @@ from torch.export import Dim, ExportedProgram
 
 from rl_data import nest
 from rl_data.collect.spaces import ArraySpace, bounds, leaf_spaces
-from rl_data.lightning.actor import ModuleActor
+from rl_data.lightning.policy import ModulePolicy
 from rl_data.moments import Moments
 from rl_data.settings import SettingError, count, require
 
 Tensors = dict[str, Tensor]  # By names such as `obs.policy`, `state.0`, `action` and `next_state.0`.
-Policy = Callable[[Tensors], Tensors]
+GreedyPolicy = Callable[[Tensors], Tensors]
 
 ONNX_MODULES = ("onnxscript", "onnxruntime")
 TOLERANCE = 1e-4  # Of an output's largest value, or of 1.
@@ -81,12 +81,12 @@ def export_policy(
 
 
 class _Greedy(nn.Module):
-    """A copy of the agent as a `Policy`. It is no submodule, or a file would get all its weights, used or not."""
+    """A copy of the agent as a `GreedyPolicy`. It is no submodule, or a file would get all its weights, used or not."""
 
     def __init__(self, agent: LightningModule, observation_space: Space[Any], action_space: Space[Any]) -> None:
         super().__init__()
         self.name = type(agent).__name__
-        self.actor = ModuleActor(copy.deepcopy(agent).cpu().requires_grad_(False))
+        self.actor = ModulePolicy(copy.deepcopy(agent).cpu().requires_grad_(False))
         self.spaces = leaf_spaces(copy.deepcopy(observation_space))
         self.action_space = cast(ArraySpace, action_space)
         self.rng = np.random.default_rng(0)
@@ -175,12 +175,12 @@ def _output_names(inputs: Collection[str]) -> list[str]:
     return ["action", *(f"next_{name}" for name in inputs if name.startswith("state"))]
 
 
-def _write_pt2(program: ExportedProgram, path: Path) -> Policy:
+def _write_pt2(program: ExportedProgram, path: Path) -> GreedyPolicy:
     torch.export.save(program, path)
     return torch.export.load(path).module()
 
 
-def _write_onnx(program: ExportedProgram, path: Path) -> Policy:
+def _write_onnx(program: ExportedProgram, path: Path) -> GreedyPolicy:
     (example,), _ = program.example_inputs
     names = _output_names(example)
     axes = ({name: {0: "batch"} for name in example},) if program.range_constraints else None
@@ -204,7 +204,7 @@ def _write_onnx(program: ExportedProgram, path: Path) -> Policy:
     return run
 
 
-def _check(written: Policy, greedy: _Greedy, needed: Collection[str], rows: int) -> None:
+def _check(written: GreedyPolicy, greedy: _Greedy, needed: Collection[str], rows: int) -> None:
     """The agent also gets the inputs that the file does without, so this shows that they do not matter."""
     state: Tensors = {}
     for _ in range(CHECKED_STEPS):

@@ -7,7 +7,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger
 
-from rl_data.lightning.lending import lent
+from rl_data.lightning.patching import patched
 from rl_data.loop.schedule import Schedule
 
 
@@ -32,7 +32,7 @@ def one_axis(trainer: Trainer, schedule: Schedule) -> Iterator[None]:
     """
     with ExitStack() as loans:
         for logger in trainer.loggers:
-            loans.enter_context(lent(logger, "log_metrics", _AtClock(logger, schedule)))
+            loans.enter_context(patched(logger, "log_metrics", _AtClock(logger, schedule)))
         yield
 
 

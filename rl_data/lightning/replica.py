@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from rl_data import nest
 from rl_data.averages import Averages
-from rl_data.collect.actors.worker import Seat
-from rl_data.lightning.actor import ModuleActor
-from rl_data.protocols import Actor, Progress
+from rl_data.collect.actors.worker import WorkerSlot
+from rl_data.lightning.policy import ModulePolicy
+from rl_data.protocols import Policy, Progress
 from rl_data.settings import SettingError
 
 _PLAIN = (bool, int, float, str, np.generic, type(None))
@@ -28,7 +28,7 @@ _Generator = np.random.Generator | np.random.RandomState | random.Random | torch
 Attributes = dict[tuple[str, str], object]  # By the submodule's name, and their own.
 
 
-class News(NamedTuple):
+class WeightUpdate(NamedTuple):
     """What changes during a run."""
 
     arrays: dict[str, np.ndarray]  # The tensors of the `state_dict`. Ray sends arrays without pickling them.
@@ -46,16 +46,16 @@ class _StandIn(SimpleNamespace):
         raise AttributeError(f"{name} stays with the learner. In an actor, act() can read only: {known}")
 
 
-class ModuleOriginal:
-    """An `Original`: the learner's agent, in the run that has made `progress`."""
+class ModuleLearnerPolicy:
+    """An `LearnerPolicy`: the learner's agent, in the run that has made `progress`."""
 
-    def __init__(self, actor: Actor, progress: Progress) -> None:
+    def __init__(self, actor: Policy, progress: Progress) -> None:
         self.module = cast(LightningModule, actor.module)
         self.progress = progress
         self.seen = _plain_attributes(self.module)
         self.changed: Attributes = {}
 
-    def replicator(self) -> Callable[[Seat, Averages], "ModuleReplica"]:
+    def replicator(self) -> Callable[[WorkerSlot, Averages], "ModuleWorkerPolicy"]:
         """A function that holds the agent as bytes."""
         module = self.module
         own = module.trainer.datamodule  # type: ignore[attr-defined]
@@ -83,15 +83,15 @@ class ModuleOriginal:
                 f"{type(module).__name__} cannot be sent to actors, because it cannot be pickled ({error}). Leave "
                 "that attribute out in its __getstate__"
             ) from error
-        return partial(ModuleReplica, file.getvalue())
+        return partial(ModuleWorkerPolicy, file.getvalue())
 
-    def news(self) -> News:
+    def news(self) -> WeightUpdate:
         """The weights and the run's progress, as they are now."""
         state = self.module.state_dict()
         arrays = {name: nest.to_numpy(value) for name, value in state.items() if isinstance(value, Tensor)}
         self._note_changes()
         progress = self.progress
-        return News(
+        return WeightUpdate(
             arrays=arrays,
             extra_state={name: value for name, value in state.items() if name not in arrays},
             attributes=dict(self.changed),
@@ -118,10 +118,10 @@ class ModuleOriginal:
         self.seen = now
 
 
-class ModuleReplica(ModuleActor):
-    """A `Replica`. To the agent, each actor is a rank of its own, so what it varies over ranks varies over actors."""
+class ModuleWorkerPolicy(ModulePolicy):
+    """A `WorkerPolicy`. The agent sees each actor as a rank, so settings that vary by rank vary by actor."""
 
-    def __init__(self, pickled: bytes, seat: Seat, averages: Averages) -> None:
+    def __init__(self, pickled: bytes, seat: WorkerSlot, averages: Averages) -> None:
         module, trainer, generators = torch.load(io.BytesIO(pickled), "cpu", weights_only=False)
         super().__init__(module.cpu())
         for generator in generators:
@@ -136,8 +136,8 @@ class ModuleReplica(ModuleActor):
         module.trainer = trainer
 
     def follow(self, news: object) -> None:
-        """Take what `ModuleOriginal.news` gave."""
-        assert isinstance(news, News)
+        """Take what `ModuleLearnerPolicy.news` gave."""
+        assert isinstance(news, WeightUpdate)
         tensors = {name: torch.tensor(array) for name, array in news.arrays.items()}
         self._warn_of_lost_changes()
         self.module.load_state_dict(tensors | news.extra_state)

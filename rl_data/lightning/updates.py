@@ -19,7 +19,7 @@ from torch.optim import optimizer as optimizers
 
 from rl_data import graphs
 from rl_data.graphs import Graphs
-from rl_data.lightning.lending import lent
+from rl_data.lightning.patching import patched
 from rl_data.nest import Nest
 from rl_data.protocols import Outputs, State
 
@@ -39,7 +39,7 @@ def captured_updates(trainer: Trainer, run_graphs: Graphs) -> Iterator[None]:
     """Meanwhile the Trainer's updates go through `graphs.run`, and the run says once what is captured."""
     update = _Update(trainer, run_graphs)
     report = _Report(run_graphs)
-    with lent(update.loop, "run", update), ExitStack() as stack:
+    with patched(update.loop, "run", update), ExitStack() as stack:
         if run_graphs.captures:
             for name in "global_step", "current_epoch":
                 stack.enter_context(patch.object(Trainer, name, _guarded(vars(Trainer)[name])))

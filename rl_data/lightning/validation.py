@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from rl_data.averages import scalar
-from rl_data.lightning.lending import lent
+from rl_data.lightning.patching import patched
 from rl_data.protocols import Outputs
 
 _HOOKS = {
@@ -39,9 +39,9 @@ def held_out_loop(
         if trainer.state.fn in (TrainerFn.FITTING, TrainerFn.VALIDATING) and not is_overridden("val_dataloader", data):
             agent = _agent(trainer)
             if not is_overridden("validation_step", agent) and isinstance(agent, _ReferenceAgent):
-                loans.enter_context(lent(agent, "validation_step", partial(_log_loss, agent)))
+                loans.enter_context(patched(agent, "validation_step", partial(_log_loss, agent)))
             if is_overridden("validation_step", agent):
-                loans.enter_context(lent(data, "val_dataloader", batches))
+                loans.enter_context(patched(data, "val_dataloader", batches))
             else:
                 name = type(agent).__name__
                 warnings.warn(f"{name} has no validation_step, so the held-out episodes are not used.", stacklevel=1)
@@ -58,8 +58,8 @@ def idle_loop(trainer: Trainer, data: LightningDataModule) -> Iterator[None]:
         if trainer.state.fn in _HOOKS:
             loader, step = _HOOKS[trainer.state.fn]
             if not is_overridden(loader, data):
-                loans.enter_context(lent(data, loader, _one_item))
-                loans.enter_context(lent(_agent(trainer), step, _idle_step))
+                loans.enter_context(patched(data, loader, _one_item))
+                loans.enter_context(patched(_agent(trainer), step, _idle_step))
         yield
 
 

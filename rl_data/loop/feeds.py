@@ -23,12 +23,12 @@ from rl_data.loop import pairing
 from rl_data.loop.ranks import Ranks
 from rl_data.moments import UnseenObservations
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, DeviceWork, Experience, Outputs, Progress, State
+from rl_data.protocols import DeviceWork, Experience, Outputs, Policy, Progress, State
 from rl_data.returns.estimators import MonteCarlo, NStep, follow, tuning
 from rl_data.returns.protocol import Estimator, Stateful, parts_of
 from rl_data.returns.streams import streams_of
 from rl_data.settings import RunError, SettingError, count, suggestion
-from rl_data.transfer import Deferred, settle
+from rl_data.transfer import PendingRead, sync_pending
 
 MAX_COUNT = 2**31 - 1  # Of anything in one round: steps, rows of a batch, batches or passes.
 LONE = "batch"  # The name of a draw that was given none.
@@ -99,11 +99,11 @@ class BufferFeed(Generic[HeldBuffer]):
         if self.unseen.normalizers:
             self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=not experience.more)
 
-    def deferred(self, round_over: bool) -> list[Deferred]:
+    def deferred(self, round_over: bool) -> list[PendingRead]:
         """The buffer's checks that were put off."""
         return self.buffer.deferred()
 
-    def start(self, actor: Actor) -> None:
+    def start(self, actor: Policy) -> None:
         """In a new run, the agent's statistics start from what the buffer holds, such as demonstrations."""
         self.unseen.watch(actor.normalizers, actor.device)
         if actor.normalizers and not self.begun:
@@ -154,7 +154,7 @@ class BufferFeed(Generic[HeldBuffer]):
             raise SettingError(f"{setting} has no effect beside named draws, each of which has its own")
         return self.draws[LONE]
 
-    def _missing_source(self, actor: Actor) -> str | None:
+    def _missing_source(self, actor: Policy) -> str | None:
         """Which stream names a method that the agent lacks, as a sentence. Most often, an entry of `info` was meant."""
         for stream in (stream for estimator in self.estimators.values() for stream in streams_of(estimator)):
             if stream.computed and isinstance(source := stream.source, str) and not actor.has(source):
@@ -179,7 +179,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         self.batches_per_pass = batches_per_pass(num_envs * buffer.items(collect_steps), self.batch_size)
         self.batches_per_round = count("passes", passes, 1, MAX_COUNT) * self.batches_per_pass
 
-    def before_collecting(self, actor: Actor) -> None:
+    def before_collecting(self, actor: Policy) -> None:
         """Update the agent's statistics only now: a round is learned from under those that it was acted with."""
         if self.unseen.normalizers:
             self.unseen.show()
@@ -189,7 +189,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         """Whether some rank has too few steps, or too few of whole episodes, for its batches."""
         return not self.ranks.all(self.buffer.can_serve(self.batches_per_pass, self.planned_steps))
 
-    def after_collecting(self, actor: Actor, progress: Progress) -> None:
+    def after_collecting(self, actor: Policy, progress: Progress) -> None:
         """Estimate the round's targets. Schedules move only here, so that a round is estimated once."""
         if self.unseen.nbytes:
             self.unseen.shrink()
@@ -209,7 +209,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
         self.batch = None
         return ()
 
-    def refusal(self, actor: Actor, lags: bool) -> str | None:
+    def refusal(self, actor: Policy, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. With `lags`, older weights act."""
         estimator = self.estimators[LONE]
         needs = list(estimator.needs)
@@ -226,7 +226,7 @@ class OnPolicyFeed(BufferFeed[OnPolicy]):
     def settings(self) -> dict[str, object]:
         return {**super().settings(), "batches a round (passes, batch_size, collect_steps)": self.batches_per_round}
 
-    def next_batch(self, actor: Actor, progress: Progress) -> Served:
+    def next_batch(self, actor: Policy, progress: Progress) -> Served:
         """The next update's batch. It stays the next one until it gets its `feedback`."""
         if self.batch is not None:
             return self.batch
@@ -290,7 +290,7 @@ class ReplayFeed(BufferFeed[Replay]):
         self.samples = samples
         self.restored: list[Served] = []  # A checkpoint's batches, which are served first.
         self.waiting: list[_Feedback] = []  # Its values are on a device, and its steps on the host.
-        self.ages: list[Deferred] = []
+        self.ages: list[PendingRead] = []
         if not samples:
             buffer.set_draws(self.draws)
         keep = buffer.capacity // num_envs
@@ -300,7 +300,7 @@ class ReplayFeed(BufferFeed[Replay]):
             if not buffer.replace and draw.sampler is None and draw.size > keep * num_envs:
                 raise SettingError(f"batch_size={draw.size} without replacement needs a larger buffer.capacity")
 
-    def before_collecting(self, actor: Actor) -> None:
+    def before_collecting(self, actor: Policy) -> None:
         """Replay keeps everything from round to round."""
 
     def add(self, experience: Experience) -> None:
@@ -312,7 +312,7 @@ class ReplayFeed(BufferFeed[Replay]):
         """A round has a fixed length."""
         return False
 
-    def after_collecting(self, actor: Actor, progress: Progress) -> None:
+    def after_collecting(self, actor: Policy, progress: Progress) -> None:
         """Bring the agent's statistics up to date."""
         if self.unseen.normalizers:
             self.unseen.show()
@@ -326,7 +326,7 @@ class ReplayFeed(BufferFeed[Replay]):
             self.restored = []
         return ready
 
-    def next_batch(self, actor: Actor, progress: Progress) -> Served:
+    def next_batch(self, actor: Policy, progress: Progress) -> Served:
         """The next update's batch. It stays the next one until it gets its `feedback`."""
         if self.batch is not None:
             return self.batch
@@ -365,7 +365,7 @@ class ReplayFeed(BufferFeed[Replay]):
                     work += self._take(key, name, batch, values)
         return work
 
-    def deferred(self, round_over: bool) -> list[Deferred]:
+    def deferred(self, round_over: bool) -> list[PendingRead]:
         """The buffer's checks, the ages to log and, with `round_over`, the feedback that waits."""
         ages = self.ages
         self.ages = []
@@ -387,7 +387,7 @@ class ReplayFeed(BufferFeed[Replay]):
     def settings(self) -> dict[str, object]:
         return {**super().settings(), "the names of the draws": sorted(self.draws) if self.named else None}
 
-    def refusal(self, actor: Actor, lags: bool) -> str | None:
+    def refusal(self, actor: Policy, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed, if it cannot. Replay takes steps of any age."""
         for name, draw in self.draws.items():
             if draw.share and self.buffer.demos is None:
@@ -405,7 +405,7 @@ class ReplayFeed(BufferFeed[Replay]):
     def _tuning(self) -> list[object]:
         return [bool(self.buffer.rewritten), *map(tuning, self.estimators.values())]
 
-    def _draw(self, actor: Actor, due: tuple[str, ...]) -> dict[str, Batch]:
+    def _draw(self, actor: Policy, due: tuple[str, ...]) -> dict[str, Batch]:
         if current.recording is not None:
             self._declare(actor)
         drawn: dict[str, Batch] = {}
@@ -417,7 +417,7 @@ class ReplayFeed(BufferFeed[Replay]):
                 drawn[name] = self.buffer.draw(draw, actor.module)
         return drawn
 
-    def _declare(self, actor: Actor) -> None:
+    def _declare(self, actor: Policy) -> None:
         """Tell a graph under way what it depends on, beside what the buffer will."""
         graphs.depends_on(lambda: tuple(self.draws.values()))
         graphs.requires(self.buffer)
@@ -439,7 +439,7 @@ class ReplayFeed(BufferFeed[Replay]):
         if batch.index.is_cpu:
             self._log_age(f"{prefix}age", batch.index.numpy())
         else:
-            self.ages.append(Deferred(batch.index, partial(self._log_age, f"{prefix}age")))
+            self.ages.append(PendingRead(batch.index, partial(self._log_age, f"{prefix}age")))
 
     def _log_age(self, name: str, index: np.ndarray) -> None:
         total, rows = self.buffer.age(index.ravel())
@@ -475,17 +475,17 @@ class ReplayFeed(BufferFeed[Replay]):
         if any(away) and part is not None and part.store.device.type == "cpu":
             self.waiting.append(_Feedback(self, key, name, nest.apply(_detached, arrays)))
             if len(self.waiting) == _MOST_WAITING:
-                settle(self._waiting_feedback())
+                sync_pending(self._waiting_feedback())
         elif all(away) and graphs.is_capturable(buffer) and (key == "write" or graphs.is_capturable(sampler)):
             return [_Feedback(self, key, name, arrays)]
         else:
             _Feedback(self, key, name, arrays)()
         return []
 
-    def _waiting_feedback(self) -> list[Deferred]:
+    def _waiting_feedback(self) -> list[PendingRead]:
         waiting = self.waiting
         self.waiting = []
-        return [Deferred(each.arrays, each.arrived) for each in waiting]
+        return [PendingRead(each.arrays, each.arrived) for each in waiting]
 
 
 Member = ReplayFeed | OnPolicyFeed

@@ -15,7 +15,7 @@ from rl_data.collect.envs import EnvRecipe
 class GoalFunctions:
     """Remembers whose functions a `Hindsight` has, so that a later fit renews only those that were lent."""
 
-    lent = False
+    patched = False
 
     @contextmanager
     def attached(self, buffer: Buffer, recipe: EnvRecipe, observation_space: Space[Any]) -> Iterator[None]:
@@ -23,8 +23,8 @@ class GoalFunctions:
         with ExitStack() as closing:
             if isinstance(buffer, Replay) and buffer.hindsight is not None:
                 hindsight = buffer.hindsight
-                if hindsight.compute_reward is None or self.lent:
-                    self.lent = True
+                if hindsight.compute_reward is None or self.patched:
+                    self.patched = True
                     env = recipe.build(1, exact=False, in_process=True)
                     closing.callback(envs.close, env)
                     hindsight.compute_reward = envs.method_of(env, "compute_reward")

@@ -10,23 +10,23 @@ import numpy as np
 from rl_data.batch import Served
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.replay import Replay
-from rl_data.collect.envs.roster import Reports
-from rl_data.collect.games.seating import Sides
-from rl_data.collect.games.view import spaces_of, views_of
+from rl_data.collect.envs.agent_groups import Reports
+from rl_data.collect.multiagent.opponents import Sides
+from rl_data.collect.multiagent.view import spaces_of, views_of
 from rl_data.collect.task import Task
 from rl_data.loop import pairing
 from rl_data.loop.feeds import Draws, Member, OnPolicyFeed, ReplayFeed, by_name
-from rl_data.protocols import Actor, DeviceWork, Experience, Outputs, Progress, State
+from rl_data.protocols import DeviceWork, Experience, Outputs, Policy, Progress, State
 from rl_data.returns import Estimator
 from rl_data.returns.estimators import BuiltIn, adopt
 from rl_data.returns.protocol import parts_of
 from rl_data.returns.streams import streams_of
 from rl_data.settings import RunError, SettingError
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 Parts = tuple[Buffer, Estimator | None, Draws | None]
 MAX_SILENT_STEPS = 10_000  # A run does not wait longer than this for a group that makes no step.
-Part = TypeVar("Part")
+Component = TypeVar("Component")
 
 
 class Grouping:
@@ -63,7 +63,7 @@ class Grouping:
         self.observation_space, self.action_space = spaces_of(views)
         self.task = _asking_for_info(task)
 
-    def check(self, actor: Actor, draws: Draws | None, background: bool) -> None:
+    def check(self, actor: Policy, draws: Draws | None, background: bool) -> None:
         """Refuse an agent that cannot learn from each group's feed."""
         name = type(actor.module).__name__
         if background and self.reports.refuses_threads:
@@ -145,13 +145,13 @@ class GroupFeeds:
             elif isinstance(smallest, OnPolicyFeed):
                 feed.batches_per_pass = smallest.batches_per_pass
 
-    def members(self, actor: Actor) -> list[tuple[Member, Actor]]:
+    def members(self, actor: Policy) -> list[tuple[Member, Policy]]:
         """Each feed, set like the first, with the part of the agent that it serves."""
         for follower in self.followers:
             follower.update()
         return [(feed, actor.group(name) if self.several else actor) for name, feed in self.feeds.items()]
 
-    def before_collecting(self, actor: Actor) -> None:
+    def before_collecting(self, actor: Policy) -> None:
         """A round begins."""
         for feed, member in self.members(actor):
             feed.before_collecting(member)
@@ -176,7 +176,7 @@ class GroupFeeds:
                 )
         return bool(wanting)
 
-    def after_collecting(self, actor: Actor, progress: Progress) -> None:
+    def after_collecting(self, actor: Policy, progress: Progress) -> None:
         """The round's steps are all in."""
         for feed, member in self.members(actor):
             feed.after_collecting(member, progress)
@@ -186,7 +186,7 @@ class GroupFeeds:
         answers = [feed.ready() for feed in self.feeds.values()]  # Each asks the other ranks, so none is skipped.
         return all(answers)
 
-    def next_batch(self, actor: Actor, progress: Progress) -> Served:
+    def next_batch(self, actor: Policy, progress: Progress) -> Served:
         """With several groups, a dict of their batches."""
         served = [feed.next_batch(member, progress) for feed, member in self.members(actor)]
         return dict(zip(self.feeds, served, strict=True)) if self.several else served[0]  # type: ignore[arg-type]
@@ -202,11 +202,11 @@ class GroupFeeds:
             work += feed.feedback({key: values.get(name) for key, values in given.items()})
         return work
 
-    def deferred(self, round_over: bool) -> list[Deferred]:
+    def deferred(self, round_over: bool) -> list[PendingRead]:
         """What any feed has put off."""
         return [each for feed in self.feeds.values() for each in feed.deferred(round_over)]
 
-    def start(self, actor: Actor) -> None:
+    def start(self, actor: Policy) -> None:
         """A fit begins."""
         for feed, member in self.members(actor):
             feed.start(member)
@@ -229,7 +229,7 @@ class GroupFeeds:
             feed.load_state_dict(states[name])
 
 
-def _copy_for_group(part: Part, first: Member) -> Part:
+def _copy_for_group(part: Component, first: Member) -> Component:
     """A deep copy of a part of `first`. Streams keep their sources: a copied network would never be trained."""
     sources = [stream.source for estimator in first.estimators.values() for stream in streams_of(estimator)]
     return copy.deepcopy(part, {id(source): source for source in sources})
@@ -261,10 +261,10 @@ class Follower:
             pairs += zip(parts_of(estimator), parts_of(self.feed.estimators[name]), strict=True)
         return [(first, own) for first, own in pairs if isinstance(first, BuiltIn) and isinstance(own, BuiltIn)]
 
-    def _copy_of(self, part: Part) -> Part:
+    def _copy_of(self, part: Component) -> Component:
         for original, own in self.copies:
             if original is part:
-                return cast(Part, own)
+                return cast(Component, own)
         made = _copy_for_group(part, self.first)
         self.copies.append((part, made))
         return made

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from rl_data import nest
 from rl_data.batch import Batch, Served
-from rl_data.buffers.recorded import Episode, Recorded
+from rl_data.buffers.recorded import Episode, EpisodeDataset
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Held
 from rl_data.buffers.summary import summarise
@@ -22,7 +22,7 @@ from rl_data.datasets import MinariEpisodes
 from rl_data.loop.feeds import LONE, ReplayFeed
 from rl_data.loop.schedule import Schedule
 from rl_data.nest import Nest, Rows
-from rl_data.protocols import Actor, Progress, State
+from rl_data.protocols import Policy, Progress, State
 from rl_data.returns.estimators import follow
 from rl_data.settings import SettingError, within
 
@@ -51,7 +51,7 @@ class HeldOut(NamedTuple):
 
 
 class Dataset:
-    """`episodes`, read once and parted in two. `RLDataModule.add_dataset` and `Recorded` describe the arguments."""
+    """`episodes`, split for training and validation. See `RLDataModule.add_dataset` for the arguments."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Dataset:
         holdout = within("holdout", holdout)
         if isinstance(episodes, (str, Path)):
             episodes = MinariEpisodes(episodes)
-        recorded = Recorded(episodes, info_keys, folder, optional_keys)
+        recorded = EpisodeDataset(episodes, info_keys, folder, optional_keys)
         self._declared = episodes if isinstance(episodes, _HasSpaces) else None
         self._action_range = _checked_range(recorded)
         kept_out = _kept_out(len(recorded), holdout)
@@ -115,7 +115,7 @@ class HeldOutBatches:
     There are enough for the first draw to serve each step of `buffer`, or as many rows of sequences.
     """
 
-    def __init__(self, buffer: Replay, training: ReplayFeed, actor: Actor, progress: Progress) -> None:
+    def __init__(self, buffer: Replay, training: ReplayFeed, actor: Policy, progress: Progress) -> None:
         self.buffer = buffer
         self.training = training
         self.actor = actor
@@ -199,7 +199,7 @@ def _kept_out(episodes: int, holdout: float) -> np.ndarray:
     return np.random.RandomState(_SEED).permutation(episodes) < number
 
 
-def _checked_range(episodes: Recorded) -> tuple[Nest, Nest]:
+def _checked_range(episodes: EpisodeDataset) -> tuple[Nest, Nest]:
     """The lowest and the highest value of each entry of an action. NaN is refused, except in a last observation."""
     extremes = []
     for number, episode in zip(episodes.numbers, episodes, strict=True):

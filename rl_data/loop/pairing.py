@@ -7,7 +7,7 @@ from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw
 from rl_data.buffers.sequence import SequenceBuffer
 from rl_data.graphs import declares_capture
-from rl_data.protocols import Actor
+from rl_data.protocols import Policy
 from rl_data.returns import Estimator
 from rl_data.settings import SettingError
 
@@ -57,7 +57,7 @@ def check_kind(buffer: Buffer, agent_class: type) -> None:
 
 
 def agent_refusal(
-    actor: Actor, buffer: Buffer, acts: bool = True, draws: Draw | Mapping[str, Draw] | None = None
+    actor: Policy, buffer: Buffer, acts: bool = True, draws: Draw | Mapping[str, Draw] | None = None
 ) -> str | None:
     """Why the agent cannot act, if it `acts`, or cannot learn from the batches of the buffer or of `draws`, if so."""
     name = type(actor.module).__name__
@@ -83,7 +83,7 @@ def agent_refusal(
     return None
 
 
-def missing_method(actor: Actor, needs: Iterable[str], estimator: Estimator, buffer: Buffer) -> str | None:
+def missing_method(actor: Policy, needs: Iterable[str], estimator: Estimator, buffer: Buffer) -> str | None:
     """Which of the methods that `estimator` `needs` the agent lacks, as a sentence."""
     for method in needs:
         if not actor.has(method):

@@ -13,12 +13,12 @@ from torch import Tensor
 from rl_data import graphs, nest, transfer
 from rl_data.batch import POLICY_VERSION, Served
 from rl_data.collect import seeds
-from rl_data.collect.local import Source
+from rl_data.collect.collector import Source
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
-from rl_data.protocols import Actor, DeviceWork, Experience, Feed, Log, Outputs, State
+from rl_data.protocols import DeviceWork, Experience, Feed, Log, Outputs, Policy, State
 from rl_data.settings import SettingError
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 
 class Rounds:
@@ -33,7 +33,7 @@ class Rounds:
         self.schedule = schedule
         self.metrics = metrics
         self.seed = seed
-        self.actor: Actor | None = None  # From `start` until the run is closed, or given another state.
+        self.actor: Policy | None = None  # From `start` until the run is closed, or given another state.
         self.loaded_random_state: State | None = None  # From a checkpoint, until the run goes on.
         self.served_at: float | None = None  # While the agent has a batch.
         self.stamps = False  # Whether to add `POLICY_VERSION`, in a run that began with actors and goes on without.
@@ -45,7 +45,7 @@ class Rounds:
         """How far the run has come."""
         return self.schedule.position
 
-    def next_batch(self, actor: Actor) -> Served | None:
+    def next_batch(self, actor: Policy) -> Served | None:
         """The next batch, after as many rounds as it takes. None once the run is over."""
         if self.served_at is not None:
             self.finish_batch({})
@@ -90,7 +90,7 @@ class Rounds:
             graphs.run("feedback", self._take_on_device, on_device, work)
         metrics.parts["drawing"] += perf_counter() - learned
         if not position.batches_left:
-            self.settle(round_over=True)
+            self.sync_pending(round_over=True)
             self._report(evaluate=self.schedule.evaluation_due)
 
     def add(self, experience: Experience) -> None:
@@ -107,19 +107,19 @@ class Rounds:
     def log(self, figures: Log) -> None:
         self.metrics.averages.add_all(figures, "env/")
 
-    def settle(self, round_over: bool = False) -> None:
+    def sync_pending(self, round_over: bool = False) -> None:
         """Read, with one wait, all that the parts left on a device. The likeliest cause of a fault comes first."""
         if sums := self.metrics.averages.deferred():
-            sums.append(Deferred(None, lambda _: self.metrics.check_loss()))
+            sums.append(PendingRead(None, lambda _: self.metrics.check_loss()))
         if deferred := [*self.source.deferred(), *sums, *self.feed.deferred(round_over)]:
-            transfer.settle(deferred)
+            transfer.sync_pending(deferred)
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
         """Truncate the open episodes, because new ones begin: all, or where `lanes`, `[num_envs]`, is set."""
         self.feed.cut(lanes)
         self.metrics.episodes.cut(lanes)
 
-    def start(self, actor: Actor) -> Actor:
+    def start(self, actor: Policy) -> Policy:
         """Open the environments, and set the random generators. Gives `actor` back. All ranks must call."""
         position = self.position
         ranks = self.metrics.ranks
@@ -162,7 +162,7 @@ class Rounds:
     def state_dict(self, device: torch.device, with_buffer: bool) -> State:
         """Tensors and plain values. `device` is the agent's, whose generator is saved too."""
         source = self.source.state_dict()  # First: it waits for steps under way, whose checks are then made too.
-        self.settle()
+        self.sync_pending()
         self.metrics.check_loss()  # Lightning can be asked to save after an exception.
         loop = {
             "position": dict(vars(self.position)),
@@ -207,7 +207,7 @@ class Rounds:
         if evaluate or self.schedule.clock >= self.schedule.next_report:
             self.metrics.report(evaluate)
 
-    def _collect_round(self, actor: Actor) -> int:
+    def _collect_round(self, actor: Policy) -> int:
         """Gives the number of batches to serve: none during the warm-up."""
         schedule = self.schedule
         with actor.inference():
@@ -223,12 +223,12 @@ class Rounds:
         self.metrics.lag = self.source.lag
         if schedule.warm and self.feed.ready():
             return schedule.batches_per_round
-        self.settle()
+        self.sync_pending()
         self._report(evaluate=is_last and schedule.evaluation_due)
         schedule.position.evaluated_at = schedule.clock
         return 0
 
-    def _collect(self, actor: Actor, steps: int) -> None:
+    def _collect(self, actor: Policy, steps: int) -> None:
         schedule = self.schedule
         position = schedule.position
         experiences = self.source.collect(actor, steps, self)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rl_data import graphs
 from rl_data.nest import Rows
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 # `{row}` stands for the environment.
 BAD_REWARD = "reward of environment {row} is not a finite float32"
@@ -37,9 +37,9 @@ class ErrorFlags:
                 self.bad[message, len(bad)] = torch.zeros_like(bad)
         self.bad[message, len(bad)] |= bad
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """The flags, which raise when they are read."""
-        return [Deferred(bad, partial(_refuse, message)) for (message, _), bad in self.bad.items()]
+        return [PendingRead(bad, partial(_refuse, message)) for (message, _), bad in self.bad.items()]
 
 
 def _refuse(message: str, bad: np.ndarray) -> None:

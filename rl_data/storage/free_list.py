@@ -7,7 +7,7 @@ import torch
 
 from rl_data import graphs, transfer
 from rl_data.nest import Rows, to_device
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 _MAX_UNCOUNTED = 256  # Exchanges. Bounds the room that is kept where nobody reads `deferred`.
 
@@ -51,7 +51,7 @@ class FreeList:
         stack[:1] = left[-1:]
         return stack[(left + 1) * wanted] * wanted
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """What the host must learn from a device now and then."""
         return []
 
@@ -74,7 +74,7 @@ class DeviceFreeList(FreeList):
     def shortfall(self, wanted: int, slots: int) -> int:
         """See `FreeList.shortfall`. Growth ends graphs, so the room for the exchanges of one round doubles."""
         if self.size < slots and self._balance + self._spared < wanted and self._uncounted >= self._patience:
-            transfer.settle(self.deferred())
+            transfer.sync_pending(self.deferred())
         if self.size >= slots or self._balance + self._spared >= wanted:
             return 0
         exchanges = max(2, min(self._uncounted, self._patience - self._uncounted))
@@ -89,12 +89,12 @@ class DeviceFreeList(FreeList):
         graphs.on_host(partial(self._assume_taken, len(old)))
         return super().exchange(old.long(), wanted)
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """The count. One that is read after further exchanges errs on the safe side."""
         if not self._uncounted:
             return []
         self._uncounted = 0
-        return [Deferred(self.stack[0], partial(self._count, self._balance))]
+        return [PendingRead(self.stack[0], partial(self._count, self._balance))]
 
     def _assume_taken(self, rows: int) -> None:
         self._balance -= rows

@@ -12,9 +12,9 @@ from rl_data.storage.damage import expect, expect_array
 from rl_data.storage.kernels import COUNT, FLAGS, LINK_SHIFT, OLDEST
 from rl_data.storage.layout import Field, Schema, converted
 from rl_data.storage.ops import new_store
-from rl_data.storage.payload import Payload, Place
+from rl_data.storage.payload import Allocator, Payload
 from rl_data.storage.payload.compressed import saved_rows
-from rl_data.storage.payload.memmap import STAMP_BYTES, Disk, checksums_of, split_file
+from rl_data.storage.payload.memmap import STAMP_BYTES, FileAllocator, checksums_of, split_file
 from rl_data.storage.shared import SharedStates
 from rl_data.storage.spans import first_rows
 from rl_data.storage.store import Store
@@ -25,7 +25,7 @@ def save(store: Store) -> State:
     return {**_all_but_the_ring(store), **store.payload.state_dict(store.index.filled())}
 
 
-def load(state: State, frames: int, place: Place, disk: Disk, checkpoint: Path | None) -> Store:
+def load(state: State, frames: int, place: Allocator, disk: FileAllocator, checkpoint: Path | None) -> Store:
     """A new store at `place`, or a `SettingError` if `state` is damaged.
 
     Args:
@@ -55,7 +55,7 @@ def load(state: State, frames: int, place: Place, disk: Disk, checkpoint: Path |
     return store
 
 
-def rebuilt(store: Store, schema: Schema, place: Place) -> Store:
+def rebuilt(store: Store, schema: Schema, place: Allocator) -> Store:
     """A copy of `store` at `place`, in the dtypes of `schema`. Raises `DoesNotFit` rather than lose a value."""
     copy = _with_empty_ring(_all_but_the_ring(store), store.schema, schema, place, None)
     for slots in store.index.filled().chunks(store.schema.width):
@@ -80,7 +80,7 @@ def _all_but_the_ring(store: Store) -> State:
     }
 
 
-def _from_rows(state: State, schema: Schema, place: Place) -> Store:
+def _from_rows(state: State, schema: Schema, place: Allocator) -> Store:
     store = _with_empty_ring(state, schema, schema, place, None)
     if "compressed" in state:
         parts = saved_rows(state["compressed"], store.index.filled(), schema.width, schema.obs.stop)
@@ -91,7 +91,7 @@ def _from_rows(state: State, schema: Schema, place: Place) -> Store:
     return store
 
 
-def _with_empty_ring(state: State, saved: Schema, wanted: Schema, place: Place, payload: Payload | None) -> Store:
+def _with_empty_ring(state: State, saved: Schema, wanted: Schema, place: Allocator, payload: Payload | None) -> Store:
     lanes = _lanes(state)
     stack = saved.frames * saved.obs.stop
     newest = expect_array(state["newest"], (lanes, stack), np.uint8, "newest observations")

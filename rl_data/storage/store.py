@@ -15,7 +15,7 @@ from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.index import Index, Window
 from rl_data.storage.kernels import FLAGS, LINK_SHIFT, MARK_BYTES, NEXT_OBS, OBS, STEP
 from rl_data.storage.layout import Field, Schema, as_bytes, last_writers
-from rl_data.storage.payload import ADVICE, Payload, Place
+from rl_data.storage.payload import ADVICE, Allocator, Payload
 from rl_data.storage.payload.compressed import ADDRESS_BYTES, CompressedPayload
 from rl_data.storage.payload.device import as_words
 from rl_data.storage.payload.memmap import MappedPayload
@@ -48,7 +48,7 @@ class Store:  # Not an ABC, since old pickles make one.
     takes_bare_steps = False
     _index_class: type[Index] = Index
 
-    def __init__(self, schema: Schema, lanes: int, keep: int, place: Place, payload: Payload | None = None) -> None:
+    def __init__(self, schema: Schema, lanes: int, keep: int, place: Allocator, payload: Payload | None = None) -> None:
         self.schema = schema = schema.on(place.device)
         self.place = place
         self.device = place.device

@@ -14,24 +14,24 @@ import numpy as np
 from rl_data.averages import Averages
 from rl_data.batch import POLICY_VERSION
 from rl_data.collect.actors import chunks, cluster
-from rl_data.collect.actors.crew import Crew, Ref, Stage
+from rl_data.collect.actors.actor_pool import ActorPool, ActorStatus, Ref
 from rl_data.collect.actors.options import RayOptions
-from rl_data.collect.actors.worker import Brief, Delivery, Original, Seat
+from rl_data.collect.actors.worker import LearnerPolicy, WorkerConfig, WorkerResult, WorkerSlot
+from rl_data.collect.collector import Source
 from rl_data.collect.envs.recipe import find_spec
-from rl_data.collect.local import Source
 from rl_data.collect.seeds import TRAIN, derive
 from rl_data.collect.task import Task
-from rl_data.protocols import Actor, Episodes, Experience, Progress, Seconds, Seeds, Sink, State
+from rl_data.protocols import Episodes, Experience, Policy, Progress, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError
 
 
 @dataclass(frozen=True)
-class Learner:
+class LearnerInfo:
     """What a `RaySource` must know of the run that it collects for."""
 
     progress: Progress
-    original: Callable[[Actor], Original]
-    takes_lag: Callable[[Actor], bool]  # Whether the agent can learn from steps that older weights took.
+    original: Callable[[Policy], LearnerPolicy]
+    takes_lag: Callable[[Policy], bool]  # Whether the agent can learn from steps that older weights took.
     replays: bool  # Any lanes may then fill a round.
     updates_per_round: int
     frame_stack: int
@@ -48,7 +48,7 @@ class RaySource(Source):
         stamps: whether steps get the extra `POLICY_VERSION`. A buffer that began without it cannot take it.
     """
 
-    def __init__(self, task: Task, seconds: Seconds, actors: int, options: RayOptions, learner: Learner) -> None:
+    def __init__(self, task: Task, seconds: Seconds, actors: int, options: RayOptions, learner: LearnerInfo) -> None:
         super().__init__(task, seconds)
         self.actors = actors
         self.options = options
@@ -59,13 +59,13 @@ class RaySource(Source):
 
     def _forget(self) -> None:
         """Let go of all that lies in the object store."""
-        self.crew: Crew | None = None
+        self.crew: ActorPool | None = None
         self.brief: Ref = None
         self.news: Ref = None  # Of the agent as it is now, once it is shared.
-        self.arrived: list[tuple[int, Delivery]] = []  # With their actors' numbers, and not yet asked for.
+        self.arrived: list[tuple[int, WorkerResult]] = []  # With their actors' numbers, and not yet asked for.
         self.broken: set[int] = set()  # Actors that lost a chunk, and so must begin new episodes.
 
-    def open(self, actor: Actor, seeds: Seeds) -> bool:
+    def open(self, actor: Policy, seeds: Seeds) -> bool:
         """Start the actors. Their episodes are always new."""
         self.close()
         self.original = self.learner.original(actor)
@@ -77,14 +77,14 @@ class RaySource(Source):
         with contextlib.ExitStack() as closing:
             closing.enter_context(cluster.connected(self.options, self.actors))
             closing.callback(self._forget)
-            self.crew = Crew(self.options, self.actors, self._opening)
+            self.crew = ActorPool(self.options, self.actors, self._opening)
             closing.callback(self.crew.close)
             self.brief = self.crew.share(brief)
             self.crew.start()
             self.closing = closing.pop_all()
         return False
 
-    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience]:
+    def collect(self, actor: Policy, steps: int, sink: Sink) -> Iterator[Experience]:
         """`steps` vector steps' worth. In replay, quick actors make up for slow ones."""
         crew = self._crew()
         started = perf_counter()
@@ -98,20 +98,20 @@ class RaySource(Source):
         if self.races:
             self._ask(steps)
         self.learner.averages.add("actors/waited", perf_counter() - started)
-        self.learner.averages.add("actors/working", len(crew.numbers(Stage.IDLE, Stage.BUSY)))
+        self.learner.averages.add("actors/working", len(crew.numbers(ActorStatus.IDLE, ActorStatus.BUSY)))
         self.lag = self.learner.progress.updates_done - taken[0][1].version
         by_actor: list[list[chunks.Chunk]] = [[] for _ in range(self.actors)]
         for number, delivery in taken:
             by_actor[number].append(self._accept(delivery))
         return chunks.unpack(by_actor, self.learner.frame_stack)
 
-    def expect(self, actor: Actor, steps: int, updates_done: int) -> None:
+    def expect(self, actor: Policy, steps: int, updates_done: int) -> None:
         """Have the actors take the next round during this one's updates, if the agent can learn from that."""
         if steps and self.overlaps and not self.races:
             self.news = None
             self._ask(steps)
 
-    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> list[Episodes]:
+    def evaluate(self, actor: Policy, episodes: int, seeds: Seeds) -> list[Episodes]:
         """In the actors if that was asked for and they run. A share that one fails at goes to the next that is idle."""
         crew = self.crew
         if crew is None:
@@ -126,11 +126,11 @@ class RaySource(Source):
         playing: dict[int, int] = {}  # Each actor's part.
         while len(played) < len(shares):
             unplayed = [part for part in range(len(shares)) if part not in played and part not in playing.values()]
-            for number, part in zip(crew.numbers(Stage.IDLE), unplayed, strict=False):
+            for number, part in zip(crew.numbers(ActorStatus.IDLE), unplayed, strict=False):
                 crew.give(number, "evaluate", self._news(), shares[part], own_seeds[part], patience=shares[part])
                 playing[number] = part
             played |= {playing[number]: result for number, result in self._receive(for_all=False)}
-            playing = {number: playing[number] for number in crew.numbers(Stage.BUSY) if number in playing}
+            playing = {number: playing[number] for number in crew.numbers(ActorStatus.BUSY) if number in playing}
         return [each for part in sorted(played) for each in played[part]]
 
     def load_state_dict(self, state: State | None) -> None:
@@ -142,7 +142,7 @@ class RaySource(Source):
         with self.closing:
             super().close()
 
-    def _crew(self) -> Crew:
+    def _crew(self) -> ActorPool:
         assert self.crew is not None
         return self.crew
 
@@ -153,7 +153,7 @@ class RaySource(Source):
         own = replace(task, num_envs=task.num_envs // self.actors, evaluates=evaluates, eval_episodes=episodes)
         specs = [find_spec(recipe.name) for recipe in (task.recipe, task.eval_recipe) if recipe.name]
         threads = max(1, int(self.options.cpus))
-        brief = Brief(own, specs, self.original.replicator(), self.learner.frame_stack, threads)
+        brief = WorkerConfig(own, specs, self.original.replicator(), self.learner.frame_stack, threads)
         try:
             return bytes(cloudpickle.dumps(brief))
         except Exception as error:
@@ -164,7 +164,7 @@ class RaySource(Source):
 
     def _opening(self, number: int) -> Sequence[object]:
         self.broken.discard(number)
-        seat = Seat(number, self.actors, self.task.num_envs // self.actors)
+        seat = WorkerSlot(number, self.actors, self.task.num_envs // self.actors)
         return [os.path.abspath(path) for path in sys.path], self.brief, seat, self._seeds(number), self._news()
 
     def _shared_out(self, seeds: Seeds) -> list[list[int]]:
@@ -186,7 +186,7 @@ class RaySource(Source):
         """Set the idle actors to work: only with `again` those too whose last chunk still waits."""
         crew = self._crew()
         waiting = set() if again else {number for number, _ in self.arrived}
-        for number in crew.numbers(Stage.IDLE):
+        for number in crew.numbers(ActorStatus.IDLE):
             if number not in waiting:
                 anew = self._seeds(number) if number in self.broken else None
                 self.broken.discard(number)
@@ -195,7 +195,7 @@ class RaySource(Source):
     def _receive(self, for_all: bool) -> list[tuple[int, list[Episodes]]]:
         """Keep the chunks that have come, and give the evaluations."""
         results = self._crew().wait(for_all)
-        self.arrived += [(number, result) for number, result in results if isinstance(result, Delivery)]
+        self.arrived += [(number, result) for number, result in results if isinstance(result, WorkerResult)]
         return [(number, result) for number, result in results if isinstance(result, list)]
 
     def _fresh(self, steps: int) -> int:
@@ -216,7 +216,7 @@ class RaySource(Source):
         self.arrived = kept
         return len(kept)
 
-    def _accept(self, delivery: Delivery) -> chunks.Chunk:
+    def _accept(self, delivery: WorkerResult) -> chunks.Chunk:
         """Log what came with a chunk, and give the chunk."""
         averages = self.learner.averages
         averages.add("actors/lag", self.learner.progress.updates_done - delivery.version)

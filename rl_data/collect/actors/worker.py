@@ -17,14 +17,14 @@ from gymnasium.envs.registration import EnvSpec
 from rl_data import nest, transfer
 from rl_data.averages import Averages, Sums
 from rl_data.collect.actors.chunks import Chunk, pack
-from rl_data.collect.local import Source
+from rl_data.collect.collector import Source
 from rl_data.collect.seeds import EXPLORATION, FACTORY, derive, seed_globals
 from rl_data.collect.task import Task
-from rl_data.protocols import Actor, Episodes, Experience, Seconds
+from rl_data.protocols import Episodes, Experience, Policy, Seconds
 from rl_data.settings import SettingError
 
 
-class Seat(NamedTuple):
+class WorkerSlot(NamedTuple):
     """An actor's place in its rank."""
 
     number: int
@@ -32,21 +32,21 @@ class Seat(NamedTuple):
     num_envs: int  # its own
 
 
-class Replica(Actor, Protocol):
+class WorkerPolicy(Policy, Protocol):
     """The agent in an actor."""
 
     def follow(self, news: object) -> None:
-        """Take what `Original.news` gave."""
+        """Take what `LearnerPolicy.news` gave."""
 
 
-class Original(Protocol):
+class LearnerPolicy(Protocol):
     """The agent in the learner, as actors need it."""
 
     @property
     def module(self) -> torch.nn.Module:
         """The agent itself."""
 
-    def replicator(self) -> Callable[[Seat, Averages], Replica]:
+    def replicator(self) -> Callable[[WorkerSlot, Averages], WorkerPolicy]:
         """A function that can be pickled. What the replica's `act` logs goes to the `Averages`."""
 
     def news(self) -> object:
@@ -56,17 +56,17 @@ class Original(Protocol):
         """Around the learner's own calls of `act`. The attributes that these change are no news."""
 
 
-class Brief(NamedTuple):
+class WorkerConfig(NamedTuple):
     """What all of a rank's actors start from."""
 
     task: Task  # of one actor
     specs: list[EnvSpec]  # The learner's program may have registered them.
-    replicate: Callable[[Seat, Averages], Replica]
+    replicate: Callable[[WorkerSlot, Averages], WorkerPolicy]
     frame_stack: int
     threads: int
 
 
-class Delivery(NamedTuple):
+class WorkerResult(NamedTuple):
     """An actor's answer to `collect`."""
 
     chunk: Chunk
@@ -78,11 +78,11 @@ class Delivery(NamedTuple):
 class Worker:
     """Ray makes an actor of it. `open` comes first."""
 
-    def open(self, paths: Sequence[str], brief: bytes, seat: Seat, seeds: Sequence[int], news: object) -> None:
+    def open(self, paths: Sequence[str], brief: bytes, seat: WorkerSlot, seeds: Sequence[int], news: object) -> None:
         """Build the agent and the environments. `paths` are where the learner imports from."""
         sys.path.extend(path for path in paths if path not in sys.path)
         try:
-            self.brief: Brief = pickle.loads(brief)
+            self.brief: WorkerConfig = pickle.loads(brief)
         except ImportError as error:
             raise SettingError(
                 f"an actor cannot import what the run needs ({error}): install it on every node"
@@ -100,7 +100,7 @@ class Worker:
             self.source.open(self.agent, partial(_repeated, seeds))
         self.source.restarted = True
 
-    def collect(self, news: object, version: int, steps: int, anew: Sequence[int] | None) -> Delivery:
+    def collect(self, news: object, version: int, steps: int, anew: Sequence[int] | None) -> WorkerResult:
         """Take `steps` vector steps. With the seeds `anew`, the open episodes are given up first."""
         self.agent.follow(news)
         self.source.seconds.clear()
@@ -110,9 +110,9 @@ class Worker:
             taken = [self.source.step(self.agent) for _ in range(steps)]
         for step in taken:
             self.averages.add_all(step.log, "env/")
-        transfer.settle([*self.source.deferred(), *self.averages.deferred()])
+        transfer.sync_pending([*self.source.deferred(), *self.averages.deferred()])
         chunk = pack([_on_host(step) for step in taken], self.brief.frame_stack)
-        return Delivery(chunk, version, self.averages.take(), dict(self.source.seconds))
+        return WorkerResult(chunk, version, self.averages.take(), dict(self.source.seconds))
 
     def evaluate(self, news: object, episodes: int, seeds: Sequence[int]) -> list[Episodes]:
         """Play greedy episodes."""

@@ -17,14 +17,14 @@ from rl_data import nest, transfer
 from rl_data.boundary import ends
 from rl_data.collect import seeds, spaces
 from rl_data.collect.envs import intake, simulators
+from rl_data.collect.envs.adapter import VectorEnvAdapter
+from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.envs.info import FINAL_OBS
 from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.libraries import ADAPTED
 from rl_data.collect.envs.recipe import MAX_ENVS, EnvRecipe
-from rl_data.collect.envs.roster import Reports
-from rl_data.collect.envs.stepper import Stepper
 from rl_data.nest import Nest
-from rl_data.protocols import Outcome, State
+from rl_data.protocols import State, StepResult
 from rl_data.settings import SettingError, count
 
 NUM_ENVS = 2
@@ -107,7 +107,7 @@ class _Checker:
         self.info_keys = info_keys
         self.report = EnvReport()
         self.outside: set[str] = set()
-        self.simulator: Stepper | None = None  # A batched one, which stays open in `kept`.
+        self.simulator: VectorEnvAdapter | None = None  # A batched one, which stays open in `kept`.
         self.kept = ExitStack()
 
     @contextmanager
@@ -125,7 +125,7 @@ class _Checker:
     def run_and_resume(self) -> None:
         """Step as training does, save, go on, and see whether a restored environment goes on in the same way."""
         num_envs = self.recipe.probe(self.num_envs, self.seed, copies=self.num_envs)[0]
-        with self._held(Stepper(self.recipe, num_envs, info_keys=self.info_keys, seed=self.seed)) as stepper:
+        with self._held(VectorEnvAdapter(self.recipe, num_envs, info_keys=self.info_keys, seed=self.seed)) as stepper:
             if isinstance(stepper.observation_space, Reports):
                 raise SettingError("this check is for one agent. For several, use pettingzoo.test's api_test")
             policy = self._policy(stepper)
@@ -152,14 +152,14 @@ class _Checker:
                 "self.np_random, after super().reset(seed=seed)."
             )
 
-    def _run(self, stepper: Stepper, policy: Callable[[Nest], np.ndarray]) -> None:
+    def _run(self, stepper: VectorEnvAdapter, policy: Callable[[Nest], np.ndarray]) -> None:
         episodes = 0
         overwritten = True  # So far, each last observation equals the next episode's first.
         changes = False
         for _ in range(self.steps):
             before = stepper.obs
             outcome = stepper.step(policy(before))
-            transfer.settle(stepper.deferred())
+            transfer.sync_pending(stepper.deferred())
             ended = ends(outcome.terminated, outcome.truncated)
             episodes += int(ended.sum())
             overwritten &= intake.same(outcome.next_obs, stepper.obs)
@@ -174,7 +174,7 @@ class _Checker:
                 "vector environment copies it. Return a new array from step()"
             )
 
-    def _resumes(self, state: State, actions: list[np.ndarray], outcomes: list[Outcome]) -> bool:
+    def _resumes(self, state: State, actions: list[np.ndarray], outcomes: list[StepResult]) -> bool:
         with self._open(self.recipe) as stepper:
             if not stepper.restore(state):
                 return False
@@ -183,7 +183,7 @@ class _Checker:
                     return False
         return True
 
-    def _check_bounds(self, stepper: Stepper, obs: Nest) -> None:
+    def _check_bounds(self, stepper: VectorEnvAdapter, obs: Nest) -> None:
         parts = dict(nest.named_leaves(spaces.leaf_spaces(stepper.envs.single_observation_space), "the observation"))
         for name, leaf in nest.named_leaves(obs, "the observation"):
             array = nest.to_numpy(leaf)
@@ -209,7 +209,7 @@ class _Checker:
         if seen not in (None, taken):
             self.report.faults.append(f"it is taken as {taken}, but behaves as {seen}. Set env.autoreset={seen}")
 
-    def _reuses_arrays(self, stepper: Stepper, policy: Callable[[Nest], np.ndarray]) -> bool:
+    def _reuses_arrays(self, stepper: VectorEnvAdapter, policy: Callable[[Nest], np.ndarray]) -> bool:
         action = policy(stepper.reset(self._seeds(stepper)))
         inner = stepper.envs.unwrapped
         stock = type(stepper.envs) in simulators.STOCK  # They reuse arrays at our own request.
@@ -226,7 +226,7 @@ class _Checker:
         step()
         return not intake.same(before, obs)
 
-    def _watch_reset(self, stepper: Stepper, policy: Callable[[Nest], np.ndarray]) -> str | None:
+    def _watch_reset(self, stepper: VectorEnvAdapter, policy: Callable[[Nest], np.ndarray]) -> str | None:
         """Step to the first episode's end and once more, without resetting anything."""
         faults = self.report.faults
         obs = self._restart(stepper)
@@ -257,24 +257,24 @@ class _Checker:
         self.report.notes.append("The step after an end paid 0. If that is a reset step, set env.autoreset=next_step.")
         return None
 
-    def _open(self, recipe: EnvRecipe) -> AbstractContextManager[Stepper]:
+    def _open(self, recipe: EnvRecipe) -> AbstractContextManager[VectorEnvAdapter]:
         if self.simulator:
             return nullcontext(self.simulator)
-        return self._held(Stepper(recipe, self.num_envs, exact=False, seed=self.seed))
+        return self._held(VectorEnvAdapter(recipe, self.num_envs, exact=False, seed=self.seed))
 
-    def _held(self, stepper: Stepper) -> AbstractContextManager[Stepper]:
+    def _held(self, stepper: VectorEnvAdapter) -> AbstractContextManager[VectorEnvAdapter]:
         if not stepper.batched:
             return closing(stepper)
         self.simulator = self.kept.enter_context(closing(stepper))
         return nullcontext(stepper)
 
-    def _seeds(self, stepper: Stepper) -> list[int]:
+    def _seeds(self, stepper: VectorEnvAdapter) -> list[int]:
         return seeds.for_envs(stepper.num_envs, self.seed, 0, seeds.TRAIN, 0)
 
-    def _restart(self, stepper: Stepper) -> Nest:
+    def _restart(self, stepper: VectorEnvAdapter) -> Nest:
         return stepper.envs.reset(seed=simulators.seed_argument(stepper.envs, self._seeds(stepper)))[0]
 
-    def _policy(self, stepper: Stepper) -> Callable[[Nest], np.ndarray]:
+    def _policy(self, stepper: VectorEnvAdapter) -> Callable[[Nest], np.ndarray]:
         space = copy.deepcopy(stepper.action_space)
         space.seed(self.seed)
         batch = batch_space(space, stepper.num_envs)
@@ -287,10 +287,10 @@ class _Checker:
         return policy
 
 
-def _for(stepper: Stepper, action: np.ndarray) -> np.ndarray | Tensor:
+def _for(stepper: VectorEnvAdapter, action: np.ndarray) -> np.ndarray | Tensor:
     return nest.to_device(action, stepper.takes) if stepper.takes else action
 
 
-def _ended(stepper: Stepper, terminated: object, truncated: object) -> np.ndarray:
+def _ended(stepper: VectorEnvAdapter, terminated: object, truncated: object) -> np.ndarray:
     flag = partial(intake.fit, shape=(stepper.num_envs,), dtype=intake.BOOL)
     return np.asarray(ends(flag("terminated", terminated), flag("truncated", truncated)))

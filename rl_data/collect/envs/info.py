@@ -27,7 +27,7 @@ PATIENCE_EPISODES = 100
 PATIENCE_STEPS = 10_000  # Later, a refusal would cost a run its work, so there is only a warning.
 
 
-class Merger:
+class InfoMerger:
     """Joins single environments' `info` in Gymnasium's layout: an array for each key, and a mask under `_key`.
 
     Gymnasium's own gives each array the first environment's type, which cuts 0.5 to 0 and can raise. This widens it.
@@ -100,7 +100,7 @@ class Merger:
         return objects
 
 
-class Columns:
+class InfoColumns:
     """The asked entries of every step. Their shapes stay, their dtypes only widen, and an absent one is zero.
 
     Args:
@@ -110,7 +110,7 @@ class Columns:
     """
 
     def __init__(
-        self, keys: Sequence[str], merger: Merger, optional: bool, life_key: str | None, defaults: Defaults
+        self, keys: Sequence[str], merger: InfoMerger, optional: bool, life_key: str | None, defaults: Defaults
     ) -> None:
         self.defaults = defaults
         self.life_key = life_key

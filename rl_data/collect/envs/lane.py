@@ -18,7 +18,7 @@ from rl_data import nest
 from rl_data.collect import spaces
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.fingerprints import fingerprints
-from rl_data.collect.envs.info import CARRIED, Merger
+from rl_data.collect.envs.info import CARRIED, InfoMerger
 from rl_data.nest import Nest
 from rl_data.protocols import State
 
@@ -48,7 +48,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         self.episode_to_replay: State | None = None
         self._replays = replays
         self._stacks_vectors = stacks_vectors
-        self._step = env.step  # Bound now, since `Tenancy` may put ours in their place.
+        self._step = env.step  # Bound now, since `VectorEnvPatch` may put ours in their place.
         self._reset = env.reset
         self._parts = spaces.leaf_spaces(env.observation_space)
         self._shape = env.observation_space.shape
@@ -191,7 +191,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
 class SerialLanes:
     """Steps `lanes` in turn, without the general loop of `SyncVectorEnv`. Their observations are arrays of `dtype`."""
 
-    def __init__(self, lanes: list[Lane], dtype: np.dtype, merger: Merger) -> None:
+    def __init__(self, lanes: list[Lane], dtype: np.dtype, merger: InfoMerger) -> None:
         self._lanes = lanes
         self._shape = (len(lanes), *(lanes[0].observation_space.shape or ()))
         self._dtype = dtype

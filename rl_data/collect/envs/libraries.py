@@ -1,4 +1,4 @@
-"""How each library's simulator departs from `Batched`, and which of them a factory has returned."""
+"""How each library's simulator departs from `SimulatorAdapter`, and which of them a factory has returned."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from rl_data.collect.envs.batched import Batched, Space, Step, attribute, is_batched
-from rl_data.collect.envs.in_pettingzoo import InTurns, Simultaneous
-from rl_data.collect.envs.in_vmas import Vmas
-from rl_data.collect.envs.roster import Lineup
+from rl_data.collect.envs.agent_groups import AgentGroups
+from rl_data.collect.envs.pettingzoo import AECAdapter, ParallelAdapter
+from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, Space, Step, attribute, is_batched
 from rl_data.collect.envs.simulators import GYMNAX_VECTOR, class_names, layers
+from rl_data.collect.envs.vmas import Vmas
 from rl_data.collect.spaces import converted
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
@@ -19,14 +19,14 @@ _GYMNAX = "gymnax.environments.environment.Environment"
 _BRAX = "brax.envs.base.Env"
 _BRAX_VECTOR = "brax.envs.wrappers.gym.VectorGymWrapper"
 _ENVPOOL = "envpool.python.gymnasium_envpool.GymnasiumEnvPoolMixin"
-_WITH_AGENTS: dict[str, Callable[[Any, Lineup], object]] = {
-    "pettingzoo.utils.env.ParallelEnv": Simultaneous,
-    "pettingzoo.utils.env.AECEnv": InTurns,
+_WITH_AGENTS: dict[str, Callable[[Any, AgentGroups], object]] = {
+    "pettingzoo.utils.env.ParallelEnv": ParallelAdapter,
+    "pettingzoo.utils.env.AECEnv": AECAdapter,
     "vmas.simulator.environment.environment.Environment": Vmas,
 }
 
 
-class IsaacLab(Batched):
+class IsaacLab(SimulatorAdapter):
     """Leaves it to the learner to end a task with a finite horizon at its time-out."""
 
     replayable = False
@@ -56,7 +56,7 @@ class MjLab(IsaacLab):
         return converted(attribute(self.simulator, f"single_{name}"))
 
 
-class ManiSkill(Batched):
+class ManiSkill(SimulatorAdapter):
     """Resets by itself only inside a `ManiSkillVectorEnv` with `auto_reset`, whatever it declares."""
 
     replayable = False
@@ -106,11 +106,11 @@ def adapt(made: Any, num_envs: int | None, autoreset: str | None) -> Any:
     env, *params = made if type(made) is tuple and made else [made]  # `gymnax.make` gives a pair.
     names = class_names(env)
     if {_GYMNAX, GYMNAX_VECTOR, _BRAX, _BRAX_VECTOR} & set(names):
-        from rl_data.collect.envs import in_jax
+        from rl_data.collect.envs import jax
 
         if _GYMNAX in names or GYMNAX_VECTOR in names:
-            return in_jax.Gymnax(env, num_envs, *params)
-        return Batched(in_jax.Brax(env._env if _BRAX_VECTOR in names else env, num_envs))
+            return jax.Gymnax(env, num_envs, *params)
+        return SimulatorAdapter(jax.Brax(env._env if _BRAX_VECTOR in names else env, num_envs))
     *wrappers, inner = layers(made)
     if _ENVPOOL in class_names(inner):
         if not wrappers:
@@ -125,7 +125,7 @@ def adapt(made: Any, num_envs: int | None, autoreset: str | None) -> Any:
         return made
     if "mjlab" in packages:
         return MjLab(made)
-    return IsaacLab(made) if "isaaclab" in packages else Batched(made, autoreset)
+    return IsaacLab(made) if "isaaclab" in packages else SimulatorAdapter(made, autoreset)
 
 
 def has_agents(made: object) -> bool:
@@ -133,7 +133,7 @@ def has_agents(made: object) -> bool:
     return not _WITH_AGENTS.keys().isdisjoint(class_names(made))
 
 
-def with_reports(made: object, lineup: Lineup) -> object:
+def with_reports(made: object, lineup: AgentGroups) -> object:
     """An environment of several agents as one that gives `Reports`. Any other is unchanged."""
     for name in class_names(made):
         if name in _WITH_AGENTS:

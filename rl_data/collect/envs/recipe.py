@@ -18,12 +18,12 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_data.collect import spaces
 from rl_data.collect.envs import libraries
-from rl_data.collect.envs.batched import CONTRACT, Batched, attribute
+from rl_data.collect.envs.agent_groups import AgentGroups
 from rl_data.collect.envs.intake import OLD_API
 from rl_data.collect.envs.lane import Env, Lane
-from rl_data.collect.envs.roster import Lineup
+from rl_data.collect.envs.patch import is_held
+from rl_data.collect.envs.simulator_adapter import CONTRACT, SimulatorAdapter, attribute
 from rl_data.collect.envs.simulators import AUTORESET, STOCK, Vector
-from rl_data.collect.envs.tenancy import is_held
 from rl_data.settings import SettingError, choice, count, require, suggestion
 
 MAX_ENVS = 2**20
@@ -69,7 +69,7 @@ class EnvRecipe:
     wrappers: Sequence[Wrap] = ()
     vector: str = "sync"
     autoreset: str | None = None
-    lineup: Lineup = field(default_factory=Lineup)
+    lineup: AgentGroups = field(default_factory=AgentGroups)
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str) and not callable(self.source):
@@ -211,7 +211,9 @@ def method_of(envs: Vector, name: str) -> Callable[..., Any] | None:
         return inner.envs[0].get_wrapper_attr(name) if inner.envs[0].has_wrapper_attr(name) else None
     if isinstance(inner, AsyncVectorEnv):
         return (lambda *given: inner.call(name, *given)[0]) if inner.call("has_wrapper_attr", name)[0] else None
-    method: Callable[..., Any] | None = attribute(inner.simulator if isinstance(inner, Batched) else inner, name)
+    method: Callable[..., Any] | None = attribute(
+        inner.simulator if isinstance(inner, SimulatorAdapter) else inner, name
+    )
     return method
 
 
@@ -241,7 +243,7 @@ def _version(spec: EnvSpec) -> int:
 
 
 def _make(
-    source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any], wrappers: Sequence[Wrap], lineup: Lineup
+    source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any], wrappers: Sequence[Wrap], lineup: AgentGroups
 ) -> Any:
     try:
         env = source(**kwargs) if callable(source) else gym.make(source, **kwargs)

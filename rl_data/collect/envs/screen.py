@@ -12,10 +12,10 @@ from rl_data import nest
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.intake import EnvError, Intake
 from rl_data.nest import Nest
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 if TYPE_CHECKING:
-    from rl_data.collect.envs.stepper import Actions
+    from rl_data.collect.envs.adapter import Actions
 
 _NEVER = 2**62
 
@@ -64,10 +64,10 @@ class Screen:
         self._flags[checks].clamp_(max=(self._clock + lane).where(failed, _NEVER))
         self._clock.add_(self.rows[0])
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """The flags so far. The earliest fault is the one that is raised, since it may have caused the others."""
         flags = dict(self._flags)
-        return [Deferred(tuple(flags.values()), partial(self._read, tuple(flags)))] if flags else []
+        return [PendingRead(tuple(flags.values()), partial(self._read, tuple(flags)))] if flags else []
 
     def fit(self, name: str, value: object, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         """As `intake.fit`, but a tensor on the device. It may still be the simulator's own memory."""

@@ -13,11 +13,11 @@ from rl_data.averages import scalar
 from rl_data.batch import VECTOR_REWARD
 from rl_data.boundary import ends
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, Merger
+from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, InfoMerger
 from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.screen import Screen
 from rl_data.nest import Nest
-from rl_data.protocols import Log, Outcome
+from rl_data.protocols import Log, StepResult
 from rl_data.settings import suggestion
 
 HIDDEN = (
@@ -32,7 +32,7 @@ OVERWRITTEN = (
 )
 
 
-class Returned(NamedTuple):
+class SimulatorStep(NamedTuple):
     """All that is needed of a simulator's step, in plain containers. The arrays are its own, and still unchecked."""
 
     obs: Nest
@@ -48,14 +48,14 @@ class Returned(NamedTuple):
 
 
 class TensorSteps:
-    """Turns what the simulator returned into an `Outcome` that shares no memory with it: `select`, then `outcome`.
+    """Turns what the simulator returned into an `StepResult` that shares no memory with it: `select`, then `outcome`.
 
     Args:
-        info_keys: the entries to give in `Outcome.info`, each with the value for steps that lack it. With None that
+        info_keys: the entries to give in `StepResult.info`, each with the value for steps that lack it. With None that
             is 0, and the entry must be there at the first step or in `reset_info`.
     """
 
-    def __init__(self, screen: Screen, merger: Merger, info_keys: Defaults, reset_info: Info) -> None:
+    def __init__(self, screen: Screen, merger: InfoMerger, info_keys: Defaults, reset_info: Info) -> None:
         self.screen = screen
         self._merger = merger
         self._reward_shape: tuple[int, ...] | None = None  # The first step fixes whether it is a vector.
@@ -63,7 +63,7 @@ class TensorSteps:
         self._wanted = [name for key in info_keys for name in (key, f"_{key}")]
         self._blanks = {key: self._blank(key, reset_info) for key in info_keys if reset_info.get(key) is not None}
 
-    def select(self, result: object) -> tuple[Returned, Log]:
+    def select(self, result: object) -> tuple[SimulatorStep, Log]:
         """What `outcome` needs of a step's `result`, and the figures that the simulator logs on the host.
 
         The rest may be any object, and differ at each step, so it must not reach a graph.
@@ -86,9 +86,9 @@ class TensorSteps:
         wanted = tuple({key: each[key] for key in self._wanted if key in each} for each in (info, last))
         asked = nest.apply(lambda leaf: leaf, wanted)  # Any other mapping becomes a dict.
         rest = asked[0], asked[1], self._success(last, info), on_device
-        return Returned(obs, reward, terminated, truncated, final, shared, *rest), on_host
+        return SimulatorStep(obs, reward, terminated, truncated, final, shared, *rest), on_host
 
-    def outcome(self, acted_on: Nest, returned: Returned) -> tuple[Outcome, Nest]:
+    def outcome(self, acted_on: Nest, returned: SimulatorStep) -> tuple[StepResult, Nest]:
         """With what to act on next. A graph's work may call this."""
         screen = self.screen
         screen.begin()
@@ -122,7 +122,7 @@ class TensorSteps:
             asked[VECTOR_REWARD] = vector
         success = None if returned.success is None else self._tensor("success", returned.success).flatten() != 0
         log = {name: value.float().mean() for name, value in returned.log.items()}
-        return Outcome(next_obs, reward, terminated, truncated, None, asked, success, log), obs
+        return StepResult(next_obs, reward, terminated, truncated, None, asked, success, log), obs
 
     def _observation(self, value: Nest, name: str, fit_leaf: intake.FitLeaf) -> Nest:
         return intake.fit_observation(self.screen.parts, value, self.screen.rows, None, name, fit_leaf)

@@ -6,13 +6,13 @@ from rl_data.storage.layout import Schema
 from rl_data.storage.ops.device import DeviceStore
 from rl_data.storage.ops.device_tree import DeviceTree
 from rl_data.storage.ops.host import HostStore
-from rl_data.storage.payload import Payload, Place
+from rl_data.storage.payload import Allocator, Payload
 from rl_data.storage.states import HostStates, States
 from rl_data.storage.store import Store
 from rl_data.storage.tree import SumTree
 
 
-def new_store(schema: Schema, lanes: int, keep: int, place: Place, payload: Payload | None = None) -> Store:
+def new_store(schema: Schema, lanes: int, keep: int, place: Allocator, payload: Payload | None = None) -> Store:
     """An empty `Store`, with the backend that suits `place`."""
     return (HostStore if place.on_host else DeviceStore)(schema, lanes, keep, place, payload)
 

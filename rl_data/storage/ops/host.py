@@ -17,7 +17,7 @@ from rl_data.storage import kernels
 from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.kernels import CACHE_LINE, COUNT, NEXT_OBS, NO_ROOM, NOT_FINITE, OBS, STEP
 from rl_data.storage.layout import Field, Schema, on_accelerator
-from rl_data.storage.payload import Payload, Place
+from rl_data.storage.payload import Allocator, Payload
 from rl_data.storage.store import REWARD_FIELD, Gathered, Step, Store, Wanted
 from rl_data.storage.tree import SumTree
 from rl_data.transfer import download
@@ -36,7 +36,7 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 class HostStore(Store):
     """A `Store` in RAM or in a file. No kernel can address compressed rows, so torch calls gather those."""
 
-    def __init__(self, schema: Schema, lanes: int, keep: int, place: Place, payload: Payload | None = None) -> None:
+    def __init__(self, schema: Schema, lanes: int, keep: int, place: Allocator, payload: Payload | None = None) -> None:
         super().__init__(schema, lanes, keep, place, payload)
         columns = list(schema.columns.template)
         self.takes_bare_steps = columns == ["action"]

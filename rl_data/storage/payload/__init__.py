@@ -47,7 +47,7 @@ class Payload:
         return {"payload": spans.of(self.memory)}
 
 
-class Place:
+class Allocator:
     """Makes the payloads of one `buffer.storage`. In RAM, a page costs memory only once it is written.
 
     Attributes:

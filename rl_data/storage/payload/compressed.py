@@ -15,7 +15,7 @@ from torch import Tensor
 from rl_data.protocols import State
 from rl_data.settings import require
 from rl_data.storage.damage import expect, expect_array
-from rl_data.storage.payload import WHOLE_ROW, Payload, Place
+from rl_data.storage.payload import WHOLE_ROW, Allocator, Payload
 from rl_data.storage.spans import Spans, first_rows
 
 # Columns of `addresses`, int64 `[slots, 3]`. A slot that was never written has no length.
@@ -55,7 +55,7 @@ class Codec:
 class CompressedPayload(Payload):
     """A `Payload` at `place` that compresses the first `split` bytes of each row, and holds the rest as they are."""
 
-    def __init__(self, place: Place, slots: int, width: int, split: int) -> None:
+    def __init__(self, place: Allocator, slots: int, width: int, split: int) -> None:
         self.place = place
         self.shape = slots, width
         self.split = split

@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.protocols import State
 from rl_data.settings import readable_size
-from rl_data.storage.payload import WHOLE_ROW, Payload, Place
+from rl_data.storage.payload import WHOLE_ROW, Allocator, Payload
 from rl_data.storage.room import free_memory, require_memory
 from rl_data.storage.spans import Spans
 
@@ -52,8 +52,8 @@ class DevicePayload(Payload):
         return {"payload": [nest.to_numpy(chunk) for chunk in chunks]}
 
 
-class OnDevice(Place):
-    """The `Place` of `storage=device`."""
+class DeviceAllocator(Allocator):
+    """The `Allocator` of `storage=device`."""
 
     on_host = False
     compress = False

@@ -25,7 +25,7 @@ from filelock import FileLock, Timeout
 
 from rl_data.protocols import State
 from rl_data.settings import RunError, SettingError
-from rl_data.storage.payload import ADVICE, WHOLE_ROW, Payload, Place
+from rl_data.storage.payload import ADVICE, WHOLE_ROW, Allocator, Payload
 from rl_data.storage.room import require_room
 from rl_data.storage.spans import Spans
 
@@ -33,8 +33,8 @@ STAMP_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Disk(Place):
-    """The `Place` of `storage=memmap`.
+class FileAllocator(Allocator):
+    """The `Allocator` of `storage=memmap`.
 
     Attributes:
         directory: where files go. Without one they are temporary, and a checkpoint copies the rows.
@@ -136,7 +136,7 @@ class Claim:
 class MappedPayload(Payload):
     """A `Payload` in a mapped file. A deep copy has a file of its own."""
 
-    def __init__(self, memory: np.ndarray, disk: Disk) -> None:
+    def __init__(self, memory: np.ndarray, disk: FileAllocator) -> None:
         super().__init__(memory)
         self.disk = disk
         self.process = os.getpid()
@@ -163,7 +163,7 @@ class MappedPayload(Payload):
 class FilePayload(MappedPayload):
     """A ring in a file with a name and stamps."""
 
-    def __init__(self, claim: Claim, slots: int, disk: Disk) -> None:
+    def __init__(self, claim: Claim, slots: int, disk: FileAllocator) -> None:
         self.claim = claim
         self.mapped = np.memmap(claim.file, np.uint8, "r+")
         self.stamps, rows = split_file(self.mapped, slots)

@@ -26,7 +26,7 @@ _FLAGS = ("acts", "closes", "terminated", "truncated")
 
 
 @dataclass(frozen=True)
-class Lineup:
+class AgentGroups:
     """What a run asks of an environment of several agents. `RLDataModule` describes `groups` and `global_state`."""
 
     groups: Names | None = None
@@ -65,7 +65,7 @@ class Reports(spaces.Dict):
     refuses_threads: str | None = None
 
     def __init__(
-        self, agents: Mapping[Hashable, tuple[Space, Space]], lineup: Lineup, state: Space | None, in_turns: bool
+        self, agents: Mapping[Hashable, tuple[Space, Space]], lineup: AgentGroups, state: Space | None, in_turns: bool
     ) -> None:
         self.agents = tuple(agents)
         self.info_keys = tuple(lineup.info)

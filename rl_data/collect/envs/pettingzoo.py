@@ -13,9 +13,9 @@ from gymnasium import spaces
 
 from rl_data import nest
 from rl_data.collect.envs import intake
+from rl_data.collect.envs.agent_groups import MASK, AgentGroups, Reports, Space, blank
 from rl_data.collect.envs.info import SUCCESS_KEYS, Info
 from rl_data.collect.envs.intake import BOOL, FLOAT, EnvError
-from rl_data.collect.envs.roster import MASK, Lineup, Reports, Space, blank
 from rl_data.collect.spaces import ARRAY_SPACES, leaf_spaces
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
@@ -36,7 +36,7 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
     observation_space: Reports
     in_turns: bool
 
-    def __init__(self, game: Game, lineup: Lineup) -> None:
+    def __init__(self, game: Game, lineup: AgentGroups) -> None:
         self.game = game
         self.bare = game.unwrapped  # An attribute, so that a resume's check looks into it.
         self.metadata = dict(getattr(game, "metadata", {}))
@@ -192,7 +192,7 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
         return spaces.Box(-np.inf, np.inf, intake.as_numbers("state()", state).shape)
 
 
-class Simultaneous(_Reporter):
+class ParallelAdapter(_Reporter):
     """A `ParallelEnv`."""
 
     in_turns = False
@@ -235,7 +235,7 @@ class Simultaneous(_Reporter):
         return not self._open
 
 
-class InTurns(_Reporter):
+class AECAdapter(_Reporter):
     """An `AECEnv`. A step is one move, and a player's transition closes when its next turn comes."""
 
     in_turns = True

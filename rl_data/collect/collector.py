@@ -15,18 +15,18 @@ from torch import Tensor
 from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD
 from rl_data.collect import evaluation
-from rl_data.collect.envs import Stepper
-from rl_data.collect.envs.roster import Reports
+from rl_data.collect.envs import VectorEnvAdapter
+from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.envs.screen import Screen
-from rl_data.collect.envs.tensors import Returned
-from rl_data.collect.games.match import Match, Rules
-from rl_data.collect.payments import Payments
+from rl_data.collect.envs.tensors import SimulatorStep
+from rl_data.collect.multiagent.collector import MultiAgentCollector, MultiAgentOptions
+from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.seeds import OPPONENTS, TRAIN, derive, for_envs, generators_kept
 from rl_data.collect.task import Task
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Array, Episodes, Experience, Log, Outcome, Seconds, Seeds, Sink, State
+from rl_data.protocols import Array, Episodes, Experience, Log, Policy, Seconds, Seeds, Sink, State, StepResult
 from rl_data.settings import SettingError
-from rl_data.transfer import Deferred
+from rl_data.transfer import PendingRead
 
 _CUT_BY_EVALUATION = (
     "Evaluation borrows the training environments, so each evaluation truncates their open episodes. Keep eval.every "
@@ -67,9 +67,9 @@ class Collector:
 
     def __init__(
         self,
-        envs: Stepper,
-        rules: Rules,
-        payments: Payments | None = None,
+        envs: VectorEnvAdapter,
+        rules: MultiAgentOptions,
+        payments: RewardStreams | None = None,
         info_keys: Sequence[str] = (),
         life_key: str | None = None,
         seconds: Seconds | None = None,
@@ -81,19 +81,19 @@ class Collector:
         self.life_key = life_key
         self.seconds = defaultdict(float) if seconds is None else seconds
         space = envs.observation_space
-        self.match = Match(envs.num_envs, space, rules, payments) if isinstance(space, Reports) else None
+        self.match = MultiAgentCollector(envs.num_envs, space, rules, payments) if isinstance(space, Reports) else None
         self.state: Nest = None
         self.lives: Nest = None
         self.is_on_accelerator = False
         self._booked_at = 0.0
 
-    def reset(self, actor: Actor, seeds: Sequence[int]) -> None:
+    def reset(self, actor: Policy, seeds: Sequence[int]) -> None:
         """Begin new episodes."""
         self._begin(actor)
         self.envs.reset(seeds)
         self._go_on_with(np.zeros(self.envs.num_envs, np.float32))
 
-    def step(self, actor: Actor, explore: bool) -> Experience:
+    def step(self, actor: Policy, explore: bool) -> Experience:
         """Act once in every environment."""
         envs = self.envs
         self._booked_at = started = perf_counter()
@@ -117,7 +117,7 @@ class Collector:
         experience, self.state, self.lives = self._experience(actor, obs, self.lives, choice, outcome)
         return experience
 
-    def record(self, actor: Actor, sink: Sink) -> None:
+    def record(self, actor: Policy, sink: Sink) -> None:
         """On an accelerator: give `sink` an exploring `step`, within the graphs that make it."""
         carried = _Carried(self.envs.obs, self.state, self.lives)
         self._booked_at = perf_counter()
@@ -133,7 +133,7 @@ class Collector:
         match = {} if self.match is None else {"match": self.match.state_dict()}
         return {"envs": self.envs.state_dict(), "state": self.state, "lives": self.lives, **match}
 
-    def restore(self, saved: State, actor: Actor) -> bool:
+    def restore(self, saved: State, actor: Policy) -> bool:
         """The inverse of `state_dict`. False if the episodes cannot go on, and so need a `reset`."""
         if self.match is not None:
             self.match.load_pool(saved["match"], actor)
@@ -143,7 +143,7 @@ class Collector:
         self._go_on_with(saved["lives"])
         return True
 
-    def _begin(self, actor: Actor, saved: State | None = None) -> None:
+    def _begin(self, actor: Policy, saved: State | None = None) -> None:
         if self.match is not None:
             self.match.begin(actor, saved and saved["match"])
             return
@@ -156,19 +156,19 @@ class Collector:
         self.lives = transfer.beside(lives, device)
         self.is_on_accelerator = self.match is None and device is not None and device.type != "cpu"
 
-    def _whole_step(self, actor: Actor, sink: Sink, carried: _Carried) -> _Carried:
+    def _whole_step(self, actor: Policy, sink: Sink, carried: _Carried) -> _Carried:
         graphs.requires(actor.module)
         graphs.uses(self.envs.capturable_simulator, ignore=_SPACES)
         return self._act_and_record(actor, sink, carried)
 
-    def _act_and_record(self, actor: Actor, sink: Sink, carried: _Carried) -> _Carried:
+    def _act_and_record(self, actor: Policy, sink: Sink, carried: _Carried) -> _Carried:
         choice, returned, log = self._simulate(actor, True, carried)
         sink.log(log)
         carried = graphs.run("record", self._record, actor, sink, carried, choice, returned, key=self)
         self._book("drawing")
         return carried
 
-    def _simulate(self, actor: Actor, explore: bool, carried: _Carried) -> tuple[_Choice, Returned, Log]:
+    def _simulate(self, actor: Policy, explore: bool, carried: _Carried) -> tuple[_Choice, SimulatorStep, Log]:
         assert self.envs.tensors is not None
         inputs = actor, carried.obs, carried.state, explore, self.envs.tensors.screen
         choice, action = graphs.run("act" if explore else "evaluate", _choose_and_check, *inputs, key=_choose_and_check)
@@ -177,13 +177,15 @@ class Collector:
         self._book("environment")
         return choice, returned, log
 
-    def _record(self, actor: Actor, sink: Sink, carried: _Carried, choice: _Choice, returned: Returned) -> _Carried:
+    def _record(
+        self, actor: Policy, sink: Sink, carried: _Carried, choice: _Choice, returned: SimulatorStep
+    ) -> _Carried:
         experience, carried = self._conclude(actor, carried, choice, returned)
         sink.add(experience)
         return carried
 
     def _conclude(
-        self, actor: Actor, carried: _Carried, choice: _Choice, returned: Returned
+        self, actor: Policy, carried: _Carried, choice: _Choice, returned: SimulatorStep
     ) -> tuple[Experience, _Carried]:
         tensors = self.envs.tensors
         assert tensors is not None
@@ -192,7 +194,7 @@ class Collector:
         return experience, _Carried(obs, state, lives)
 
     def _experience(
-        self, actor: Actor, obs: Nest, lives: Nest, choice: _Choice, outcome: Outcome
+        self, actor: Policy, obs: Nest, lives: Nest, choice: _Choice, outcome: StepResult
     ) -> tuple[Experience, Nest, Nest]:
         """One agent's step, and the recurrent state and the lives for its next."""
         action, extras, state, initial_state = choice
@@ -239,15 +241,15 @@ class Source:
         self.task = task
         self.seconds = seconds
         self.collector: Collector | None = None
-        self.eval_envs: Stepper | None = None
+        self.eval_envs: VectorEnvAdapter | None = None
         self.lends = False  # Whether evaluation borrows the collector's environments.
         self.restarted = False  # It has done so since the last step, and new episodes have begun.
-        self.checks: list[Deferred] = []  # Of environments that are closed.
+        self.checks: list[PendingRead] = []  # Of environments that are closed.
         self.ready: deque[Experience] = deque()  # Taken ahead of time, and not yet asked for.
         self.saved: State | None = None  # Empty: there were episodes, but they cannot go on.
         self.whole = True  # False in mid-step, when the environments are in no state to be saved.
 
-    def collect(self, actor: Actor, steps: int, sink: Sink) -> Iterator[Experience | None]:
+    def collect(self, actor: Policy, steps: int, sink: Sink) -> Iterator[Experience | None]:
         """The next `steps` vector steps. None stands for one that a graph has already given to `sink`."""
         assert self.collector is not None
         for _ in range(steps):
@@ -261,7 +263,7 @@ class Source:
                 self.whole = True
                 yield None
 
-    def step(self, actor: Actor) -> Experience:
+    def step(self, actor: Policy) -> Experience:
         """Explore once in every environment."""
         assert self.collector is not None
         self.whole = False
@@ -272,10 +274,10 @@ class Source:
         self.whole = True
         return experience
 
-    def expect(self, actor: Actor, steps: int, updates_done: int) -> None:
+    def expect(self, actor: Policy, steps: int, updates_done: int) -> None:
         """`steps` more will be asked for after this round's updates. A subclass may start on them now."""
 
-    def evaluate(self, actor: Actor, episodes: int, seeds: Seeds) -> list[Episodes]:
+    def evaluate(self, actor: Policy, episodes: int, seeds: Seeds) -> list[Episodes]:
         """Play greedy episodes, on environments of their own that stay open for the next time, or on borrowed ones."""
         envs = self._open_evaluation(actor)
         own_seeds = seeds(envs.num_seeds)
@@ -283,11 +285,11 @@ class Source:
         with contextlib.nullcontext() if envs is self.eval_envs else self._lent(envs, actor, own_seeds[0]):
             return [evaluation.play(collector, actor, episodes, own_seeds, self.task.eval_max_steps)]
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """The environments' checks that were put off. One that fails comes again, so its steps are never saved."""
         return self.checks if self.collector is None else self.checks + self.collector.envs.deferred()
 
-    def open(self, actor: Actor, seeds: Seeds) -> bool:
+    def open(self, actor: Policy, seeds: Seeds) -> bool:
         """Build the environments. True if saved episodes go on in them, and False if new ones begin."""
         task = self.task
         self.whole = False
@@ -320,7 +322,7 @@ class Source:
         self.whole = True
         return restored
 
-    def restart(self, actor: Actor, seeds: Seeds) -> None:
+    def restart(self, actor: Policy, seeds: Seeds) -> None:
         """Give up the open episodes, and begin new ones in the same environments."""
         assert self.collector is not None
         self.collector.reset(actor, seeds(self.collector.envs.num_seeds))
@@ -358,7 +360,7 @@ class Source:
                 self.collector = None
                 self.ready.clear()
 
-    def _open_evaluation(self, actor: Actor) -> Stepper:
+    def _open_evaluation(self, actor: Policy) -> VectorEnvAdapter:
         training = None if self.collector is None else self.collector.envs
         if training is not None and self.lends:
             return training
@@ -377,7 +379,7 @@ class Source:
         return self.eval_envs
 
     @contextlib.contextmanager
-    def _lent(self, envs: Stepper, actor: Actor, seed: int) -> Iterator[None]:
+    def _lent(self, envs: VectorEnvAdapter, actor: Policy, seed: int) -> Iterator[None]:
         """Afterwards a simulator that saves itself goes on where it was. In any other, new episodes begin."""
         before = envs.state_dict() if envs.saver else None
         self.whole = False
@@ -388,7 +390,7 @@ class Source:
         self.whole = True
 
 
-def _choose(actor: Actor, obs: Nest, state: Nest, explore: bool, device: torch.device | None) -> _Choice:
+def _choose(actor: Policy, obs: Nest, state: Nest, explore: bool, device: torch.device | None) -> _Choice:
     action, extras, next_state = actor.act(obs, state, explore)
     if state is not None:
         extras |= {"state": state, "next_state": next_state}
@@ -398,7 +400,7 @@ def _choose(actor: Actor, obs: Nest, state: Nest, explore: bool, device: torch.d
     return action, extras, next_state, None
 
 
-def _choose_and_check(actor: Actor, obs: Nest, state: Nest, explore: bool, screen: Screen) -> tuple[_Choice, Tensor]:
+def _choose_and_check(actor: Policy, obs: Nest, state: Nest, explore: bool, screen: Screen) -> tuple[_Choice, Tensor]:
     """Also gives the action that the simulator gets."""
     action, extras, next_state, _ = _choose(actor, obs, state, explore, screen.device)
     initial_state = None if state is None else actor.initial_state(screen.rows[0])

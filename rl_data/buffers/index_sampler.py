@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs, nest
-from rl_data.buffers.part import Items, Part
+from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.samplers import Held, Recent, Sampler, uniformly
 from rl_data.nest import Rows
 from rl_data.storage.kernels import COUNT, OLDEST
 
 
-class Choice(NamedTuple):
+class SampledIndices(NamedTuple):
     """The steps of a batch, each field `[B]` in the batch's order, but `parts`.
 
     Attributes:
@@ -25,15 +25,15 @@ class Choice(NamedTuple):
         weight: None if all are 1.
     """
 
-    parts: list[tuple[Part, Rows]]
+    parts: list[tuple[Partition, Rows]]
     order: Tensor | None
     index: Rows
     weight: Tensor | None
 
     @classmethod
     def of(
-        cls, index: Rows, shown: int, live: Part | None, demos: Part | None, weight: Tensor | None = None
-    ) -> "Choice":
+        cls, index: Rows, shown: int, live: Partition | None, demos: Partition | None, weight: Tensor | None = None
+    ) -> "SampledIndices":
         """The steps at `index`, `[B]`, of which `shown` are demonstrations."""
         if live is None or demos is None or shown in (0, len(index)):
             part = demos if shown else live
@@ -44,7 +44,7 @@ class Choice(NamedTuple):
         return cls([(demos, ~own[:shown]), (live, own[shown:])], by_part.argsort(), index, weight)
 
 
-class Chooser(NamedTuple):
+class IndexSampler(NamedTuple):
     """How one draw chooses. Its random numbers come from the host, so every storage serves the same rows.
 
     Attributes:
@@ -54,9 +54,9 @@ class Chooser(NamedTuple):
         shuffles: False puts the demonstrations first.
     """
 
-    live: Part | None
-    demos: Part | None
-    items: Items
+    live: Partition | None
+    demos: Partition | None
+    items: ItemSpec
     tree: str | None
     sampler: Sampler | None
     share: float | None
@@ -73,14 +73,14 @@ class Chooser(NamedTuple):
         shown = round(self.share * size)
         return shown <= sizes[0] and size - shown <= sizes[1]
 
-    def choose(self, size: int, rng: np.random.Generator, batches: int) -> Choice:
+    def choose(self, size: int, rng: np.random.Generator, batches: int) -> SampledIndices:
         """`batches` batches of `size`, one after the other. Each is mixed and weighted by itself."""
         live, demos, *_ = self
         part = live or demos
         assert part is not None
         if not (live and demos) and (batches == 1 or (self.sampler is None and self.replace)):
             index, weight = self._draw(part, batches * size, rng)
-            return Choice.of(index, 0 if live else len(index), live, demos, weight)
+            return SampledIndices.of(index, 0 if live else len(index), live, demos, weight)
         drawn: list[tuple[Rows, Tensor | None]] = []
         places = []
         shown = 0
@@ -93,9 +93,9 @@ class Chooser(NamedTuple):
             places.append(graphs.from_host(partial(_places, number * size, size, shuffler), part.store.device))
         index = torch.cat([nest.as_tensor(rows) for rows, _ in drawn])
         weight = torch.cat([ones_if_none(weights, rows) for rows, weights in drawn])
-        parts, order, *_ = Choice.of(index, shown, live, demos)
+        parts, order, *_ = SampledIndices.of(index, shown, live, demos)
         shuffled = torch.cat(places)
-        return Choice(parts, None if order is None else order[shuffled], index[shuffled], weight[shuffled])
+        return SampledIndices(parts, None if order is None else order[shuffled], index[shuffled], weight[shuffled])
 
     def _count_demos(self, size: int, rng: np.random.Generator) -> int:
         has_demos, has_live = graphs.depends_on(lambda: (self._has_any(self.demos), self._has_any(self.live)))
@@ -110,7 +110,7 @@ class Chooser(NamedTuple):
             return int(rng.binomial(size, shown / (shown + lived)))
         return int(rng.hypergeometric(int(shown), int(lived), size))
 
-    def _draw(self, part: Part, size: int, rng: np.random.Generator) -> tuple[Rows, Tensor | None]:
+    def _draw(self, part: Partition, size: int, rng: np.random.Generator) -> tuple[Rows, Tensor | None]:
         """The `batch.index` of `size` steps of `part`, and their weights."""
         held = self._held(part)
         if _follows_priorities(self.sampler) or type(self.sampler) is Recent:  # Ours need no check.
@@ -126,7 +126,7 @@ class Chooser(NamedTuple):
         return held.at((rng.choice(len(held), size, replace=False) + 0.5) / len(held)), None
 
     def _draw_together(
-        self, wanted: list[tuple[Part, int]], rng: np.random.Generator
+        self, wanted: list[tuple[Partition, int]], rng: np.random.Generator
     ) -> list[tuple[Rows, Tensor | None]]:
         """`_draw` of each part of one batch. The weights of priorities compare the rows of both."""
         if len(wanted) == 1 or self.tree is None or not _follows_priorities(self.sampler):
@@ -144,17 +144,17 @@ class Chooser(NamedTuple):
         weights = self.sampler.weights(torch.cat(all_masses)).split_with_sizes([size for _, size in wanted])
         return list(zip(indices, weights, strict=True))
 
-    def _held(self, part: Part) -> Held:
+    def _held(self, part: Partition) -> Held:
         tree = None if self.tree is None else part.tree_named(self.tree)
         return Held(part is self.demos, part.store.index, self.items, tree)
 
-    def _mass(self, part: Part) -> float:
+    def _mass(self, part: Partition) -> float:
         """Its weight against the other part. A tree on a device is waited for."""
         if self.tree is None or not (self.sampler is None or isinstance(self.sampler, Prioritized)):
             return len(self._held(part))
         return float(part.tree_named(self.tree).total)
 
-    def _has_any(self, part: Part | None) -> bool:
+    def _has_any(self, part: Partition | None) -> bool:
         if part is None:
             return False
         if self.tree is not None:
@@ -179,7 +179,7 @@ def _places(first: int, size: int, rng: np.random.Generator | None) -> np.ndarra
     return places
 
 
-def _checked(name: str, drawn: object, held: Held, part: Part, size: int) -> tuple[Tensor, Tensor | None]:
+def _checked(name: str, drawn: object, held: Held, part: Partition, size: int) -> tuple[Tensor, Tensor | None]:
     """What a sampler gave, as tensors beside the steps. On a device, looking at the values would wait."""
     if not (isinstance(drawn, (tuple, list)) and len(drawn) == 2):
         raise ValueError(f"{name}.draw must give a pair: the indices, and their weights or None")

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
-from rl_data.collect.envs.batched import Batched, SavesItself, Space, Step
+from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, Space, StatefulSimulator, Step
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.settings import SettingError
@@ -16,7 +16,7 @@ from rl_data.settings import SettingError
 _BRAX_EPISODE_LENGTH = 1_000  # Brax's own default.
 
 
-class Gymnax(Batched):
+class Gymnax(SimulatorAdapter):
     """gymnax's vector wrapper, whose whole state is its keys and a tree of arrays."""
 
     def __init__(self, env: Any, num_envs: int | None, params: object = None) -> None:
@@ -27,7 +27,7 @@ class Gymnax(Batched):
         super().__init__(vector, "same_step")
 
     @property
-    def saver(self) -> SavesItself:
+    def saver(self) -> StatefulSimulator:
         """This object."""
         return self
 

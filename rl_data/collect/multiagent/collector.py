@@ -9,18 +9,18 @@ import numpy as np
 
 from rl_data import nest, transfer
 from rl_data.boundary import ends
-from rl_data.collect.envs.roster import Names, Reports, Space, blank
-from rl_data.collect.envs.stepper import Actions
-from rl_data.collect.games.players import Choice, Player, RandomPlayer
-from rl_data.collect.games.seating import League, Seating, SelfPlay, Sides
-from rl_data.collect.games.view import Rows, spaces_of, views_of
-from rl_data.collect.payments import Payments
+from rl_data.collect.envs.adapter import Actions
+from rl_data.collect.envs.agent_groups import Names, Reports, Space, blank
+from rl_data.collect.multiagent.opponents import OpponentAssignment, SelfPlay, SelfPlayAssignment, Sides
+from rl_data.collect.multiagent.players import Player, PlayerDecision, RandomPlayer
+from rl_data.collect.multiagent.view import GroupRows, spaces_of, views_of
+from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.spaces import describe, leaf_spaces
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Array, Experience, Outcome, State
+from rl_data.protocols import Array, Experience, Policy, State, StepResult
 from rl_data.settings import SettingError
 
-Opponent = Actor | Literal["random"] | None
+Opponent = Policy | Literal["random"] | None
 
 
 @runtime_checkable
@@ -30,7 +30,7 @@ class _KnowsSpaces(Protocol):
 
 
 @dataclass(frozen=True)
-class Rules:
+class MultiAgentOptions:
     """How an environment of several agents is played. `RLDataModule` describes the fields."""
 
     teams: bool = False
@@ -57,7 +57,7 @@ class Rules:
         return self.self_play is not None and self.self_play.pool > 0
 
 
-class Match:
+class MultiAgentCollector:
     """The several agents of `copies` environments, which give `reports`. A step is `choose`, and then `conclude`.
 
     Attributes:
@@ -66,13 +66,13 @@ class Match:
         scores: with `seating`, `[copies, sides]`: what each side's agents have earned on average in this episode.
     """
 
-    def __init__(self, copies: int, reports: Reports, rules: Rules, payments: Payments | None) -> None:
+    def __init__(self, copies: int, reports: Reports, rules: MultiAgentOptions, payments: RewardStreams | None) -> None:
         self.copies = copies
         self.reports = reports
         self.rules = rules
         self.payments = payments
         self.views = views_of(reports, rules.teams)
-        self.seating: Seating | None = None
+        self.seating: OpponentAssignment | None = None
         self._actions = {name: Actions(view.action_space, copies * view.width) for name, view in self.views.items()}
         self._idle = {name: blank(view.action_space) for name, view in self.views.items()}
         self._everywhere = {name: np.ones(actions.shape[0], bool) for name, actions in self._actions.items()}
@@ -81,15 +81,17 @@ class Match:
         """From now on, seat the opponents of self-play, if there are any."""
         if self.rules.self_play is not None and self.rules.pool:
             sides = Sides(self.reports, self.rules.sides)
-            self.seating = League(sides, self.copies, self.views, self.rules.self_play, seed)
+            self.seating = SelfPlayAssignment(sides, self.copies, self.views, self.rules.self_play, seed)
 
     def seat_opponent(self) -> None:
         """From now on, seat the opponent of evaluation, if there is one."""
         if (other := self.rules.opponent) is not None:
             opponent = RandomPlayer(self.views) if other == "random" else Player(other, self.views, self.copies)
-            self.seating = Seating(Sides(self.reports, self.rules.sides), self.copies, opponent, self.rules.first_side)
+            self.seating = OpponentAssignment(
+                Sides(self.reports, self.rules.sides), self.copies, opponent, self.rules.first_side
+            )
 
-    def begin(self, actor: Actor, saved: State | None = None) -> None:
+    def begin(self, actor: Policy, saved: State | None = None) -> None:
         """New episodes begin in every copy, or those of a `state_dict` go on, after `load_pool`."""
         self.player = Player(actor, self.views, self.copies)
         self.scores = np.zeros((self.copies, 1))
@@ -101,7 +103,7 @@ class Match:
             for opponent in self.seating.opponents.values():
                 opponent.restart(self._everywhere)
 
-    def choose(self, actor: Actor, reports: Nest, explore: bool) -> np.ndarray:
+    def choose(self, actor: Policy, reports: Nest, explore: bool) -> np.ndarray:
         """`[copies, width]`: the checked actions of the learner and of its opponents."""
         self.player.actor = actor
         if self.seating is not None:
@@ -124,7 +126,7 @@ class Match:
                     taken[name] = nest.where(acting[name], self._checked(name, choice, acting[name]), taken[name])
         return np.concatenate([taken[name].reshape(self.copies, -1) for name in now], 1, dtype=np.float64)
 
-    def conclude(self, action: Array, outcome: Outcome) -> Experience:
+    def conclude(self, action: Array, outcome: StepResult) -> Experience:
         """The step of every copy, which are its rows. The learner's finished transitions are in its `groups`."""
         own = self._own_lanes()
         later = self._rows(outcome.next_obs)
@@ -150,22 +152,22 @@ class Match:
 
     def state_dict(self) -> State:
         """What the environments' own state leaves out."""
-        league = self.seating.state_dict() if isinstance(self.seating, League) else None
+        league = self.seating.state_dict() if isinstance(self.seating, SelfPlayAssignment) else None
         states = dict(self.player.states)
         return {"states": states, "pending": dict(self.pending), "starting": self.starting, "league": league}
 
-    def load_pool(self, state: State, actor: Actor) -> None:
+    def load_pool(self, state: State, actor: Policy) -> None:
         """Take the snapshots from a `state_dict`. They are kept even if its episodes cannot go on."""
-        if isinstance(self.seating, League) and state["league"] is not None:
+        if isinstance(self.seating, SelfPlayAssignment) and state["league"] is not None:
             self.seating.load_state_dict(state["league"], actor)
 
-    def _rows(self, reports: Nest) -> dict[str, Rows]:
+    def _rows(self, reports: Nest) -> dict[str, GroupRows]:
         return {name: view.rows(reports) for name, view in self.views.items()}
 
     def _own_lanes(self) -> Mapping[str, np.ndarray]:
         return self._everywhere if self.seating is None else self.seating.sides.lanes(self.seating.side)
 
-    def _checked(self, name: str, choice: Choice, acting: np.ndarray) -> np.ndarray:
+    def _checked(self, name: str, choice: PlayerDecision, acting: np.ndarray) -> np.ndarray:
         """What was chosen for a lane that does not act may be anything."""
         actions = self._actions[name]
         action = choice.action
@@ -173,13 +175,13 @@ class Match:
             action = nest.where(acting, action, self._idle[name])
         return actions.take(action)
 
-    def _transitions(self, name: str, rows: Rows, closes: np.ndarray) -> Experience:
+    def _transitions(self, name: str, rows: GroupRows, closes: np.ndarray) -> Experience:
         obs, action, chosen = self.pending[name]
         for key in chosen.keys() & rows.extras.keys():
             raise SettingError(f"act() gives {key!r}, and so does the environment or info_keys: rename the agent's")
         paid = None
         if self.payments:
-            outcome = Outcome(rows.obs, rows.reward, rows.terminated, rows.truncated, closes, rows.extras)
+            outcome = StepResult(rows.obs, rows.reward, rows.terminated, rows.truncated, closes, rows.extras)
             paid = transfer.download(self.payments(self.player.member(name), obs, action, chosen, outcome))
         return Experience(
             lanes=None if closes.all() else np.where(closes, np.arange(len(closes)), -1),
@@ -195,7 +197,7 @@ class Match:
         )
 
     def _whole(
-        self, outcome: Outcome, action: Array, own: Mapping[str, np.ndarray], groups: dict[str, Experience]
+        self, outcome: StepResult, action: Array, own: Mapping[str, np.ndarray], groups: dict[str, Experience]
     ) -> Experience:
         """The step of each copy, for what is logged: it earns what all the learner's seats do."""
         copies = len(action)
@@ -232,7 +234,7 @@ class Match:
         )
 
 
-def _check_opponent(opponent: Actor, sees: Space, does: Space) -> None:
+def _check_opponent(opponent: Policy, sees: Space, does: Space) -> None:
     module = opponent.module
     if not opponent.has("act"):
         raise SettingError(f"the opponent, {type(module).__name__}, has no act(obs, state, explore)")

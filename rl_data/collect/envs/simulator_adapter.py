@@ -35,7 +35,7 @@ _IGNORES_MASKS = (
 
 
 @runtime_checkable
-class SavesItself(Protocol):
+class StatefulSimulator(Protocol):
     """A simulator whose state is all that its next steps depend on."""
 
     def state_dict(self) -> State:
@@ -45,7 +45,7 @@ class SavesItself(Protocol):
         """The inverse of `state_dict`."""
 
 
-class Batched(VectorEnv[Any, Any, Any]):
+class SimulatorAdapter(VectorEnv[Any, Any, Any]):
     """Gives JAX arrays as tensors, and resets the ended environments of a `simulator` that does not.
 
     Args:
@@ -90,9 +90,9 @@ class Batched(VectorEnv[Any, Any, Any]):
         return not (self._in_jax or self._needs_resets)
 
     @property
-    def saver(self) -> SavesItself | None:
+    def saver(self) -> StatefulSimulator | None:
         """What saves and restores the simulator, if anything can. A module's `state_dict` is only its weights."""
-        saves = isinstance(self.simulator, SavesItself) and not isinstance(self.simulator, nn.Module)
+        saves = isinstance(self.simulator, StatefulSimulator) and not isinstance(self.simulator, nn.Module)
         return self.simulator if saves and self.autoreset_mode == AutoresetMode.SAME_STEP else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, Any]:

@@ -12,17 +12,17 @@ from lightning import LightningModule
 from torch import nn
 
 from rl_data import graphs, nest, transfer
-from rl_data.collect.games.match import Opponent
+from rl_data.collect.multiagent.collector import Opponent
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
-from rl_data.protocols import Acts, Array, Decision, Recurrent
+from rl_data.protocols import Acts, Array, PolicyOutput, Recurrent
 from rl_data.settings import RunError, SettingError
 
 _TORCHS_OWN = nn.Module.train, nn.Module.eval, nn.Module.__setattr__  # With these, a mode is only the flag `training`.
 
 
-class ModuleActor:
-    """An `Actor`. It moves observations to the agent's device.
+class ModulePolicy:
+    """An `Policy`. It moves observations to the agent's device.
 
     Args:
         device: for a group's part of an agent, which may be a plain module.
@@ -31,7 +31,7 @@ class ModuleActor:
     def __init__(self, module: LightningModule, device: torch.device | None = None) -> None:
         self.module = module
         self.device = device or module.device  # Lightning's property is slow, so it is read once for each `inference`.
-        self._groups: dict[str, ModuleActor] = {}
+        self._groups: dict[str, ModulePolicy] = {}
         self.normalizers = [part for part in module.modules() if isinstance(part, ObservationNormalizer)]
 
     def has(self, method: str) -> bool:
@@ -81,17 +81,17 @@ class ModuleActor:
         state = cast(Recurrent, self.module).initial_state(num_envs)
         return nest.apply(lambda leaf: nest.to_device(leaf.detach(), self.device), state)
 
-    def act(self, obs: Nest, state: Nest, explore: bool) -> Decision:
+    def act(self, obs: Nest, state: Nest, explore: bool) -> PolicyOutput:
         """Choose actions for `obs`, `[num_envs, ...]`."""
         if state is None and type(obs) is np.ndarray and self.device == nest.CPU:
             result: Nest = cast(Acts, self.module).act(torch.from_numpy(obs.copy()), None, explore)
         else:
             result = self._act(obs, state, explore)
         if state is None and type(result) is torch.Tensor:
-            return Decision(result, {}, None)
+            return PolicyOutput(result, {}, None)
         return _decision(result, state)
 
-    def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, Decision]:
+    def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, PolicyOutput]:
         """The agent's result may be a dict by group, or have one under `action` and each other key."""
         result = self._act(obs, state, explore)
         if isinstance(result, Mapping) and isinstance(result.get("action"), Mapping):
@@ -102,11 +102,11 @@ class ModuleActor:
             raise RunError(f"act() must give a dict by group, with the keys {list(obs)}; got {found}")
         return {name: _decision(result[name], state and state[name]) for name in obs}
 
-    def group(self, name: str) -> "ModuleActor":
+    def group(self, name: str) -> "ModulePolicy":
         """Around the module that the agent's `group(name)` gives. If it has no such method, one with no methods."""
         if name not in self._groups:
             member = cast(_HasGroups, self.module).group(name) if self.has("group") else nn.Module()
-            self._groups[name] = ModuleActor(cast(LightningModule, member), self.device)
+            self._groups[name] = ModulePolicy(cast(LightningModule, member), self.device)
         return self._groups[name]
 
     def restart(self, state: Nest, starting: Array) -> Nest:
@@ -131,7 +131,7 @@ class ModuleActor:
 def as_opponent(given: object) -> Opponent:
     """What `eval_opponent` may be, as evaluation takes it."""
     if isinstance(given, LightningModule):
-        return ModuleActor(given)
+        return ModulePolicy(given)
     if given not in (None, "random"):
         raise SettingError(f"eval_opponent must be 'random', or a LightningModule that acts; got {given!r}")
     return None if given is None else "random"
@@ -146,11 +146,11 @@ def _act_on_copy(module: Acts, obs: Nest, state: Nest, explore: bool) -> Nest:
     return module.act(obs, nest.copy(state), explore)
 
 
-def _decision(result: Nest, state: Nest) -> Decision:
+def _decision(result: Nest, state: Nest) -> PolicyOutput:
     given = dict(result) if isinstance(result, Mapping) else {"action": result}
     if given.get("action") is None or (state is not None and given.get("state") is None):
         raise ValueError(f"act() must give 'action', and a recurrent agent also 'state'; got {list(given)}")
     next_state = given.pop("state", None)
     if state is not None:
         state = nest.apply(lambda before, after: after.to(before.dtype), state, next_state)
-    return Decision(given.pop("action"), given, state)
+    return PolicyOutput(given.pop("action"), given, state)

@@ -13,13 +13,13 @@ from rl_data.storage.damage import expect, expect_array, expect_places
 from rl_data.storage.kernels import AGE, WRITTEN
 from rl_data.storage.layout import Schema
 from rl_data.storage.ops import new_states, new_tree
-from rl_data.storage.payload import Place
+from rl_data.storage.payload import Allocator
 from rl_data.storage.states import States
 from rl_data.storage.store import Step, Store
 from rl_data.storage.tree import LARGEST, SumTree
 
 
-class Items(NamedTuple):
+class ItemSpec(NamedTuple):
     """What is drawn. A single step is the default."""
 
     burn_in: int = 0
@@ -29,20 +29,20 @@ class Items(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class Partition:
     """The live steps, or the demonstrations: a ring of their own, so nothing overwrites or runs out of them."""
 
     store: Store
-    items: Items
+    items: ItemSpec
     tree: SumTree | None  # Without one, every held step is drawable and equally likely.
     states: States | None
-    others: Mapping[str, tuple[Items, SumTree]] = field(default_factory=dict)  # Of draws with their own priorities.
+    others: Mapping[str, tuple[ItemSpec, SumTree]] = field(default_factory=dict)  # Of draws with their own priorities.
 
     def __post_init__(self) -> None:
         self.store.index.version += 1  # Graphs of an earlier part have other trees or states.
 
     @classmethod
-    def around(cls, store: Store, items: Items, with_tree: bool, state: Nest = None) -> Self:
+    def around(cls, store: Store, items: ItemSpec, with_tree: bool, state: Nest = None) -> Self:
         """A part with nothing drawable yet. `state` is an example of a recurrent state, `[rows, ...]`."""
         tree = new_tree(store) if with_tree else None
         return cls(store, items, tree, None if state is None else new_states(store, state))
@@ -58,7 +58,7 @@ class Part:
         assert tree is not None
         return tree
 
-    def with_trees(self, wanted: Mapping[str, Items]) -> "Part":
+    def with_trees(self, wanted: Mapping[str, ItemSpec]) -> "Partition":
         """This part, whose `others` are those `wanted`. In a new one, all that is held has the same priority."""
         others = {}
         for name, items in wanted.items():
@@ -70,7 +70,7 @@ class Part:
             others[name][1].load_state_dict({"slots": slots, "masses": np.ones(len(slots))})
         return replace(self, others=others)
 
-    def _starts(self, items: Items) -> np.ndarray:
+    def _starts(self, items: ItemSpec) -> np.ndarray:
         """The slots at which `items` can be drawn. Those of a `SequenceBuffer` lie on a grid that its tree knows."""
         if self.tree is not None and items == self.items:
             return np.asarray(self.tree.state_dict()["slots"])
@@ -103,11 +103,11 @@ class Part:
             self.store.follow(tree, written, items[:3], items.across)
         return self.store.follow(self.tree, written, self.items[:3], self.items.across)
 
-    def rebuilt(self, schema: Schema, place: Place) -> "Part":
+    def rebuilt(self, schema: Schema, place: Allocator) -> "Partition":
         """A copy at `place`, in the dtypes of `schema`."""
         return self.restored(saving.rebuilt(self.store, schema, place), self.items, self._tables())
 
-    def with_room_for(self, state: Nest) -> "Part":
+    def with_room_for(self, state: Nest) -> "Partition":
         """This part, with dtypes for its states that also hold `state`."""
         if self.states is None or not (wider := self.states.layout.dtypes_for(state)):
             return self
@@ -120,7 +120,7 @@ class Part:
         return {"store": stand_in or saving.save(self.store), **self._tables()}
 
     @classmethod
-    def restored(cls, store: Store, items: Items, saved: State) -> Self:
+    def restored(cls, store: Store, items: ItemSpec, saved: State) -> Self:
         """A part around a loaded `store`, with the `tree` and `states` of `saved`."""
         part = cls.around(store, items, saved["tree"] is not None, saved["states"] and saved["states"]["example"])
         if part.states is not None:
@@ -129,7 +129,7 @@ class Part:
             _load_tree(part.tree, store, items, saved["tree"])
         others = {}
         for name, (shape, table) in saved["others"].items():
-            others[name] = Items(*shape), new_tree(store)
+            others[name] = ItemSpec(*shape), new_tree(store)
             _load_tree(others[name][1], store, others[name][0], table)
         return replace(part, others=others)
 
@@ -141,7 +141,7 @@ class Part:
         }
 
 
-def _load_tree(tree: SumTree, store: Store, items: Items, saved: State) -> None:
+def _load_tree(tree: SumTree, store: Store, items: ItemSpec, saved: State) -> None:
     index = store.index
     slots = expect_places(saved["slots"], 0, index.slots, "tree slots")
     masses = expect_array(saved["masses"], slots.shape, np.float64, "priorities")

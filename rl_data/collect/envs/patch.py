@@ -11,15 +11,15 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_data import nest
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.batched import Batched
-from rl_data.collect.envs.info import Merger
+from rl_data.collect.envs.info import InfoMerger
 from rl_data.collect.envs.lane import Lane
+from rl_data.collect.envs.simulator_adapter import SimulatorAdapter
 from rl_data.collect.envs.simulators import STOCK, Vector, layers
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
 # By the id of each environment in use, which its holder keeps alive.
-_HOLDERS: WeakValueDictionary[int, "Tenancy"] = WeakValueDictionary()
+_HOLDERS: WeakValueDictionary[int, "VectorEnvPatch"] = WeakValueDictionary()
 
 
 def is_held(envs: Vector) -> bool:
@@ -27,14 +27,14 @@ def is_held(envs: Vector) -> bool:
     return any(id(member) in _HOLDERS for member in _members(envs))
 
 
-class Tenancy(ExitStack):
+class VectorEnvPatch(ExitStack):
     """Refuses an environment that is already in use. On exit, `envs` is as its owner made it.
 
     Attributes:
         journaled: whether each environment is a `Lane`, which can replay its open episode.
     """
 
-    def __init__(self, envs: Vector, merger: Merger) -> None:
+    def __init__(self, envs: Vector, merger: InfoMerger) -> None:
         super().__init__()
         inner = envs.unwrapped
         self._stock = inner if isinstance(inner, STOCK) else None
@@ -107,6 +107,6 @@ def _refuse_sharing(envs: Vector) -> None:
 
 def _members(envs: Vector) -> list[object]:
     inner = envs.unwrapped
-    if isinstance(inner, Batched):
+    if isinstance(inner, SimulatorAdapter):
         return list(layers(inner.simulator))[-1:]
     return [env.unwrapped for env in inner.envs] if isinstance(inner, SyncVectorEnv) else [inner]

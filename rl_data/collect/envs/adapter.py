@@ -18,19 +18,19 @@ from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD
 from rl_data.collect import spaces
 from rl_data.collect.envs import intake, simulators
-from rl_data.collect.envs.batched import Batched
-from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Columns, Defaults, Info, Merger
+from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, InfoColumns, InfoMerger
 from rl_data.collect.envs.intake import MAX_FLOAT32, EnvError, Intake
 from rl_data.collect.envs.lane import ActionLog, Lane, SerialLanes
+from rl_data.collect.envs.patch import VectorEnvPatch
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.screen import Screen
-from rl_data.collect.envs.tenancy import Tenancy
-from rl_data.collect.envs.tensors import Returned, TensorSteps
+from rl_data.collect.envs.simulator_adapter import SimulatorAdapter
+from rl_data.collect.envs.tensors import SimulatorStep, TensorSteps
 from rl_data.nest import Nest
-from rl_data.protocols import Array, Log, Outcome, State
-from rl_data.transfer import Deferred
+from rl_data.protocols import Array, Log, State, StepResult
+from rl_data.transfer import PendingRead
 
-__all__ = ["SUCCESS_KEYS", "Actions", "Stepper"]
+__all__ = ["SUCCESS_KEYS", "Actions", "VectorEnvAdapter"]
 _ACTION = "act()'s action"
 _SET_THE_MODE = "Set env.autoreset to its real mode, which `rl-data check` shows"
 
@@ -83,13 +83,13 @@ class Actions:
         return action.round()
 
 
-class Stepper:
+class VectorEnvAdapter:
     """Gymnasium's environments and batched simulators behind one interface, whatever their autoreset mode.
 
     Args:
         exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and
-            `info_keys` are only wishes: one is left out of `Outcome.info` until it comes as a single number.
-        info_keys: the entries of each step's `info` to give in `Outcome.info`.
+            `info_keys` are only wishes: one is left out of `StepResult.info` until it comes as a single number.
+        info_keys: the entries of each step's `info` to give in `StepResult.info`.
         life_key: one more, which no step may lack.
         defaults: further keys, which are never left out, with what stands in for them in a step that lacks them.
         seed, rank: for a factory that asks for them.
@@ -100,7 +100,7 @@ class Stepper:
         num_seeds: how many seeds `reset` uses: one, or one for each environment.
         mode: the autoreset mode that `envs` is stepped in.
         device: known after a reset. That of a simulator whose steps stay tensors; None for the host's arrays.
-        tensors: with a `device`, what turns the simulator's results into an `Outcome`.
+        tensors: with a `device`, what turns the simulator's results into an `StepResult`.
         takes: the device on which the environments want their actions; None: as arrays.
         replayable: whether a resume can restore them by repeating their actions.
         saver: saves and restores the simulator without a replay, if anything can.
@@ -131,12 +131,12 @@ class Stepper:
         self.num_envs: int = envs.num_envs
         self.observation_space = envs.single_observation_space
         self.action_space = cast(spaces.ArraySpace, envs.single_action_space)  # The recipe has checked it.
-        batched = envs if isinstance(envs, Batched) else None
+        batched = envs if isinstance(envs, SimulatorAdapter) else None
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
             # A wrapper may read any entry.
-            self._merger = Merger(self.num_envs, self.info_keys if type(envs) in simulators.STOCK else None)
-            self.tenancy = closing.enter_context(Tenancy(envs, self._merger))
+            self._merger = InfoMerger(self.num_envs, self.info_keys if type(envs) in simulators.STOCK else None)
+            self.tenancy = closing.enter_context(VectorEnvPatch(envs, self._merger))
             self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
             if not self.exact:
                 _warn_of_fresh_statistics(envs)
@@ -154,7 +154,7 @@ class Stepper:
         self._serial = _serial_lanes(envs, self.mode, self._merger)
         self._intake = Intake(envs.single_observation_space, self.num_envs)
         self.actions = Actions(self.action_space, self.num_envs)
-        self.columns = Columns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
+        self.columns = InfoColumns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
         self._log = ActionLog(self.actions.shape, self.actions.dtype)
         self._seeds: list[int] = []
         self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
@@ -171,7 +171,7 @@ class Stepper:
         if sys.exception() is None:
             self.columns.warn_of_missing()
 
-    def deferred(self) -> list[Deferred]:
+    def deferred(self) -> list[PendingRead]:
         """The checks of a simulator's steps that are still on its device."""
         return self.tensors.screen.deferred() if self.tensors else []
 
@@ -198,7 +198,7 @@ class Stepper:
         self.obs = obs
         return obs
 
-    def step(self, action: Array) -> Outcome:
+    def step(self, action: Array) -> StepResult:
         """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
         if self.tensors is None:
             outcome = self._advance(self.actions.take(action if type(action) is np.ndarray else nest.to_numpy(action)))
@@ -212,7 +212,7 @@ class Stepper:
             self._paid += nest.to_numpy(outcome.reward)
         return outcome._replace(log={**outcome.log, **log})
 
-    def simulate(self, action: Tensor) -> tuple[Returned, Log]:
+    def simulate(self, action: Tensor) -> tuple[SimulatorStep, Log]:
         """The part of `step` with `tensors` that runs the simulator, on an `action` that has passed their checks."""
         assert self.tensors is not None
         if action.is_cpu:
@@ -223,10 +223,10 @@ class Stepper:
     def capturable_simulator(self) -> object:
         """The simulator, if a graph may hold its `step`. Otherwise None."""
         envs = self.envs
-        simulator = envs.simulator if type(envs) is Batched and envs.is_plain else None
+        simulator = envs.simulator if type(envs) is SimulatorAdapter and envs.is_plain else None
         return simulator if graphs.is_capturable(simulator) else None
 
-    def _advance(self, action: np.ndarray) -> Outcome:
+    def _advance(self, action: np.ndarray) -> StepResult:
         self._log.append(action)
         serial = self._serial
         obs, reward, terminated, truncated, info = serial.step(action) if serial else self._step_vector(action)
@@ -271,7 +271,7 @@ class Stepper:
         if type(obs) is dict:
             intake.check_action_mask(obs, self._resetting)
         self.obs = obs
-        return Outcome(next_obs, reward, terminated, truncated, active, asked, _success(asked) if asked else None)
+        return StepResult(next_obs, reward, terminated, truncated, active, asked, _success(asked) if asked else None)
 
     def _step_vector(self, action: np.ndarray) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Any]:
         try:
@@ -430,7 +430,7 @@ def _success(asked: dict[str, Nest]) -> np.ndarray | None:
     return None
 
 
-def _serial_lanes(envs: simulators.Vector, mode: AutoresetMode, merger: Merger) -> SerialLanes | None:
+def _serial_lanes(envs: simulators.Vector, mode: AutoresetMode, merger: InfoMerger) -> SerialLanes | None:
     """For a bare `SyncVectorEnv` of `Lane`s, whose ended episodes the caller restarts. None for any other."""
     if type(envs) is not SyncVectorEnv or mode == AutoresetMode.SAME_STEP:
         return None

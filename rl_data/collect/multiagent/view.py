@@ -8,13 +8,13 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from rl_data import nest
-from rl_data.collect.envs.roster import MASK, Group, Reports, Space, blank
+from rl_data.collect.envs.agent_groups import MASK, Group, Reports, Space, blank
 from rl_data.collect.spaces import ArraySpace
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
 
-class Rows(NamedTuple):
+class GroupRows(NamedTuple):
     """A group's part of a vector of reports, each `[lanes, ...]`. `Reports` says what the fields mean."""
 
     obs: Nest
@@ -44,7 +44,7 @@ class AgentView:
         if reports.state is not None:
             self.observation_space = _beside(self.observation_space, [("state", reports.state)], 1)
 
-    def rows(self, reports: Nest) -> Rows:
+    def rows(self, reports: Nest) -> GroupRows:
         """The group's rows of `reports`, whose leaves are `[copies, ...]`."""
         own = nest.apply(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), reports["groups"][self.name])
         obs = own["obs"]
@@ -52,7 +52,7 @@ class AgentView:
             obs = _with(obs, state=np.repeat(reports["state"], self.width, 0))
         extras = {key: values.astype(np.float32) for key, values in own.get("info", {}).items()}
         extras["agent"] = np.arange(len(own["acts"])) % self.width
-        return Rows(obs, own["acts"], own["closes"], own["reward"], own["terminated"], own["truncated"], extras)
+        return GroupRows(obs, own["acts"], own["closes"], own["reward"], own["terminated"], own["truncated"], extras)
 
 
 class TeamView(AgentView):
@@ -71,7 +71,7 @@ class TeamView(AgentView):
         self.observation_space = _beside(self.group.observation_space, added, size, stacked=True)
         self._absent = blank(self.group.observation_space)
 
-    def rows(self, reports: Nest) -> Rows:
+    def rows(self, reports: Nest) -> GroupRows:
         """The team's rows. After its last step, those members are `present` that were cut off, and so have a value."""
         own = reports["groups"][self.name]
         acts = own["acts"].any(1)
@@ -89,7 +89,7 @@ class TeamView(AgentView):
         extras = {key: values.astype(np.float32) for key, values in own.get("info", {}).items()}
         rewards = np.where(own["closes"], own["reward"], 0.0)
         extras["rewards"] = rewards.astype(np.float32)
-        return Rows(obs, acts, closes, rewards.sum(1), ended & ~truncated, truncated, extras)
+        return GroupRows(obs, acts, closes, rewards.sum(1), ended & ~truncated, truncated, extras)
 
 
 def views_of(reports: Reports, teams: bool) -> dict[str, AgentView]:

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_data import nest, transfer
-from rl_data.collect.envs.roster import MASK
-from rl_data.collect.games.view import AgentView, Rows
+from rl_data.collect.envs.agent_groups import MASK
+from rl_data.collect.multiagent.view import AgentView, GroupRows
 from rl_data.collect.spaces import sample
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, State
+from rl_data.protocols import Policy, State
 from rl_data.settings import RunError
 
 Views = Mapping[str, AgentView]
 Marks = Mapping[str, np.ndarray]  # By group: bool `[lanes]`.
 
 
-class Choice(NamedTuple):
+class PlayerDecision(NamedTuple):
     """What was chosen for a group's lanes, each `[lanes, ...]` on the host."""
 
     action: np.ndarray
@@ -28,16 +28,16 @@ class Choice(NamedTuple):
 class Player:
     """An agent in `copies` copies of a game. A lane's recurrent state moves on only when that lane acts."""
 
-    def __init__(self, actor: Actor, views: Views, copies: int) -> None:
+    def __init__(self, actor: Policy, views: Views, copies: int) -> None:
         self.actor = actor
         self.several = len(views) > 1
         self.states = {name: self.member(name).initial_state(copies * view.width) for name, view in views.items()}
 
-    def member(self, name: str) -> Actor:
+    def member(self, name: str) -> Policy:
         """The part of the agent that serves a group."""
         return self.actor.group(name) if self.several else self.actor
 
-    def choose(self, rows: Mapping[str, Rows], acting: Marks, explore: bool) -> dict[str, Choice]:
+    def choose(self, rows: Mapping[str, GroupRows], acting: Marks, explore: bool) -> dict[str, PlayerDecision]:
         """Actions for all lanes, of which only the `acting` ones are taken."""
         obs = {name: each.obs for name, each in rows.items()}
         if self.several:
@@ -51,7 +51,7 @@ class Player:
             if state is not None:
                 extras |= {"state": state, "next_state": next_state}
                 self.states[name] = nest.where(acting[name], next_state, state)
-            choices[name] = Choice(*transfer.download((action, extras)))
+            choices[name] = PlayerDecision(*transfer.download((action, extras)))
             for path, leaf in nest.named_leaves({"action": choices[name].action, **choices[name].extras}):
                 if leaf.shape[:1] != acting[name].shape:
                     rows_wanted = f"a row for each of the {len(acting[name])} observations that it got"
@@ -77,7 +77,7 @@ class RandomPlayer:
         for space in self.spaces.values():
             space.seed(int(np.random.randint(2**31)))
 
-    def choose(self, rows: Mapping[str, Rows], acting: Marks, explore: bool) -> dict[str, Choice]:
+    def choose(self, rows: Mapping[str, GroupRows], acting: Marks, explore: bool) -> dict[str, PlayerDecision]:
         """Actions for the `acting` lanes, and zeros for the others."""
         choices = {}
         for name, space in self.spaces.items():
@@ -86,7 +86,7 @@ class RandomPlayer:
             action = np.zeros((len(acting[name]), *(space.shape or ())), space.dtype)
             for lane in np.flatnonzero(acting[name]):
                 action[lane] = sample(space, None if masks is None else masks[lane])
-            choices[name] = Choice(action, {})
+            choices[name] = PlayerDecision(action, {})
         return choices
 
     def restart(self, ended: Marks) -> None:

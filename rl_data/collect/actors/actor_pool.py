@@ -18,7 +18,7 @@ _CLOSING_SECONDS = 5.0
 Ref = Any  # Ray's reference to an object, or to an actor.
 
 
-class Stage(Enum):
+class ActorStatus(Enum):
     """What an actor is doing."""
 
     PLACING = auto()  # Ray looks for room, and starts its process.
@@ -30,19 +30,19 @@ class Stage(Enum):
 @dataclass
 class _Member:
     handle: Ref
-    stage: Stage = Stage.IDLE
+    stage: ActorStatus = ActorStatus.IDLE
     job: Ref = None
     deadline: float = 0.0
     failures: int = 0
     answers: int = 0  # since the last failure
 
-    def begin(self, stage: Stage, method: str, arguments: Sequence[object], seconds: float) -> None:
+    def begin(self, stage: ActorStatus, method: str, arguments: Sequence[object], seconds: float) -> None:
         self.job = getattr(self.handle, method).remote(*arguments)
         self.stage = stage
         self.deadline = monotonic() + seconds
 
 
-class Crew:
+class ActorPool:
     """Actors by number, each with at most one job. A job that fails is lost: its actor is then `idle` again, later.
 
     Args:
@@ -69,11 +69,11 @@ class Crew:
             warnings.warn(message, stacklevel=1)
         for number in range(self.size):
             self._hire(number)
-        while len(self.numbers(Stage.IDLE)) < self.size:
+        while len(self.numbers(ActorStatus.IDLE)) < self.size:
             self.wait(for_all=True)
         self.started = True
 
-    def numbers(self, *stages: Stage) -> list[int]:
+    def numbers(self, *stages: ActorStatus) -> list[int]:
         """The actors at any of `stages`."""
         return [number for number, member in self.members.items() if member.stage in stages]
 
@@ -83,7 +83,7 @@ class Crew:
 
     def give(self, number: int, method: str, *arguments: object, patience: int = 1) -> None:
         """Have an idle actor call a `Worker`'s `method`, within `patience` times the timeout."""
-        self.members[number].begin(Stage.BUSY, method, arguments, patience * self.options.timeout)
+        self.members[number].begin(ActorStatus.BUSY, method, arguments, patience * self.options.timeout)
 
     def wait(self, for_all: bool) -> list[tuple[int, object]]:
         """The results that have come, with their actors' numbers, after a short wait if there were none.
@@ -99,7 +99,7 @@ class Crew:
 
     def close(self) -> None:
         """End all actors, after a moment in which they can close their environments."""
-        opened = self.numbers(Stage.IDLE, Stage.BUSY)
+        opened = self.numbers(ActorStatus.IDLE, ActorStatus.BUSY)
         try:
             if closing := [self.members[number].handle.close.remote() for number in opened]:
                 self.ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
@@ -109,7 +109,7 @@ class Crew:
 
     def _hire(self, number: int, failures: int = 0) -> None:
         self.members[number] = _Member(self.kind.remote(), failures=failures)
-        self.members[number].begin(Stage.PLACING, "outlive_sigterm", (), self.options.start_timeout)
+        self.members[number].begin(ActorStatus.PLACING, "outlive_sigterm", (), self.options.start_timeout)
 
     def _dismiss(self, member: _Member) -> None:
         with contextlib.suppress(self.ray.exceptions.RayError):
@@ -130,10 +130,10 @@ class Crew:
             return []
         stage = member.stage
         member.job = None
-        member.stage = Stage.IDLE
-        if stage == Stage.PLACING:
-            member.begin(Stage.OPENING, "open", self.opening(number), self.options.start_timeout)
-        if stage != Stage.BUSY:
+        member.stage = ActorStatus.IDLE
+        if stage == ActorStatus.PLACING:
+            member.begin(ActorStatus.OPENING, "open", self.opening(number), self.options.start_timeout)
+        if stage != ActorStatus.BUSY:
             return []
         member.answers += 1
         if member.answers == GOOD_RECORD:
@@ -149,10 +149,10 @@ class Crew:
             member = self.members[number]
             if self.ray.wait([member.job], timeout=0, fetch_local=False)[0]:
                 continue  # Its answer is on the way.
-            if member.stage == Stage.PLACING:
+            if member.stage == ActorStatus.PLACING:
                 unplaced += 1
                 continue
-            limit = f"ray.timeout={self.options.timeout:g} seconds" if member.stage == Stage.BUSY else starting
+            limit = f"ray.timeout={self.options.timeout:g} seconds" if member.stage == ActorStatus.BUSY else starting
             self._replace(number, RunError(f"actor {number} hangs: it gave no answer within {limit}"), "hangs")
         if unplaced and (for_all or unplaced == self.size):
             raise RunError(

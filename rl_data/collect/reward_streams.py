@@ -8,13 +8,13 @@ from torch import Tensor
 from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.nest import Nest
-from rl_data.protocols import Actor, Array, Outcome
+from rl_data.protocols import Array, Policy, StepResult
 from rl_data.returns import Estimator, Info
 from rl_data.returns.critic import MAIN
 from rl_data.returns.streams import Stream, streams_of
 
 
-class Payments:
+class RewardStreams:
     """The amounts of the streams of `estimators`, and of a vector reward, whose entries are numbered.
 
     A stream that pays the reward itself is left out: that is `return`. Of two with one name, the first counts.
@@ -24,7 +24,7 @@ class Payments:
         streams = [stream for estimator in estimators for stream in streams_of(estimator)]
         self.streams = {each.name: each for each in reversed(streams) if each.log and each.source != MAIN}
 
-    def __call__(self, actor: Actor, obs: Nest, action: Array, extras: Nest, outcome: Outcome) -> dict[str, Array]:
+    def __call__(self, actor: Policy, obs: Nest, action: Array, extras: Nest, outcome: StepResult) -> dict[str, Array]:
         """Each `[num_envs]`, under the same names at every step. `extras` are the other keys that `act` gave."""
         paid = _numbered(MAIN, outcome.info[VECTOR_REWARD]) if VECTOR_REWARD in outcome.info else {}
         steps = None
@@ -38,7 +38,7 @@ class Payments:
         return paid
 
 
-def _stored(stream: Stream, outcome: Outcome) -> Array | None:
+def _stored(stream: Stream, outcome: StepResult) -> Array | None:
     """An entry of `info` that is one number needs no tensors, which would cost more than a simple step."""
     entry = outcome.info.get(stream.source.key) if isinstance(stream.source, Info) else None
     return entry * 1.0 if entry is not None and not isinstance(entry, Mapping) and entry.ndim == 1 else None
@@ -48,7 +48,7 @@ def _numbered(name: str, amounts: Array) -> dict[str, Array]:
     return {name: amounts} if amounts.ndim == 1 else {f"{name}_{k}": amounts[:, k] for k in range(amounts.shape[1])}
 
 
-def _one_row(device: torch.device, obs: Nest, action: Array, extras: Nest, outcome: Outcome) -> Steps:
+def _one_row(device: torch.device, obs: Nest, action: Array, extras: Nest, outcome: StepResult) -> Steps:
     """The vector step as `Steps`, `[1, num_envs]`. It does not know which episodes start."""
     fields = obs, action, outcome.reward, outcome.next_obs, outcome.terminated, outcome.truncated
     given = {name: extra for name, extra in {**extras, **outcome.info}.items() if extra is not None}

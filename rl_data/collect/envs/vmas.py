@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from rl_data import nest, transfer
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.roster import Lineup, Reports, blank
+from rl_data.collect.envs.agent_groups import AgentGroups, Reports, blank
 from rl_data.collect.spaces import converted
 from rl_data.nest import Nest
 
@@ -24,7 +24,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
 
     single_observation_space: Reports
 
-    def __init__(self, simulator: Any, lineup: Lineup) -> None:
+    def __init__(self, simulator: Any, lineup: AgentGroups) -> None:
         self.simulator = simulator
         simulator.terminated_truncated = True  # Or a time limit would pass for a termination.
         self.num_envs = simulator.num_envs

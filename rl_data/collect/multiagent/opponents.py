@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl_data.collect.envs.roster import Names, Reports, shared_out
-from rl_data.collect.games.players import Player, RandomPlayer, Views
+from rl_data.collect.envs.agent_groups import Names, Reports, shared_out
+from rl_data.collect.multiagent.players import Player, RandomPlayer, Views
 from rl_data.collect.seeds import generators_kept
-from rl_data.protocols import Actor, State
+from rl_data.protocols import Policy, State
 from rl_data.settings import SettingError, count, within
 
 MAX_POOL = 1_000
@@ -65,7 +65,7 @@ class Sides:
         return np.asarray(paid @ members / members.sum(0))
 
 
-class Seating:
+class OpponentAssignment:
     """The learner plays each side in turn against one `opponent`: in episode `i`, side `(first + i) % sides`.
 
     Attributes:
@@ -80,13 +80,13 @@ class Seating:
         self.opponents: dict[int, Plays] = {} if opponent is None else {0: opponent}
         self._episode = first + np.arange(copies)
 
-    def seat(self, starting: np.ndarray, learner: Actor) -> None:
+    def seat(self, starting: np.ndarray, learner: Policy) -> None:
         """Call it before each step. New episodes are `starting` in these copies, bool `[copies]`."""
         self.side[starting] = self._episode[starting] % len(self.sides.names)
         self._episode[starting] += len(starting)
 
 
-class League(Seating):
+class SelfPlayAssignment(OpponentAssignment):
     """Seats drawn by `SelfPlay`. At most two snapshots play at a time, so a step costs at most three passes."""
 
     def __init__(self, sides: Sides, copies: int, views: Views, rules: SelfPlay, seed: int) -> None:
@@ -98,7 +98,7 @@ class League(Seating):
         self.steps = 0
         self.next_opponent = 0
 
-    def seat(self, starting: np.ndarray, learner: Actor) -> None:
+    def seat(self, starting: np.ndarray, learner: Policy) -> None:
         """Also take a snapshot, if one is due."""
         if not self.snapshots or self.steps // self.rules.every > max(self.snapshots) // self.rules.every:
             self.snapshots[self.steps] = self._snapshot(learner)
@@ -121,7 +121,7 @@ class League(Seating):
         seats = {"side": self.side.copy(), "against": self.against.copy(), "next_opponent": self.next_opponent}
         return {"snapshots": saved, "steps": self.steps, "rng": self.rng.bit_generator.state, **seats}
 
-    def load_state_dict(self, state: State, learner: Actor) -> None:
+    def load_state_dict(self, state: State, learner: Policy) -> None:
         """The inverse of `state_dict`. The snapshots are built like `learner`."""
         self.snapshots = {}
         for key, weights, states in state["snapshots"]:
@@ -135,7 +135,7 @@ class League(Seating):
         self.rng.bit_generator.state = state["rng"]
         self._keep(set(self.snapshots))
 
-    def _snapshot(self, learner: Actor) -> Player:
+    def _snapshot(self, learner: Policy) -> Player:
         with generators_kept(learner.device):
             return Player(learner.copy(), self.views, len(self.side))
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def lent(borrower: object, name: str, method: object) -> Iterator[None]:
+def patched(borrower: object, name: str, method: object) -> Iterator[None]:
     """Meanwhile `borrower` has `method` under `name`. Its class is not touched."""
     attributes = vars(borrower)
     own = {name: attributes[name]} if name in attributes else {}
