@@ -26,34 +26,35 @@ plugins:
             heading_level: 3
 nav:
   - index.md
-  - tutorial.md
-  - Running:
-      - config.md
-      - environments.md
-      - simulators.md
-      - multi-agent.md
-      - workloads.md
-      - metrics.md
-      - inspect.md
-      - export.md
-      - resume.md
-      - devices.md
-      - clusters.md
-      - migration.md
-  - Learning:
-      - agents.md
-      - algorithms.md
-      - returns.md
-      - sequences.md
-      - draws.md
-      - streams.md
-      - demonstrations.md
-      - offline.md
-      - sizing.md
+  - Getting started:
+      - start/experiment.md
+  - How-to guides:
+      - how-to/simulators.md
+      - how-to/multi-agent.md
+      - how-to/observations.md
+      - how-to/inspect.md
+      - how-to/export.md
+      - how-to/clusters.md
+      - how-to/migration.md
+      - how-to/draws.md
+      - how-to/streams.md
+      - how-to/demonstrations.md
+      - how-to/datasets.md
+  - Concepts:
+      - concepts/returns.md
+      - concepts/sequences.md
+      - concepts/architecture.md
   - Reference:
-      - api/data.md
-      - api/returns.md
-      - api/agents.md
-      - scores.md
-      - performance.md
-      - architecture.md
+      - reference/config.md
+      - reference/environments.md
+      - reference/metrics.md
+      - reference/checkpoints.md
+      - reference/devices.md
+      - reference/agents.md
+      - reference/algorithms.md
+      - reference/buffers.md
+      - reference/scores.md
+      - reference/performance.md
+      - reference/api/data.md
+      - reference/api/returns.md
+      - reference/api/agents.md

@@ -1,1 +1,1 @@
-"""Speed, memory and learning checks. `docs/performance.md` has their method and results."""
+"""Speed, memory and learning checks. `docs/reference/performance.md` has their method and results."""

@@ -95,7 +95,7 @@ def machines(count: int = 1, environment: dict[str, str] | None = None) -> Itera
 
 
 def start_cluster(head: Machine, node: Machine, head_cpus: int, node_cpus: int) -> str:
-    """Start Ray on two joined machines, as `docs/clusters.md` says. Gives the cluster's address."""
+    """Start Ray on two joined machines, as `docs/how-to/clusters.md` says. Gives the cluster's address."""
     address = f"{head.address}:6379"
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
     start.append(f"--object-store-memory={2**29}")

@@ -1,4 +1,4 @@
-"""Writes the table and the curves of `docs/scores.md` from the file of results. It runs nothing."""
+"""Writes the table and the curves of `docs/reference/scores.md` from the file of results. It runs nothing."""
 
 import re
 from statistics import mean
@@ -11,7 +11,7 @@ from benchmarks import published
 from benchmarks.published import PUBLISHED, SB3, Result
 from benchmarks.race import OURS, ROOT
 
-PAGE = ROOT / "docs/scores.md"
+PAGE = ROOT / "docs/reference/scores.md"
 TABLE = re.compile(r"^\| `experiment=` .*\n(?:\|.*\n)*", re.MULTILINE)
 COLOURS = {OURS: "tab:blue", SB3: "tab:orange"}
 

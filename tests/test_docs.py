@@ -21,7 +21,7 @@ PUBLIC = {
 
 
 def test_the_reference_has_every_public_name():
-    pages = "".join(path.read_text() for path in (ROOT / "docs/api").iterdir())
+    pages = "".join(path.read_text() for path in (ROOT / "docs/reference/api").iterdir())
     assert set(re.findall(r"^::: .*\.(\w+)$", pages, re.MULTILINE)) == set(PUBLIC)
 
 
@@ -37,7 +37,7 @@ def test_every_public_name_has_a_docstring():
 
 @pytest.mark.slow
 def test_the_tutorial():
-    page = (ROOT / "docs/tutorial.md").read_text()
+    page = (ROOT / "docs/start/experiment.md").read_text()
     (loss,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     argument, attribute = re.search("the argument `(.*?)`.*the line `(.*?)`", page).groups()
     shutil.copyfile(ROOT / "rl_data/agents/dqn.py", "cautious.py")

@@ -96,6 +96,6 @@ def test_value_decomposition_sums_the_members_that_are_present(capsys):
 
 
 def test_the_manuals_program_prints_a_win_rate(capsys):
-    program = re.search(r"```python\n(.*?)```", Path(ROOT, "docs/multi-agent.md").read_text(), re.S)[1]
+    program = re.search(r"```python\n(.*?)```", Path(ROOT, "docs/how-to/multi-agent.md").read_text(), re.S)[1]
     exec(re.sub(r"\d+_000", "256", program), {})
     assert 0 < float(capsys.readouterr().out.split()[-1]) <= 1

@@ -104,7 +104,9 @@ def test_two_nodes_train_one_run_and_one_is_killed():
 
 
 def test_ddp_on_two_nodes_by_the_recipe_in_the_docs_with_actors_for_each_rank():
-    (recipe,) = re.findall(r"^.*torchrun --nnodes 2 .*\\\n.*$", (ROOT / "docs/clusters.md").read_text(), re.MULTILINE)
+    (recipe,) = re.findall(
+        r"^.*torchrun --nnodes 2 .*\\\n.*$", (ROOT / "docs/how-to/clusters.md").read_text(), re.MULTILINE
+    )
     recipe = re.sub(r"(per-node |devices=)4", r"\g<1>1", recipe.replace("\\\n", ""))
     recipe = recipe.replace("torchrun", f"{sys.executable} -m torch.distributed.run").replace("train.py", TRAIN[1])
     watch = "+callbacks.watch._target_=toys.Fingerprint"

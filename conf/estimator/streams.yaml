@@ -1,4 +1,4 @@
-# Add further streams beside `reward`: see docs/streams.md.
+# Add further streams beside `reward`: see docs/how-to/streams.md.
 _target_: rl_data.Streams
 reward:
   _target_: rl_data.GAE
