@@ -79,7 +79,7 @@ class Check:
         tester = ROOT / ".venv/bin/python" if missing else Path(sys.executable)  # The peers' environment lacks them.
         if not tester.exists():
             return self.failures.append(f"The tests did not run: {sys.executable} lacks {missing}.")
-        files = [f"tests/test_{name}.py" for name in TESTS]
+        files = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in TESTS]
         chosen = "gpu and cpu" if self.rehearse else "cuda or gpu"
         command = [tester, "-m", "pytest", "-q", "--tb=short", "-k", chosen, *files]
         with self._part("The tests"):

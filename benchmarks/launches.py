@@ -1,4 +1,4 @@
-"""Counts what the host launches on the simulated accelerator of `tests/simulated_device.py`. A replay is one launch.
+"""Counts what the host launches on the tests' simulated accelerator. A replay is one launch.
 
 A round costs `steps * step + updates * update + rest`, and three runs with different schedules give the three terms.
 So an update includes its draw, wherever in the round that is made. The simulator's own launches are left out.
@@ -21,7 +21,7 @@ from benchmarks.race import QUIET, print_header, print_row
 from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer
 from rl_data.agents import DQN, PPO, SAC
 from rl_data.collect.hover import Hover
-from tests import simulated_device as sim
+from tests.support import simulated_device as sim
 
 ENVS, STEPS, UPDATES = 8, 4, 4
 FIRST_ROUNDS, ROUNDS = 6, 4

@@ -1,13 +1,11 @@
 """A dataset on the simulated accelerator. That changes torch for good, so this file runs itself as a script."""
 
-import os
 import subprocess
 import sys
 
 import lightning as L
 import pytest
 import torch
-from commands import ROOT
 from lightning.pytorch.callbacks import LambdaCallback
 from offline_toys import SaveAt, recorded
 from toys import fit
@@ -41,8 +39,7 @@ def run(storage, ckpt_path=None):
 
 @pytest.mark.slow
 def test_a_dataset_on_a_device_validates_and_resumes_and_no_update_waits():
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
 

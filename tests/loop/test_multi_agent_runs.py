@@ -9,7 +9,7 @@ import pytest
 import torch
 from game_toys import Crowd, Duel, Scripted, Table, Watcher, Watchers
 from gymnasium import spaces
-from test_resume import assert_same_bits, saving_at
+from resuming import assert_same_bits, saving_at
 from toys import fit
 
 from rl_data import (

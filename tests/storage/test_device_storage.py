@@ -1,8 +1,6 @@
 """`storage=device` on the simulated accelerator. Importing that changes torch for good, so each test is a fork."""
 
 import functools
-import importlib
-import inspect
 import types
 import warnings
 from pathlib import Path
@@ -11,7 +9,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from reference import Critic, World, feed, in_another_process
+from reference import Critic, World, feed
+from simulated_fork import simulated, waits
 
 from rl_data import GAE, NStep, NStepBuffer, Prioritized, RolloutBuffer, SequenceBuffer, nest, transfer
 
@@ -23,15 +22,6 @@ EPISODE = {
     "terminations": [False] * 2,
     "truncations": [False] * 2,
 }
-
-
-def simulated(test):
-    @functools.wraps(test)
-    def forked():
-        assert in_another_process(lambda: test(importlib.import_module("simulated_device"))) == 0
-
-    forked.__signature__ = inspect.Signature()  # Or pytest would take `sim` for a fixture.
-    return forked
 
 
 @simulated
@@ -104,12 +94,6 @@ class Uploading:
 
     def add(self, *step):
         self.add_to(None, *step, {})
-
-
-def waits(sim):
-    found = sum(times for (kind, _), times in sim.events.items() if kind == "wait")
-    sim.events.clear()
-    return found
 
 
 @simulated

@@ -219,7 +219,7 @@ def test_a_run_goes_on_though_a_kill_took_every_step():
 
 def test_buffers_that_format_1_pickled_whole_go_on():
     """Each was pickled beside the batch that it served next, after four more steps."""
-    for pickled, expected in pickle.loads((Path(__file__).parent / "fixtures/format1_buffers.pickle").read_bytes()):
+    for pickled, expected in pickle.loads((Path(__file__).parents[1] / "fixtures/format1_buffers.pickle").read_bytes()):
         buffer = feed(pickle.loads(pickled), [1, 2, 3, 4], terminated=[3], start=12, state=[1.0] * 4)
         batch = buffer.sample(16, MonteCarlo(0.5) if buffer.on_policy else NStep(2, 0.5))
         torch.testing.assert_close({name: getattr(batch, name).numpy() for name in expected}, expected)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from reference import World
-from test_buffer_device import simulated, waits
+from simulated_fork import simulated, waits
 
 from rl_data import NStepBuffer, Prioritized, SequenceBuffer, graphs, nest, transfer
 

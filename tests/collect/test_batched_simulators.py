@@ -1,4 +1,4 @@
-"""Batched simulators, through stand-ins whose every step is known. The real libraries are in `test_libraries.py`."""
+"""Batched simulators, through scripted stand-ins. The real libraries are in `test_simulator_libraries.py`."""
 
 import re
 import sys
@@ -9,11 +9,11 @@ from functools import partial
 from types import SimpleNamespace
 
 import gymnasium as gym
-import lightning as L
 import numpy as np
 import pytest
 import stand_ins as sims
 import torch
+from batched_toys import SPOILS, Spoiled, hovering, replay, windows
 from commands import Command, assert_same_weights, metrics, ranks, result, train
 from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES, nstep_of
@@ -55,23 +55,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:env is taken to reset within the
 def counts():
     EnvRecipe("CartPole-v1").probe(None)  # Closes a simulator that an earlier test built and never ran.
     Script.built = Script.open = 0
-
-
-def windows(count, limit, reset_steps=False, **departures):
-    """By its observation, each scripted step with those after it in its episode."""
-    found = {}
-    for lane in range(3):
-        steps = [s for s in scripted_steps(lane, count, **departures) if s.id + reset_steps * s.obs[1] < count]
-        for t, step in enumerate(steps):
-            window = steps[t : t + limit]
-            end = next((k for k, later in enumerate(window) if later.ends), limit)
-            found[tuple(step.obs)] = window[: end + 1]
-    return found
-
-
-def replay(env, buffer=None, **options):
-    settings = {"num_envs": 3, "total_steps": 60, "collect_steps": 20, "batch_size": 4}
-    return RLDataModule(env, NStepBuffer(300) if buffer is None else buffer, NStep(2, 0.5), **settings | options)
 
 
 def opened(env, **options):
@@ -196,26 +179,6 @@ def test_a_last_observation_that_the_reset_overwrote_is_the_one_acted_on(moves, 
     assert sum("shares its memory" in str(warning.message) for warning in caught) == moves
 
 
-class Spoiled(sims.SameStep):
-    def __init__(self, spoil, device="cpu"):
-        super().__init__(device=device)
-        self.spoil = spoil
-
-    def step(self, action):
-        results = list(super().step(action))
-        self.spoil(results)
-        return results
-
-
-SPOILS = {
-    "the reward of environment 1 is NaN": lambda results: results[1][1:2].fill_(torch.nan),
-    "the observation.policy of environment 2 is NaN": lambda results: results[0]["policy"][2:, 1].fill_(torch.nan),
-    "the reward has shape .2.; expected shape .3.": lambda results: results.__setitem__(1, results[1][:2]),
-    "terminated of environment 0 is not True or False": lambda results: results.__setitem__(2, results[2] * 0.5),
-    "expected the keys .'policy'.": lambda results: results.__setitem__(0, {"actor": results[0]["policy"]}),
-}
-
-
 @pytest.mark.parametrize("message", SPOILS)
 def test_bad_data_is_refused_by_name(message):
     with pytest.raises(EnvError, match=message):
@@ -272,18 +235,6 @@ def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
         returns, discount, next_obs = nstep_of(expected[tuple(obs)], 0.5)
         assert (batch.returns[row], batch.discount[row]) == (returns, discount)
         assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
-
-
-def hovering(kind, seed=0, storage="ram", capacity=200, device="cpu", **options):
-    if kind is PPO:
-        parts, schedule = (RolloutBuffer(storage=storage), GAE(0.9, 0.9)), {"passes": 1}
-    else:
-        parts, schedule = (NStepBuffer(capacity, storage=storage), NStep(3, 0.9)), {"updates": 2}
-    schedule |= {"num_envs": 4, "total_steps": 80, "collect_steps": 4, "batch_size": 8, "eval_episodes": 3}
-    data = RLDataModule(partial(Hover, device=device, max_steps=7), *parts, **schedule | options)
-    L.seed_everything(seed, verbose=False)
-    groups = {"actor_obs": ["policy"], "critic_obs": ["critic"]}
-    return kind(data.observation_space, data.action_space, hidden=[4], normalize_obs=True, **groups), data
 
 
 @pytest.mark.parametrize("storage", ["ram", "device"])

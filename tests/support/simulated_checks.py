@@ -1,6 +1,7 @@
 """Runs a test file's checks on the simulated device. That changes torch for good, so they run in a subprocess.
 
-The file is then a script, which can also run some by name: `PYTHONPATH=. python tests/test_graphs.py same-ppo`.
+The file is then a script, which can also run some by name:
+`PYTHONPATH=.:tests/support python tests/graphs/test_graphs.py same-ppo`.
 """
 
 import contextlib
@@ -15,8 +16,6 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def main(checks):
@@ -45,8 +44,7 @@ def as_test(file, checks, quick):
         report = shared / f"{Path(file).stem}-{'quick' if name in quick else 'slow'}.json"
         with FileLock(report.with_suffix(".lock")):
             if not report.exists():
-                environment = os.environ | {"PYTHONPATH": str(ROOT)}
-                done = subprocess.run([sys.executable, file, *names], env=environment, capture_output=True, text=True)
+                done = subprocess.run([sys.executable, file, *names], capture_output=True, text=True)
                 crashed = json.dumps(dict.fromkeys(names, f"exit code {done.returncode}\n{done.stderr}"))
                 report.write_text(crashed if done.returncode else done.stdout.splitlines()[-1])
         failure = json.loads(report.read_text())[name]

@@ -15,7 +15,7 @@ from rl_data.cli import arguments
 from rl_data.cli.build import Builder
 from rl_data.cli.config import Config, flatten, to_plain, typed
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 SMALL = "total_steps=96 num_envs=2 collect_steps=8 batch_size=8 eval.every=0 eval.episodes=1 eval.max_steps=9"
 REPLAY = "updates=2 warmup_steps=0 agent.hidden=[4]"
 ROUNDS = "passes=2 agent.hidden=[4]"
@@ -109,12 +109,12 @@ ELSEWHERE = {
     "test_saved_configs.py": "trust trainer.max_epochs",
     "test_cli.py": "threads checkpoint.seconds checkpoint.buffer trainer.precision env.vector logger.offline "
     "trainer.strategy logger.project logger.name logger.version logger.default_hp_metric",
-    "test_cluster.py": "trainer.devices trainer.num_nodes trainer.accelerator",
+    "test_signals_ranks_sweeps.py": "trainer.devices trainer.num_nodes trainer.accelerator",
     "test_actors.py": "actors",
     "test_compile.py": "compile",
     "test_compression.py": "buffer.compress",
     "test_environments.py": "env.autoreset",
-    "test_libraries.py": "env.task",
+    "test_simulator_libraries.py": "env.task",
 }
 
 
@@ -175,7 +175,7 @@ def test_every_key_has_a_case():
     elsewhere = set()
     for file, keys in ELSEWHERE.items():
         elsewhere |= set(keys.split())
-        assert not [key for key in keys.split() if key.rpartition(".")[2] not in (TESTS / file).read_text()]
+        assert not [key for key in keys.split() if key.rpartition(".")[2] not in next(TESTS.rglob(file)).read_text()]
     covered = set()
     for run, setting in cases(EFFECTS) + cases(REFUSED):
         key = arguments.key_of(setting)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scripted
 import torch
 from commands import Command, checkpoint, metrics, result
-from fixtures import scripted
 
 import rl_data
 from rl_data import load_agent

@@ -1,4 +1,4 @@
-"""`compress=True` serves what an uncompressed buffer does. `test_buffer_lives` holds it against the reference too."""
+"""`compress=True` serves what an uncompressed buffer does."""
 
 import copy
 import itertools
@@ -15,7 +15,7 @@ import pytest
 import torch
 from commands import TINY, Command, ranks, train
 from reference import COMPRESSED, World, feed, in_another_process
-from test_resume import assert_same_bits, saving_at
+from resuming import assert_same_bits, saving_at
 from toys import fit
 
 from rl_data import Draw, NStep, NStepBuffer, Prioritized, RLDataModule, SequenceBuffer, nest

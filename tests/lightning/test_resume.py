@@ -8,7 +8,8 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
+from lightning.pytorch.callbacks import EarlyStopping
+from resuming import assert_same_bits, saving_at
 from toys import Counting, Probe, fit
 
 from rl_data import (
@@ -61,18 +62,6 @@ def build(case, seed=0, kind=RLDataModule, **options):
     data = kind(env, buffer, estimator, **settings | schedule | options)
     L.seed_everything(seed, verbose=False)
     return make_agent(data.observation_space, data.action_space, hidden=[8], normalize_obs=True), data
-
-
-def saving_at(*updates, hook="on_train_batch_end"):
-    def save(trainer, *_):
-        if trainer.datamodule.updates_done in updates:
-            trainer.save_checkpoint(f"{trainer.datamodule.updates_done}.ckpt")
-
-    return LambdaCallback(**{hook: save})
-
-
-def assert_same_bits(first, second):
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("error:The environments could not be restored")

@@ -9,13 +9,14 @@ import pytest
 
 from benchmarks import namespaces
 
-TESTS = Path(__file__).resolve().parent
-_SCREEN = str(TESTS / "no_ray")
+SUPPORT = Path(__file__).resolve().parent
+_SCREEN = str(SUPPORT / "no_ray")
 
 
-def hide_ray():
+def set_python_path():
+    """Hide Ray here and in child processes, and let those import the project and the tests' helpers."""
     sys.path.insert(0, _SCREEN)
-    os.environ["PYTHONPATH"] = os.pathsep.join([_SCREEN, *_python_path()])
+    os.environ["PYTHONPATH"] = os.pathsep.join([_SCREEN, str(SUPPORT.parents[1]), str(SUPPORT), *_python_path()])
 
 
 def machines(count=1):
@@ -26,8 +27,7 @@ def machines(count=1):
         version("ray")
     except PackageNotFoundError:
         pytest.skip("the ray extra is not installed")
-    path = os.pathsep.join([str(TESTS.parent), str(TESTS), *_python_path()])
-    return namespaces.machines(count, {**os.environ, "PYTHONPATH": path})
+    return namespaces.machines(count, {**os.environ, "PYTHONPATH": os.pathsep.join(_python_path())})
 
 
 def _python_path():

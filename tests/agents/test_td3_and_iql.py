@@ -10,7 +10,7 @@ from agent_toys import weights
 from commands import checkpoint, metrics, result, train
 from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
-from test_losses import CHOICES, OBS, B, assert_same_loss, mean, perceptron, scrambled, transitions
+from loss_reference import CHOICES, OBS, B, assert_same_loss, mean, perceptron, scrambled, transitions
 from torch.distributions import Categorical, Normal
 from toys import Fingerprint, Spaces, fit
 

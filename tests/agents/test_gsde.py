@@ -5,7 +5,7 @@ import pytest
 import torch
 from commands import TINY, ranks
 from gymnasium import spaces
-from test_resume import assert_same_bits, saving_at
+from resuming import assert_same_bits, saving_at
 from torch.distributions import Normal
 from toys import fit
 

@@ -1,6 +1,5 @@
 """A batched simulator on the simulated accelerator, which needs a process of its own: this file, as a script."""
 
-import os
 import subprocess
 import sys
 import warnings
@@ -9,10 +8,9 @@ from functools import partial
 import pytest
 import stand_ins as sims
 import torch
-from commands import ROOT
+from batched_toys import SPOILS, Spoiled, hovering, replay, windows
 from reference import nstep_of
 from stand_ins import Player
-from test_batched import SPOILS, Spoiled, hovering, replay, windows
 from toys import make_trainer
 
 from rl_data import NStepBuffer, check_env
@@ -90,8 +88,7 @@ def check_env_reads_the_devices_checks():
 
 @pytest.mark.slow
 def test_on_the_simulated_device():
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 from actor_toys import check_replay, diaries
 from commands import ROOT, SHORT, checkpoint, metrics, result, wait_for
-from isolation import TESTS, machines
+from isolation import SUPPORT, machines
 
 from benchmarks.namespaces import start_cluster
 from rl_data import NStepBuffer
@@ -59,7 +59,7 @@ def attempts_to_leave(machine):
 def test_a_local_ray_replaces_actors_stays_on_loopback_and_leaves_nothing():
     with machines() as (machine,):
         assert not machine.run("ip", "route")
-        found = json.loads(machine.run(sys.executable, str(TESTS / "ray_script.py"), timeout=300).splitlines()[-1])
+        found = json.loads(machine.run(sys.executable, str(SUPPORT / "ray_script.py"), timeout=300).splitlines()[-1])
         assert not machine.processes() and not found["children"]
         assert attempts_to_leave(machine) == 0
     told = re.findall(r"Actor \d (\w+)\. It is replaced", " ".join(found["told"]))

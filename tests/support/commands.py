@@ -12,12 +12,11 @@ from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SHORT = ["trainer.accelerator=cpu", "eval.episodes=2", "agent.hidden=[8]"]
 TINY = ["total_steps=64", "warmup_steps=0", "num_envs=2", "updates=1", "batch_size=8", "buffer.capacity=500"]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 
 
 def _child(arguments, environment, folder, log):

@@ -18,7 +18,7 @@ from toys import fit
 from rl_data.agents import A2C, DQN, PPO, R2D2, REINFORCE, SAC
 from rl_data.settings import SettingError
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 BOX = spaces.Box(-1, 1, (3,))
 
 
