@@ -27,7 +27,7 @@ learn: .venv/.dev
 	$(BIN)/python -m benchmarks.learning $(ARGS)
 
 reproduce: .venv/.dev
-	$(BIN)/python -m benchmarks.reproduce $(ARGS)
+	$(BIN)/python -m benchmarks.learning.reproduce $(ARGS)
 
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks $(ARGS)

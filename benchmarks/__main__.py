@@ -10,10 +10,10 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import batched, chart, loop, memory, offline, pixels, tax, whole_runs
 from benchmarks.race import OURS, ROOT, Race, print_header, print_row, python
+from benchmarks.speed import batched, chart, loop, memory, offline, pixels, tax, whole_runs
 
-COUNTS = ("calls", "launches")  # Each is a program with options of its own: see python -m benchmarks.calls --help.
+COUNTS = ("calls", "launches")  # Each has options of its own: python -m benchmarks.speed.calls --help
 TIMES = ("data", "tax", "runs", "batched", "batched-learning", "offline", "gpu", "memory", "pixels", "loop", "atari")
 SECTIONS = COUNTS + TIMES
 MORE = ("full-runs", "full-gpu", "run-memory")
@@ -34,7 +34,7 @@ def main() -> None:
     for section in args.sections or SECTIONS:
         lengths = whole_runs.FULL if section.startswith("full") else whole_runs.SHORT
         if section in COUNTS:
-            print(python("-m", f"benchmarks.{section}"), end="")
+            print(python("-m", f"benchmarks.speed.{section}"), end="")
         elif section == "data":
             _data_path(10 * args.rounds)
         elif section == "tax":
@@ -79,7 +79,7 @@ def _data_path(rounds: int) -> None:
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        from benchmarks import data_path, returns, with_extras
+        from benchmarks.speed import data_path, returns, with_extras
 
         _table("data", (race for module in (data_path, with_extras, returns) for race in module.races(rounds)))
     print_header("Agreement with rlax", "Function", "Largest difference")

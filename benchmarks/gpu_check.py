@@ -18,8 +18,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO
 
-from benchmarks import batched, whole_runs
 from benchmarks.race import OURS, READY, ROOT, print_header, print_row, python, train, train_sb3
+from benchmarks.speed import batched, whole_runs
 
 SECONDS = 460
 TEST_SECONDS = 180
@@ -114,7 +114,7 @@ class Check:
     def add_and_draw(self) -> None:
         with self._part("Adding and drawing"):
             size = f"--envs={self.envs}", f"--device={self.device}"
-            print(python("-m", "benchmarks.device_buffer", *size, timeout=self._left()), end="")
+            print(python("-m", "benchmarks.speed.device_buffer", *size, timeout=self._left()), end="")
 
     def whole_runs(self) -> None:
         if missing := _missing("hydra"):
@@ -152,7 +152,7 @@ class Check:
     def _entrant(self, arguments: list[str], rounds: int) -> Iterator[tuple[subprocess.Popen[str], IO[str]]]:
         """A process that warms up and then waits for the end of its input, and the file of its errors."""
         warm_up, rounds = (1, 5) if self.rehearse or arguments[0] == "SB3" else (WARM_UP_ROUNDS, rounds)
-        command = [sys.executable, "-m", "benchmarks.batched_run", *arguments, f"--envs={self.envs}"]
+        command = [sys.executable, "-m", "benchmarks.peers.batched_run", *arguments, f"--envs={self.envs}"]
         command += [f"--device={self.device}", f"--wait-after={warm_up}", f"--rounds={warm_up + rounds}"]
         if self.rehearse:  # On a CPU, torch.compile takes minutes.
             command.append("--compile=auto")

@@ -91,7 +91,7 @@ def train(*overrides: str, timeout: float | None = None) -> dict[str, Any]:
 
 
 def train_sb3(*arguments: str, timeout: float | None = None) -> dict[str, Any]:
-    return json.loads(python("-m", "benchmarks.sb3_run", *arguments, timeout=timeout).splitlines()[-1])
+    return json.loads(python("-m", "benchmarks.peers.sb3_run", *arguments, timeout=timeout).splitlines()[-1])
 
 
 def print_row(*cells: str) -> None:

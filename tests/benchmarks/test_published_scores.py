@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import published, scoring
-from benchmarks.published import SB3, Result
+from benchmarks.learning import published, scoring
+from benchmarks.learning.published import SB3, Result
 from benchmarks.race import OURS
 from rl_data.agents.minatar import MinAtarDQN
 from rl_data.collect.envs.recipe import find_spec
@@ -59,14 +59,14 @@ VERDICTS = [  # Ours and SB3's, beside a published -172.2
 
 @pytest.mark.parametrize(("verdict", "ours", "theirs"), VERDICTS)
 def test_a_row_is_judged_by_the_mean_of_all_its_seeds(verdict, ours, theirs):
-    score_page = pytest.importorskip("benchmarks.score_page")
+    score_page = pytest.importorskip("benchmarks.learning.score_page")
     table = score_page.table(results("ppo_pendulum", ours) + results("ppo_pendulum", theirs, SB3))
     [row] = [line for line in table.splitlines() if "ppo_pendulum" in line]
     assert row.endswith(f"| {verdict} |")
 
 
 def test_the_page_shows_the_file_of_results():
-    score_page = pytest.importorskip("benchmarks.score_page")
+    score_page = pytest.importorskip("benchmarks.learning.score_page")
     assert score_page.table(published.read(published.RESULTS)) in score_page.PAGE.read_text()
 
 

@@ -11,9 +11,9 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.memory import status
 from benchmarks.race import Race, interleave, microseconds, print_header, print_row
-from benchmarks.workload import ENVS, adder
+from benchmarks.speed.memory import status
+from benchmarks.speed.workload import ENVS, adder
 from rl_data import NStep, NStepBuffer
 
 GAMES = "Pong", "Breakout", "MsPacman"

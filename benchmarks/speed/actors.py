@@ -45,7 +45,7 @@ class Sleeping(gym.Wrapper):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.actors", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.speed.actors", description=__doc__)
     parser.add_argument("section", choices=["scaling", "cost", "learning"])
     parser.add_argument("experiments", nargs="*", default=EXPERIMENTS, help="for learning")
     parser.add_argument("--inside", help=argparse.SUPPRESS)  # The address of a Ray, in its namespace.
@@ -100,7 +100,7 @@ def _score(experiment: str, seed: int) -> float:
 
 
 def _inside(machine: Machine, section: str, address: str) -> dict:
-    output = machine.run(sys.executable, "-m", "benchmarks.actors", section, f"--inside={address}", cwd=ROOT)
+    output = machine.run(sys.executable, "-m", "benchmarks.speed.actors", section, f"--inside={address}", cwd=ROOT)
     return json.loads(output.splitlines()[-1])
 
 

@@ -21,7 +21,7 @@ from tianshou.data import Batch, PrioritizedVectorReplayBuffer, VectorReplayBuff
 from torchrl import data as torchrl
 
 from benchmarks.race import OURS, Race, interleave, microseconds
-from benchmarks.workload import ACTION, BATCH, CAPACITY, ENVS, GAMMA, LENGTH, OBS, SEQUENCES, Workload, adder
+from benchmarks.speed.workload import ACTION, BATCH, CAPACITY, ENVS, GAMMA, LENGTH, OBS, SEQUENCES, Workload, adder
 from rl_data import NStep, NStepBuffer, Prioritized, SequenceBuffer
 
 Calls = dict[str, Callable[[], Any]]

@@ -13,8 +13,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks import scoring
-from benchmarks.published import PUBLISHED
+from benchmarks.learning import scoring
+from benchmarks.learning.published import PUBLISHED
 
 SMALL_DQN = {
     "learning_rate": 6.3e-4,

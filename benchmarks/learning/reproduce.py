@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 import yaml
 
-from benchmarks import published, score_page, scoring
-from benchmarks.published import PUBLISHED, SB3, Result
+from benchmarks.learning import published, score_page, scoring
+from benchmarks.learning.published import PUBLISHED, SB3, Result
 from benchmarks.race import OURS, ROOT, python, train_sb3
 from rl_data import load_agent
 from rl_data.lightning.run.table import read_metrics
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.reproduce", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.learning.reproduce", description=__doc__)
     parser.add_argument("experiments", nargs="*", help=f"default: all of {' '.join(PUBLISHED)}")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
     parser.add_argument("--sb3", action="store_true", help="run Stable-Baselines3 instead, on all rows but MinAtar's")

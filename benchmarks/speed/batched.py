@@ -20,8 +20,8 @@ COLUMNS = "Networks", "Entrant", "A round, ms", "Peak MB", "Speed of rl_data", "
 
 
 def run(*arguments: str) -> dict[str, Any]:
-    """What `benchmarks.batched_run` prints, from a fresh process."""
-    return json.loads(python("-m", "benchmarks.batched_run", *arguments).splitlines()[-1])
+    """What `benchmarks.peers.batched_run` prints, from a fresh process."""
+    return json.loads(python("-m", "benchmarks.peers.batched_run", *arguments).splitlines()[-1])
 
 
 def print_results(networks: str, results: Mapping[str, Sequence[dict[str, Any]]]) -> Race:

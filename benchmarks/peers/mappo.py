@@ -133,7 +133,7 @@ def report(steps: int, seeds: int) -> None:
     results: dict[str, list[dict[str, float]]] = {name: [] for name in ENTRANTS}
     for seed in range(seeds):
         for name in list(ENTRANTS)[:: -1 if seed % 2 else 1]:
-            printed = python("-m", "benchmarks.mappo", f"--only={name}", f"--steps={steps}", f"--seed={seed}")
+            printed = python("-m", "benchmarks.peers.mappo", f"--only={name}", f"--steps={steps}", f"--seed={seed}")
             results[name].append(found := json.loads(printed.splitlines()[-1]))
             print_row(name, str(seed), *(f"{found[key]:.1f}" for key in ("return", "wall", "cpu")))
     for name, runs in results.items():
@@ -142,7 +142,7 @@ def report(steps: int, seeds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.mappo", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.peers.mappo", description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", choices=ENTRANTS, help="one run in this process, which prints a JSON line")

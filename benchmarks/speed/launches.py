@@ -16,7 +16,7 @@ from typing import Any
 import lightning as L
 import numpy as np
 
-from benchmarks.batched_run import Uncapturable
+from benchmarks.peers.batched_run import Uncapturable
 from benchmarks.race import QUIET, print_header, print_row
 from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer
 from rl_data.agents import DQN, PPO, SAC
@@ -82,7 +82,7 @@ def cells(figures: np.ndarray) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.launches", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.speed.launches", description=__doc__)
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
     parser.add_argument("--compile", nargs="+", choices=("auto", "false"), default=["auto", "false"])
     parser.add_argument("--by-line", action="store_true", help="also list the lines that launch")

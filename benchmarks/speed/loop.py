@@ -46,7 +46,7 @@ def report(rounds: int) -> None:
         _overlap(*case, rounds)
     print_header("Warm start, s", "Importing torch and Lightning", "Reaching the first step", "Difference")
     imports = "-c", "import torch, lightning, time; print(time.time())"
-    run = "train.py", "env.wrappers=[benchmarks.loop.FirstStep]", "trainer.accelerator=cpu"
+    run = "train.py", "env.wrappers=[benchmarks.speed.loop.FirstStep]", "trainer.accelerator=cpu"
     bare, first = _medians([partial(_until_printed, *imports), partial(_until_printed, *run)], 3 * rounds)
     print_row(f"{bare:.2f}", f"{first:.2f}", f"{first - bare:+.2f}")
 
@@ -67,7 +67,7 @@ def _overlap(experiment: str, steps: int, collect: int, updates: int, rounds: in
         return train(f"experiment={experiment}", *schedule, *rest, *overrides)["seconds"]
 
     sleep = min(seconds(), seconds()) / steps
-    slow = f"env.wrappers=[{{_target_:benchmarks.loop.Slow,seconds:{sleep}}}]"
+    slow = f"env.wrappers=[{{_target_:benchmarks.speed.loop.Slow,seconds:{sleep}}}]"
     in_turn, overlapped = _medians([partial(seconds, slow), partial(seconds, slow, "background=true")], rounds)
     figures = (f"{figure:.1f}" for figure in (1000 * sleep, in_turn, overlapped))
     print_row(f"`{experiment}`", str(collect), *figures, f"{in_turn / overlapped:.2f}x")

@@ -20,8 +20,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.memory import status
 from benchmarks.race import QUIET, READY
+from benchmarks.speed.memory import status
 from rl_data.collect.hover import Hover
 
 STEPS, PASSES, BATCHES = 24, 5, 4

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers as sb3
 
 from benchmarks.race import OURS, Race, interleave, microseconds
-from benchmarks.workload import ACTION, BATCH, CAPACITY, ENVS, GAMMA, LENGTH, OBS, Workload, adder
+from benchmarks.speed.workload import ACTION, BATCH, CAPACITY, ENVS, GAMMA, LENGTH, OBS, Workload, adder
 from rl_data import NStep, NStepBuffer, SequenceBuffer
 
 MEMORY = 64

@@ -13,7 +13,7 @@ from subprocess import DEVNULL, Popen
 import torch
 
 from benchmarks.race import ROOT, microseconds, print_header, print_row
-from benchmarks.workload import ACTION, OBS, Workload
+from benchmarks.speed.workload import ACTION, OBS, Workload
 from rl_data import NStep, NStepBuffer
 
 RAW_BYTES = {0: 4 * (OBS + ACTION + 1) + 2, 4: 84 * 84 + 8 + 4 + 2}  # by frames: each observation once

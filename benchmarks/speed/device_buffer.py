@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.batched_run import SAC_GAMMA, SAC_STEPS_HELD
+from benchmarks.peers.batched_run import SAC_GAMMA, SAC_STEPS_HELD
 from benchmarks.race import OURS, print_header, print_row
 from rl_data import NStep, NStepBuffer, graphs
 from rl_data.collect.hover import Hover

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from benchmarks import published
-from benchmarks.published import PUBLISHED, SB3, Result
+from benchmarks.learning import published
+from benchmarks.learning.published import PUBLISHED, SB3, Result
 from benchmarks.race import OURS, ROOT
 
 PAGE = ROOT / "docs/reference/scores.md"

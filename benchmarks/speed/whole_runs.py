@@ -8,7 +8,7 @@ from benchmarks.race import OURS, Race, interleave, train, train_sb3
 
 SHORT = {"ppo_cartpole": 30_000, "dqn_cartpole": 10_000, "sac_pendulum": 1_500}
 FULL = {"ppo_cartpole": 100_000, "dqn_cartpole": 50_000, "sac_pendulum": 20_000}
-PLAIN = "agent._target_=benchmarks.plain_dqn.PlainDQN", "estimator.n=1", "+trainer.gradient_clip_val=10"
+PLAIN = "agent._target_=benchmarks.peers.plain_dqn.PlainDQN", "estimator.n=1", "+trainer.gradient_clip_val=10"
 
 
 def races(lengths: dict[str, int], device: str, rounds: int) -> Iterator[Race]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.race import interleave, print_header, print_row
-from benchmarks.workload import ENVS, EPISODE, Workload
+from benchmarks.speed.workload import ENVS, EPISODE, Workload
 from rl_data import Draw, NStep, NStepBuffer, Prioritized, ReturnToGo, RLDataModule
 
 STEPS = 1_000_000

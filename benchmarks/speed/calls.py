@@ -76,7 +76,7 @@ def print_functions(name: str, rounds: list[Counter[CodeType]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.calls", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.speed.calls", description=__doc__)
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
     parser.add_argument("--by-function", action="store_true", help="also list the calls by file and function")
     args = parser.parse_args()

@@ -1,0 +1,1 @@
+"""What the reference agents learn: `make learn` and `make reproduce`."""

@@ -1,0 +1,1 @@
+"""Time, memory and launch counts. `make bench` runs them."""
