@@ -1,9 +1,8 @@
 """Nests: dicts, tuples, lists and dataclasses with arrays at their leaves. `None` is an empty nest."""
 
 import collections
-import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -12,63 +11,19 @@ import torch
 from torch import Tensor
 
 from rl_data.devices import takes_pinned_memory, widest_float
+from rl_data.nest_core import ARRAY_TYPES, is_named_tuple
+from rl_data.nest_core import Nest as Nest
+from rl_data.nest_core import apply as apply
+from rl_data.nest_core import copy as copy
+from rl_data.nest_core import is_sequence as is_sequence
+from rl_data.nest_core import is_tensor as is_tensor
+from rl_data.nest_core import leaves as leaves
+from rl_data.nest_core import named_leaves as named_leaves
+from rl_data.nest_core import to_numpy as to_numpy
 
-Nest = Any  # Arrays or tensors, in any of those containers.
 Rows = Any  # A NumPy array on the host and a tensor elsewhere, as from `cheapest`.
 CPU = torch.device("cpu")
-_ARRAYS = (Tensor, np.ndarray)
-
-
-def is_sequence(value: object) -> bool:
-    """Tuples are nests. So are lists, unless they spell out one array, like `[[1, 2], [3, 4]]`."""
-    if not isinstance(value, list):
-        return isinstance(value, tuple)
-    while isinstance(value, list) and value:
-        value = value[0]
-    return not isinstance(value, (int, float, list, np.ndarray, np.generic))
-
-
-def _is_named_tuple(value: object) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_fields")  # They share no base class.
-
-
-def apply(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
-    """A nest like `first`, holding `function` of the matching leaves."""
-    if type(first) is np.ndarray or isinstance(first, Tensor):
-        return function(first, *others)
-    if first is None:
-        return None
-    if type(first) in (dict, tuple) and not others:  # The usual nests, at every step: a leaf takes only one call.
-        found = []
-        for item in first.values() if type(first) is dict else first:
-            found.append(function(item) if type(item) in _ARRAYS else apply(function, item))
-        return dict(zip(first, found, strict=True)) if type(first) is dict else tuple(found)
-    if isinstance(first, Mapping):
-        return {key: apply(function, value, *(other[key] for other in others)) for key, value in first.items()}
-    if is_sequence(first):
-        items = [apply(function, *group) for group in zip(first, *others, strict=True)]
-        return type(first)(*items) if _is_named_tuple(first) else type(first)(items)
-    if dataclasses.is_dataclass(type(first)):
-        return type(first)(**apply(function, vars(first), *map(vars, others)))
-    return function(first, *others)
-
-
-def named_leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with its dotted name, such as `goal.0`, after `path`."""
-    if dataclasses.is_dataclass(nest):
-        nest = vars(nest)
-    if isinstance(nest, Mapping) or is_sequence(nest):
-        for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-            yield from named_leaves(value, f"{path}.{key}" if path else str(key))
-    elif nest is not None:
-        yield path, nest
-
-
-def leaves(nest: Nest) -> list[Any]:
-    """The leaves, in the order in which `apply` visits them."""
-    if isinstance(nest, (Tensor, np.ndarray)):
-        return [nest]
-    return [leaf for _, leaf in named_leaves(nest)]
+ARRAY_TYPES.add(Tensor)
 
 
 def where(mask: np.ndarray | Tensor, chosen: Nest, other: Nest) -> Nest:
@@ -81,22 +36,6 @@ def where(mask: np.ndarray | Tensor, chosen: Nest, other: Nest) -> Nest:
         return np.where(rows, left, right)
 
     return apply(select, chosen, other)
-
-
-def copy(nest: Nest) -> Nest:
-    """The same nest in memory of its own."""
-    return apply(_copy, nest)
-
-
-def _copy(leaf: object) -> Tensor | np.ndarray:
-    return leaf.clone() if isinstance(leaf, Tensor) else np.array(leaf)
-
-
-def to_numpy(leaf: object) -> np.ndarray:
-    """An array on the host, which may share memory with `leaf`. NumPy has no bfloat16, so that becomes float32."""
-    if not isinstance(leaf, Tensor):
-        return np.asarray(leaf)
-    return (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)
 
 
 def cheapest(tensor: Tensor) -> Rows:
@@ -145,7 +84,7 @@ def pack(value: Any) -> Any:
         return value.item()
     if isinstance(value, Mapping):
         return {key: pack(item) for key, item in value.items()}
-    if _is_named_tuple(value):
+    if is_named_tuple(value):
         return {"__named__": type(value).__name__, "items": pack(value._asdict())}
     if isinstance(value, (tuple, list)):
         return type(value)(map(pack, value))

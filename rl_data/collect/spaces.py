@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from gymnasium import Space, spaces
 
-from rl_data import nest
-from rl_data.nest import Nest
+from rl_data import nest_core as nest
+from rl_data.nest_core import Nest
 from rl_data.settings import SettingError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rl_data.nest import Nest
+from rl_data.nest_core import Nest
 from rl_data.settings import SettingError
 
 Env = gym.Env[Any, Any]

@@ -13,10 +13,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from rl_data import nest
+from rl_data import nest_core as nest
 from rl_data.collect.envs.info import Defaults
 from rl_data.collect.spaces import ArraySpace, bounds, check, describe, leaf_spaces
-from rl_data.nest import Nest
+from rl_data.nest_core import Nest
 from rl_data.settings import SettingError, suggestion
 
 Space = spaces.Space[Any]

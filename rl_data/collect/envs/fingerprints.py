@@ -13,10 +13,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import common, rendering
-from torch import Tensor
 
-from rl_data import nest
-from rl_data.collect.envs.simulators import layers
+from rl_data import nest_core as nest
+from rl_data.collect.envs.layers import layers
 
 # These bound the time that a fingerprint takes, whatever an environment holds.
 _MAX_DEPTH = 3
@@ -54,7 +53,7 @@ def _contents(value: object, depth: int) -> Iterator[bytes]:
 def _own_bytes(value: object) -> bytes:
     if isinstance(value, (int, float, np.number, np.bool_)):
         return str(value).encode()
-    if isinstance(value, (np.ndarray, Tensor)) and math.prod(value.shape) <= _MAX_ELEMENTS:
+    if (isinstance(value, np.ndarray) or nest.is_tensor(value)) and math.prod(value.shape) <= _MAX_ELEMENTS:
         array = nest.to_numpy(value)
         return b"" if array.dtype.hasobject else array.tobytes()
     if isinstance(value, (dict, list, deque, set)):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rl_data.collect.envs.intake import BOOL, EnvError, as_numbers
-from rl_data.nest import Nest
-from rl_data.protocols import State
+from rl_data.nest_core import Nest
 from rl_data.settings import suggestion
 
 Info = Mapping[str, Any]
+State = dict[str, Any]  # As in `protocols`, which imports torch.
 Path = tuple[Any, ...]  # The keys that lead to one array of a nest.
 Defaults = Mapping[str, float | None]  # For each key, what stands in where it is absent.
 Leaf = tuple[Path, np.ndarray, np.ndarray]  # With its values `[num_envs, ...]`, and which rows were given.

@@ -3,16 +3,18 @@
 import warnings
 from collections.abc import Callable, Mapping
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
-from torch import Tensor
 
-from rl_data import nest
+from rl_data import nest_core as nest
 from rl_data.collect import spaces
-from rl_data.nest import Nest
+from rl_data.nest_core import Nest
 from rl_data.settings import RunError, SettingError
+
+if TYPE_CHECKING:  # Environment workers import this module, and must not import torch.
+    from torch import Tensor
 
 BOOL = np.dtype(bool)
 FLOAT = np.dtype(np.float64)
@@ -146,9 +148,9 @@ def fit_observation(
     if fit_leaf:
         return fit_leaf(name, value, rows + parts.shape, parts.dtype)
     array = fit(name, value, rows + parts.shape, parts.dtype, lane)
-    if rows and isinstance(value, Tensor):
+    if rows and nest.is_tensor(value):
         same = value.shape == array.shape and str(value.dtype) == f"torch.{array.dtype}"
-        return value.detach() if same else nest.to_device(array, value.device)
+        return value.detach() if same else like(value, array)
     return array
 
 
@@ -171,9 +173,13 @@ def with_listed_last(parts: Nest, obs: Nest, final: Nest, ended: np.ndarray) -> 
     return merged
 
 
-def like(leaf: np.ndarray | Tensor, value: np.ndarray | Tensor) -> np.ndarray | Tensor:
+def like(leaf: "np.ndarray | Tensor", value: "np.ndarray | Tensor") -> "np.ndarray | Tensor":
     """`value` as a tensor on the device of `leaf`, or as an array if `leaf` is one."""
-    return nest.to_device(value, leaf.device) if isinstance(leaf, Tensor) else nest.to_numpy(value)
+    if not nest.is_tensor(leaf):
+        return nest.to_numpy(value)
+    from rl_data.nest import to_device  # It imports torch, which is loaded if there is a tensor.
+
+    return to_device(value, leaf.device)
 
 
 class Intake:
@@ -199,7 +205,7 @@ class Intake:
             for name, leaf in nest.named_leaves(obs, "the observation"):
                 self._screen(name, leaf, terminated)
 
-    def _screen(self, name: str, leaf: np.ndarray | Tensor, terminated: np.ndarray | None) -> None:
+    def _screen(self, name: str, leaf: "np.ndarray | Tensor", terminated: np.ndarray | None) -> None:
         array = nest.to_numpy(leaf)
         odd = ~np.isfinite(array)
         if terminated is not None:
@@ -241,7 +247,7 @@ def same(first: Nest, second: Nest) -> bool:
     return all(nest.leaves(nest.apply(equal, first, second)))
 
 
-def is_small(leaf: np.ndarray | Tensor) -> bool:
+def is_small(leaf: "np.ndarray | Tensor") -> bool:
     """A test in one call, for every step: if it holds, no entry is NaN, infinite, or too large for float32."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind != "f" or float(np.vdot(leaf, leaf)) < MAX_FLOAT32

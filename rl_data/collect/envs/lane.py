@@ -14,13 +14,12 @@ from typing import IO, Any
 import gymnasium as gym
 import numpy as np
 
-from rl_data import nest
+from rl_data import nest_core as nest
 from rl_data.collect import spaces
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.fingerprints import fingerprints
-from rl_data.collect.envs.info import CARRIED, InfoMerger
-from rl_data.nest import Nest
-from rl_data.protocols import State
+from rl_data.collect.envs.info import CARRIED, InfoMerger, State
+from rl_data.nest_core import Nest
 
 Env = gym.Env[Any, Any]
 Info = dict[str, Any]

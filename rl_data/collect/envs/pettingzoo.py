@@ -11,13 +11,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rl_data import nest
+from rl_data import nest_core as nest
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.agent_groups import MASK, AgentGroups, Reports, Space, blank
 from rl_data.collect.envs.info import SUCCESS_KEYS, Info
 from rl_data.collect.envs.intake import BOOL, FLOAT, EnvError
 from rl_data.collect.spaces import ARRAY_SPACES, leaf_spaces
-from rl_data.nest import Nest
+from rl_data.nest_core import Nest
 from rl_data.settings import SettingError
 
 Game = Any  # PettingZoo's own object. It is an extra, so its types are not at hand.

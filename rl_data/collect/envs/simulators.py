@@ -1,13 +1,13 @@
 """What is known about an environment's class: how it resets, how it is seeded, and what its wrappers keep."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from rl_data.collect.envs.layers import layers as layers
 from rl_data.settings import SettingError
 
 Vector = VectorEnv[Any, Any, Any]
@@ -44,13 +44,6 @@ def seed_argument(envs: Vector, seeds: Sequence[int]) -> Any:
 def class_names(env: object) -> list[str]:
     """The dotted names of its class and of the base classes, by which no package has to be imported."""
     return [f"{kind.__module__}.{kind.__qualname__}" for kind in type(env).__mro__]
-
-
-def layers(env: object) -> Iterator[object]:
-    """`env` and all that it wraps, from the outside in."""
-    yield env
-    if isinstance(env, (gym.Wrapper, VectorWrapper)):
-        yield from layers(env.env)
 
 
 def declared_mode(envs: Vector) -> AutoresetMode | None:
