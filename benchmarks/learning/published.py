@@ -16,6 +16,7 @@ class Published:
     seeds: int  # of ours, counted from 0
     episodes: int | None  # greedy ones with the final weights; None: the last 100 of training
     spread: float | None = None  # over the source's seeds
+    in_sb3: bool = True  # whether Stable-Baselines3 has the algorithm and can run the environment
 
     @property
     def margin(self) -> float:
@@ -34,15 +35,17 @@ PUBLISHED = {
     "td3_pendulum": Published(20_000, -151.9, "RL Zoo", 5, 750),
     "ppo_pendulum": Published(100_000, -172.2, "RL Zoo", 3, 750),
     "dqn_mountaincar": Published(120_000, -100.8, "RL Zoo", 5, 1487),
+    "pqn_cartpole": Published(500_000, 495, "CleanRL", 5, None, spread=7, in_sb3=False),
+    "pqn_acrobot": Published(500_000, -95.6, "CleanRL", 5, None, spread=5.7, in_sb3=False),
     "ppo_lunarlander": Published(1_000_000, 242.1, "RL Zoo", 3, 369),
     "sac_pendulum": Published(20_000, -157.0, "RL Zoo", 5, 750),
     "dqn_acrobot": Published(100_000, -76.6, "RL Zoo", 5, 1932),
     "dqn_lunarlander": Published(100_000, 154.4, "RL Zoo", 5, 200),
     "sac_mountaincar": Published(50_000, 94.7, "RL Zoo", 5, 1443),
     "ppo_halfcheetah": Published(1_000_000, 1443, "CleanRL", 3, None, spread=46),
-    "ppo_hopper": Published(1_000_000, 2383, "CleanRL", 3, None, spread=272),
+    "ppo_hopper": Published(1_000_000, 2383, "CleanRL", 8, None, spread=272),
     "ppo_walker2d": Published(1_000_000, 2288, "CleanRL", 3, None, spread=572),
-    "dqn_minatar": Published(5_000_000, 10, "MinAtar", 3, None),
+    "ppo_gymnax_breakout": Published(10_000_000, 28, "gymnax-blines", 3, None, in_sb3=False),
 }
 
 

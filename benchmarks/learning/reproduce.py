@@ -21,11 +21,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.learning.reproduce", description=__doc__)
     parser.add_argument("experiments", nargs="*", help=f"default: all of {' '.join(PUBLISHED)}")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
-    parser.add_argument("--sb3", action="store_true", help="run Stable-Baselines3 instead, on all rows but MinAtar's")
+    parser.add_argument("--sb3", action="store_true", help="run Stable-Baselines3 instead, on the rows that it can")
     parser.add_argument("--results", type=Path, default=published.RESULTS, help="another file leaves the page alone")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/reproduce", help="holds the run folders")
     args = parser.parse_args()
-    known = [name for name, row in PUBLISHED.items() if row.source != "MinAtar" or not args.sb3]
+    known = [name for name, row in PUBLISHED.items() if row.in_sb3 or not args.sb3]
     if unknown := set(args.experiments) - set(known):
         parser.error(f"there is no such row as {unknown.pop()}; choose from: {' '.join(known)}")
     torch.set_num_threads(1)

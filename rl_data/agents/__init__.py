@@ -9,6 +9,8 @@ from rl_data.agents.dqn import DQN as DQN
 from rl_data.agents.groups import Groups as Groups
 from rl_data.agents.iql import IQL as IQL
 from rl_data.agents.ppo import PPO as PPO
+from rl_data.agents.pqn import PQN as PQN
+from rl_data.agents.q_learner import EpsilonGreedy as EpsilonGreedy
 from rl_data.agents.q_learner import QLearner as QLearner
 from rl_data.agents.r2d2 import R2D2 as R2D2
 from rl_data.agents.reinforce import REINFORCE as REINFORCE

@@ -14,8 +14,8 @@ from rl_data.settings import SettingError
 PAIRINGS = """These work together:
   buffer=nstep     estimator=nstep|td_lambda|retrace                 agent=dqn|dqfd|sac|td3|iql (retrace: dqn|dqfd)
   buffer=sequence  estimator=nstep|td_lambda|retrace|vtrace          agent=r2d2
-  buffer=rollout   estimator=gae|monte_carlo|nstep|td_lambda|vtrace  agent=ppo|a2c|reinforce
-  buffer=episode   estimator=monte_carlo|nstep|td_lambda|gae|vtrace  agent=reinforce|ppo|a2c"""
+  buffer=rollout   estimator=gae|monte_carlo|nstep|td_lambda|vtrace  agent=ppo|a2c|reinforce|pqn (pqn: not vtrace)
+  buffer=episode   estimator=monte_carlo|nstep|td_lambda|gae|vtrace  agent=reinforce|ppo|a2c|pqn (pqn: not vtrace)"""
 _FAMILIES = ({"nstep", "sequence"}, {"rollout", "episode"})
 
 

@@ -197,6 +197,7 @@ CHOICES = [
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_experiment_and_transform_builds(choice):
     needs = {"atari": "ale_py", "mujoco": "mujoco", "tune": "optuna", "lunarlander": "Box2D", "minatar": "minatar"}
+    needs |= {"gymnax": "gymnax"}
     needs |= dict.fromkeys(["hopper", "walker2d", "halfcheetah"], "mujoco")
     needs |= dict.fromkeys(["spread", "listener", "connect_four"], "mpe2")
     for module in (module for word, module in needs.items() if word in choice):

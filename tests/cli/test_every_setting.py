@@ -63,6 +63,7 @@ EFFECTS = {
     f"{PPO} buffer.length=2 agent.memory=4": "agent.memory=5 buffer.length=4",
     f"{PPO} estimator=vtrace": "estimator.lam=0.1",
     f"{PPO} estimator=streams": "estimator.reward.lam=0.1 estimator.reward.gamma=0.5",
+    f"{PPO} agent=pqn": under("agent", f"{AGENT} final_lr=0.02 max_grad_norm=1e-9 epsilon=0.9 exploration=0.9"),
     f"{PPO} agent=a2c": under("agent", f"{AGENT} final_lr=0.02 normalize_advantage=! max_grad_norm=1e-9"),
     EPISODES: under("agent", f"{AGENT} final_lr=0.02 baseline=! beta=1.0 max_grad_norm=1e-9"),
     f"{EPISODES} agent=ppo estimator=gae buffer.length=2 agent.memory=4": "buffer.length=4 buffer.recompute=!",
