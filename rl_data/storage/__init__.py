@@ -1,1 +1,1 @@
-"""Steps at rest: one ring, held in RAM, in a file or on a device."""
+"""Where steps are stored: one ring buffer, in RAM, in a file or on a device."""

@@ -1,4 +1,4 @@
-"""Checks of saved state. Kernels trust what they index with, so nothing reaches them unchecked."""
+"""Checks of a saved buffer. The numba kernels have no bounds checks, so every saved index is checked at loading."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -7,13 +7,13 @@ from rl_data.settings import SettingError
 
 
 def expect(sound: bool | np.bool_, what: str) -> None:
-    """Refuse a saved buffer unless `what` is `sound`."""
+    """Unless `sound`, raise a `SettingError` that names `what` as damaged."""
     if not sound:
         raise SettingError(f"the saved buffer is damaged, in its {what}")
 
 
 def expect_array(value: object, shape: tuple[int | None, ...], dtype: DTypeLike, what: str) -> np.ndarray:
-    """`value`, which must be an array of this dtype and shape. None stands for any length."""
+    """Return `value` as an array, after checking its dtype and shape. A length of None matches any."""
     array = np.asarray(value)
     expect(array.dtype == dtype and array.ndim == len(shape), what)
     expect(all(length in (None, actual) for length, actual in zip(shape, array.shape, strict=True)), what)
@@ -21,7 +21,7 @@ def expect_array(value: object, shape: tuple[int | None, ...], dtype: DTypeLike,
 
 
 def expect_places(value: object, low: int, high: int, what: str) -> np.ndarray:
-    """`value` as int64 `[N]`. It must hold distinct integers from `low` up to but not including `high`."""
+    """Return `value` as int64 `[N]`, after checking that it holds distinct integers in `[low, high)`."""
     places = np.asarray(value)
     expect(places.ndim == 1 and places.dtype.kind == "i", what)
     expect(((low <= places) & (places < high)).all() and np.diff(np.sort(places)).all(), what)

@@ -1,4 +1,4 @@
-"""Reads stores as whole episodes, and compares them so."""
+"""Reads a store as whole episodes, and compares two stores by their episodes."""
 
 from collections.abc import Iterator
 from itertools import pairwise, zip_longest

@@ -1,4 +1,4 @@
-"""Which step lies in which slot, and where episodes begin and end. It holds no observation or action.
+"""The store's index: which step is in which slot, and where episodes begin and end.
 
 Each environment has a lane of `size` slots; its step `t` has index `t * lanes + lane` and lies in slot
 `lane * size + t % size`. A slot holds the action, the extras and the newest frame of `next_obs`. A step's `obs` is
@@ -28,10 +28,10 @@ from rl_data.storage.spans import Spans
 
 
 class Window(NamedTuple):
-    """Columns of consecutive steps, each field `[T, B]`. In padding, `slots` is -1.
+    """`B` columns of consecutive steps, each field `[T, B]`. In padding, `slots` is -1.
 
-    An observation's address is `2 * slot`, plus 1 for that slot's `next_obs`. `addresses` has those of each step's
-    `obs`, and in the row after a column's last step that of its `next_obs`.
+    An observation's address is `2 * slot` for the step's `obs`, and `2 * slot + 1` for its `next_obs`. `addresses` has
+    each step's `obs`, and in the row after a column's last step that step's `next_obs`.
     """
 
     slots: Tensor
@@ -44,14 +44,14 @@ class Window(NamedTuple):
 
 
 class Index:
-    """A ring of `keep` steps in each of `lanes` lanes. `Rows` are arrays here, and tensors in a `DeviceIndex`.
+    """The index of a ring of `keep` steps in each of `lanes` lanes. `Rows` are arrays, or tensors in a `DeviceIndex`.
 
     Attributes:
-        size: the slots of a lane: `frames` more than `keep`.
-        cursor: int64 `[3, lanes]`: steps ever added, the oldest step held, and the index last written.
-        marks: int32 `[slots, 3]`: each step's reward, its age in its episode, and its flags and link.
-        free: the unused links.
-        version: goes up when a table of the store is replaced, or the store itself. That ends the graphs that used it.
+        size: the number of slots in a lane, `keep + frames`.
+        cursor: int64 `[3, lanes]`: the count of steps ever added, the oldest step held, and the last index written.
+        marks: int32 `[slots, 3]`: each step's reward, its age (position in its episode), and its flags and link.
+        free: the unused links, which are rows of `Store.starts`.
+        version: incremented when the store or one of its tables is replaced, which invalidates captured graphs.
     """
 
     on_host = True
@@ -73,7 +73,7 @@ class Index:
 
     @property
     def slots(self) -> int:
-        """How many there are in all."""
+        """The number of slots in all lanes."""
         return self.lanes * self.size
 
     @property
@@ -90,7 +90,7 @@ class Index:
 
     @property
     def device_cursor(self) -> Rows:
-        """`cursor` as `Rows`. A graph's work must compute with this one."""
+        """`cursor` on `device`. Code that may be captured in a graph must use this one."""
         return self.cursor
 
     @property
@@ -99,7 +99,7 @@ class Index:
         return nest.as_tensor(self.marks)
 
     def written(self, targets: np.ndarray | None) -> Rows:
-        """int64 `[lanes]`: the index of the step that was just added to each lane, or -1 where `targets` is."""
+        """int64 `[lanes]`: the index of the step just added to each lane, or -1 where `targets` skipped the lane."""
         newest = self.device_cursor[WRITTEN]
         return newest if targets is None else (newest + 1) * self.taken(targets) - 1
 
@@ -108,7 +108,7 @@ class Index:
         return targets >= 0
 
     def any_held(self) -> bool:
-        """`len(self) > 0`, at less cost."""
+        """A faster `len(self) > 0`."""
         return self.cursor.item(COUNT, 0) > self.cursor.item(OLDEST, 0) or len(self) > 0
 
     def filled(self) -> Spans:
@@ -116,26 +116,26 @@ class Index:
         return Spans(self.all_lanes * self.size, np.minimum(self.cursor[COUNT], self.size))
 
     def open_steps(self) -> np.ndarray:
-        """`[lanes]`: the held steps of an episode that has not ended."""
+        """`[lanes]`: how many steps of its unfinished episode each lane holds."""
         marks = self.marks[self.host_slots(self.cursor[WRITTEN])]
         steps: np.ndarray = np.where(marks[:, FLAGS] & ENDED, 0, np.minimum(marks[:, AGE] + 1, self.held))
         return steps
 
     def cut(self, lanes: np.ndarray | None = None) -> np.ndarray:
-        """Truncate the open episode of every lane, or of `lanes`, bool `[lanes]`. Gives their newest steps' indices."""
+        """Truncate the unfinished episode of all lanes, or of `lanes` (bool). Returns their newest steps' indices."""
         newest: np.ndarray = self.cursor[WRITTEN][(self.held > 0) & (True if lanes is None else lanes)]
         slots = self.host_slots(newest)
         self.marks[slots[self.marks[slots, FLAGS] & kernels.TERMINATED == 0], FLAGS] |= kernels.TRUNCATED
-        self._publish(slots)
+        self._upload(slots)
         return newest
 
     def release(self, steps: np.ndarray) -> None:
         """Stop holding the oldest `steps`, `[lanes]`, of each lane."""
         self.cursor[OLDEST] += steps
-        self._publish(self.all_lanes[:0])
+        self._upload(self.all_lanes[:0])
 
     def grow(self, keep: int) -> tuple[np.ndarray, np.ndarray]:
-        """Hold `keep` steps a lane from now on. Gives the old and the new slot of every step that moved."""
+        """Hold `keep` steps in each lane from now on. Returns the old and the new slot of every step."""
         lanes, steps = np.divmod(np.arange(len(self.marks)), self.size)
         steps += self.cursor[COUNT, lanes] - self.size
         lanes = lanes[steps >= 0]
@@ -147,7 +147,7 @@ class Index:
         new = lanes * self.size + steps % self.size
         self.marks = np.zeros((self.lanes * self.size, 3), np.int32)
         self.marks[new] = moved
-        self._publish(None)
+        self._upload(None)
         return old, new
 
     def host_slots(self, index: np.ndarray) -> np.ndarray:
@@ -169,13 +169,13 @@ class Index:
         return kernels.index_of(slots, self.cursor[COUNT], self.size)
 
     def fractions(self, rng: np.random.Generator, count: int) -> Rows:
-        """`rng.random(count)`, as `draw` and a tree's `find` take it. A graph gets new numbers at each replay."""
+        """`count` uniform numbers in [0, 1), for `draw` or `SumTree.find`. A graph gets new ones at each replay."""
         return rng.random(count)
 
     def draw(self, fractions: Rows, spans: Rows = None) -> Rows:
-        """`[B]`: the index of the step at each of `fractions`, `[B]` in [0, 1), of all that are held.
+        """Map `fractions`, `[B]` in [0, 1), uniformly to the indices of held steps, `[B]`.
 
-        `spans`, `[2, lanes]`, narrows the choice: it takes the place of the first two rows of `device_cursor`.
+        `spans`, `[2, lanes]`, restricts each lane to the steps from `spans[1]` up to but not including `spans[0]`.
         """
         return kernels.draw(fractions, self.cursor if spans is None else spans)
 
@@ -196,7 +196,7 @@ class Index:
         return {"keep": self.keep, "cursor": self.cursor.copy(), "marks": self.filled().of(self.marks)}
 
     def load_state_dict(self, state: State, saved_links: int) -> None:
-        """Fill a new index, and refuse a state that no adds could have left. `saved_links` observations were saved."""
+        """Load into an empty index, refusing an inconsistent state. The saved `starts` has `saved_links` rows."""
         self.cursor[:] = expect_array(state["cursor"], self.cursor.shape, np.int64, "cursor")
         count, oldest, written = self.cursor
         expect(((oldest >= 0) & (oldest <= count) & (count - oldest <= self.keep)).all(), "cursor")
@@ -207,10 +207,10 @@ class Index:
             self._check_episodes(slots)
         links = self.marks[:, FLAGS] >> LINK_SHIFT
         self.free.reset(saved_links, expect_places(links[links != 0], 1, saved_links + 1, "links"))
-        self._publish(None)
+        self._upload(None)
 
-    def _publish(self, slots: np.ndarray | None) -> None:
-        """Tell a device that the cursor has changed, and the marks at `slots` (None: all)."""
+    def _upload(self, slots: np.ndarray | None) -> None:
+        """Copy the cursor, and the metadata at `slots` (None: all), to the device. The host has nothing to do."""
 
     def _check_episodes(self, slots: np.ndarray) -> None:
         index = self.host_index(slots)

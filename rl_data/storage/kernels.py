@@ -1,6 +1,6 @@
-"""The numba kernels that write and read a store on the host. They see bytes, so one compilation serves every layout.
+"""The numba kernels that write and read a store on the host. They copy raw bytes, so one compilation serves all dtypes.
 
-The tables' columns are named here, since numba compiles a kernel again only when its own file changes.
+The tables' column constants are defined here, because numba's cache notices changes only in a kernel's own file.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ LINK_SHIFT = 2
 COUNT, OLDEST, WRITTEN = range(3)
 MARK_BYTES = 12
 NO_STEP = -(2**62)  # The `step_index` of a row that holds none. Small negative numbers are demonstrations.
-# Columns of a plan, int64 `[fields, 4]`: a field's kind, its place in a slot, and its place among the bytes that move.
+# Columns of a copy plan, int64 `[fields, 4]`: a field's kind, offset in a slot, size, and offset in the in/out block.
 KIND, OFFSET, NBYTES, BLOCK = range(4)
 STEP, OBS, NEXT_OBS = range(3)  # The kinds.
 NOT_FINITE, NOT_SHIFTED, NO_ROOM = range(1, 4)  # Why `write` refuses a step.
@@ -36,7 +36,7 @@ _WINDOWS_AHEAD = 16
 
 @kernel
 def slots_of(index: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int) -> np.ndarray:
-    """-1 for a step that is not held. Plain array arithmetic: `py_func` serves torch tensors."""
+    """The slot of each step `index`, or -1 if it is not held. Only array arithmetic, so `py_func` takes tensors."""
     lane = index % len(count)
     t = index // len(count)
     slots: np.ndarray = (lane * size + t % size + 1) * ((t >= oldest[lane]) & (t < count[lane])) - 1
@@ -45,7 +45,7 @@ def slots_of(index: np.ndarray, count: np.ndarray, oldest: np.ndarray, size: int
 
 @kernel
 def index_of(slots: np.ndarray, count: np.ndarray, size: int) -> np.ndarray:
-    """The inverse of `slots_of`, likewise for tensors."""
+    """The inverse of `slots_of`. Its `py_func` takes tensors too."""
     lane = slots // size
     newest = count[lane] - 1
     index: np.ndarray = (newest - (newest - slots) % size) * len(count) + lane
@@ -54,7 +54,7 @@ def index_of(slots: np.ndarray, count: np.ndarray, size: int) -> np.ndarray:
 
 @jit.intrinsic
 def _as_array(_: Any, joined: Any) -> Any:
-    """`np.frombuffer`, at no cost: numba lays out bytes and arrays alike."""
+    """A free `np.frombuffer`: numba represents bytes and arrays in the same way."""
     return numba.types.Array(numba.uint8, 1, "C", readonly=True)(joined), lambda context, builder, _, args: args[0]
 
 
@@ -71,7 +71,7 @@ def write(
     newest: np.ndarray,
     frames: int,
 ) -> int:
-    """Add the staged rows to the lanes in `targets` (-1: skip). Gives 0, or `4 * row + fault` and changes nothing.
+    """Add one step to each lane in `targets` (-1: skip). Returns 0, or `4 * row + fault` without changing anything.
 
     `joined` has a byte per row each for terminated and truncated, then the fields, then the rewards.
     `plan` has the OBS fields, then as many NEXT_OBS fields, then the columns. `free` is a `FreeList`'s stack.
@@ -156,11 +156,11 @@ def write(
 def sequence_events(
     marks: np.ndarray, cursor: np.ndarray, index: np.ndarray, shape: tuple[int, int, int], across: bool, keep: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For `Store.follow`: the slots of the starts that expired and of those now complete, and what it returns."""
+    """For `Store.follow`: the slots of sequence starts that expired, those now complete, and `follow`'s result."""
     burn_in, length, stride = shape
     lanes = cursor.shape[1]
     size = len(marks) // lanes
-    expired = [0][:0]  # Empty, with a type that numba can tell.
+    expired = [0][:0]  # An empty list whose type numba can infer.
     complete = [0][:0]
     begins = np.zeros(len(index), np.bool_)
     for i in range(len(index)):
@@ -177,7 +177,7 @@ def sequence_events(
             for distance in range(0 if lost_age == 0 and not across else burn_in, burn_in + 1):
                 if across or same_episode(marks[base + (lost + distance) % size, AGE], lost_age, distance):
                     expired.append(base + (lost + distance) % size)
-        # A cut shows only now, so a new episode also closes the one before it.
+        # A cut is detected only at the next step, so a new episode may complete the previous one's sequences.
         for last in range(t - 1 if age == 0 and t > 0 and not across else t, t + 1):
             slot = base + last % size
             last_age = age if across else marks[slot, AGE]
@@ -191,8 +191,8 @@ def sequence_events(
 
 @kernel
 def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
-    """The index of the step that lies at each fraction, in [0, 1), of all held."""
-    through, is_even = _count_through(cursor)
+    """Map `fractions` in [0, 1) uniformly to the indices of held steps."""
+    through, is_even = _cumulative_held(cursor)
     index = np.empty(len(fractions), np.int64)
     for i in range(len(fractions)):
         lane, t = _step_at(fractions[i], cursor, through, is_even)
@@ -268,9 +268,9 @@ def gather(
     low: int,
     high: int,
 ) -> None:
-    """Copy rows `low` to `high` of the places, each `[N]`, into `block`. A negative slot or address gives zeros.
+    """Fill rows `low` to `high` of `block` from `slots` and the addresses, each `[N]`. Negative ones give zeros.
 
-    It finds where each row or frame lies in memory, and then copies some rows at a time, field by field.
+    It first finds the memory address of each row or frame, and then copies a few rows at a time, field by field.
     """
     tables = payload, marks, starts, size, frames
     found = np.empty((3, (high - low) * frames + _AHEAD), np.int64)
@@ -286,7 +286,7 @@ def gather(
             slot = address >> 1
             lane_start = slot - np.int64(np.uint32(slot) % np.uint32(size))
             _find_frames(tables, slot, lane_start, address & 1 != 0, found, kind, i)
-    for f in range(len(plan)):  # From here on, each copy starts the load of a later one.
+    for f in range(len(plan)):  # Prefetch the first rows. Each copy below prefetches a later one.
         for address in found[plan[f, KIND], : min(_AHEAD, high - low)]:
             _prefetch_field(address + plan[f, OFFSET], plan[f, NBYTES])
     for first in range(low, high, _ROWS_AT_ONCE):
@@ -310,10 +310,10 @@ def nstep(
     low: int,
     high: int,
 ) -> None:
-    """Choose, sum and gather rows `low` to `high`. Memory is what limits it, so all loads start some rows ahead.
+    """Choose, sum and gather rows `low` to `high` of an n-step batch. It is memory-bound, so it prefetches ahead.
 
-    The steps are given by either `fractions` or `chosen`, `[B]`. `block` begins with their indices, returns, discounts,
-    and ones. `last_slots` gets the slot of each window's last step.
+    Either `fractions` or `chosen`, `[B]`, selects the steps. `block` starts with their indices, returns, discounts and
+    weights. `last_slots` receives the slot of each window's last step.
     """
     lanes = cursor.shape[1]
     size = len(marks) // lanes
@@ -324,13 +324,13 @@ def nstep(
     rewards = marks.view(np.float32)
     if fractions is not None:
         count = len(fractions)
-        through, is_even = _count_through(cursor)
+        through, is_even = _cumulative_held(cursor)
     if chosen is not None:
         count = len(chosen)
     index = block[: 8 * count].view(np.int64)
     sums = block[8 * count : 20 * count].view(np.float32).reshape(3, count)
     places = np.empty((count, 3), np.int64)
-    for i in range(low, high):  # One load in each page comes first, since finding a page holds up all that follows.
+    for i in range(low, high):  # Touch each page first: a TLB miss would stall the prefetches after it.
         b = np.uint64(i)
         if fractions is not None:
             lane, t = _step_at(fractions[b], cursor, through, is_even)
@@ -395,7 +395,7 @@ def sequences(
     low: int,
     high: int,
 ) -> None:
-    """Gather rows `low` to `high` of the sequences. The call for row 0 also fills what is computed."""
+    """Gather rows `low` to `high` of a batch of sequences. The call with row 0 also computes returns and flags."""
     lanes = cursor.shape[1]
     size = len(marks) // lanes
     rows = np.int64(payload.ctypes.data)
@@ -535,8 +535,8 @@ def _episode_bounds(marks: np.ndarray, cursor: np.ndarray, index: int, limit: in
 
 
 @kernel
-def _count_through(cursor: np.ndarray) -> tuple[np.ndarray, bool]:
-    """`[lanes]`: the steps held in each lane and those before it. Also whether all lanes hold equally many."""
+def _cumulative_held(cursor: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The cumulative count of held steps over lanes, `[lanes]`; and whether all lanes hold equally many."""
     through = np.empty(cursor.shape[1], np.int64)
     total = 0
     is_even = True
@@ -549,7 +549,7 @@ def _count_through(cursor: np.ndarray) -> tuple[np.ndarray, bool]:
 
 @inlined_kernel
 def _step_at(fraction: float, cursor: np.ndarray, through: np.ndarray, is_even: bool) -> tuple[int, int]:
-    """The lane of the step at `fraction` of all held, and its number there. The rest comes from `_count_through`."""
+    """The lane and step number at `fraction` of all held steps. The last two arguments are `_cumulative_held`'s."""
     rank = min(int(fraction * through[-1]), through[-1] - 1)
     lane = np.int64(np.uint32(rank) // np.uint32(through[0]) if is_even else np.searchsorted(through, rank, "right"))
     return int(lane), cursor[COUNT, np.uint64(lane)] - (through[np.uint64(lane)] - rank)
@@ -559,10 +559,10 @@ def _step_at(fraction: float, cursor: np.ndarray, through: np.ndarray, is_even: 
 def _find_frames(
     tables: _Tables, slot: int, lane_start: int, is_next: bool, found: np.ndarray, kind: int, row: int
 ) -> None:
-    """Put in `found[kind]`, as its `row`, where in memory the frames of a slot's `obs` or `next_obs` lie. 0 is none."""
+    """Write to `row` of `found[kind]` the memory address of each frame of a slot's `obs` or `next_obs`, or 0."""
     payload, marks, starts, size, frames = tables
     rows = np.int64(payload.ctypes.data)
-    if frames == 1 and slot >= 0:  # The same as what follows, at a third of the cost.
+    if frames == 1 and slot >= 0:  # A shortcut, three times as fast as the general case.
         link = 0 if is_next else marks[np.uint64(slot), FLAGS] >> LINK_SHIFT
         holder = slot if is_next else slot - 1 if slot > lane_start else slot + size - 1
         linked = np.int64(starts.ctypes.data) + (link - 1) * starts.shape[1]
@@ -592,7 +592,7 @@ def _copy_rows(
 ) -> None:
     """Copy `count` rows of `found`, from `first` on, to those of `block` from `to` on, field by field.
 
-    With `ahead`, each copy starts the load of the address that many later.
+    Each copy prefetches the row that is `ahead` rows later, unless `ahead` is 0.
     """
     for f in range(len(plan)):
         kind = np.uint64(plan[f, KIND])
@@ -601,7 +601,7 @@ def _copy_rows(
         stack = 1 if plan[f, KIND] == STEP else frames
         at = plan[f, BLOCK] + to * stack * nbytes
         for i in range(first * stack, (first + count) * stack):
-            if ahead:  # At the end any number, which does no harm.
+            if ahead:  # Past the end this prefetches a junk address, which is harmless.
                 _prefetch_field(found[kind, np.uint64(i + ahead)] + offset, nbytes)
             source = found[kind, np.uint64(i)]
             if source:
@@ -628,7 +628,7 @@ def _prefetch_span(address: int | np.int64, nbytes: int) -> None:
 
 @inlined_kernel
 def _prefetch_field(address: int | np.int64, nbytes: int) -> None:
-    """Start loading its first bytes. The calls are as many wherever it lies, so that no branch is mispredicted."""
+    """Prefetch a field's first bytes. The call count ignores alignment, to avoid branch mispredictions."""
     nbytes = min(nbytes, _PREFETCHED_BYTES)
     prefetch_far(address)
     prefetch_far(address + nbytes - 1)

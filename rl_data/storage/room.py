@@ -1,4 +1,4 @@
-"""Refuses what cannot fit, before anything is allocated."""
+"""Checks free memory and disk space before anything is allocated."""
 
 from typing import Protocol, runtime_checkable
 
@@ -9,7 +9,7 @@ from rl_data.nest import CPU
 from rl_data.settings import SettingError, readable_size
 
 _WINDOW_BYTES = 64  # For each step read: its slot, addresses, flags and targets.
-_SMALL_DRAW_BYTES = 1 << 28  # Below this, asking the system would cost more than it could save.
+_SMALL_DRAW_BYTES = 1 << 28  # Smaller draws skip the check, which costs a system call.
 
 
 @runtime_checkable
@@ -24,7 +24,7 @@ class _ReportsMemory(Protocol):
 
 
 def free_memory(device: torch.device = CPU) -> int:
-    """The bytes that can still be allocated on `device`. The CPU, and a GPU that shares its memory, have the host's."""
+    """The bytes that can still be allocated on `device`. A GPU with unified memory reports the host's."""
     module = torch.get_device_module(device)
     if not isinstance(module, _ReportsMemory):
         return int(psutil.virtual_memory().available)
@@ -46,7 +46,7 @@ def require_room(what: str, needed: int, available: int, place: str, advice: str
 
 
 def require_draw_room(columns: int, rows: int, width: int, device: torch.device, name: str = "batch_size") -> None:
-    """Refuse to read `[rows, columns]` steps of `width` bytes if `device` cannot hold them. `name` sets the columns."""
+    """Refuse a draw of `[rows, columns]` steps of `width` bytes that does not fit. `name` is the setting to lower."""
     needed = columns * rows * (width + _WINDOW_BYTES)
     if needed > _SMALL_DRAW_BYTES:
         each = f", of {rows:,} steps each (see n, horizon, length, burn_in or collect_steps)," if rows > 1 else ""

@@ -1,4 +1,4 @@
-"""Saves a store, and builds one from what was saved, wherever it lived and is to live."""
+"""Saves a store, and loads it into any storage."""
 
 import warnings
 from pathlib import Path
@@ -10,27 +10,27 @@ from rl_data.protocols import State
 from rl_data.settings import SettingError
 from rl_data.storage.damage import expect, expect_array
 from rl_data.storage.kernels import COUNT, FLAGS, LINK_SHIFT, OLDEST
-from rl_data.storage.layout import Field, Schema, converted
+from rl_data.storage.layout import Field, Layout, Schema, converted
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Allocator, Payload
 from rl_data.storage.payload.compressed import saved_rows
-from rl_data.storage.payload.memmap import STAMP_BYTES, FileAllocator, checksums_of, split_file
+from rl_data.storage.payload.memmap import STAMP_BYTES, FileAllocator, FilePayload, checksums_of, split_file
 from rl_data.storage.shared import SharedStates
 from rl_data.storage.spans import first_rows
 from rl_data.storage.store import Store
 
 
 def save(store: Store) -> State:
-    """Arrays and plain values. On the host they are views of the filled part, so that saving copies nothing."""
+    """The store's state. On the host its arrays are views of the filled slots, so that saving copies nothing."""
     return {**_all_but_the_ring(store), **store.payload.state_dict(store.index.filled())}
 
 
 def load(state: State, frames: int, place: Allocator, disk: FileAllocator, checkpoint: Path | None) -> Store:
-    """A new store at `place`, or a `SettingError` if `state` is damaged.
+    """Build a store from `state` with the allocator `place`. Raises `SettingError` if the state is damaged.
 
     Args:
-        disk: the buffer's folders, also where `place` is not on disk. If `state` names a file, it is sought there and
-            beside `checkpoint`. Only the run that wrote the file goes on in it; any other takes a copy.
+        disk: the buffer's file allocator, whatever its storage. A file that `state` names is looked for in its folders
+            and near `checkpoint`. Only the run that wrote the file reuses it; any other run copies it.
     """
     schema = Schema(state["obs"], state["columns"], frames)
     expect(type(state["keep"]) is int and state["keep"] > 0 and _lanes(state) > 0, "size")
@@ -40,18 +40,24 @@ def load(state: State, frames: int, place: Allocator, disk: FileAllocator, check
     slots = _lanes(state) * (state["keep"] + frames)
     if file.stat().st_size != slots * (STAMP_BYTES + schema.width):
         raise SettingError(f"{file} is cut off or belongs to another buffer")
-    reopened = disk.reopen(file, slots, state["run"], checkpoint) if place == disk else None
+    claim = disk.claim(file, state["run"], checkpoint) if place == disk else None
+    reopened = claim and FilePayload(claim, slots, schema.obs.stop, disk)
     store = _with_empty_ring(state, schema, schema, place, reopened)
     stamps, rows = split_file(np.memmap(file, np.uint8, "r"), slots)
+    filled = store.index.filled()
+    # A state without `column_bytes` has checksums of whole rows, which hold only until `Buffer.write` changes one.
+    has_columns = "column_bytes" in state
+    summed_bytes = schema.obs.stop if has_columns else schema.width
     checksums = np.zeros(slots, np.uint32)
-    for part in store.index.filled().chunks(schema.width):
+    for part in filled.chunks(schema.width):
         chunk = rows[part]  # A copy. The run that owns the file may be writing it, so read each row once.
-        checksums[part] = checksums_of(chunk)
+        checksums[part] = checksums_of(chunk[:, :summed_bytes])
         if reopened is None:
             _put(store.payload, part, chunk, schema.fields, store)
-    if reopened is not None:
-        reopened.checksums = checksums
-    _drop_overwritten(store, state, file, stamps, checksums)  # Stamps are read last, as they are written first.
+    # A writer changes the stamps before the rows, so they are read after the rows.
+    _drop_overwritten(store, state, file, np.abs(stamps) if has_columns else stamps, checksums)
+    if has_columns:
+        _restore_columns(store, schema, state["column_bytes"])
     return store
 
 
@@ -113,13 +119,25 @@ def _lanes(state: State) -> int:
 
 
 def _put(table: Payload, slots: np.ndarray, rows: np.ndarray, fields: list[Field], store: Store) -> None:
-    """Write `rows`, which hold `fields`, to a table of `store`, whose first fields are the same but for dtypes."""
+    """Write `rows`, laid out as `fields`, to a table of `store`, converting them to the store's dtypes."""
     rows = np.require(converted(rows, fields, store.schema.fields[: len(fields)]), requirements="W")
     table.write(nest.to_device(slots, store.device), nest.to_device(rows, store.device))
 
 
+def _restore_columns(store: Store, saved: Schema, arrays: list[np.ndarray]) -> None:
+    """Give the held steps the actions and extras of the checkpoint, undoing any later `Buffer.write`."""
+    index = store.index
+    part = slice(store.schema.obs.stop, store.schema.width)
+    fields = Layout("", saved.columns.example()).fields  # With offsets from the start of the columns.
+    for slots, rows in index.filled().saved(arrays, (saved.width - saved.obs.stop,), np.uint8, "steps"):
+        rows = converted(rows, fields, store.schema.columns.fields)
+        current = nest.to_numpy(store.payload.read(nest.to_device(slots, store.device), part))
+        changed = (index.host_slots(index.host_index(slots)) >= 0) & (rows != current).any(1)
+        store.payload.write(*(nest.to_device(array[changed], store.device) for array in (slots, rows)), part)
+
+
 def _drop_overwritten(store: Store, state: State, file: Path, stamps: np.ndarray, checksums: np.ndarray) -> None:
-    """Let go of each lane up to its newest overwritten step, and refuse damage to the rest."""
+    """Drop each lane's steps up to the last one overwritten since the checkpoint. Refuse damage to the rest."""
     index = store.index
     filled = index.filled()
     newest_lost = np.full(store.lanes, -1)
@@ -135,11 +153,11 @@ def _drop_overwritten(store: Store, state: State, file: Path, stamps: np.ndarray
     if damaged.any():
         lane = np.flatnonzero(damaged)[0]
         raise SettingError(f"{file} is damaged: {damaged[lane]:,} steps of environment {lane} are not as saved")
-    intact = np.minimum(newest_lost + 1 + index.frames, index.cursor[COUNT])  # Later steps lean on the lost frame.
+    intact = np.minimum(newest_lost + 1 + index.frames, index.cursor[COUNT])  # The next steps need the lost frame.
     lost = np.maximum(intact - index.cursor[OLDEST], 0) * (newest_lost >= 0)
-    # So would the next step to be added, unless its `obs` is seen to differ.
-    leaning = np.repeat((newest_lost >= 0) & (intact == index.cursor[COUNT]), index.frames)
-    frames = nest.to_device(np.flatnonzero(leaning), store.device)
+    # The next step to be added would need it too. Inverting `newest` makes that step store its own `obs`.
+    dependent = np.repeat((newest_lost >= 0) & (intact == index.cursor[COUNT]), index.frames)
+    frames = nest.to_device(np.flatnonzero(dependent), store.device)
     store.newest.write(frames, ~store.newest.read(frames))
     index.release(lost)
     if lost.any():

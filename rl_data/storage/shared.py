@@ -1,4 +1,4 @@
-"""A global state that several lanes observe, held once. In its place, their observations hold its row's number."""
+"""Stores a multi-agent environment's global state once. Each agent's observation holds only its row number."""
 
 from collections.abc import Callable, Iterator
 
@@ -17,12 +17,12 @@ NUMBER = np.dtype(np.int32)
 
 
 def numbered(obs: Nest, numbers: np.ndarray | None = None) -> Nest:
-    """`obs` as a store holds it: with `numbers`, `[lanes]`, in the place of its state."""
+    """Replace the global state in `obs` by its row `numbers`, `[lanes]`, or by zeros."""
     return {**obs, KEY: np.zeros(len(obs[KEY]), NUMBER) if numbers is None else numbers}
 
 
 class SharedStates:
-    """Neighbouring lanes with equal states share a row, and so do a step's `obs` and the `next_obs` before it.
+    """A table of global states. Adjacent lanes with equal states share a row, as do `next_obs` and the next `obs`.
 
     Args:
         example: states, `[lanes, ...]`.
@@ -39,19 +39,19 @@ class SharedStates:
         self.newest_states = np.zeros_like(example)
 
     def read(self, obs: Nest) -> Nest:
-        """Stored observations, with their states."""
+        """Replace the row numbers in stored observations by their global states."""
         return obs and {**obs, KEY: graphs.depends_on(lambda: self.table)[obs[KEY]]}
 
     def store(self, step: Nest, targets: np.ndarray, in_use: Callable[[], Iterator[Tensor]]) -> Nest:
-        """Hold the states of a `Step`, and give it with its observations `numbered`. Lane -1 in `targets` is skipped.
+        """Store a `Step`'s global states, and return the step with row numbers instead. -1 in `targets` skips a lane.
 
         Args:
-            in_use: gives every number that the store holds. It is asked when rows run out.
+            in_use: yields every row number in the store. It is called to collect garbage when rows run out.
         """
         obs, action, reward, next_obs, *flags = step
         now, later = (self.field.conform(as_array(KEY, each[KEY]), len(targets)) for each in (obs, next_obs))
         if len(self.free) < 2 * len(targets):
-            self._sweep(in_use, 2 * len(targets))
+            self._collect_garbage(in_use, 2 * len(targets))
         taken = targets >= 0
         goes_on = taken & _equal(now, self.newest_states[targets])
         numbers = np.where(goes_on, self.newest[targets], self._add(now, taken & ~goes_on))
@@ -60,13 +60,13 @@ class SharedStates:
         return numbered(obs, numbers), action, reward, numbered(next_obs, next_numbers), *flags
 
     def confirm(self) -> None:
-        """The store has taken the step that was last given to `store`."""
+        """Commit the last call of `store`, once the store has accepted that step."""
         lanes, numbers, states = self._stored
         self.newest[lanes] = numbers
         self.newest_states[lanes] = states
 
     def state_dict(self) -> State:
-        """Arrays. The free rows are found again."""
+        """The table and each lane's newest state. Garbage collection rebuilds the free list after loading."""
         return {"table": nest.to_numpy(self.table), "newest": self.newest, "newest_states": self.newest_states}
 
     @classmethod
@@ -93,8 +93,8 @@ class SharedStates:
             numbers[wanted] = rows[differs.cumsum() - 1]
         return numbers
 
-    def _sweep(self, in_use: Callable[[], Iterator[Tensor]], needed: int) -> None:
-        """Free what nothing names, and grow until an eighth is free, so that sweeps cost a constant time a step."""
+    def _collect_garbage(self, in_use: Callable[[], Iterator[Tensor]], needed: int) -> None:
+        """Free the unreferenced rows. Grow the table if few are free, so that the amortised cost is constant."""
         size = len(self.table)
         used = np.zeros(size, bool)
         used[0] = True

@@ -1,4 +1,4 @@
-"""The slots that a checkpoint holds. It saves their rows in order, as a list of arrays that may be cut anywhere."""
+"""Ranges of slots. A checkpoint saves the rows of the filled ranges in order, as a list of arrays of any lengths."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,13 +8,13 @@ from numpy.typing import DTypeLike
 
 from rl_data.storage.damage import expect, expect_array
 
-CHUNK_BYTES = 1 << 24  # Rows are moved in parts, so that a file larger than memory can be.
+CHUNK_BYTES = 1 << 24  # Rows are copied in chunks, because a file may be larger than memory.
 _FEW = 64
-_BYTES_WORTH_A_VIEW = 1 << 18  # Writing so many takes longer than handling one more array.
+_BYTES_WORTH_A_VIEW = 1 << 18  # For shorter ranges, one copy is faster to save than many views.
 
 
 class Spans(NamedTuple):
-    """Runs of slots: int64 `[runs]` each, in rising order."""
+    """Ranges of consecutive slots, in rising order. Both fields are int64 `[ranges]`."""
 
     starts: np.ndarray
     lengths: np.ndarray
@@ -25,7 +25,7 @@ class Spans(NamedTuple):
         return int(self.lengths.sum())
 
     def slots(self, low: int = 0, high: int | None = None) -> np.ndarray:
-        """The slots from the `low`th up to the `high`th."""
+        """int64 `[N]`: entries `low` to `high` of the list of all slots."""
         stops = self.lengths.cumsum()
         high = self.total if high is None else high
         taken = np.diff(stops.clip(low, high), prepend=low)
@@ -33,13 +33,13 @@ class Spans(NamedTuple):
         return slots
 
     def chunks(self, width: int, low: int = 0, high: int | None = None) -> Iterator[np.ndarray]:
-        """`slots`, in parts whose rows of `width` bytes are soon copied."""
+        """`slots`, split so that each chunk's rows of `width` bytes take about `CHUNK_BYTES`."""
         high = self.total if high is None else high
         rows = CHUNK_BYTES // (width + 8) + 1
         return (self.slots(first, min(first + rows, high)) for first in range(low, high, rows))
 
     def of(self, table: np.ndarray) -> list[np.ndarray]:
-        """Their rows of `table`. They are views, unless the runs are many and short."""
+        """The rows of `table` in these ranges: views, or one copy if the ranges are many and short."""
         if self.total == len(table):
             return [table]
         if len(self.starts) > _FEW and self.total * table[:1].nbytes < len(self.starts) * _BYTES_WORTH_A_VIEW:
@@ -49,7 +49,7 @@ class Spans(NamedTuple):
     def saved(
         self, arrays: Sequence[object], row: tuple[int, ...], dtype: DTypeLike, what: str
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The slots and the rows of saved `arrays`, in chunks. They must have a `row` of `dtype` for each slot."""
+        """Check `arrays`, as `of` returned them, against the shape `row` and `dtype`. Yields slots and their rows."""
         checked = [expect_array(array, (None, *row), dtype, what) for array in arrays]
         expect(sum(map(len, checked)) == self.total, what)
         done = 0
@@ -60,7 +60,7 @@ class Spans(NamedTuple):
                 done += len(slots)
 
     def put(self, table: np.ndarray, arrays: Sequence[object], what: str) -> np.ndarray:
-        """The inverse of `of`. Gives `table` back."""
+        """Copy saved `arrays` into `table`, and return it. The inverse of `of`."""
         for slots, rows in self.saved(arrays, table.shape[1:], table.dtype, what):
             table[slots] = rows
         return table

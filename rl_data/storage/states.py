@@ -1,4 +1,4 @@
-"""Recurrent states, kept only at the slots where a sequence can begin."""
+"""Stored recurrent states. To save memory, only the slots where a sequence can start have one."""
 
 from functools import partial
 
@@ -16,12 +16,12 @@ from rl_data.storage.layout import Layout, last_writers
 
 
 class States:
-    """States like `example`, `[rows, ...]`, for some of a store's `slots`. No method but `state_dict` waits.
+    """Recurrent states shaped like `example`, `[rows, ...]`, for some of `slots`. Only `state_dict` syncs the GPU.
 
     Attributes:
-        pools: for each leaf of a state, a tensor of them. Row 0 stays zero: it is the state of a slot with none.
-        places: int32 `[slots + 1]`: each slot's row in the pools. The last, that of slot -1, stays 0.
-        free: the unused rows.
+        pools: one tensor for each leaf of the state. Row 0 stays zero, and is read for a slot without a state.
+        places: int32 `[slots + 1]`: each slot's row in the pools. The last entry, for slot -1, stays 0.
+        free: the unused rows of the pools.
     """
 
     def __init__(self, example: Nest, slots: int, device: torch.device, free: FreeList) -> None:
@@ -33,19 +33,19 @@ class States:
         self.free = free
 
     def check(self, state: Nest, rows: int, error_flags: ErrorFlags) -> list[Rows]:
-        """The leaves of `state`, each `[rows, ...]`, as `put` takes them."""
+        """Validate `state`, and return its leaves, each `[rows, ...]`, for `put`."""
         pairs = zip(self.layout.fields, self.layout.flatten(state), strict=True)
         return [to_device(field.as_tensor(leaf, rows, error_flags), self.device) for field, leaf in pairs]
 
     def put(self, slots: Rows, keep: Rows, leaves: list[Rows]) -> None:
-        """Forget the states at `slots`, `[N]`, and hold the rows of `leaves` where `keep`, `[N]`, is set."""
-        graphs.depends_on(partial(self._make_room, len(slots)))  # Which makes it run before each replay too.
+        """Free the old states at `slots`, `[N]`, and store the rows of `leaves` where `keep`, bool `[N]`, is set."""
+        graphs.depends_on(partial(self._make_room, len(slots)))  # So it also runs before each graph replay.
         places = self.free.exchange(self.places[slots], keep)
         self.places[slots] = places.int()
         self._write(places, leaves)
 
     def overwrite(self, slots: Tensor, state: Nest, error_flags: ErrorFlags) -> None:
-        """As `Store.overwrite`, for a `state`, each leaf `[N, ...]`. A slot that holds none is skipped too."""
+        """Like `Store.overwrite`, for a `state` with leaves `[N, ...]`. Slots without a stored state are skipped."""
         leaves = States.check(self, state, len(slots), error_flags)
         at, winners, _ = last_writers(self.places[slots].long())
         self._write(at, [leaf[winners] for leaf in leaves])
@@ -67,7 +67,7 @@ class States:
         return {"example": self.layout.example(), "slots": slots, "places": places[slots], "pools": pools}
 
     def load_state_dict(self, state: State) -> None:
-        """Fill new states, in their own dtypes, and refuse a place outside the pools."""
+        """Load into empty states, converting dtypes. Refuses a row number outside the pools."""
         size = len(state["pools"][0])
         slots = expect_places(state["slots"], 0, len(self.places) - 1, "state places")
         places = expect_places(state["places"], 1, size, "state places")
@@ -92,7 +92,7 @@ class States:
 
 
 class HostStates(States):
-    """`States` that take arrays, and can pick out the few rows that change."""
+    """`States` on the host, where it is cheap to write only the rows that change."""
 
     def check(self, state: Nest, rows: int, error_flags: ErrorFlags) -> list[Rows]:
         leaves = self.layout.flatten(state)

@@ -1,4 +1,4 @@
-"""The one store: an `Index` says which step lies in which slot, and a `Payload` holds the slots' bytes."""
+"""The store of steps: an `Index` says which step is in which slot, and a `Payload` holds each slot's bytes."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -28,20 +28,20 @@ Gathered = tuple[dict[str, Nest], Nest, Nest]  # columns, obs, next_obs
 Wanted = tuple[bool, bool, bool]  # Which of those three to read, by kind: STEP, OBS and NEXT_OBS.
 MAX_SLOTS = 2**31 - 1
 MAX_LINKS = MAX_SLOTS >> LINK_SHIFT
-REWARD_FIELD = Field("reward", (), np.float64)  # As it is checked. It is held as a float32.
+REWARD_FIELD = Field("reward", (), np.float64)  # Checked as float64, stored as float32.
 
 
-class Store:  # Not an ABC, since old pickles make one.
-    """Holds `keep` steps in each of `lanes` lanes, at `place`. Reads take and give tensors on `device`.
+class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instantiates it.
+    """A ring buffer of `keep` steps in each of `lanes` lanes. Reads take and return tensors on `device`.
 
-    `ops.new_store` makes one. Each of the two backends has its own `write`, `follow`, `nstep` and `Index`.
+    Make one with `ops.new_store`. The numba and the torch backend each implement `write`, `follow` and `nstep`.
 
     Attributes:
-        payload: a row for each slot, as `schema` lays it out. A resume in place brings its own.
-        starts: the first observations that steps link to, a row for each frame. A spare one comes last.
-        newest: likewise, each lane's last `next_obs`. An `obs` that differs from it marks a cut.
-        shared: the observations' global states, if lanes share them.
-        takes_bare_steps: whether `Buffer.add` may hand a step without extras straight to `write`.
+        payload: one row for each slot, laid out by `schema`. A memmap resume passes in the reopened file.
+        starts: the first observation of each episode, one row for each frame. Steps link to them. The last is a spare.
+        newest: each lane's latest `next_obs`, one row for each frame. A new `obs` that differs from it is a cut.
+        shared: the global states of a multi-agent environment, if lanes share them.
+        takes_bare_steps: whether `Buffer.add` may pass a step without extras straight to `write`.
     """
 
     shared: SharedStates | None = None
@@ -70,7 +70,7 @@ class Store:  # Not an ABC, since old pickles make one.
 
     @property
     def inherited(self) -> bool:
-        """Whether its bytes are shared with the process that this one was forked from."""
+        """Whether this is a forked process, which shares the store's mapped files with its parent."""
         tables = self.payload, self.starts, self.newest
         return any(isinstance(table, MappedPayload) and table.inherited for table in tables)
 
@@ -83,32 +83,32 @@ class Store:  # Not an ABC, since old pickles make one.
 
     @abstractmethod
     def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
-        """Let `tree` follow the steps just `written`, `[N]`: it holds the slots at which a sequence can be drawn.
+        """Update `tree` after the steps `written`, `[N]`, so that it holds the slots where a sequence can start.
 
         Args:
             shape: the sequences' burn-in, length and stride. A single step is `(0, 1, 1)`.
             across: whether they cross episodes.
 
         Returns:
-            bool `[N]`: whether a sequence's first row can lie at each step.
+            bool `[N]`: whether each written step can be the first row of a sequence.
         """
 
     @abstractmethod
     def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
-        """The n-step windows that start at some steps, with their sums, and weights of 1.
+        """The n-step transitions that start at the `chosen` steps, with weights of 1.
 
-        `chosen`, `[B]`, is the steps' indices, or else fractions, which stand for those that `Index.draw` gives.
+        `chosen`, `[B]`, holds step indices, or else uniform random floats that `Index.draw` turns into indices.
         """
 
     def gather(
         self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
     ) -> Gathered:
-        """The columns at `slots` and the observations at two sets of addresses, all of one shape. -1 gives zeros."""
+        """Read the columns at `slots`, and observations at two sets of addresses (see `Window`). -1 reads zeros."""
         leaves = self._gather_leaves(slots, obs_at, next_obs_at)
         return self._split(leaves, (slots is not None, obs_at is not None, next_obs_at is not None))
 
     def overwrite(self, slots: Tensor, extras: Mapping[str, Nest]) -> None:
-        """Replace these stored `extras`, each leaf `[N, ...]`, at `slots`, int64 `[N]` on `device`, without a wait.
+        """Replace these stored `extras`, each leaf `[N, ...]`, at `slots`, int64 `[N]`, without a GPU sync.
 
         Slot -1 is skipped, and of equal slots the last wins. Bad input changes nothing.
         """
@@ -124,7 +124,7 @@ class Store:  # Not an ABC, since old pickles make one.
             self.payload.write(at, rows, field.part)
 
     def steps(self, window: Window, obs: bool = True, next_obs: bool = True) -> Steps:
-        """The steps of a window, `[T, B, ...]`. Observations that nobody will read can be left out."""
+        """Read the steps of a window, `[T, B, ...]`, with or without `obs` and `next_obs`."""
         obs_at = window.addresses if obs else None
         next_obs_at = 2 * window.slots + 1 if next_obs else None
         extras, observations, successors = self.gather(window.slots, obs_at, next_obs_at)
@@ -142,7 +142,7 @@ class Store:  # Not an ABC, since old pickles make one.
         self.payload = payload
 
     def _gather_leaves(self, slots: Tensor | None, *addresses: Tensor | None) -> list[Tensor]:
-        """The leaves of `gather`, by torch calls of fixed shapes. None waits: all rows move, and some are dropped."""
+        """`gather` in fixed-shape torch calls. To avoid a GPU sync, it reads all rows and masks the padding."""
         schema = self.schema
         marks = self.index.device_marks
         leaves = []
@@ -165,14 +165,14 @@ class Store:  # Not an ABC, since old pickles make one.
         return leaves
 
     def _leaves(self, step: Step, extras: dict[str, Nest]) -> list[Nest]:
-        """The values of `_fields`, and then the reward."""
+        """Flatten a step into the values of `_fields`, followed by the reward."""
         obs, action, reward, next_obs, terminated, truncated = step
         observations = *self.schema.obs.flatten(obs), *self.schema.obs.flatten(next_obs)
         columns = self.schema.columns.flatten({"action": action, **extras})
         return [terminated, truncated, *observations, *columns, reward]
 
     def _split(self, leaves: list[Tensor], wanted: Wanted) -> Gathered:
-        """The nests of a gather, from their `leaves`."""
+        """Rebuild the columns, `obs` and `next_obs` from their flat `leaves`."""
         schema = self.schema
         if self._flat:
             columns = dict(zip(schema.columns.template, leaves, strict=False)) if wanted[STEP] else {}
@@ -186,7 +186,7 @@ class Store:  # Not an ABC, since old pickles make one.
         return parts[0] or {}, parts[1], parts[2]
 
     def _make_room(self, rows: int) -> None:
-        """Have room for the first observations of `rows` more steps."""
+        """Grow `starts` so that `rows` more episodes can begin."""
         index = self.index
         if more := index.free.shortfall(rows, index.slots):
             if index.free.size + more > MAX_LINKS:
@@ -205,21 +205,25 @@ class Store:  # Not an ABC, since old pickles make one.
             yield self.payload.read(nest.to_device(slots, self.device), part).flatten().clone().view(torch.int32)
 
     def _allocate_ring(self, what: str, slots: int) -> Payload:
-        compressed = self.schema.obs.stop * self.place.compress  # Their room is asked for as they come.
+        compressed = self.schema.obs.stop * self.place.compress  # Compressed frames are allocated later.
         self.place.require_room(what, slots, self.schema.width - compressed + MARK_BYTES)
         require_memory(what, slots * (MARK_BYTES + ADDRESS_BYTES * self.place.compress), ADVICE)
         if slots > MAX_SLOTS:
             raise SettingError(f"{what} is above the limit of {MAX_SLOTS:,} steps")
         if self.place.compress:
             return CompressedPayload(self.place, slots, self.schema.width, compressed)
-        return self.place.allocate_ring(slots, self.schema.width)
+        return self.place.allocate_ring(slots, self.schema.width, self.schema.obs.stop)
 
 
 def _frames(marks: Tensor, addresses: Tensor, size: int, frames: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each `[N * frames]`, for `addresses` `[N]`: a frame's slot, its row in `starts`, and whether it lies there."""
+    """Locate the frames of the observations at `addresses`, `[N]`.
+
+    Returns:
+        Each `[N * frames]`: the frame's slot in the ring, its row in `starts`, and whether to read it from `starts`.
+    """
     slots = addresses.clamp(min=0) >> 1
     is_next = addresses & 1
-    if frames == 1:  # The same in a third of the calls.
+    if frames == 1:  # A shortcut with a third of the torch calls.
         links = marks[slots, FLAGS] >> LINK_SHIFT
         before = torch.where(slots % size == 0, slots + (size - 1), slots - 1)
         return torch.where(is_next == 1, slots, before), (links - 1).clamp(min=0), (links > 0) & (is_next == 0)

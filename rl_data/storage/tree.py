@@ -1,6 +1,7 @@
-"""A 16-way tree of sums and maxima over the store's slots, in float64 where the device has it.
+"""The sum tree of prioritized replay: 16-way, with sums and maxima, in float64 where the device has it.
 
-A parent is always recomputed from its children, so nothing drifts. A leaf of 0 is not drawable.
+A leaf holds its slot's mass, `priority ** alpha`, or 0 if the slot cannot be drawn. A parent is always recomputed from
+its children, so rounding errors do not accumulate.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ LARGEST = 1e290
 
 
 class SumTree:
-    """How likely each of `leaves` slots is to be drawn. `Rows` are arrays here, and tensors in a `DeviceTree`.
+    """Draws one of `leaves` slots in proportion to its mass. `Rows` are arrays, or tensors in a `DeviceTree`.
 
     Attributes:
         sums: the levels, one after another, leaves first.
@@ -26,7 +27,7 @@ class SumTree:
 
     def __init__(self, leaves: int) -> None:
         self.leaves = leaves
-        sizes = [leaves + 1]  # A spare leaf takes the writes that a device cannot skip.
+        sizes = [leaves + 1]  # On a device, masked-out writes go to a spare leaf.
         while sizes[-1] > 1:
             sizes[-1] += -sizes[-1] % WAYS
             sizes.append(sizes[-1] // WAYS)
@@ -45,7 +46,7 @@ class SumTree:
         return not self.sums[-1]
 
     def renew(self, expired: Rows, complete: Rows) -> None:
-        """Empty the `expired` leaves, then give the largest mass held to the `complete` ones that have none."""
+        """Set the `expired` leaves to 0, then give each empty leaf of `complete` the largest mass in the tree."""
         _renew(self.sums, self.maxima, self.offsets, expired, complete)
 
     def update(self, slots: Rows, errors: Rows, shift: float, alpha: float) -> None:
@@ -53,7 +54,7 @@ class SumTree:
         _update(self.sums, self.maxima, self.offsets, slots, errors, shift, alpha)
 
     def find(self, fractions: Rows) -> tuple[Rows, Rows]:
-        """The leaf at each of `fractions` `[B]` of the total mass, and its mass."""
+        """The leaf at each of `fractions`, `[B]` in [0, 1), of the cumulative mass; and that leaf's mass."""
         return _find(self.sums, self.offsets, fractions)
 
     def state_dict(self) -> State:
@@ -64,10 +65,12 @@ class SumTree:
     def load_state_dict(self, state: State) -> None:
         """Fill a new tree. The slots must have been checked."""
         self.sums[state["slots"]] = state["masses"]
-        _repair(self.sums, self.maxima, self.offsets, np.unique(state["slots"] // WAYS).astype(np.int64) * WAYS)
+        _update_ancestors(
+            self.sums, self.maxima, self.offsets, np.unique(state["slots"] // WAYS).astype(np.int64) * WAYS
+        )
 
     def _zeros(self, length: int) -> Rows:
-        """Aligned, so that sixteen siblings lie in exactly two cache lines."""
+        """Zeros, aligned so that 16 siblings take exactly two cache lines."""
         padded = np.zeros(length + 8)
         return padded[-padded.ctypes.data % 64 // 8 :][:length]
 
@@ -89,7 +92,7 @@ def _larger(a: float, b: float) -> float:
 
 @kernel
 def _pick(four: tuple[float, float, float, float], mass: float) -> tuple[int, float]:
-    """Which of four holds `mass`, and how much of it is left there. Never an empty one, whatever the rounding."""
+    """Find the child of `four` at cumulative `mass`, and the remainder. Rounding never selects an empty child."""
     a, b, c, d = four
     right = (mass >= a + b) & (c + d > 0)
     mass = mass - (a + b) * right
@@ -100,7 +103,7 @@ def _pick(four: tuple[float, float, float, float], mass: float) -> tuple[int, fl
 
 
 @kernel
-def _repair(sums: np.ndarray, maxima: np.ndarray, offsets: np.ndarray, slots: np.ndarray) -> None:
+def _update_ancestors(sums: np.ndarray, maxima: np.ndarray, offsets: np.ndarray, slots: np.ndarray) -> None:
     """Recompute the ancestors of `slots`, a level at a time."""
     nodes = slots // WAYS
     for level in range(len(offsets) - 2):
@@ -128,11 +131,11 @@ def _renew(
 ) -> None:
     for slot in expired:
         sums[slot] = 0.0
-    _repair(sums, maxima, offsets, expired)
+    _update_ancestors(sums, maxima, offsets, expired)
     for slot in complete:
         if sums[slot] == 0:
             sums[slot] = maxima[-1] if maxima[-1] > 0 else 1.0
-    _repair(sums, maxima, offsets, complete)
+    _update_ancestors(sums, maxima, offsets, complete)
 
 
 @kernel
@@ -150,7 +153,7 @@ def _update(
             prefetch(np.int64(maxima.ctypes.data) + 8 * (slots[i] // (WAYS * WAYS) * WAYS))
             prefetch(np.int64(maxima.ctypes.data) + 8 * (slots[i] // (WAYS * WAYS) * WAYS) + 64)
             sums[slots[i]] = min(max((abs(np.float64(errors[i])) + shift) ** alpha, SMALLEST), LARGEST)
-    _repair(sums, maxima, offsets, np.maximum(slots, 0))
+    _update_ancestors(sums, maxima, offsets, np.maximum(slots, 0))
 
 
 @kernel

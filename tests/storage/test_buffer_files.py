@@ -17,6 +17,7 @@ from reference import STORAGES, World, feed, in_another_process
 
 from rl_data import MonteCarlo, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer, SequenceBuffer
 from rl_data.agents import DQN
+from rl_data.storage.payload.memmap import STAMP_BYTES
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("error:Dropped")
@@ -246,7 +247,7 @@ def test_damage_to_the_file_is_refused(folder):
     save(fill(in_run("run", resume="run"), [0], start=30), "run")  # Old checksums must survive a resume.
     [file] = files("run")
     data = bytearray(file.read_bytes())
-    data[-30] ^= 1
+    data[-len(data) // 21 + STAMP_BYTES] ^= 1  # The last of 21 rows starts with its observation.
     file.write_bytes(data)
     with pytest.raises(ValueError, match=r"steps-.*\.bin is damaged: 1 steps"):
         in_run(folder, resume="run")

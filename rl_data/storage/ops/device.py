@@ -1,4 +1,4 @@
-"""The backend for bytes on a device: torch calls of fixed shapes, which never wait, and which a graph can hold."""
+"""The torch backend. Its calls have fixed shapes and cause no GPU sync, so a CUDA graph can capture them."""
 
 import weakref
 from functools import partial
@@ -33,8 +33,8 @@ class DeviceStore(Store):
     _recorded_in: weakref.ref[Recording] | None = None
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
-        """See `Store.write`. Values are checked where they are, so bad ones on an accelerator set `error_flags`."""
-        graphs.depends_on(partial(self._make_room, self.lanes))  # Which makes it run before each replay too.
+        """See `Store.write`. Bad values on an accelerator set `error_flags`, since raising would need a GPU sync."""
+        graphs.depends_on(partial(self._make_room, self.lanes))  # So it also runs before each graph replay.
         if current.recording is not None:
             if self._recorded_in == weakref.ref(current.recording):
                 graphs.refuse("it adds two steps to one buffer")  # A replay would have room for only one.
@@ -57,7 +57,7 @@ class DeviceStore(Store):
             next_obs = torch.where(taken[:, None, None], next_obs, newest)
         self.payload.write(slots, rows)
         newest.copy_(next_obs)
-        # Picking out the first observations would wait. So all are written, those without a link to the spare rows.
+        # Boolean indexing forces a GPU sync, so every `obs` is written: to spare rows, unless it starts an episode.
         frames = self.schema.frames
         in_starts = links[:, None] * frames + torch.arange(-frames, 0, device=self.device)
         self.starts.write(in_starts.flatten(), obs.flatten(0, 1))
@@ -83,14 +83,14 @@ class DeviceStore(Store):
         first, last, returns, discount = sums(self.index.device_marks, self.index.device_cursor, index, powers)
         stacks = self.schema.frames > 1
         leaves = self._gather_leaves(first, 2 * first, 2 * last + 1 if stacks else None)
-        for field in () if stacks else self.schema.obs.fields:  # A lone frame lies in its slot, and needs no search.
+        for field in () if stacks else self.schema.obs.fields:  # Without stacking, `next_obs` is in the slot itself.
             leaves.append(field.typed(self.payload.read(last, field.part), last.shape))
         extras, obs, next_obs = self._split(leaves, (True, True, True))
         ones = torch.ones_like(returns)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
     def _checked(self, values: list[Nest], targets: np.ndarray | None) -> list[Tensor]:
-        """Both flags and the reward, `[N]`; then bytes: each observation `[N, frames, n]`, and each column `[N, n]`."""
+        """Check a step. Returns both flags and the reward, `[N]`, then each field's bytes, `[N, (frames,) n]`."""
         rows = self.lanes
         frames = self.schema.frames
         *values, reward = values
@@ -111,10 +111,10 @@ class DeviceStore(Store):
         return [terminated, truncated, reward, *stacks, *parts[2 * observed :]]
 
     def _infer_emptiness(self, tree: DeviceTree, shape: tuple[int, int, int], across: bool) -> None:
-        """A lane with `burn_in + length + stride - 1` steps has a sequence, wherever its episodes end.
+        """Work out from the host's cursor whether `tree` is empty, where possible, to avoid a GPU sync.
 
-        Its oldest episode reaches a start on the grid with a whole burn-in. Or else a later episode begins early
-        enough to have ended, or to have `length` steps.
+        A lane with `burn_in + length + stride - 1` steps always has a sequence: either its oldest episode reaches a
+        start with a full burn-in, or a later episode has ended or has `length` steps.
         """
         burn_in, length, stride = shape
         held = self.index.held.max()
@@ -132,7 +132,7 @@ def _locate(marks: Tensor, cursor: Tensor, index: Tensor) -> tuple[Tensor, Tenso
 
 
 def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
-    """A lane is one episode, whose first start has a whole burn-in before it."""
+    """`kernels.sequence_events` across episodes. The lane counts as one episode, which starts with a full burn-in."""
     burn_in, length, stride = shape
     lane, t, size = _locate(marks, cursor, index)
     expired = torch.where(t >= keep, lane * size + (t + (burn_in - keep)) % size, -1)
@@ -143,7 +143,7 @@ def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[in
 
 
 def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
-    """Starts lie at the ages that `stride` divides, so only those are looked at."""
+    """`kernels.sequence_events` within episodes. Sequences start only at ages that are multiples of `stride`."""
     burn_in, length, stride = shape
     lane, t, size = _locate(marks, cursor, index)
     arange = partial(torch.arange, device=index.device)
@@ -157,7 +157,7 @@ def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[in
     ages = marks[after_lost, AGE]
     expires = (t >= keep) & ((distance == burn_in) | (ages[0] == 0)) & same_episode(ages, ages[0], distance)
 
-    # A cut shows only now, so a new episode also closes the one before it.
+    # A cut is detected only at the next step, so a new episode may complete the previous one's sequences.
     last = t - arange(2)[:, None, None]  # [2, 1, N]
     rows = marks[slots(last)]
     last_age = rows[..., AGE]

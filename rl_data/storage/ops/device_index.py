@@ -1,7 +1,7 @@
-"""The index of a store on a device, in tensors that change in place. Adding steps and reading them never waits.
+"""The index of a store on a device. Its tensors change in place, and adding or reading steps causes no GPU sync.
 
-The host knows which lanes take each step, so it keeps a mirror of the cursor. The marks depend on the steps' values,
-and the host looks at them only when it must: to save, or to find the episodes' ends.
+The host knows which lanes get each step, so it keeps its own copy of the cursor. The steps' metadata depends on values
+on the device, so the host downloads it only to save or to find where episodes end.
 """
 
 from functools import partial
@@ -24,7 +24,7 @@ class DeviceIndex(Index):
     """An `Index` whose reads and writes are torch calls on `device`."""
 
     on_host = False
-    _unseen: int  # The most steps of a lane that the host's copy of the marks lacks.
+    _unseen: int  # How many steps the host's copy of the metadata is behind, at most.
 
     def __init__(self, lanes: int, keep: int, frames: int, device: torch.device) -> None:
         super().__init__(lanes, keep, frames, device)
@@ -35,19 +35,19 @@ class DeviceIndex(Index):
 
     @property
     def device_cursor(self) -> Tensor:
-        """See `Index.device_cursor`. A graph that uses it, or `device_marks`, ends with the present `version`."""
+        """See `Index.device_cursor`. A graph that reads it is captured again when `version` changes."""
         graphs.depends_on(lambda: self.version)
         return self._cursor
 
     @property
     def device_marks(self) -> Tensor:
-        """The marks themselves."""
+        """The metadata on the device, int32 `[slots, 3]`."""
         graphs.depends_on(lambda: self.version)
         return self._device_marks
 
     @property
     def marks(self) -> np.ndarray:
-        """A copy of `device_marks`, which waits if steps were added since its last use."""
+        """The host's copy of `device_marks`. Reading it syncs the GPU if steps were added since the last read."""
         graphs.refuse("it reads the ends of episodes on the host")
         if self._unseen:
             back = np.arange(1, min(self._unseen + 1, self.size) + 1)[:, None]  # A cut marks the step before.
@@ -64,13 +64,13 @@ class DeviceIndex(Index):
     def add(
         self, reward: Tensor, flags: Tensor, differs: Tensor, targets: np.ndarray | None, taken: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Mark a step in each lane, and move the cursor. Gives the steps' slots and their links, int64 `[lanes]`.
+        """Record one step's metadata in each lane, and advance the cursor. Returns its slot and link, `[lanes]` each.
 
         Args:
             reward: float32 `[lanes]`.
             flags: int32 `[lanes]`: the bits for terminated and truncated.
             differs: bool `[lanes]`: whether `obs` differs from the lane's last `next_obs`.
-            taken: what the method `taken` gives for `targets`. The other lanes stay as they are.
+            taken: `self.taken(targets)`. The other lanes are unchanged.
         """
         marks = self.device_marks
         count, oldest, written = self._cursor
@@ -93,7 +93,7 @@ class DeviceIndex(Index):
         count += 1 if taken is None else taken
         torch.maximum(oldest, count - self.keep, out=oldest)
         torch.clamp((count - 1) * self.lanes + self._lanes, min=0, out=written)
-        graphs.on_host(partial(self._move_mirror, targets))
+        graphs.on_host(partial(self._advance_host_cursor, targets))
         return slots, links
 
     def taken(self, targets: np.ndarray) -> Rows:
@@ -106,7 +106,7 @@ class DeviceIndex(Index):
         return kernels.index_of.py_func(slots, self.device_cursor[COUNT], self.size)
 
     def fractions(self, rng: np.random.Generator, count: int) -> Rows:
-        """See `Index.fractions`. Without float64 they stay an array, since 24 bits could not reach every step."""
+        """See `Index.fractions`. Without float64 they stay on the host, since float32 cannot address every step."""
         if widest_float(self.device) != torch.float64:
             graphs.refuse("the device has no float64")
             return rng.random(count)
@@ -138,14 +138,14 @@ class DeviceIndex(Index):
         truncated = marks[..., FLAGS] & TRUNCATED != 0
         return Window(slots, addresses, reward, terminated, truncated, valid & (marks[..., AGE] == 0), valid)
 
-    def _move_mirror(self, targets: np.ndarray | None) -> None:
+    def _advance_host_cursor(self, targets: np.ndarray | None) -> None:
         count, oldest, written = self.cursor
         count += 1 if targets is None else targets >= 0
         np.maximum(oldest, count - self.keep, out=oldest)
         np.maximum((count - 1) * self.lanes + self.all_lanes, 0, out=written)  # 0 for a lane without steps.
         self._unseen += 1
 
-    def _publish(self, slots: np.ndarray | None) -> None:
+    def _upload(self, slots: np.ndarray | None) -> None:
         self._cursor.copy_(to_device(self.cursor, self.device))
         if slots is None:
             self._device_marks = torch.from_numpy(self.marks).to(self.device, copy=True)

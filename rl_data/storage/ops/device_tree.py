@@ -1,4 +1,4 @@
-"""The tree of priorities, in torch calls of fixed shapes."""
+"""The sum tree in fixed-shape torch calls."""
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ class DeviceTree(SumTree):
     """A `SumTree` in tensors that change in place. In `renew` too, slot -1 is skipped.
 
     Attributes:
-        known_empty: what `empty` gives, if the host can tell. If not, `empty` waits for the device.
+        known_empty: the value of `empty`, if the host knows it. If it is None, `empty` syncs the GPU.
     """
 
     def __init__(self, leaves: int, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""The backend for bytes on the host: one kernel checks and stores a step, and one reads a batch."""
+"""The numba backend: one kernel checks and stores a step, and one reads a batch."""
 
 import math
 from collections.abc import Callable
@@ -27,14 +27,14 @@ MAX_SUMMED = 8  # Up to this n, adding shifted copies of a sequence is quicker t
 _ALL = True, True, True
 _NO_NEXT_OBS = True, True, False
 _NONE = False, False, False
-_OF_TRANSITIONS = "i8 f4 f4 f4"  # What `nstep` computes, and what `sequences` does.
-_OF_SEQUENCES = "i8 i8 f4 f4 f4 ? ? ? ? ?"
+_NSTEP_DTYPES = "i8 f4 f4 f4"  # The dtypes of the arrays that each kernel computes.
+_SEQUENCE_DTYPES = "i8 i8 f4 f4 f4 ? ? ? ? ?"
 _BYTE = np.dtype(np.uint8)
 _shape_and_dtype = attrgetter("shape", "dtype")
 
 
 class HostStore(Store):
-    """A `Store` in RAM or in a file. No kernel can address compressed rows, so torch calls gather those."""
+    """A `Store` in RAM or in a file. Kernels cannot read compressed rows, so those are gathered by torch calls."""
 
     def __init__(self, schema: Schema, lanes: int, keep: int, place: Allocator, payload: Payload | None = None) -> None:
         super().__init__(schema, lanes, keep, place, payload)
@@ -42,12 +42,12 @@ class HostStore(Store):
         self.takes_bare_steps = columns == ["action"]
         self._extras = columns[1:] if self._flat and columns[0] == "action" else None
         self._plan = self._plan_for(lanes)
-        self._forms = [((lanes, *field.shape), field.dtype) for field in self._fields]
-        self._reward_forms = [((lanes,), np.dtype(width)) for width in (np.float64, np.float32)]
+        self._signatures = [((lanes, *field.shape), field.dtype) for field in self._fields]
+        self._reward_signatures = [((lanes,), np.dtype(width)) for width in (np.float64, np.float32)]
         self._blocks: dict[tuple[tuple[int, ...], Wanted, str], Block] = {}
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
-        """See `Store.write`. Arrays that are just right, as most are, go to the kernel unconverted."""
+        """See `Store.write`. Arrays that already have the stored shapes and dtypes skip conversion."""
         if current.recording is not None:
             graphs.refuse("the steps are stored on the host")
         index = self.index
@@ -65,15 +65,19 @@ class HostStore(Store):
             values = self._leaves(step, extras)
         plan = self._plan
         try:
-            forms = [*map(_shape_and_dtype, values)]
-            is_right = forms.pop() in self._reward_forms and forms == self._forms and len(targets) == self.lanes
+            signatures = [*map(_shape_and_dtype, values)]
+            is_right = (
+                signatures.pop() in self._reward_signatures
+                and signatures == self._signatures
+                and len(targets) == self.lanes
+            )
             joined = b"".join(values) if is_right else None
         except (AttributeError, TypeError):
             joined = None
         if joined is None:
             joined = self._conformed(self._leaves(step, extras), len(targets))
             plan = plan if len(targets) == self.lanes else self._plan_for(len(targets))
-        store = kernels.write if type(self.payload) is Payload else self._write_announced
+        store = kernels.write if type(self.payload) is Payload else self._write_with_hook
         while (
             fault := store(
                 joined,
@@ -112,7 +116,7 @@ class HostStore(Store):
         given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
         block = self._block(tuple(given[0].shape), wanted)
         arrays = [place.numpy().ravel() for place in given]
-        places = arrays[0], arrays[int(wanted[STEP] and wanted[OBS])], arrays[-1]  # One not wanted is never read.
+        places = arrays[0], arrays[int(wanted[STEP] and wanted[OBS])], arrays[-1]  # The kernel ignores an unwanted one.
         ring = self.payload.memory, index.marks, self.starts.memory, index.size, index.frames, block.plan
         return self._split(block.fill(kernels.gather, (*ring, *places), len(arrays[0])), wanted)
 
@@ -122,7 +126,7 @@ class HostStore(Store):
         given = chosen if type(chosen) is np.ndarray else chosen.numpy()
         fractions, steps = (given, None) if given.dtype.kind == "f" else (None, given)
         last = np.empty(len(given), np.int64) if self.place.compress else None
-        key = given.shape, _ALL if last is None else _NONE, _OF_TRANSITIONS
+        key = given.shape, _ALL if last is None else _NONE, _NSTEP_DTYPES
         block = self._blocks.get(key) or self._block(*key)
         tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
         arguments = *tables, fractions, steps, n, gamma, last
@@ -140,14 +144,14 @@ class HostStore(Store):
     def sequences(
         self, index: np.ndarray, burn_in: int, length: int, after: int, n: int, gamma: float
     ) -> tuple[Sequences, np.ndarray]:
-        """Sequences within episodes, with their n-step sums, by one kernel. The store must not be compressed.
+        """Read sequences within episodes, with n-step returns, in one kernel. The store must not be compressed.
 
         Each has up to `burn_in` steps before its `index`, `[B]`, and up to `after` from there on, of which `length`
-        are learned from. The weights are 1, and there is no state. Also gives the slot of each one's first step.
+        are trained on. Returns the batch, with weights of 1 and no state, and each sequence's first slot.
         """
         ring = self.index
         rows = burn_in + after + 1
-        block = self._block((rows, len(index)), _NO_NEXT_OBS, _OF_SEQUENCES)
+        block = self._block((rows, len(index)), _NO_NEXT_OBS, _SEQUENCE_DTYPES)
         first_slots = np.empty(len(index), np.int64)
         ones = np.empty(len(index), np.float32)
         ones.fill(1)
@@ -177,8 +181,8 @@ class HostStore(Store):
         )
         return batch, first_slots
 
-    def _write_announced(self, joined: bytes, plan: Rows, targets: Rows, rows: Rows, *tables: Rows) -> int:
-        """`kernels.write` for a file or a compressed payload. Both must hear first which slots will change."""
+    def _write_with_hook(self, joined: bytes, plan: Rows, targets: Rows, rows: Rows, *tables: Rows) -> int:
+        """`kernels.write` for a file or a compressed payload, whose `will_write` hook must be called first."""
         payload = self.payload
         slots = self._next_slots(targets)
         payload.will_write(slots)
@@ -189,7 +193,7 @@ class HostStore(Store):
             if not (fault := kernels.write(joined, plan, targets, rows, *tables)):
                 payload.write(from_numpy(slots), from_numpy(rows[targets >= 0]))
         except BaseException:
-            # Ctrl-C. If the index has taken the steps, their slots must not keep the bytes of older ones.
+            # After Ctrl-C, finish the write if the index already counts the steps, or their slots hold stale bytes.
             if (self._next_slots(targets) != slots).any():
                 payload.write(from_numpy(slots), from_numpy(rows[targets >= 0]))
             raise
@@ -205,9 +209,9 @@ class HostStore(Store):
         return taken
 
     def _conformed(self, values: list[Nest], rows: int) -> bytes:
-        """The bytes of `values`, in the dtypes that are held."""
-        if away := {number: value for number, value in enumerate(values) if on_accelerator(value)}:
-            for number, array in download(away).items():  # With one wait.
+        """Check `values`, convert them to the stored dtypes, and join their bytes."""
+        if on_device := {number: value for number, value in enumerate(values) if on_accelerator(value)}:
+            for number, array in download(on_device).items():  # One GPU sync for all.
                 values[number] = array
         pairs = zip([*self._fields, REWARD_FIELD], values, strict=True)
         return b"".join([np.ascontiguousarray(field.conform(value, rows)).data for field, value in pairs])
@@ -233,7 +237,7 @@ class HostStore(Store):
 
 
 class Block:
-    """One allocation for all that a kernel gives, each `[*shape, ...]`.
+    """The layout of a kernel's outputs, each `[*shape, ...]`, in one allocation.
 
     Args:
         computed: the dtypes of the arrays that come first, with no gaps between them.
@@ -259,7 +263,7 @@ class Block:
         self.record: np.dtype | None = None
         names = [str(number) for number in range(len(self.parts))]
         self.views = itemgetter(*names)
-        if self.nbytes < 2 * BYTES_PER_THREAD and len(names) > 1:  # A record is the quickest way to many views.
+        if self.nbytes < 2 * BYTES_PER_THREAD and len(names) > 1:  # A structured dtype makes many views fastest.
             shapes, dtypes, offsets = zip(*self.parts, strict=True)
             formats = list(zip(dtypes, shapes, strict=True))
             self.record = np.dtype({"names": names, "formats": formats, "offsets": offsets})
@@ -281,5 +285,5 @@ class Block:
             for job in jobs:
                 job.result()
         arrays = [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self.parts]
-        # Copies, so that keeping a batch's indices or returns does not keep its pictures.
+        # Copy the small arrays, so that keeping a batch's returns does not keep its images alive.
         return [from_numpy(array.copy() if i < self.computed else array) for i, array in enumerate(arrays)]

@@ -1,6 +1,6 @@
-"""Where a store's bytes live: in `ram` or in a `memmap` file, either of them `compressed`, or on a `device`.
+"""The tables that hold a store's bytes: in RAM, in a mapped file or on a device, and on the host also compressed.
 
-The classes here are those of `ram`. The other modules override what differs.
+The classes here implement `storage=ram`. The other modules of this package subclass them.
 """
 
 import numpy as np
@@ -17,10 +17,10 @@ ADVICE = "Lower it, or see buffer.storage"
 
 
 class Payload:
-    """A table of bytes, uint8 `[slots, width]`. It knows no lane, field or episode.
+    """A table of bytes, uint8 `[slots, width]`. It knows nothing of lanes, fields or episodes.
 
     Attributes:
-        memory: the table itself, for the host's kernels to address. Empty if they cannot.
+        memory: the table as an array, for the numba kernels. Empty on a device, or if the rows are compressed.
     """
 
     memory: np.ndarray = np.empty((0, 0), np.uint8)
@@ -30,30 +30,30 @@ class Payload:
         self.shape: tuple[int, int] = memory.shape
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
-        """That `part` of the rows at `slots` `[N]`: uint8 `[N, bytes]`, on the table's device. A slice gives a view."""
+        """Read the byte range `part` of the rows at `slots` `[N]`: uint8 `[N, bytes]`. A slice gives a view."""
         return torch.from_numpy(self.memory[slots if isinstance(slots, slice) else slots.numpy(), part])
 
     def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
-        """Replace that `part` of the rows at `slots` `[N]` by `rows`, uint8 `[N, bytes]`, on the table's device."""
+        """Write `rows`, uint8 `[N, bytes]` on the table's device, to the byte range `part` of the rows at `slots`."""
         at = slots if isinstance(slots, slice) else slots.numpy()
         self.will_write(at, part)
         self.memory[at, part] = rows.numpy()
 
     def will_write(self, slots: np.ndarray | slice, part: slice = WHOLE_ROW) -> None:
-        """To be called before that `part` of the rows at `slots` changes in `memory`."""
+        """A hook to call before changing the byte range `part` of the rows at `slots` in `memory`."""
 
     def state_dict(self, spans: Spans) -> State:
-        """What a checkpoint needs to get the rows in `spans` back. Here they are views, so saving copies nothing."""
+        """The rows in `spans`, for a checkpoint. They are views, so that saving copies nothing."""
         return {"payload": spans.of(self.memory)}
 
 
 class Allocator:
-    """Makes the payloads of one `buffer.storage`. In RAM, a page costs memory only once it is written.
+    """Allocates the payloads of one `buffer.storage`. In RAM, a page takes memory only once it is written.
 
     Attributes:
-        device: where reads arrive.
-        on_host: whether its payloads have `memory`.
-        compress: whether a store compresses the observations in its ring.
+        device: the device of the tensors that its payloads read and write.
+        on_host: whether its payloads have a `memory` array.
+        compress: whether the store compresses the observations in its ring.
     """
 
     device = CPU
@@ -63,13 +63,13 @@ class Allocator:
         self.compress = compress
 
     def require_room(self, what: str, slots: int, width: int) -> None:
-        """Raise a `SettingError` about `what` unless such a ring fits."""
+        """Raise a `SettingError` that names `what`, unless `slots` rows of `width` bytes fit."""
         require_memory(what, slots * width, ADVICE, self.device)
 
     def allocate(self, slots: int, width: int) -> Payload:
-        """A table of zeros that a checkpoint copies."""
+        """A table of zeros, `[slots, width]`, whose rows a checkpoint copies."""
         return Payload(np.zeros((slots, width), np.uint8))
 
-    def allocate_ring(self, slots: int, width: int) -> Payload:
-        """A table of zeros for the steps themselves."""
+    def allocate_ring(self, slots: int, width: int, obs_bytes: int) -> Payload:
+        """A table of zeros for the steps themselves. Each row starts with `obs_bytes` of its observation."""
         return self.allocate(slots, width)

@@ -1,7 +1,7 @@
-"""Rows whose observations are compressed without loss, each by itself, so that any one can be read alone.
+"""A payload that compresses each observation losslessly and separately, so that any row can be read alone.
 
-Zstandard takes the first frame ever written as its dictionary: what stays on the screen then costs almost nothing.
-The compressed frames are appended to segments, in RAM or on disk, and a segment goes once all of its frames have.
+Zstandard uses the first frame as its dictionary, so a static background costs almost nothing. Compressed frames are
+appended to segments, in RAM or on disk. A segment is freed when all its frames have been overwritten.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from rl_data.storage.spans import Spans, first_rows
 SEGMENT, START, LENGTH = range(3)
 ADDRESS_BYTES = 24
 SMALLEST_SEGMENT = 1 << 20
-_SEGMENTS = 16  # Of a large ring. The oldest is partly overwritten, which wastes about one part in so many.
+_SEGMENTS = 16  # In a large ring. The oldest segment is partly overwritten, which wastes about 1/16.
 
 
 def zstandard() -> ModuleType:
@@ -31,7 +31,7 @@ def zstandard() -> ModuleType:
 
 
 class Codec:
-    """Compresses frames that are as long as `reference`, and shortest where they are like it."""
+    """Compresses frames of the same size as `reference`, using it as the dictionary."""
 
     def __init__(self, reference: bytes) -> None:
         library = zstandard()
@@ -44,16 +44,16 @@ class Codec:
         return Codec, (self.reference,)
 
     def encode(self, frames: np.ndarray) -> list[bytes]:
-        """Each of `frames`, uint8 `[N, bytes]`."""
+        """Compress each of `frames`, uint8 `[N, bytes]`."""
         return [self._compressor.compress(frame) for frame in frames]
 
     def decode(self, packed: np.ndarray) -> np.ndarray:
-        """One frame, uint8 `[bytes]`."""
+        """Decompress one frame to uint8 `[bytes]`."""
         return np.frombuffer(self._decompressor.decompress(packed), np.uint8)
 
 
 class CompressedPayload(Payload):
-    """A `Payload` at `place` that compresses the first `split` bytes of each row, and holds the rest as they are."""
+    """A `Payload` that compresses the first `split` bytes of each row, and stores the rest uncompressed."""
 
     def __init__(self, place: Allocator, slots: int, width: int, split: int) -> None:
         self.place = place
@@ -63,12 +63,12 @@ class CompressedPayload(Payload):
         self.addresses = np.zeros((slots, 3), np.int64)
         self.codec: Codec | None = None
         self.segments: dict[int, Payload] = {}  # Each is `[bytes, 1]`.
-        self.filled: Counter[int] = Counter()  # The bytes written to each,
-        self.needed: Counter[int] = Counter()  # and those that a slot still points to.
+        self.filled: Counter[int] = Counter()  # Bytes written to each segment.
+        self.needed: Counter[int] = Counter()  # Bytes of each segment that a slot still points to.
         self.open = 0  # The segment that is appended to.
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
-        """That `part` of the rows at `slots`. Only a part that has some of the observation costs a decompression."""
+        """See `Payload.read`. Frames are decompressed only if `part` overlaps the observation."""
         low, high, _ = part.indices(self.shape[1])
         columns = self.columns.read(slots, slice(max(low - self.split, 0), max(high - self.split, 0)))
         if low >= self.split:
@@ -77,7 +77,7 @@ class CompressedPayload(Payload):
         return frames if high <= self.split else torch.cat([frames, columns], 1)
 
     def will_write(self, slots: np.ndarray | slice, part: slice = WHOLE_ROW) -> None:
-        """Make room for any rows at `slots`, so that a lack of it shows before the store has changed."""
+        """Reserve space for the rows at `slots`, so that running out of it fails before the store has changed."""
         self.columns.will_write(slots)
         self._reserve(len(self.addresses[slots]) * (self.split + self.split // 256 + 128))  # Above the worst case.
 
@@ -125,7 +125,7 @@ class CompressedPayload(Payload):
         return self.segments[segment].memory[start : start + length, 0]
 
     def _append(self, slots: np.ndarray, packed: list[bytes]) -> None:
-        """Point `slots` to new frames, for which the open segment has room, and let go of their old ones."""
+        """Append the `packed` frames to the open segment, point `slots` to them, and free their old frames."""
         old = self.addresses[slots].tolist()
         lengths = np.array([len(each) for each in packed], np.int64)
         joined = np.frombuffer(b"".join(packed), np.uint8)
@@ -153,19 +153,22 @@ class CompressedPayload(Payload):
         """Open a new segment unless the open one has room for `nbytes`."""
         if self.open in self.segments and self.filled[self.open] + nbytes <= self.segments[self.open].shape[0]:
             return
-        strays = self._strays()
-        packed = [self._packed(*address).tobytes() for address in self.addresses[strays].tolist()]
-        # The last `nbytes` may stay unused, and a file pays for them, so as many again come before them.
+        compacted = self._slots_to_compact()
+        packed = [self._packed(*address).tobytes() for address in self.addresses[compacted].tolist()]
+        # The last `nbytes` of a segment may stay unused, so it is at least twice that size.
         size = sum(map(len, packed)) + nbytes + max(SMALLEST_SEGMENT, self.needed.total() // _SEGMENTS, nbytes)
         self.place.require_room("the compressed buffer's next part (buffer.capacity)", 1, size)
         segment = self.place.allocate(size, 1)
         self._drop_if_unused(self.open)
         self.open += 1
         self.segments[self.open] = segment
-        self._append(strays, packed)
+        self._append(compacted, packed)
 
-    def _strays(self) -> np.ndarray:
-        """The slots in the emptiest segment, once over half of all is waste. A lane that seldom steps leaves such."""
+    def _slots_to_compact(self) -> np.ndarray:
+        """The slots to move out of the emptiest segment, if over half of all bytes are garbage.
+
+        A lane that rarely steps would otherwise keep old segments alive.
+        """
         if self.filled.total() <= 2 * self.needed.total():
             return np.empty(0, np.int64)
         emptiest = min(self.segments, key=lambda number: self.needed[number] / max(self.filled[number], 1))
@@ -173,7 +176,7 @@ class CompressedPayload(Payload):
 
 
 def saved_rows(state: State, spans: Spans, width: int, split: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The slots in `spans` and their rows, uint8 `[N, width]`, in chunks, from what a `CompressedPayload` saved."""
+    """Decompress a saved `CompressedPayload`. Yields chunks of slots and their rows, uint8 `[N, width]`."""
     if not spans.total:
         return
     library = zstandard()

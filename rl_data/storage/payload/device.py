@@ -1,4 +1,4 @@
-"""Bytes on a torch device."""
+"""A payload in a tensor on a torch device."""
 
 import math
 import warnings
@@ -18,32 +18,32 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def as_words(*tables: Tensor) -> list[Tensor]:
-    """uint8 tensors, viewed as the widest integers that all of their rows allow. Torch's cost is by the element."""
+    """View uint8 tables as the widest integer type that all their rows allow, since torch's cost is per element."""
     edges = [edge for table in tables for edge in (table.shape[-1], table.storage_offset(), *table.stride()[:-1])]
     size = math.gcd(8, *edges) if all(table.numel() and table.stride(-1) == 1 for table in tables) else 1
     return [table.view(_WORDS[size]) for table in tables]
 
 
 class DevicePayload(Payload):
-    """A `Payload` in a tensor. Nothing but `state_dict` waits for the device."""
+    """A `Payload` in a tensor. Only `state_dict` causes a GPU sync."""
 
     def __init__(self, slots: int, width: int, device: torch.device) -> None:
         self.table = torch.zeros((slots, width), dtype=torch.uint8, device=device)
         self.shape = slots, width
 
     def read(self, slots: Tensor | slice, part: slice = WHOLE_ROW) -> Tensor:
-        """That `part` of the rows at `slots`. A slice gives a view."""
+        """See `Payload.read`."""
         if isinstance(slots, slice):
             return self.table[slots, part]
         return as_words(self.table[:, part])[0].index_select(0, slots).view(torch.uint8)
 
     def write(self, slots: Tensor | slice, rows: Tensor, part: slice = WHOLE_ROW) -> None:
-        """Replace that `part` of the rows at `slots`."""
+        """See `Payload.write`."""
         table, words = as_words(self.table[:, part], rows)
         table[slots] = words
 
     def state_dict(self, spans: Spans) -> State:
-        """Copies in the host's memory, if it has room for them."""
+        """Copy the rows in `spans` to the host. Raises `SettingError` if they do not fit there."""
         device = self.table.device
         if self.table.is_cpu:
             return {"payload": spans.of(self.table.numpy())}
@@ -60,7 +60,7 @@ class DeviceAllocator(Allocator):
 
     def __init__(self, device: torch.device | None) -> None:
         """Without a `device`, it takes the current accelerator, or else the CPU."""
-        # As its tensors name it: `cuda` is not equal to `cuda:0`.
+        # A tensor's device has an index, and `cuda` does not compare equal to `cuda:0`.
         self.device = torch.empty(0, device=device or torch.accelerator.current_accelerator(True)).device
 
     def require_room(self, what: str, slots: int, width: int) -> None:
