@@ -1,4 +1,4 @@
-"""What a device can do, asked of the device itself."""
+"""Probes what a device supports."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""The version of what is saved, and the checks that come before any of it is read."""
+"""The version of the checkpoint format, and the checks made before a checkpoint is loaded."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Running mean and variance, the observation normaliser built on them, and the observations on their way to it."""
+"""Running mean and variance, the observation normaliser built on them, and the queue of its pending updates."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 EPSILON = 1e-8
 _MOST_UNSEEN_BYTES = 4 << 20
-_MANY_FLOATS = 1 << 17  # From here on, a simulator's float32 rows are not widened: that would cost more than acting.
+_MANY_FLOATS = 1 << 17  # Larger float32 batches skip the conversion to float64, which would cost more than acting.
 
 
 class Moments(nn.Module):
     """Count, mean and population variance in float64 (Chan's update), so large offsets lose nothing.
 
-    The three are saved like buffers, but are none: `Module.to` cannot take a float64 buffer to a device without
-    float64. They follow the module when next used, and stay on the host if its device cannot hold them.
+    They are in `state_dict`, but are not registered as buffers, because `Module.to` would fail on a device without
+    float64. They move to the module's device when next used, or stay on the host if that device has no float64.
 
     Args:
         shape: of one row, and so of `mean` and `variance`.
@@ -39,13 +39,13 @@ class Moments(nn.Module):
         self.count = torch.zeros((), dtype=torch.float64)
         self.mean = torch.zeros(shape, dtype=torch.float64)
         self.variance = torch.ones(shape, dtype=torch.float64)
-        self.register_buffer("place", torch.zeros(()), persistent=False)  # Shows where the module was moved.
+        self.register_buffer("place", torch.zeros(()), persistent=False)  # Tracks the module's device.
         self.register_state_dict_post_hook(_save)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_load)  # type: ignore[no-untyped-call]
 
     def update(self, rows: Tensor, weight: Tensor | None = None) -> None:
         """Add `rows`, `[N, *shape]`; a 0 in `weight`, `[N]`, leaves one out. All ranks must call."""
-        self._follow()
+        self._move_to_device()
         rows = nest.to_device(rows, self.mean.device).reshape(len(rows), *self.mean.shape)
         many = weight is None and self.mean.ndim and _is_large(rows)
         added, mean, squares = _sums_in_float32(rows) if many else _weighted_sums(rows.double(), weight)
@@ -61,7 +61,7 @@ class Moments(nn.Module):
         """The mean and one over the deviation, both `[*shape]`, on the module's device and in its widest float."""
         device = self.place.device
         if self.mean.device != device:
-            self._follow()
+            self._move_to_device()
         scale = (self.variance + EPSILON).rsqrt()
         if self.mean.device == device:
             return self.mean, scale
@@ -69,13 +69,13 @@ class Moments(nn.Module):
 
     def statistics(self) -> dict[str, Tensor]:
         """The three tensors, under the names that a `state_dict` gives them."""
-        self._follow()
+        self._move_to_device()
         return {"count": self.count, "mean": self.mean, "variance": self.variance}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **self.statistics()}  # type: ignore[no-untyped-call]
 
-    def _follow(self) -> None:
+    def _move_to_device(self) -> None:
         device = self.place.device
         if self.mean.device == device or widest_float(device) != torch.float64:
             return
@@ -95,7 +95,7 @@ def _weighted_sums(rows: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor,
 
 
 def _sums_in_float32(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same. Only distances from a rough mean are summed, so a large offset still loses nothing."""
+    """`_weighted_sums` in float32. It sums distances from a rough mean, so a large offset loses no precision."""
     rough = rows.mean(0)
     distances = rows - rough
     shift = distances.mean(0).double()
@@ -178,13 +178,13 @@ class ObservationNormalizer(nn.Module):
 
 
 class UnseenObservations:
-    """Holds what was collected until the agent's normalisers may see it.
+    """Queues collected observations until the agent's normalisers may be updated with them.
 
-    A large round would take too much memory, so it goes into a second set of statistics, some steps at a time.
+    To bound the queue's memory, a large round is folded into a second copy of the statistics as it goes.
 
     Attributes:
-        steps: observations, each with the rows that count; None: all.
-        ahead: the normalisers' state once they have seen the steps before `steps`, if there were any.
+        steps: the queue: observations, each with a mask of the rows to count, or None for all.
+        ahead: that second copy, which includes the observations already removed from `steps`; or None.
     """
 
     def __init__(self) -> None:
@@ -193,19 +193,19 @@ class UnseenObservations:
         self.steps: list[tuple[Nest, np.ndarray | None]] = []
         self.nbytes = 0
         self.ahead: dict[str, Tensor] | None = None
-        self._second: dict[str, Tensor] = {}  # The tensors of `ahead`, which stay from round to round for a graph.
+        self._second: dict[str, Tensor] = {}  # Fixed tensors for `ahead`, so that a graph can update them.
 
     def watch(self, normalizers: Sequence[ObservationNormalizer], device: torch.device) -> None:
-        """From now on, collect for these."""
+        """Set the `normalizers` to update, and their `device`."""
         self.normalizers = normalizers
         self.device = device
 
     def add(self, obs: Nest, kept: np.ndarray | None = None, counts: bool = True) -> None:
-        """Hold the rows `kept`, `[N]`, of `obs`, `[N, ...]`. All ranks must add equally many bytes with `counts`."""
+        """Queue the rows `kept`, `[N]`, of `obs`, `[N, ...]`. With `counts`, sizes must match on all ranks."""
         graphs.on_host(self._hold, obs, kept, counts)
 
     def shrink(self) -> None:
-        """Put the steps into `ahead`, if they are many. All ranks must call."""
+        """If the queue is large, fold it into `ahead`. All ranks must call."""
         if self.nbytes > _MOST_UNSEEN_BYTES:
             if self.ahead is not self._second:
                 device = self.device if widest_float(self.device) == torch.float64 else nest.CPU
@@ -213,7 +213,7 @@ class UnseenObservations:
             self._use_steps(ahead=True)
 
     def show(self) -> None:
-        """Bring the agent's statistics up to date. All ranks must call."""
+        """Update the agent's normalisers with everything queued. All ranks must call."""
         if self.ahead is not None:
             nn.ModuleList(self.normalizers).load_state_dict(self.ahead, strict=False)
             self.ahead = None
@@ -221,7 +221,7 @@ class UnseenObservations:
             self._use_steps(ahead=False)
 
     def state_dict(self) -> dict[str, Nest]:
-        """What the agent has not seen."""
+        """The queue and the second copy of the statistics."""
         return {"steps": list(self.steps), "ahead": nest.copy(self.ahead)}
 
     def load_state_dict(self, state: dict[str, Nest]) -> None:
@@ -254,7 +254,7 @@ class UnseenObservations:
     def _update(self, parts: tuple[Nest, ...], weight: Tensor | None, ahead: bool) -> None:
         graphs.uses(*self.normalizers)
         obs = parts[0] if len(parts) == 1 else nest.apply(_joined, *parts)
-        if ahead:  # The normalisers themselves do the work, as a subclass may have its own way.
+        if ahead:  # Swap, so that the normalisers' own `update` runs: a subclass may override it.
             self._swap_statistics()
         try:
             for normalizer in self.normalizers:

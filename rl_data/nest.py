@@ -39,7 +39,7 @@ def where(mask: np.ndarray | Tensor, chosen: Nest, other: Nest) -> Nest:
 
 
 def cheapest(tensor: Tensor) -> Rows:
-    """For code that reads the same in both libraries: on the host, small NumPy calls cost a fraction of torch's."""
+    """A CPU tensor as a NumPy array, whose small operations are much faster; any other tensor as it is."""
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
@@ -77,7 +77,7 @@ def _warn_of_narrowing(device: torch.device) -> None:
 
 
 def pack(value: Any) -> Any:
-    """Only what `torch.load(weights_only=True)` accepts. Shares memory with contiguous arrays."""
+    """Convert `value` to what `torch.load(weights_only=True)` accepts. Contiguous arrays are not copied."""
     if isinstance(value, np.ndarray):
         return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, np.generic):

@@ -1,4 +1,4 @@
-"""The seams between the parts, and the methods that an agent may have."""
+"""The interfaces between the package's parts, and the methods that an agent may have."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,9 +17,9 @@ from rl_data.transfer import PendingRead
 Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
 Outputs = Mapping[str, object]  # What `training_step` returned.
-DeviceWork = Callable[[], None]  # Also a nest of the tensors that it reads, so a graph can take it as an input.
-Log = Mapping[str, float | Tensor]  # Figures that a simulator reports. A tensor is `[]`, and the receiver's own.
-Seconds = dict[str, float]  # By the host's clock, for each part of a run, such as "acting".
+DeviceWork = Callable[[], None]  # Also a nest of the tensors that it reads, so that it can be a graph's input.
+Log = Mapping[str, float | Tensor]  # Metrics that a simulator reports. A tensor is a scalar, and a copy.
+Seconds = dict[str, float]  # Host wall time for each part of a run, such as "acting".
 Seeds = Callable[[int], list[int]]  # From a number of environments to a seed for each.
 _NO_LOG: Log = MappingProxyType({})
 
@@ -65,7 +65,7 @@ class Progress(Protocol):
 
     @property
     def updates_done(self) -> int:
-        """Batches learned from, on this rank."""
+        """Updates so far, on this rank."""
 
     @property
     def progress(self) -> float:
@@ -73,13 +73,13 @@ class Progress(Protocol):
 
     @property
     def warming_up(self) -> bool:
-        """Whether replay still waits for its first steps."""
+        """Whether the run is still collecting its `warmup_steps`."""
 
 
 class StepResult(NamedTuple):
-    """What one vector step of the environments gave, each `[num_envs, ...]` and the receiver's own."""
+    """The result of one vector step. Each field is `[num_envs, ...]`, and shares no memory with the environments."""
 
-    next_obs: Nest  # the true successor
+    next_obs: Nest  # at an episode's end, the final observation and not the reset's
     reward: Array
     terminated: Array
     truncated: Array
@@ -90,7 +90,7 @@ class StepResult(NamedTuple):
 
 
 class PolicyOutput(NamedTuple):
-    """What an `Policy` chose, each `[num_envs, ...]` and as the agent gave it, so perhaps not the receiver's own."""
+    """The agent's output for one vector step, each `[num_envs, ...]`. The agent may still hold these tensors."""
 
     action: Array
     extras: dict[str, Nest]  # the other keys that `act` gave
@@ -98,7 +98,7 @@ class PolicyOutput(NamedTuple):
 
 
 class Policy(Protocol):
-    """The user's module, wrapped once, so that nothing else in the loop has to probe it."""
+    """Wraps the user's module, so that the loop need not know its methods, device or train/eval mode."""
 
     @property
     def module(self) -> nn.Module:
@@ -110,13 +110,13 @@ class Policy(Protocol):
 
     @property
     def normalizers(self) -> Sequence[ObservationNormalizer]:
-        """Its statistics of observations."""
+        """The agent's `ObservationNormalizer` submodules."""
 
     def has(self, method: str) -> bool:
         """Whether the agent has a method, such as one that an estimator `needs`."""
 
     def inference(self) -> AbstractContextManager[None]:
-        """No gradients, and eval mode. Afterwards each submodule has the mode that it had."""
+        """A context without gradients and in eval mode. On exit each submodule's mode is restored."""
 
     def initial_state(self, num_envs: int) -> Nest:
         """`[num_envs, ...]`, or None for a feed-forward agent."""
@@ -134,7 +134,7 @@ class Policy(Protocol):
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
 
     def copy(self) -> Self:
-        """An actor with weights of its own."""
+        """A policy with its own copy of the weights."""
 
 
 class Experience(NamedTuple):
@@ -151,11 +151,11 @@ class Experience(NamedTuple):
     game_over: Array  # The episode that is logged has ended; a lost life sets only `terminated`.
     success: Array | None = None
     log: Log = _NO_LOG
-    paid: dict[str, Array] | None = None  # by name, what `RewardStreams` gave, or a group got: NaN without a seat in it
-    restarted: bool = False  # Evaluation has used the environments since the step before, whose episodes are cut.
-    groups: dict[str, "Experience"] | None = None  # With several agents, their steps. This one's rows are the copies.
+    paid: dict[str, Array] | None = None  # the reward of each stream or group; NaN where an opponent plays it
+    restarted: bool = False  # Evaluation reset the environments before this step, which cut their episodes.
+    groups: dict[str, "Experience"] | None = None  # Multi-agent: each group's steps. The other fields are per copy.
     cut: np.ndarray | None = None  # bool. Like `restarted`, but for these lanes alone.
-    more: bool = False  # The next experience counts towards the same vector step, so some lanes take several.
+    more: bool = False  # The next `Experience` belongs to the same vector step, as when actors run ahead.
 
 
 class Episodes(NamedTuple):
@@ -164,25 +164,25 @@ class Episodes(NamedTuple):
     returns: list[float]
     lengths: list[int]
     successes: list[bool]  # empty if the environment reports none
-    paid: dict[str, list[float]]  # by name, the totals of `RewardStreams`
-    verdicts: list[tuple[str, int]]  # Against an opponent: the side played, and 1, 0 or -1 for a win.
+    paid: dict[str, list[float]]  # the total reward of each stream or group
+    verdicts: list[tuple[str, int]]  # Against an opponent: the side played, and 1 (win), 0 (draw) or -1.
 
 
 class Sink(Protocol):
-    """Where a source's steps go. A graph's work may call both methods."""
+    """Receives a source's steps. Both methods may be called inside a graph."""
 
     def add(self, experience: Experience) -> None:
-        """Store and count one vector step. Any episodes before it have been cut."""
+        """Store one vector step and update the episode statistics. Any `cut` must already have been made."""
 
     def log(self, figures: Log) -> None:
-        """Count what a simulator has logged at a step."""
+        """Add the metrics that a simulator logged at one step."""
 
 
 class Feed(Protocol):
     """Turns steps into batches. Replay and on-policy learning differ here, and nowhere else in the loop."""
 
     def before_collecting(self, actor: Policy) -> None:
-        """A round begins."""
+        """Called at the start of a round."""
 
     def add(self, experience: Experience) -> None:
         """Store one vector step."""
@@ -191,25 +191,25 @@ class Feed(Protocol):
         """Whether the round must go on for another step. All ranks call, and get one answer."""
 
     def after_collecting(self, actor: Policy, progress: Progress) -> None:
-        """The round's steps are all in."""
+        """Called once all the round's steps have been added."""
 
     def ready(self) -> bool:
         """Whether batches can be served. All ranks call, and get one answer."""
 
     def next_batch(self, actor: Policy, progress: Progress) -> Served:
-        """The next update's batch. It stays the next one until it gets its `feedback`."""
+        """The next update's batch. If `feedback` is not called for it, the same batch is served again."""
 
     def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
-        """The agent has learned from the batch. Gives what is left to do on a device, which the caller must call."""
+        """Apply the priorities and writes in `outputs`. Returns the remaining device work, for the caller to run."""
 
     def deferred(self, round_over: bool) -> list[PendingRead]:
-        """What was put off because looking would make a device wait. Only with `round_over` may it change a draw."""
+        """The pending device reads. Those that change later draws are included only if `round_over`."""
 
     def start(self, actor: Policy) -> None:
-        """A fit begins."""
+        """Called at the start of a fit."""
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
-        """Truncate the open episodes, because new ones begin: all, or where `lanes`, `[num_envs]`, is set."""
+        """Truncate unfinished episodes: in all lanes, or where `lanes`, `[num_envs]`, is set."""
 
     def state_dict(self, with_buffer: bool) -> State:
         """Tensors and plain values."""

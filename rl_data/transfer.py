@@ -1,4 +1,4 @@
-"""Trips between the host and a device: as few as can be, and none that waits without need."""
+"""Copies between the host and a device, batched into few transfers and with no needless GPU sync."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -14,18 +14,18 @@ from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
 _HALVES = torch.float16, torch.bfloat16
-_ALIGNMENT = 256  # Bytes. Libraries choose their kernels by it, so it must be that of a tensor on its own.
+_ALIGNMENT = 256  # Bytes, as for a fresh tensor. Libraries choose kernels by alignment, which affects rounding.
 
 
 class PendingRead(NamedTuple):
-    """Values on a device that the host needs, but not yet. `then` takes them as arrays, and may raise."""
+    """Device `values` to download at the next sync. `then` is called with them as arrays, and may raise."""
 
     values: Nest
     then: Callable[[Nest], None]
 
 
 def device_for(name: str | torch.device, rank: int) -> torch.device:
-    """The device `name`. `auto` is the `rank`'s own among this machine's accelerators, or the CPU if there is none."""
+    """The device called `name`. `auto` is this `rank`'s accelerator, or the CPU if the machine has none."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name == "auto":
         if accelerator is None:
@@ -39,15 +39,15 @@ def device_for(name: str | torch.device, rank: int) -> torch.device:
 
 
 def sync_pending(deferred: Iterable[PendingRead]) -> None:
-    """Read all the values with one wait, and hand them over in order."""
+    """Download the values of all the reads in one GPU sync, and call their `then` in order."""
     if items := list(deferred):
         for item, values in zip(items, download(tuple(item.values for item in items)), strict=True):
             item.then(values)
 
 
 def download(values: Nest) -> Nest:
-    """`values` as arrays of their own, in one copy from the device. Half precision becomes float32."""
-    away: list[Tensor] = []
+    """Copy the nest `values` to new NumPy arrays, in one transfer. Half precision becomes float32."""
+    on_device: list[Tensor] = []
 
     def copy_or_note(leaf: Nest) -> Nest:
         if not isinstance(leaf, Tensor):
@@ -56,25 +56,25 @@ def download(values: Nest) -> Nest:
             leaf = leaf.float()
         if leaf.is_cpu:
             return leaf.numpy(force=True).copy()
-        away.append(leaf)
+        on_device.append(leaf)
         return leaf
 
     copied = nest.apply(copy_or_note, values)
-    if not away:
+    if not on_device:
         return copied
-    arrived = iter(_on_the_host(away))
+    arrived = iter(_on_the_host(on_device))
     return nest.apply(lambda leaf: nest.to_numpy(next(arrived)).copy() if isinstance(leaf, Tensor) else leaf, copied)
 
 
 def upload(values: Nest, device: torch.device) -> Nest:
-    """`values` as tensors of their own on `device`, in one copy from the host that does not wait."""
-    if device == nest.CPU or device.type == "cpu":  # The first test is much the quicker.
+    """Copy the nest `values` to new tensors on `device`, in one non-blocking transfer."""
+    if device == nest.CPU or device.type == "cpu":  # The first test is much faster.
         return nest.apply(_own_tensor, values)
     return moved(nest.apply(_to_send, values), device)
 
 
 def moved(values: Nest, device: torch.device) -> Nest:
-    """`values` with their tensors on `device`. Those that leave the host share one copy, which does not wait."""
+    """Move the tensors in `values` to `device`. Those on the host share one non-blocking transfer."""
     leaving: list[Tensor] = []
 
     def move_or_note(leaf: Nest) -> Nest:
@@ -96,7 +96,7 @@ def moved(values: Nest, device: torch.device) -> Nest:
 
 
 def block_bytes(examples: Sequence[Tensor]) -> int:
-    """The length of a block of bytes that has room for tensors like `examples`."""
+    """The bytes needed to hold tensors like `examples` in one aligned block."""
     return sum(-(-example.nbytes // _ALIGNMENT) * _ALIGNMENT for example in examples)
 
 
@@ -130,7 +130,7 @@ class _HasStreams(Protocol):
 
 
 class SideStream:
-    """A second queue of work on `device`, where it has such. Elsewhere the work joins the only one."""
+    """A second CUDA stream on `device`. On a device without streams, its methods do nothing."""
 
     def __init__(self, device: torch.device) -> None:
         module: object = torch.get_device_module(device)
@@ -139,7 +139,7 @@ class SideStream:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Meanwhile this thread's work goes to this queue, and to its device: a new thread starts on device 0."""
+        """Make this the thread's current stream and device. A new thread would otherwise use device 0."""
         if self.own is None:
             yield
             return
@@ -148,13 +148,13 @@ class SideStream:
             yield
 
     def follow_caller(self) -> None:
-        """Have later work here wait for all that the caller has queued."""
+        """Make this stream wait for the work queued so far on the caller's stream."""
         if self.own is not None:
             module, stream = self.own
             stream.wait_stream(module.current_stream(self.device))
 
     def lead_caller(self, results: Nest = None) -> None:
-        """Have the caller's later work wait for all that is queued here, and keep `results` alive for it."""
+        """Make the caller's stream wait for this one, and keep the memory of `results` alive for the caller."""
         if self.own is None:
             return
         module, stream = self.own
@@ -170,7 +170,7 @@ def _own_tensor(leaf: Nest) -> Tensor:
 
 
 def _to_send(leaf: Nest) -> Tensor:
-    """What comes from the host is copied on its way."""
+    """A tensor to upload. Only a device tensor needs cloning, since the upload itself copies the others."""
     if isinstance(leaf, Tensor):
         return leaf.detach() if leaf.is_cpu else leaf.clone()
     return torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
@@ -181,7 +181,7 @@ def _widened(leaf: Nest) -> Nest:
 
 
 def _on_the_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of them, in one trip for all their bytes."""
+    """Copy `tensors` to the host in one transfer."""
     if len(tensors) < 2:
         return [tensor.detach().cpu() for tensor in tensors]
     order = sorted(range(len(tensors)), key=lambda number: -tensors[number].itemsize)  # So that each stays aligned.

@@ -1,9 +1,9 @@
-"""Runs a function as a CUDA graph wherever that gives what calling it would.
+"""Runs a function as a CUDA graph, wherever that gives the same result as calling it.
 
-`run(name, work, *inputs)` is `work(*inputs)`, unless a run has turned capture on. A replay runs no Python, so `work`
-keeps its state in tensors that change in place, and declares whatever else it does:
+`run(name, work, *inputs)` simply calls `work(*inputs)`, unless the run has turned capture on. A graph's replay runs no
+Python. So `work` keeps its state in tensors that change in place, and declares everything else that it does:
 
-| `work` | Says so with |
+| If `work` | It calls |
 |---|---|
 | runs code that a user may have written or changed | `uses`, `requires` |
 | branches on a Python value, or reads a tensor that may be replaced | `depends_on` |
@@ -11,7 +11,7 @@ keeps its state in tensors that change in place, and declares whatever else it d
 | changes something on the host | `on_host` |
 | cannot be captured at all | `refuse` |
 
-Outside a capture these cost one call, so there is one function for the eager and the captured case.
+Outside a capture these helpers do almost nothing, so the same function serves the eager and the captured case.
 """
 
 from collections.abc import Callable, Collection, Hashable
@@ -52,12 +52,14 @@ Result = TypeVar("Result")
 
 
 def run(name: str, work: Callable[..., Result], *inputs: Nest, key: Hashable = None) -> Result:
-    """`work(*inputs)`, whose tensors are the caller's own. Inside another graph's work, it becomes part of that.
+    """Return `work(*inputs)`, replayed as a graph if possible. No later replay overwrites the result.
+
+    Called from another graph's work, it becomes part of that graph.
 
     Args:
-        name: what the run's report calls it. All calls with one `name` and `key` must pass the same `work`.
-        inputs: nests of tensors on the device. Each shape, and each value of any other leaf, gets a graph of its own.
-        key: tells apart the callers that share a `name`.
+        name: the graph's name in the run's report. All calls with one `name` and `key` must pass the same `work`.
+        inputs: nests of device tensors. Each new shape, or value of a non-tensor leaf, gets its own graph.
+        key: distinguishes callers that share a `name`.
     """
     if current.graphs is None or current.recording is not None:
         return work(*inputs)
@@ -66,7 +68,7 @@ def run(name: str, work: Callable[..., Result], *inputs: Nest, key: Hashable = N
 
 
 def requires(*parts: object) -> None:
-    """The work runs methods of `parts`, so each must have `capturable = True` in its own class body, or be None."""
+    """Refuse capture unless each of `parts` is None, or has `capturable = True` in its own class body."""
     if current.recording is not None:
         for part in parts:
             if part is not None and (reason := guards.refusal(part)):
@@ -74,7 +76,7 @@ def requires(*parts: object) -> None:
 
 
 def watches(*parts: object, ignore: Collection[str] = ()) -> None:
-    """The graph lasts only while all that can be reached from `parts` stays as it is, but for the names to `ignore`."""
+    """Capture again whenever an attribute reachable from `parts` changes, except for the names in `ignore`."""
     for part in parts:
         if part is not None and current.recording is not None and current.recording.refusal is None:
             current.recording.watch(guards.Unchanged(part, ignore))
@@ -88,22 +90,25 @@ def uses(*parts: object, ignore: Collection[str] = ()) -> None:
 
 
 def are_on(device: torch.device) -> bool:
-    """Whether `run` may capture work on `device`, so that it pays to keep tensors where they are."""
+    """Whether `run` may capture work on `device`. Callers then keep their tensors at fixed addresses."""
     return current.graphs is not None and current.graphs.device == device
 
 
 def is_capturing() -> bool:
-    """Whether the work under way is being captured, so that none of its kernels runs yet."""
+    """Whether the current work is being captured. Its kernels are then recorded, and do not run yet."""
     return current.recording is not None and current.recording.captures
 
 
 def depends_on(read: Callable[[], Result]) -> Result:
-    """`read()`. The graph lasts only while that gives the same: equal plain values, the same objects, or tuples."""
+    """Return `read()`, and guard the graph with it: a replay happens only while `read()` gives the same result.
+
+    Plain values are compared by equality, other objects by identity, and tuples entry by entry.
+    """
     if torch.compiler.is_compiling():
         compiled_code.has_read = True
         return read()
     recording = current.recording
-    if recording is None or recording.refusal is not None:  # No later value changes a refusal.
+    if recording is None or recording.refusal is not None:  # A refused graph needs no guards.
         return read()
     with recording.paused():
         value = read()
@@ -112,10 +117,10 @@ def depends_on(read: Callable[[], Result]) -> Result:
 
 
 def from_host(make: Callable[[], ArrayLike], device: torch.device) -> Tensor:
-    """What `make()` gives, as a tensor on `device` that the work must not change.
+    """Return `make()` as a read-only tensor on `device`.
 
-    Before each replay `make` is called again, and must give the same shape and dtype. A graph's values go up in one
-    copy, and only if any has changed.
+    `make` is called again before each replay, and must give the same shape and dtype. All of a graph's host values are
+    uploaded in one copy, and only if one has changed.
     """
     if current.recording is None:
         return nest.to_device(np.asarray(make()), device)
@@ -131,7 +136,7 @@ def on_host(effect: Callable[..., object], *values: Nest) -> None:
 
 
 def refuse(reason: str) -> None:
-    """The work under way must run eagerly. `reason` is for the run's report."""
+    """Make the current work run eagerly. `reason` appears in the run's report."""
     if current.recording is not None and current.recording.refusal is None:
         current.recording.refusal = reason
 

@@ -1,4 +1,4 @@
-"""`torch.compile`, with a way back."""
+"""`torch.compile`, with a fallback to eager code."""
 
 import warnings
 from collections.abc import Callable
@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Compiled(Generic[Result]):
-    """`function` through `torch.compile`. Once the compiler has failed, `function` as it is."""
+    """Calls `function` through `torch.compile`. After a compiler failure it warns, and calls `function` eagerly."""
 
     def __init__(self, function: Callable[..., Result]) -> None:
         self.function = function
@@ -20,7 +20,7 @@ class Compiled(Generic[Result]):
         if self.compiled is None:
             return self.function(*args)
         try:
-            # Or the backward pass would be compiled when it runs, which is too late to do without it.
+            # Compile the backward pass now. A failure during `backward` would be too late for the fallback.
             with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
                 return self.compiled(*args)
         except torch._dynamo.exc.TorchDynamoException as error:

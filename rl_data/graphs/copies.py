@@ -1,4 +1,4 @@
-"""Moves a call's tensors into and out of a graph's fixed ones, with one launch each way."""
+"""Copies a call's tensors into and out of a graph's fixed tensors, with one kernel launch each way."""
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
@@ -17,17 +17,17 @@ _PLAIN = (bool, int, float, str, bytes, np.generic, torch.device, torch.dtype, t
 
 
 class Flattened:
-    """The distinct device `tensors` of a nest, and a `signature` of all the rest."""
+    """A nest, split into its distinct device `tensors` and a hashable `signature` of everything else."""
 
     def __init__(self, value: Nest) -> None:
         self.value = value
         self.tensors: list[Tensor] = []
         self._numbers: dict[Hashable, int] = {}
-        self._order: list[int] = []  # Of each leaf's tensor.
+        self._order: list[int] = []  # For each leaf, its position in `tensors`.
         self.signature = self._visit(value)
 
     def holding(self, tensors: Sequence[Tensor]) -> Nest:
-        """The same nest, with `tensors` in the place of its own."""
+        """The same nest, with its tensors replaced by `tensors`."""
         return _rebuilt(self.value, (tensors[number] for number in self._order))
 
     def _visit(self, value: Nest) -> object:
@@ -86,7 +86,7 @@ def _rebuilt(value: Any, tensors: Iterator[Tensor]) -> Nest:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy each of `sources` to its like among `targets`. As bytes, contiguous ones of any dtype share one kernel."""
+    """Copy each of `sources` to its target. Contiguous tensors are copied as bytes, so all dtypes share one kernel."""
     to: list[Tensor] = []
     origins: list[Tensor] = []
     for target, source in zip(targets, sources, strict=True):
@@ -102,7 +102,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def refilled(kept: Nest, fresh: Nest, device: torch.device) -> Nest:
-    """A copy of the tensors `fresh` on `device`. It is `kept` itself if that has the same names, shapes and dtypes."""
+    """Copy the nest `fresh` to `device`: into `kept` if names, shapes and dtypes match, or else into new tensors."""
     fresh = nest.apply(lambda leaf: nest.narrowed(leaf, device), fresh)
     layouts = [[(name, leaf.shape, leaf.dtype) for name, leaf in nest.named_leaves(each)] for each in (kept, fresh)]
     if layouts[0] != layouts[1] or any(leaf.device != device for leaf in nest.leaves(kept)):
@@ -123,7 +123,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 class HostValues:
-    """Fixed `tensors` like `examples`, in one block, which one copy from the host fills."""
+    """Fixed device `tensors` shaped like `examples`. They share one allocation, so one upload fills them all."""
 
     def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
         self._staged = torch.zeros(transfer.block_bytes(examples), dtype=torch.uint8)
@@ -133,13 +133,13 @@ class HostValues:
         self._arrays = [view.numpy() for view in transfer.views_in(self._staged, examples)]
 
     def fill(self, values: Sequence[np.ndarray]) -> None:
-        """Have `tensors` hold `values`, without a wait."""
+        """Upload `values` to `tensors` if they have changed, without a GPU sync."""
         for staged, value in zip(self._arrays, values, strict=True):
             assert staged.shape == value.shape, "a value from the host has changed its shape"
             if not self._is_sent or not np.array_equal(staged, value):
                 staged[...] = value
                 self._is_sent = False
         if not self._is_sent:
-            # A pinned copy of its own, as the next values may be staged before this one has arrived.
+            # Pin a fresh copy, since `_staged` may change before this upload completes.
             self._block.copy_(self._staged.pin_memory(), non_blocking=True)
             self._is_sent = True

@@ -1,4 +1,4 @@
-"""When to capture a function, when to replay it, and when to call it."""
+"""Decides when to capture a function, when to replay it, and when to call it eagerly."""
 
 import gc
 import warnings
@@ -19,13 +19,14 @@ from rl_data.nest import Nest
 
 Work = Callable[..., Nest]
 
-_MAX_TRACES = 6  # Without two alike in a row, the work stays eager.
+_MAX_TRACES = 6  # If no two traces in a row match by then, the work stays eager.
 _MAX_VARIANTS = 6
-_MAX_IDLE_CALLS = 32  # A variant that is not used for so long is dropped, with the memory that it holds.
-# Warming up and capturing cost more than calling, and replays pay that back. All are counted in calls.
+_MAX_IDLE_CALLS = 32  # A variant unused for this many calls is dropped, to free its memory.
+# Tracing and capturing add to a "debt", in units of one eager call, and each replay reduces it. Work that is
+# captured again and again runs up the debt, and then runs eagerly for a back-off period that doubles each time.
 _CAPTURE_COST = 10
 _MAX_DEBT = 100
-_FIRST_REST = 1000
+_FIRST_BACKOFF = 1000
 
 
 class Graphs:
@@ -33,8 +34,8 @@ class Graphs:
 
     Args:
         capture: whether to capture at all. A device without graphs never does.
-        fuse: whether `fused` compiles.
-        before_capture: returns once no other thread uses the device.
+        fuse: whether `graphs.fused` uses `torch.compile`.
+        before_capture: blocks until no other thread uses the device.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Graphs:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Meanwhile `graphs.run` captures in this thread. Afterwards the graphs' memory is free."""
+        """Within this context, `graphs.run` captures in this thread. On exit the graphs' memory is freed."""
         current.graphs = self if self.captures else None
         self.stream = self.backend.Stream(self.device) if self.captures else None
         current.compiled = {} if self.fuse else None
@@ -76,12 +77,12 @@ class Graphs:
             self._graphs[name, key] = _Graph(self)
         graph = self._graphs[name, key]
         result = graph(work, inputs)
-        if graph.is_settled or name not in self._status:
+        if graph.is_decided or name not in self._status:
             self._status[name] = graph.why_eager
         return result
 
     def note_eager(self, name: str, reason: str) -> None:
-        """For the report: a part is not even tried."""
+        """Record for the report that the part `name` runs eagerly without any attempt at capture."""
         self._status[name] = reason
 
     @property
@@ -97,7 +98,7 @@ class Graphs:
 
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
-        """Libraries set themselves up once a stream, so the last eager calls use the stream of the capture."""
+        """Switch to the capture stream. Warm-up runs there too, since libraries initialise once for each stream."""
         caller = self.backend.current_stream(self.device)
         assert self.stream is not None
         self.stream.wait_stream(caller)
@@ -107,47 +108,47 @@ class Graphs:
         finally:
             caller.wait_stream(self.stream)
 
-    def be_alone(self) -> None:
-        """Wait for other threads, whose kernels would spoil a capture, and whose random numbers a warm-up."""
+    def wait_for_other_threads(self) -> None:
+        """Wait for other threads. Their kernels would corrupt a capture, and their random draws a warm-up trace."""
         if self.before_capture is not None:
             self.before_capture()
 
     def capture(self, work: Callable[[], Nest]) -> tuple[Callable[[], None], Nest]:
-        """What replays `work`, and its result, whose tensors each replay fills."""
-        self.be_alone()
+        """Capture `work`. Returns the function that replays it, and its result, which each replay overwrites."""
+        self.wait_for_other_threads()
         graph = self.backend.CUDAGraph()
         with ExitStack() as stack:
-            if gc.isenabled():  # Freeing another graph would spoil the capture.
+            if gc.isenabled():  # Garbage-collecting another graph would abort the capture.
                 stack.callback(gc.enable)
                 gc.disable()
             pool = stack.enter_context(capture_pool(self.device))
             stack.enter_context(self.on_own_stream())  # Torch does not restore the stream when a capture fails.
-            # NCCL's watchdog, in a thread of its own, must be allowed to go on asking the device.
+            # "thread_local" lets NCCL's watchdog thread keep polling the device during the capture.
             stack.enter_context(self.backend.graph(graph, pool, stream=self.stream, capture_error_mode="thread_local"))
             result = work()
         return graph.replay, result
 
     def recover(self) -> None:
-        """In older releases of torch, every random draw raises after a failed capture, until one ends well."""
+        """Capture an empty graph. In older torch, random draws raise after a failed capture until one succeeds."""
         with warnings.catch_warnings(), suppress(RuntimeError):
-            warnings.simplefilter("ignore")  # That the graph is empty.
+            warnings.simplefilter("ignore")  # Torch warns that the graph is empty.
             self.capture(dict)
 
 
 class _Captured:
-    """`work` as a graph, on tensors like those of `inputs`. `last` is the eager call before."""
+    """`work` as a graph, with fixed input tensors like `inputs`. `last` is the preceding eager call."""
 
     def __init__(self, graphs: Graphs, work: Work, inputs: Flattened, last: Recording) -> None:
         self._inputs = [torch.empty_like(tensor) for tensor in inputs.tensors]
         self._fed = HostValues(last.fed, graphs.device) if last.fed else None
-        # Wherever a capture does run its kernels, as on a simulated device, indices must be in range.
+        # Start from real values: a simulated device runs kernels during capture, so indices must be valid.
         copy_all([*self._inputs, *(self._fed.tensors if self._fed else ())], [*inputs.tensors, *last.fed])
         self.recording = recording = Recording(fed=self._fed.tensors if self._fed else [])
         self._replay, result = graphs.capture(lambda: recording.call(work, inputs.holding(self._inputs)))
         if recording.refusal or len(recording.feeds) != len(last.feeds):
             raise RuntimeError(recording.refusal or "it took another path")
         self._outputs = Flattened((result, [values for _, values in recording.effects]))
-        self._kept = last.trace  # It holds the memory that the graph reads.
+        self._kept = last.trace  # Keeps alive the tensors that the graph reads.
 
     def __call__(self, inputs: Flattened) -> Nest:
         if self._fed is not None:
@@ -164,7 +165,7 @@ class _Captured:
 
 @dataclass(eq=False)
 class _Variant:
-    """The work for one signature of inputs, while the guards of its `last` call hold."""
+    """One graph of a function: for one input signature, and valid while the guards of its `last` call hold."""
 
     signature: object
     last: Recording = field(default_factory=Recording)
@@ -183,16 +184,16 @@ class _Graph:
         self.variants: list[_Variant] = []  # The most recently used first.
         self.calls = 0
         self.debt = 0
-        self.rest = _FIRST_REST
-        self.rests_until = 0
-        self.is_settled = False
+        self.backoff = _FIRST_BACKOFF
+        self.backoff_until = 0
+        self.is_decided = False
         self.why_eager: str | None = None
 
     def __call__(self, work: Work, given: Sequence[Nest]) -> Nest:
         self.calls += 1
         inputs = Flattened(given)
         if any(each.requires_grad or each.device != self.graphs.device for each in inputs.tensors):
-            self._settle("an input needs a gradient, or lies on another device")
+            self._decide("an input needs a gradient, or lies on another device")
             return work(*given)
         signature = inputs.signature, _modes(self.graphs.device)
         variant = self._find(signature)
@@ -200,26 +201,26 @@ class _Graph:
             self._capture(variant, work, inputs)
         if variant is not None and variant.captured is not None:
             self.debt = max(self.debt - 1, 0)
-            self._settle(None)
+            self._decide(None)
             return variant.captured(inputs)
         if variant is not None and variant.refusal is not None:
-            self._settle(variant.refusal)
+            self._decide(variant.refusal)
             return work(*given)
         if self.debt > _MAX_DEBT:
             self.debt = 0
-            self.rests_until = self.calls + self.rest
-            self.rest *= 2
-        if self.calls < self.rests_until:
-            self._settle("its shapes or settings keep changing")
+            self.backoff_until = self.calls + self.backoff
+            self.backoff *= 2
+        if self.calls < self.backoff_until:
+            self._decide("its shapes or settings keep changing")
             return work(*given)
         self.debt += 1
-        self.graphs.be_alone()
-        self.is_settled = False
+        self.graphs.wait_for_other_threads()
+        self.is_decided = False
         self.why_eager = "it has not yet been called alike four times"
         return self._first_call(signature, work, inputs) if variant is None else self._trace(variant, work, inputs)
 
-    def _settle(self, why_eager: str | None) -> None:
-        self.is_settled = True
+    def _decide(self, why_eager: str | None) -> None:
+        self.is_decided = True
         self.why_eager = why_eager
 
     def _find(self, signature: object) -> _Variant | None:
@@ -233,12 +234,12 @@ class _Graph:
         return None
 
     def _first_call(self, signature: object, work: Work, inputs: Flattened) -> Nest:
-        """It makes what later calls only use, such as an optimizer's state, so its kernels say nothing."""
+        """Run eagerly without a trace: a first call also initialises things, such as an optimizer's state."""
         variant = _Variant(signature, used_at=self.calls)
         result = variant.last.call(work, inputs.value)
         variant.refusal = variant.last.refusal
         if variant.refusal is not None:
-            self._settle(variant.refusal)
+            self._decide(variant.refusal)
         self.variants.insert(0, variant)
         return result
 

@@ -1,4 +1,4 @@
-"""What must hold for a graph to stand in for Python: its code allows capture, and what it read has not changed."""
+"""Guards for a graph: that the captured code allows capture, and that the Python state it read is unchanged."""
 
 import operator
 import random
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 _PLAIN = (bool, int, float, str, bytes, torch.device, torch.dtype, np.generic)
-_MAX_DEPTH = 3  # Of objects within objects, other than modules.
+_MAX_DEPTH = 3  # How deep plain objects are searched. Modules are searched fully.
 _MAX_ARRAY_BYTES = 1 << 12  # Larger arrays, such as the bounds of an image, are compared by identity alone.
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_LENT = frozenset({"validation_step", "test_step"})  # The DataModule lends these to an agent.
+_PATCHED_METHODS = frozenset({"validation_step", "test_step"})  # The DataModule adds these itself.
 
 
 def declares_capture(kind: type) -> bool:
-    """Whether it has `capturable = True` in its own body. A subclass may add Python that a graph would skip."""
+    """Whether the class has `capturable = True` in its own body. A subclass may add Python that a replay would skip."""
     return vars(kind).get("capturable") is True
 
 
 def is_capturable(part: object) -> bool:
-    """Whether its class declares so, and it has not set `capturable = False` on itself."""
+    """Whether the class of `part` declares capture, and `part` has not set `capturable = False` on itself."""
     return declares_capture(type(part)) and vars(part).get("capturable", True) is True
 
 
@@ -39,7 +39,7 @@ def refusal(part: object) -> str | None:
             return f"{name} does not declare capturable = True"
         if not (is_torchs or is_capturable(each)):
             return f"this {name} has capture turned off"
-        for attribute in vars(each).keys() - _LENT:
+        for attribute in vars(each).keys() - _PATCHED_METHODS:
             if isinstance(getattr(type(each), attribute, None), FunctionType) and vars(each)[attribute] is not None:
                 return f"{name}.{attribute} has been replaced"
     hooks = [vars(module)[f"_{kind}"] for module in modules for kind in _HOOKS]
@@ -50,7 +50,7 @@ def refusal(part: object) -> str | None:
 
 
 def same(now: object, then: object) -> bool:
-    """Whether they are one object, equal plain values, or tuples of such."""
+    """Whether the two are the same object, equal plain values, or tuples of such."""
     if now is then or type(now) is not type(then):
         return now is then
     if isinstance(now, tuple) and isinstance(then, tuple):
@@ -59,18 +59,18 @@ def same(now: object, then: object) -> bool:
 
 
 class Unchanged:
-    """Tells whether all that can be reached from `part` is as it was: attributes, items, and where tensors lie.
+    """A guard: calling it tells whether every attribute, item and tensor address reachable from `part` is unchanged.
 
     Args:
         ignore: the names of attributes and items to leave out, at any depth.
 
     Attributes:
-        generators: the host's random generators among all that. They may move, but not within a graph's work.
+        generators: the host random generators that were found. They may advance, but not within a graph's work.
     """
 
     def __init__(self, part: object, ignore: Collection[str]) -> None:
         self._ignore = frozenset((*ignore, "_trainer"))  # Through its Trainer, a LightningModule reaches everything.
-        self._views: list[Iterable[object]] = []  # Live ones, so that a check walks nothing.
+        self._views: list[Iterable[object]] = []  # Live views, so that a check needs no second traversal.
         self._tensors: list[Tensor] = []
         self._arrays: list[np.ndarray] = []
         self.generators: list[object] = []
@@ -99,7 +99,7 @@ class Unchanged:
     def _visit(self, value: object, depth: int) -> None:
         if value is None or isinstance(value, (*_PLAIN, type, FunctionType, MethodType, ModuleType)):
             return
-        if id(value) in self._seen or (self._seen and isinstance(value, Optimizer)):  # An update watches its own.
+        if id(value) in self._seen or (self._seen and isinstance(value, Optimizer)):  # The update watches it.
             return
         self._seen.add(id(value))
         children: Iterable[object] = ()

@@ -1,4 +1,4 @@
-"""What one call of a graph's work declares, and which call is under way in this thread."""
+"""Records what one call of a graph's work declares through `depends_on`, `from_host`, `on_host` and `refuse`."""
 
 import pickle
 import random
@@ -22,17 +22,17 @@ if TYPE_CHECKING:
 
 
 class Recording:
-    """An eager call, or with `fed` a capture. A capture only notes what is to happen on the host, so it can fail.
+    """One eager call, or with `fed` one capture. A capture only notes host effects, so a failed one changes nothing.
 
     Args:
-        fed: the tensors that `from_host` gives, in order.
+        fed: the fixed tensors that `from_host` returns during a capture, in order.
 
     Attributes:
-        guards: each tells whether something that the work read is still the same.
-        watched: those of the guards that the work itself must leave true.
-        feeds: the functions given to `from_host`.
-        fed: the tensors that stood for them.
-        effects: the functions given to `on_host`, with their values.
+        guards: functions that tell whether something that the work read is unchanged.
+        watched: the guards from `graphs.watches`, which the work itself must not invalidate.
+        feeds: the functions passed to `from_host`.
+        fed: the tensors that `from_host` returned for them.
+        effects: the functions passed to `on_host`, with their arguments.
     """
 
     def __init__(self, trace: Trace | None = None, fed: Sequence[Tensor] | None = None) -> None:
@@ -47,7 +47,7 @@ class Recording:
         self._generators: object = None
 
     def call(self, work: Callable[..., Nest], inputs: Sequence[Nest]) -> Nest:
-        """`work(*inputs)`, as the call under way."""
+        """Return `work(*inputs)`, while this is the thread's current recording."""
         current.recording = self
         self._generators = self._host_generators()
         compiled_code.has_read = False
@@ -88,7 +88,7 @@ class Recording:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Around Python that runs at every replay too, and so may do anything."""
+        """Suspend recording around Python that also runs at every replay, and so needs no checks."""
         self._check_generators()
         graphs = current.graphs
         current.graphs = current.recording = None
@@ -119,7 +119,7 @@ class _Current(threading.local):
 
 
 class _CompiledCode:
-    has_read = False  # Through `depends_on`. Compiled code can add no guard, but it does repeat this assignment.
+    has_read = False  # Set by `depends_on`. Compiled code cannot add a guard, but it does replay this assignment.
 
 
 current = _Current()

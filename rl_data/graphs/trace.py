@@ -1,4 +1,4 @@
-"""Lists the kernels that an eager call launches, to see whether a graph could stand in for it."""
+"""Traces the kernels that an eager call launches, to check that a graph can replace the call."""
 
 import os
 import traceback
@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _NOT_CALLERS = os.path.dirname(torch.__file__), os.path.dirname(__file__)
 _HELPERS = ("nest.py", "transfer.py")
 
 
 class Trace(TorchDispatchMode):
-    """Two calls with equal `kernels` launch the same work, with the same numbers, on the same memory.
+    """Records a call's `kernels`. If two calls' lists are equal, they use the same ops, scalars and memory.
 
     Attributes:
-        fault: the first thing that the call did which a graph cannot, if there was one.
-        outside: the tensors that it used, other than its inputs and what it made. Holding them keeps their addresses
-            from being used again, which would hide that one was replaced.
+        fault: the first thing that the call did that a graph cannot do, or None.
+        outside: the tensors that the call used, other than its inputs and temporaries. They are kept alive so that a
+            replacement cannot reuse the same address and go unnoticed.
     """
 
     def __init__(self, inputs: Iterable[Tensor], device: torch.device) -> None:
@@ -36,7 +36,7 @@ class Trace(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or `torch.compile` would run its function uncompiled meanwhile."""
+        """True, so that `torch.compile` keeps running compiled code during a trace."""
         return True
 
     def add_input(self, tensor: Tensor) -> None:
@@ -60,7 +60,7 @@ class Trace(TorchDispatchMode):
             self.fault = f"it {fault} at {_caller()}"
         fresh = set(map(_memory, made)) - set(map(_memory, given))
         self._made |= fresh
-        self._inputs -= fresh  # An input that was freed on the way.
+        self._inputs -= fresh  # The memory of a freed input may be reused.
 
     def _described(self, value: object) -> object:
         if not isinstance(value, Tensor):
@@ -87,7 +87,7 @@ class Trace(TorchDispatchMode):
             return "draws from a generator other than the device's own"
         if any(each.is_cpu and self._is_outside(each) for each in given):
             return "computes on the host"
-        if on_device and _waits(op, arguments):
+        if on_device and _syncs(op, arguments):
             return "waits for the device"
         written = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
         if any(each.numel() and _memory(each) in self._inputs for each in _tensors([*map(arguments.get, written)])):
@@ -95,10 +95,10 @@ class Trace(TorchDispatchMode):
         return None
 
 
-def _waits(op: Any, arguments: dict[str, object]) -> bool:
-    if "indices" in arguments and op.__name__.startswith("index"):  # Only a mask has to be looked at.
+def _syncs(op: Any, arguments: dict[str, object]) -> bool:
+    if "indices" in arguments and op.__name__.startswith("index"):  # Only boolean indexing syncs.
         return any(each.dtype == torch.bool for each in _tensors(arguments["indices"]))
-    return not _WAITS.isdisjoint(op.tags)
+    return not _SYNCING_TAGS.isdisjoint(op.tags)
 
 
 def _tensors(values: object) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Once an environment has shown that it has several agents: a feed for each group, and what is refused."""
+"""Sets up a multi-agent run: one feed and buffer for each group of agents that share a policy."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -25,18 +25,18 @@ from rl_data.settings import RunError, SettingError
 from rl_data.transfer import PendingRead
 
 Parts = tuple[Buffer, Estimator | None, Draws | None]
-MAX_SILENT_STEPS = 10_000  # A run does not wait longer than this for a group that makes no step.
+MAX_IDLE_STEPS = 10_000  # A group that makes no step for this long ends the run with an error.
 Component = TypeVar("Component")
 
 
 class Grouping:
-    """The groups of a run. The first has the user's own `parts`, and each other one a copy of them.
+    """A multi-agent run's groups. The first uses the user's buffer, estimator and draws; the others get copies.
 
     Args:
-        make_feed: from the parts, and the rows that a step gives at most, to a feed.
+        make_feed: builds a feed from those `parts` and the most rows that one vector step gives.
 
     Attributes:
-        task: the given one, with environments that report each agent's own entries of `info`.
+        task: the given task, changed so that its environments report each agent's own `info` entries.
         observation_space, action_space: of one lane. With several groups, each is a Dict by group.
     """
 
@@ -56,7 +56,7 @@ class Grouping:
         for name, view in views.items():
             own = _copy_for_group(parts, next(iter(feeds.values()))) if feeds else parts
             lanes = task.num_envs * view.width
-            takes_turns = reports.in_turns and buffer.on_policy  # A round is planned by the steps that it will have.
+            takes_turns = reports.in_turns and buffer.on_policy  # Then only one agent steps at a time.
             feeds[name] = make_feed(own, max(lanes // len(reports.agents), 1) if takes_turns else lanes)
             own[0].shares_state = reports.state is not None and view.width > 1 and not reports.in_turns
         self.feeds = GroupFeeds(feeds, {name: view.width for name, view in views.items()})
@@ -81,7 +81,7 @@ class Grouping:
             pairing.refuse(refusal)
 
     def check_demonstrations(self) -> None:
-        """Refuse them, unless they can be those of one agent."""
+        """Refuse demonstrations, unless there is one group and no global state."""
         if len(self.reports.groups) > 1 or self.reports.state is not None:
             raise SettingError("demonstrations cannot be combined with several groups or with global_state")
 
@@ -98,7 +98,7 @@ class Grouping:
 
 
 def refuse_for_one_agent(task: Task) -> None:
-    """Refuse the settings that only an environment of several agents has a use for."""
+    """Refuse multi-agent settings beside a single-agent environment."""
     lineup = task.recipe.lineup
     rules = task.rules
     given = {
@@ -124,9 +124,9 @@ def _asking_for_info(task: Task) -> Task:
 
 
 class GroupFeeds:
-    """A `Feed` for an environment of several agents. A lone group's batch and saved state are those of its own feed.
+    """A `Feed` that combines one feed for each group. With a single group, its batches are that feed's own.
 
-    Every update has a batch of each group. On-policy, the smallest group sets how many there are in a pass.
+    Every update gets one batch for each group. On-policy, the smallest group sets the number of batches in a pass.
     """
 
     def __init__(self, feeds: Mapping[str, Member], widths: Mapping[str, int]) -> None:
@@ -134,8 +134,8 @@ class GroupFeeds:
         self.feeds = dict(feeds)
         self.several = len(feeds) > 1
         self.first, *others = feeds.values()
-        self.followers = [Follower(feed, self.first) for feed in others]
-        self.silent_steps = dict.fromkeys(feeds, 0)
+        self.mirrors = [SettingsMirror(feed, self.first) for feed in others]
+        self.idle_steps = dict.fromkeys(feeds, 0)
         smallest = min(feeds.values(), key=lambda feed: feed.batches_per_round)
         self.batches_per_round = smallest.batches_per_round
         for name, feed in feeds.items():
@@ -146,13 +146,13 @@ class GroupFeeds:
                 feed.batches_per_pass = smallest.batches_per_pass
 
     def members(self, actor: Policy) -> list[tuple[Member, Policy]]:
-        """Each feed, set like the first, with the part of the agent that it serves."""
-        for follower in self.followers:
-            follower.update()
+        """Each group's feed, with the first feed's current settings, and that group's policy."""
+        for mirror in self.mirrors:
+            mirror.update()
         return [(feed, actor.group(name) if self.several else actor) for name, feed in self.feeds.items()]
 
     def before_collecting(self, actor: Policy) -> None:
-        """A round begins."""
+        """See `Feed.before_collecting`."""
         for feed, member in self.members(actor):
             feed.before_collecting(member)
 
@@ -162,28 +162,28 @@ class GroupFeeds:
         for name, feed in self.feeds.items():
             steps = experience.groups[name]
             feed.add(steps)
-            silent = steps.lanes is not None and steps.lanes.max() < 0
-            self.silent_steps[name] = self.silent_steps[name] + 1 if silent else 0
+            idle = steps.lanes is not None and steps.lanes.max() < 0
+            self.idle_steps[name] = self.idle_steps[name] + 1 if idle else 0
 
     def wants_more(self) -> bool:
         """Whether some group has too few steps for its batches."""
         wanting = [name for name, feed in self.feeds.items() if feed.wants_more()]
         for name, feed in self.feeds.items():
-            if self.silent_steps[name] >= MAX_SILENT_STEPS and (name in wanting or not len(feed.buffer)):
+            if self.idle_steps[name] >= MAX_IDLE_STEPS and (name in wanting or not len(feed.buffer)):
                 raise RunError(
-                    f"no agent of the group {name!r} has made a step in {MAX_SILENT_STEPS:,} steps of env, and each "
+                    f"no agent of the group {name!r} has made a step in {MAX_IDLE_STEPS:,} steps of env, and each "
                     "update needs a batch of every group. Put its agents in another group"
                 )
         return bool(wanting)
 
     def after_collecting(self, actor: Policy, progress: Progress) -> None:
-        """The round's steps are all in."""
+        """See `Feed.after_collecting`."""
         for feed, member in self.members(actor):
             feed.after_collecting(member, progress)
 
     def ready(self) -> bool:
         """Whether every group can be served."""
-        answers = [feed.ready() for feed in self.feeds.values()]  # Each asks the other ranks, so none is skipped.
+        answers = [feed.ready() for feed in self.feeds.values()]  # Each is a collective call, so none may be skipped.
         return all(answers)
 
     def next_batch(self, actor: Policy, progress: Progress) -> Served:
@@ -203,11 +203,11 @@ class GroupFeeds:
         return work
 
     def deferred(self, round_over: bool) -> list[PendingRead]:
-        """What any feed has put off."""
+        """The pending device reads of all feeds."""
         return [each for feed in self.feeds.values() for each in feed.deferred(round_over)]
 
     def start(self, actor: Policy) -> None:
-        """A fit begins."""
+        """See `Feed.start`."""
         for feed, member in self.members(actor):
             feed.start(member)
 
@@ -235,8 +235,8 @@ def _copy_for_group(part: Component, first: Member) -> Component:
     return copy.deepcopy(part, {id(source): source for source in sources})
 
 
-class Follower:
-    """Keeps `feed`, which was made from copies of the parts of `first`, set like it. Statistics stay apart."""
+class SettingsMirror:
+    """Copies later changes of the `first` group's settings to another group's `feed`, but not running statistics."""
 
     def __init__(self, feed: Member, first: Member) -> None:
         self.feed = feed
@@ -246,7 +246,7 @@ class Follower:
             self.copies += zip(original.transforms, own.transforms, strict=True)
 
     def update(self) -> None:
-        """Take over what has been set since. What has not keeps its identity, on which graphs depend."""
+        """Copy the settings that have changed. Unchanged objects keep their identity, so graphs stay valid."""
         if self.feed.batch_size != self.first.batch_size:
             self.feed.batch_size = self.first.batch_size
         if self.feed.estimator is not (estimator := self._copy_of(self.first.estimator)):

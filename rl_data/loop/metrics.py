@@ -1,4 +1,4 @@
-"""What a run logs: gathered cheaply as it goes, and reported over all ranks about a hundred times."""
+"""A run's metrics. They are summed cheaply, and averaged over ranks in about a hundred reports a run."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ PARTS = ("environment", "acting", "drawing", "learning", "evaluation")
 
 
 class Metrics:
-    """`latest` holds the newest value of every metric.
+    """Builds and publishes the run's reports. `latest` holds the newest value of every metric.
 
     Args:
         evaluate: plays the evaluation episodes, and gives their `return` and other figures.
@@ -50,7 +50,7 @@ class Metrics:
         self.timed_steps = self.schedule.position.env_steps
 
     def check_loss(self) -> None:
-        """Stop a run whose loss has not been finite."""
+        """Raise `RunError` if a loss since the last report was NaN or infinite."""
         total, _ = self.averages.sums.get("train/loss", (0.0, 0))
         if not math.isfinite(total):
             raise RunError(
@@ -77,7 +77,7 @@ class Metrics:
         self.publish(report)
 
     def state_dict(self) -> State:
-        """What the next report builds on."""
+        """The latest values, the sums since the last report, and the timers."""
         running = 0.0 if self.timed_at is None else perf_counter() - self.timed_at
         return {
             "latest": dict(self.latest),

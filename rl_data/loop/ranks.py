@@ -1,4 +1,4 @@
-"""Talk between ranks, over a Gloo group of its own, so that it never queues behind a GPU."""
+"""Communication between DDP ranks. It uses its own Gloo group, so that it never queues behind GPU work."""
 
 import tempfile
 from collections.abc import Callable
@@ -22,13 +22,13 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """This process among those of the run. It is alone until it joins. All ranks must make the same calls."""
+    """This process's `rank` among `count`; a single rank until `join` is called. All ranks must make the same calls."""
 
     def __init__(self) -> None:
         self.rank = 0
         self.count = 1
         self.group: dist.ProcessGroup | None = None
-        self.all: Callable[[bool], bool] = bool  # Whether a flag is set on every rank. Each round asks.
+        self.all: Callable[[bool], bool] = bool  # Whether a flag is set on every rank. `bool` is the fast path for one.
 
     def join(self, rank: int, count: int, timeout: timedelta | None) -> None:
         """Become `rank` of `count`."""
@@ -56,12 +56,12 @@ class Ranks:
         """Every rank's packed `state`, on rank 0. Tensors stream into a mapped file there, not into memory."""
         if self.count == 1:
             return [state]
-        outlines = self.gather(_map_tensors(partial(torch.empty_like, device="meta"), state))
+        meta_states = self.gather(_map_tensors(partial(torch.empty_like, device="meta"), state))
         if self.rank:
             _map_tensors(self._send, state)
             return []
         others = range(1, self.count)
-        return [state, *(_map_tensors(partial(self._receive, rank, scratch), outlines[rank]) for rank in others)]
+        return [state, *(_map_tensors(partial(self._receive, rank, scratch), meta_states[rank]) for rank in others)]
 
     def _all(self, flag: bool) -> bool:
         return not self.largest(not flag)[0]
@@ -71,11 +71,11 @@ class Ranks:
             dist.send(chunk.cpu(), 0, self.group)
         return tensor
 
-    def _receive(self, rank: int, scratch: Path, outline: Tensor) -> Tensor:
-        if outline.nbytes < _SMALL_BYTES:
-            tensor = torch.empty(outline.shape, dtype=outline.dtype)
+    def _receive(self, rank: int, scratch: Path, meta_state: Tensor) -> Tensor:
+        if meta_state.nbytes < _SMALL_BYTES:
+            tensor = torch.empty(meta_state.shape, dtype=meta_state.dtype)
         else:
-            tensor = _mapped_bytes(outline.nbytes, scratch).view(outline.dtype).view(outline.shape)
+            tensor = _mapped_bytes(meta_state.nbytes, scratch).view(meta_state.dtype).view(meta_state.shape)
         for chunk in _chunks(tensor):
             dist.recv(chunk, rank, self.group)
         return tensor
@@ -88,7 +88,7 @@ def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
 def _mapped_bytes(nbytes: int, folder: Path) -> Tensor:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as file:
-        for start in range(0, nbytes, _CHUNK_BYTES):  # Written, so that a full disk is an OSError.
+        for start in range(0, nbytes, _CHUNK_BYTES):  # A sparse file would crash on a full disk.
             file.write(bytes(min(_CHUNK_BYTES, nbytes - start)))
         file.flush()
         return torch.from_numpy(np.memmap(file, np.uint8, "r+"))

@@ -22,9 +22,9 @@ from rl_data.transfer import PendingRead
 
 
 class Rounds:
-    """Steps go from `source` to `feed`, and batches from `feed` to the caller, when `schedule` says so.
+    """The training loop. It moves steps from `source` into `feed`, and serves `feed`'s batches, following `schedule`.
 
-    It is the source's `Sink`. Each part saves its own state; this adds the global random generators.
+    It is also the source's `Sink`. Its state is that of its parts, plus the global random generators.
     """
 
     def __init__(self, source: Source, feed: Feed, schedule: Schedule, metrics: Metrics, seed: int) -> None:
@@ -33,10 +33,10 @@ class Rounds:
         self.schedule = schedule
         self.metrics = metrics
         self.seed = seed
-        self.actor: Policy | None = None  # From `start` until the run is closed, or given another state.
-        self.loaded_random_state: State | None = None  # From a checkpoint, until the run goes on.
-        self.served_at: float | None = None  # While the agent has a batch.
-        self.stamps = False  # Whether to add `POLICY_VERSION`, in a run that began with actors and goes on without.
+        self.actor: Policy | None = None  # Set from `start` until `close` or `load_state_dict`.
+        self.loaded_random_state: State | None = None  # From a checkpoint, until `start` applies it.
+        self.served_at: float | None = None  # When the current batch was served; None between batches.
+        self.stamps = False  # Whether to add `POLICY_VERSION`: a run that began with actors resumed without them.
         # Called where a checkpoint is exact: before each batch, and between the rounds of the warm-up.
         self.listeners: list[Callable[[], None]] = []
 
@@ -46,7 +46,7 @@ class Rounds:
         return self.schedule.position
 
     def next_batch(self, actor: Policy) -> Served | None:
-        """The next batch, after as many rounds as it takes. None once the run is over."""
+        """The next batch, collecting rounds first if needed. None once the run is over."""
         if self.served_at is not None:
             self.finish_batch({})
         schedule = self.schedule
@@ -65,7 +65,7 @@ class Rounds:
         return batch
 
     def finish_batch(self, outputs: Outputs) -> None:
-        """Take what `training_step` gave. After a round's last batch, report and evaluate if that is due."""
+        """Process the `outputs` of `training_step`. After a round's last batch, report and evaluate if due."""
         if self.served_at is None:
             return
         metrics = self.metrics
@@ -75,7 +75,7 @@ class Rounds:
         self.served_at = None
         position.updates_done += 1
         position.batches_left -= 1
-        # Numbers on the host differ at each update, and each would need a graph of its own.
+        # Host values stay out of the graph: each new value would need a new capture.
         on_host = dict(outputs)
         on_device = {}
         for key, value in outputs.items():
@@ -108,19 +108,19 @@ class Rounds:
         self.metrics.averages.add_all(figures, "env/")
 
     def sync_pending(self, round_over: bool = False) -> None:
-        """Read, with one wait, all that the parts left on a device. The likeliest cause of a fault comes first."""
+        """Copy pending metrics and error flags to the CPU in one sync. The likeliest cause of an error raises first."""
         if sums := self.metrics.averages.deferred():
             sums.append(PendingRead(None, lambda _: self.metrics.check_loss()))
         if deferred := [*self.source.deferred(), *sums, *self.feed.deferred(round_over)]:
             transfer.sync_pending(deferred)
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
-        """Truncate the open episodes, because new ones begin: all, or where `lanes`, `[num_envs]`, is set."""
+        """Truncate unfinished episodes because new ones begin: in all lanes, or where `lanes`, `[num_envs]`, is set."""
         self.feed.cut(lanes)
         self.metrics.episodes.cut(lanes)
 
     def start(self, actor: Policy) -> Policy:
-        """Open the environments, and set the random generators. Gives `actor` back. All ranks must call."""
+        """Open the environments and set the random generators. Returns its argument. All ranks must call."""
         position = self.position
         ranks = self.metrics.ranks
         if self.schedule.finished and self.loaded_random_state is None:
@@ -137,7 +137,7 @@ class Rounds:
             if not episodes_go_on:
                 self.cut()
         self.feed.start(actor)
-        if position.batches_left and not self.feed.ready():  # A memmap buffer can lose its steps to a kill.
+        if position.batches_left and not self.feed.ready():  # A memmap resume can drop overwritten steps.
             position.batches_left = 0
         # Last, because Lightning's start-up and the replay of episodes may both draw numbers.
         if (loaded := self.loaded_random_state) is not None:
@@ -155,13 +155,13 @@ class Rounds:
         return actor
 
     def close(self) -> None:
-        """Release the environments. Another `start` goes on from here."""
+        """Close the environments. A later `start` continues the run."""
         self.actor = None
         self.source.close()
 
     def state_dict(self, device: torch.device, with_buffer: bool) -> State:
         """Tensors and plain values. `device` is the agent's, whose generator is saved too."""
-        source = self.source.state_dict()  # First: it waits for steps under way, whose checks are then made too.
+        source = self.source.state_dict()  # First, so that background steps finish and are checked below.
         self.sync_pending()
         self.metrics.check_loss()  # Lightning can be asked to save after an exception.
         loop = {
@@ -208,7 +208,7 @@ class Rounds:
             self.metrics.report(evaluate)
 
     def _collect_round(self, actor: Policy) -> int:
-        """Gives the number of batches to serve: none during the warm-up."""
+        """Collect one round. Returns the number of batches to serve, which is 0 during the warm-up."""
         schedule = self.schedule
         with actor.inference():
             self.feed.before_collecting(actor)
@@ -234,7 +234,7 @@ class Rounds:
         experiences = self.source.collect(actor, steps, self)
         next_report = schedule.next_report
         for _ in range(steps):
-            # Before a step, so that what is due at a round's end waits for its batches and its evaluation.
+            # Checked before each step, so a report due at the round's end comes after its updates and evaluation.
             if next_report <= position.env_steps < schedule.total_steps:
                 self.metrics.report(evaluate=False)
                 next_report = schedule.next_report

@@ -1,4 +1,4 @@
-"""When to collect, serve, evaluate, report and stop. It counts vector steps, so all ranks agree without talking."""
+"""When to collect, serve, evaluate, report and stop. It counts vector steps, so ranks agree without communicating."""
 
 import sys
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ REPORTS_PER_RUN = 100
 
 @dataclass
 class Position:
-    """Everything about a schedule that a checkpoint must keep."""
+    """The schedule's counters, which a checkpoint saves."""
 
     env_steps: int = 0
     updates_done: int = 0
@@ -20,7 +20,7 @@ class Position:
 
 @dataclass
 class Schedule:
-    """A run's plan and its `position`. It is the loop's `Progress`."""
+    """A run's step and update budgets, and its `position` in them. It implements `Progress`."""
 
     total_steps: int
     offline_updates: int
@@ -39,7 +39,7 @@ class Schedule:
 
     @property
     def updates_done(self) -> int:
-        """Batches learned from, on this rank."""
+        """Updates so far, on this rank."""
         return self.position.updates_done
 
     @property
@@ -76,7 +76,7 @@ class Schedule:
 
     @property
     def finished(self) -> bool:
-        """Whether the last round's last batch is learned from."""
+        """Whether the last update of the last round is done."""
         return not self.position.batches_left and self.out_of_rounds
 
     @property
@@ -86,7 +86,7 @@ class Schedule:
 
     @property
     def next_report(self) -> int:
-        """The `clock` from which on it is time to log."""
+        """The `clock` at which the next report is due."""
         length = self.total_steps or self.offline_updates
         since = self.position.reported_at
         period = length // REPORTS_PER_RUN or 1
@@ -98,7 +98,7 @@ class Schedule:
         return self.offline_updates + self._rounds_served() * self.batches_per_round
 
     def offline_round(self) -> int:
-        """As many batches of demonstrations as pass before there is something to report. 0 once acting begins."""
+        """The number of offline updates until the next report or evaluation. 0 once collection has begun."""
         if self.position.env_steps or self.updates_done >= self.offline_updates:
             return 0
         periods = [self.offline_updates // REPORTS_PER_RUN or 1, self.eval_every or self.offline_updates]
@@ -106,14 +106,14 @@ class Schedule:
         return min(self.offline_updates - self.updates_done, to_next)
 
     def ends_epoch(self) -> bool:
-        """Whether the batch under way is the last before an evaluation or the run's end."""
+        """Whether the current batch is the last before an evaluation or the run's end."""
         if self.position.batches_left != 1:
             return False
         after = self.position.env_steps if self.total_steps else self.position.updates_done + 1  # The `clock` by then.
         return (self.eval_every > 0 and self._evaluates_at(after)) or after >= self.length
 
     def longest_epoch(self) -> int:
-        """In batches. Exact where rounds have a fixed length and nothing is evaluated."""
+        """An upper bound on an epoch's batches. Exact if rounds have a fixed length and there is no evaluation."""
         if not self.total_steps:
             return min(self.offline_updates, self.eval_every or self.offline_updates)
         rounds = self._rounds_served()

@@ -515,7 +515,7 @@ def test_one_game_cannot_serve_two_copies_and_the_check_of_one_agent_says_so():
 
 @pytest.mark.parametrize("parts", [(RolloutBuffer, GAE(0.5, 0.5)), (NStepBuffer, NStep(1, 0.5))])
 def test_a_run_does_not_wait_for_ever_for_a_group_that_never_comes(monkeypatch, parts):
-    monkeypatch.setattr(grouping, "MAX_SILENT_STEPS", 20)
+    monkeypatch.setattr(grouping, "MAX_IDLE_STEPS", 20)
     env = partial(Scripted, [{"a": (1, "terminated")}], first=["a"])
     data = RLDataModule(env, parts[0](), parts[1], total_steps=40, groups={"here": "a", "never": "b"})
     agent = Watchers()
