@@ -1,15 +1,13 @@
 """gSDE in SAC and PPO."""
 
-import lightning as L
 import pytest
+import runs
 import torch
 from commands import TINY, ranks
 from gymnasium import spaces
-from resuming import assert_same_bits, saving_at
 from torch.distributions import Normal
 from toys import fit
 
-from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer
 from rl_data.agents import PPO, SAC
 from rl_data.settings import SettingError
 
@@ -54,24 +52,13 @@ def test_sac_learns_from_the_distribution_that_it_acts_with():
     torch.testing.assert_close(torch.std_mean(acted, 0), torch.std_mean(agent.sample(obs)[0], 0), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("steps", [4, 5], ids=["between_noises", "within_a_noise"])
-@pytest.mark.parametrize("kind", [SAC, PPO])
-def test_a_resume_ends_with_the_same_bits(kind, steps):
-    def run(*checkpoint, **options):
-        parts = (NStepBuffer(60), NStep(1, 0.9)) if kind is SAC else (RolloutBuffer(), GAE(0.9, 0.9))
-        schedule = {"updates": 3} if kind is SAC else {"passes": 1}
-        sizes = {"total_steps": 64, "num_envs": 2, "collect_steps": 8, "batch_size": 6, "eval_episodes": 1}
-        data = RLDataModule("Pendulum-v1", *parts, **sizes, **schedule)
-        L.seed_everything(0, verbose=False)
-        fixed = {"temperature": 0.5, "learn_temperature": False} if kind is SAC else {}
-        agent = kind(data.observation_space, data.action_space, hidden=[8], smooth_steps=steps, log_std=-1, **fixed)
-        fit(agent, data, *checkpoint, **options)
-        return agent
-
-    whole = run(callbacks=[saving_at(4)])
-    assert_same_bits(whole, run("4.ckpt"))
-    assert (whole.actor.log_std != -1).any()
-    assert kind is PPO or whole.log_temperature.exp().item() == pytest.approx(0.5)
+@pytest.mark.parametrize("run", ["gsde_sac-5", "gsde_ppo-5"])
+def test_the_noise_is_learned_and_a_fixed_temperature_is_not(run):
+    agent, data = runs.build(run, total_steps=32)
+    initial = agent.actor.log_std.clone()
+    fit(agent, data)
+    assert (agent.actor.log_std != initial).any()
+    assert isinstance(agent, PPO) or agent.log_temperature.exp().item() == pytest.approx(0.5)
 
 
 @pytest.mark.slow

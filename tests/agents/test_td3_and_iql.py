@@ -11,11 +11,12 @@ from commands import checkpoint, metrics, result, train
 from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
 from loss_reference import CHOICES, OBS, B, assert_same_loss, mean, perceptron, scrambled, transitions
+from resuming import saving_at
 from torch.distributions import Categorical, Normal
 from toys import Fingerprint, Spaces, fit
 
 from examples import record_mixed
-from rl_data import NStep, NStepBuffer, Prioritized, RLDataModule, TDLambda
+from rl_data import NStep, NStepBuffer, RLDataModule, TDLambda
 from rl_data.agents import IQL, TD3
 from rl_data.settings import SettingError
 
@@ -126,23 +127,11 @@ LOGGED = {
 }
 
 
-@pytest.mark.parametrize("storage", ["ram", "device", "memmap"])
 @pytest.mark.parametrize("kind", LOGGED)
-def test_a_run_logs_and_resumes_to_the_bit(kind, storage):
-    def save(trainer, *_):
-        if trainer.datamodule.updates_done == 5:  # Between two of TD3's updates of the actor.
-            trainer.save_checkpoint("saved.ckpt")
-
-    def made(seed):
-        return build(kind, buffer=NStepBuffer(199, Prioritized(), storage=storage), seed=seed, normalize_obs=True)
-
-    whole, data = made(0)
-    logged = fit(whole, data, callbacks=[LambdaCallback(on_train_batch_end=save)]).callback_metrics
+def test_a_run_logs_and_its_checkpoint_loads(kind):
+    logged = fit(*build(kind), callbacks=[saving_at(5)]).callback_metrics
     assert all(logged[f"train/{name}"].isfinite() for name in LOGGED[kind])
-    resumed, data = made(1)
-    fit(resumed, data, "saved.ckpt")
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    assert kind.load_from_checkpoint("saved.ckpt").hparams.hidden == [8]
+    assert kind.load_from_checkpoint("5.ckpt").hparams.hidden == [8]
 
 
 @pytest.mark.parametrize("kind", LOGGED)

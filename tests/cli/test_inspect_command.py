@@ -11,7 +11,7 @@ import torch
 from commands import ROOT, SHORT, TINY, Command, contents, damage, refused, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
-from offline_toys import LearnerInfo, recorded
+from offline_toys import Learner, recorded
 from toys import Counting, Probe, fit
 
 from rl_data import Draw, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer
@@ -106,7 +106,7 @@ def test_format_1(shown, name, expected):
 
 @pytest.mark.parametrize("storage", ["ram", "memmap", "device"])
 def test_a_dataset_and_the_priorities_of_each_draw(shown, storage):
-    class Erring(LearnerInfo):
+    class Erring(Learner):
         def training_step(self, batch, batch_idx):
             return {**super().training_step(batch, batch_idx), "priority": {"critic": torch.full((512,), 4.0)}}
 

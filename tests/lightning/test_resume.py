@@ -1,100 +1,85 @@
+"""A resumed run ends with the bits of one that was never stopped, for every kind of run in `runs.py`."""
+
+import copy
 import errno
 import warnings
 from functools import partial
 from pathlib import Path
 
-import gymnasium as gym
-import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
+from marks import slow_except
 from resuming import assert_same_bits, saving_at
+from runs import RUNS, build, named_draws
 from toys import Counting, Probe, fit
 
 from rl_data import (
-    GAE,
-    EpisodeBuffer,
-    Hindsight,
-    MonteCarlo,
+    Draw,
     NStep,
     NStepBuffer,
-    Prioritized,
     RLDataModule,
-    RolloutBuffer,
-    SequenceBuffer,
-    returns,
 )
-from rl_data.agents import DQN, PPO, R2D2, REINFORCE, SAC
-from rl_data.collect.envs import EnvRecipe
-from rl_data.collect.tasks import BitFlip
+from rl_data.settings import SettingError
 
-REPLAY, PASSES = {"updates": 3, "warmup_steps": 20}, {"passes": 2}
-CASES = {
-    "uniform": lambda: ("CartPole-v1", NStepBuffer(60), NStep(3, 0.9), REPLAY, DQN),
-    "prioritized": lambda: ("CartPole-v1", NStepBuffer(60, Prioritized()), NStep(3, 0.9), REPLAY, DQN),
-    "device": lambda: ("CartPole-v1", NStepBuffer(60, Prioritized(), storage="device"), NStep(3, 0.9), REPLAY, DQN),
-    "same_step": lambda: (EnvRecipe("Pendulum-v1", autoreset="same_step"), NStepBuffer(60), NStep(1, 0.9), REPLAY, SAC),
-    "native": lambda: (partial(gym.make_vec, "CartPole-v1", 2), NStepBuffer(60), NStep(3, 0.9), REPLAY, DQN),
-    "goals": lambda: (partial(BitFlip, 4), NStepBuffer(60, hindsight=Hindsight()), NStep(2, 0.9), REPLAY, DQN),
-    "sequence": lambda: ("CartPole-v1", SequenceBuffer(60, 4, 2, 1, Prioritized()), NStep(2, 0.9), REPLAY, R2D2),
-    "rollout": lambda: (
-        "CartPole-v1",
-        RolloutBuffer(recompute=True),
-        GAE(0.9, 0.9, [returns.ScaleByReturn(0.9)]),
-        PASSES,
-        PPO,
-    ),
-    "recurrent": lambda: ("CartPole-v1", RolloutBuffer(3), GAE(0.9, 0.9), PASSES, partial(PPO, memory=4)),
-    "episode": lambda: (
-        "CartPole-v1",
-        EpisodeBuffer(),
-        MonteCarlo(0.9, [returns.Normalize(running=True)]),
-        PASSES,
-        REINFORCE,
-    ),
-}
+QUICK = {"prioritized-ram", "td3-device", "sequences", "rollout", "streams-memmap", "deaths-ram", "offline-ram"}
+OTHER_GROUPS = {"few": ["agent_0"], "many": ["agent_2", "agent_1"]}
+pytestmark = pytest.mark.filterwarnings(
+    "error:The environments could not be restored", "error:This resume is not exact"
+)
 
 
-def build(case, seed=0, kind=RLDataModule, **options):
-    env, buffer, estimator, schedule, make_agent = CASES[case]()
-    settings = {"total_steps": 160, "num_envs": 2, "collect_steps": 8, "batch_size": 6, "eval_episodes": 1}
-    data = kind(env, buffer, estimator, **settings | schedule | options)
-    L.seed_everything(seed, verbose=False)
-    return make_agent(data.observation_space, data.action_space, hidden=[8], normalize_obs=True), data
+def logged(data):
+    return {name: value for name, value in data.metrics.latest.items() if "time/" not in name}
 
 
-@pytest.mark.filterwarnings("error:The environments could not be restored")
 @pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * torch.cuda.is_available())
-@pytest.mark.parametrize("case", CASES)
-def test_a_resumed_run_ends_with_the_same_bits(case, device):
-    whole, data = build(case)
+@pytest.mark.parametrize("run", slow_except(RUNS, QUICK))
+def test_a_resumed_run_ends_with_the_same_bits(run, device):
+    whole, data = build(run)
+    initial = copy.deepcopy(whole.state_dict())
     fit(whole, data, accelerator=device)
-    stops = 1, 6, 13, data.updates_done
-    saved, saved_data = build(case, eval_every=32)
-    fit(saved, saved_data, callbacks=[saving_at(*stops)], accelerator=device)
+    trained = [name for name, weight in whole.named_parameters() if weight.grad is not None and weight.grad.any()]
+    assert not any(torch.equal(initial[name], whole.state_dict()[name]) for name in trained)
+
+    # Neither evaluating nor saving leaves a trace. The batch of update 8 is saved in flight, and is served again.
+    offline = run.startswith("offline")
+    every, score = (4, "val/loss") if offline else (32, "eval/return")
+    stops = 1, 6, data.updates_done - 2, data.updates_done
+    saved, saved_data = build(run, eval_every=every)
+    fit(saved, saved_data, callbacks=[saving_at(*stops), saving_at(7, hook="on_train_batch_start")], accelerator=device)
     assert_same_bits(whole, saved)
-    for stop in stops:
-        resumed, resumed_data = build(case, seed=1, eval_every=32)
-        watcher = EarlyStopping("eval/return", patience=99)
-        fit(resumed, resumed_data, f"{stop}.ckpt", callbacks=[watcher], accelerator=device)
+
+    for stop in sorted([*stops, 7], reverse=True):  # Latest first: a resume writes to the memmap file.
+        resumed, resumed_data = build(run, seed=1, eval_every=every)
+        finished = stop == data.updates_done
+        watchers = [] if offline and finished else [EarlyStopping(score, patience=99)]  # Else its metric must be there.
+        fit(resumed, resumed_data, f"{stop}.ckpt", callbacks=watchers, accelerator=device)
         assert_same_bits(whole, resumed)
         assert resumed_data.updates_done == data.updates_done
+        assert finished or logged(resumed_data) == logged(saved_data)
 
 
-@pytest.mark.parametrize("case", ["prioritized", "recurrent"])
-def test_a_batch_in_flight_is_served_again(case):
-    whole, data = build(case)
-    fit(whole, data, callbacks=[saving_at(7, hook="on_train_batch_start")])
-    resumed, data = build(case, seed=1)
-    fit(resumed, data, "7.ckpt")
+@pytest.mark.parametrize("stop, hook", [(7, "on_train_batch_start"), (12, "on_train_batch_end")])
+def test_a_memmap_that_has_wrapped_around_resumes_where_its_run_stopped(stop, hook):
+    def interrupt(trainer, *_):
+        if trainer.datamodule.updates_done == stop:
+            raise InterruptedError
+
+    whole, data = build(named_draws("memmap"))
+    fit(whole, data)
+    with pytest.raises(InterruptedError):
+        fit(*build(named_draws("memmap")), callbacks=[saving_at(stop, hook=hook), LambdaCallback(**{hook: interrupt})])
+    resumed, data = build(named_draws("memmap"), seed=1)
+    fit(resumed, data, f"{stop}.ckpt")
     assert_same_bits(whole, resumed)
 
 
 def test_a_checkpoint_after_the_fit_extends_the_run_under_a_renamed_class():
     whole, data = build("rollout")
     fit(whole, data)
-    fit(*build("rollout", total_steps=80)).save_checkpoint("half.ckpt")
+    fit(*build("rollout", total_steps=48)).save_checkpoint("half.ckpt")
     resumed, data = build("rollout", kind=type("Renamed", (RLDataModule,), {}))
     fit(resumed, data, "half.ckpt")
     assert_same_bits(whole, resumed)
@@ -151,13 +136,19 @@ def test_a_checkpoint_holds_only_the_filled_part():
 
 
 @pytest.mark.parametrize(
-    "change, message",
-    [({"num_envs": 3}, "num_envs is 3, but the checkpoint has 2"), ({"case": "sequence"}, "buffer is")],
+    "saved, resumed, change, message",
+    [
+        ("uniform", "uniform", {"num_envs": 3}, "num_envs is 3, but the checkpoint has 2.*weights alone"),
+        ("uniform", "sequences", {}, "buffer is.*weights alone"),
+        ("named_draws-ram", "named_draws-ram", {"draws": {"other": Draw(1)}}, "cannot resume"),
+        ("self_play_groups", "self_play_groups", {"self_play": None}, "cannot resume: self_play"),
+        ("self_play_groups", "self_play_groups", {"groups": OTHER_GROUPS}, "cannot resume: groups"),
+    ],
 )
-def test_other_settings_are_refused_by_name(change, message):
-    fit(*build("uniform", total_steps=32)).save_checkpoint("run.ckpt")
-    with pytest.raises(ValueError, match=f"{message}.*weights alone"):
-        fit(*build(**{"case": "uniform"} | change), "run.ckpt")
+def test_other_settings_are_refused_by_name(saved, resumed, change, message):
+    fit(*build(saved, total_steps=48), callbacks=[saving_at(1)])
+    with pytest.raises(SettingError, match=message):
+        fit(*build(resumed, **change), "1.ckpt")
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(monkeypatch):

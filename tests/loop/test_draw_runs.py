@@ -6,7 +6,6 @@ import lightning as L
 import pytest
 import torch
 from commands import assert_same_weights, metrics, ranks, result
-from draw_toys import Threefold, three_draws
 from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES
 from toys import Counting, Probe, fit
@@ -138,34 +137,6 @@ def test_the_very_next_batch_has_what_was_written(storage, named):
     reading = {"draws": {"a": Draw(6)}} if named else {"draws": None, "estimator": NStep(1, 1), "batch_size": 6}
     fit(agent, counting(buffer=NStepBuffer(8, **storage), **reading))
     assert len(written) < 6 * len(agent.batches) == 6 * 18
-
-
-@pytest.mark.filterwarnings("error:The environments could not be restored")
-@pytest.mark.parametrize("storage", STORAGES[:3], ids=str)
-def test_a_resumed_run_ends_with_the_same_bits(storage):
-    def run(seed, path=None, stop=None, hook="on_train_batch_end"):
-        def save_and_stop(trainer, *_):
-            if data.updates_done == stop:
-                trainer.save_checkpoint("stop.ckpt")
-                raise InterruptedError
-
-        buffer = NStepBuffer(60, **storage)
-        episode = {"observations": torch.ones(7, 4).cumsum(0), "actions": [0] * 6, "rewards": [2] * 6}
-        buffer.add_demonstrations([episode | dict.fromkeys(["terminations", "truncations"], [False] * 6)], share=0.4)
-        data = RLDataModule("CartPole-v1", buffer, draws=three_draws(), **SCHEDULE)
-        L.seed_everything(seed, verbose=False)
-        agent = Threefold(data.observation_space, data.action_space)
-        fit(agent, data, path, callbacks=[LambdaCallback(**{hook: save_and_stop})])
-        return agent.state_dict()
-
-    whole = run(0)
-    for stop, hook in ((7, "on_train_batch_start"), (12, "on_train_batch_end")):
-        with pytest.raises(InterruptedError):
-            run(0, stop=stop, hook=hook)
-        torch.testing.assert_close(run(1, "stop.ckpt"), whole, rtol=0, atol=0)
-    with pytest.raises(SettingError, match="cannot resume"):
-        other = RLDataModule("CartPole-v1", NStepBuffer(60), draws={"other": Draw(1)}, **SCHEDULE)
-        fit(Threefold(other.observation_space, other.action_space), other, "stop.ckpt")
 
 
 class Logged(L.pytorch.loggers.logger.DummyLogger):

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from offline_toys import Acting, LearnerInfo, SaveAt, Validating, places, recorded
+from offline_toys import Acting, Learner, Validating, places, recorded
 from reference import STORAGES
+from resuming import saving_at
 from toys import Counting, fit, make_trainer
 
 from rl_data import (
@@ -51,7 +52,7 @@ def steps_of(numbers):
 @storages
 def test_batches_equal_sums_by_hand(storage):
     data = offline(Draw(64, NStep(3, 0.5)), recorded(), info_keys=["cost", "t"], buffer=NStepBuffer(1, **storage))
-    agent = LearnerInfo()
+    agent = Learner()
     fit(agent, data)
     assert (len(agent.batches), data.env_steps, len(data.buffer), data.buffer.capacity) == (12, 0, STEPS, STEPS)
     seen = set()
@@ -199,7 +200,7 @@ def test_a_reference_agent_logs_its_loss_on_held_out_episodes():
 
 def test_held_out_episodes_that_nothing_uses_are_mentioned():
     with pytest.warns(UserWarning, match="Learner has no validation_step"):
-        fit(LearnerInfo(), offline(holdout=0.25))
+        fit(Learner(), offline(holdout=0.25))
 
 
 def test_an_eval_env_is_played_beside_the_validation():
@@ -212,28 +213,21 @@ def test_an_eval_env_is_played_beside_the_validation():
 
 
 @storages
-@pytest.mark.parametrize("kind", ["uniform", "prioritized", "sequence"])
-def test_a_resume_is_exact_and_the_checkpoint_holds_no_steps(storage, kind):
+@pytest.mark.parametrize("kind", [NStepBuffer, partial(SequenceBuffer, length=3)], ids=["nstep", "sequence"])
+def test_the_checkpoint_holds_no_steps_and_a_resume_serves_only_the_rest(storage, kind):
     def run(ckpt_path=None):
-        sampler = None if kind == "uniform" else Prioritized()
-        make = partial(SequenceBuffer, length=3) if kind == "sequence" else NStepBuffer
-        buffer = make(sampler=sampler, **storage)
-        episodes = recorded(width=20_000)
+        buffer, episodes = kind(sampler=Prioritized(), **storage), recorded(width=20_000)
         data = offline(NStep(2, 0.5), episodes, batch_size=4, updates=300, holdout=0.25, eval_every=4, buffer=buffer)
-        agent = Validating()
-        fit(agent, data, ckpt_path, callbacks=[SaveAt(5, 8)], max_steps=14)
+        fit(agent := Validating(), data, ckpt_path, callbacks=[saving_at(5)], max_steps=7)
         return agent
 
-    whole = run()
+    run()
     assert Path("5.ckpt").stat().st_size < 0.4 * STEPS * 80_000
-    for updates in (5, 8):
-        resumed = run(f"{updates}.ckpt")
-        assert len(resumed.batches) == 14 - updates
-        assert torch.equal(resumed.weight, whole.weight)
+    assert len(run("5.ckpt").batches) == 2
 
 
 def test_a_resume_with_other_data_is_refused():
-    fit(Validating(), offline(holdout=0.25), callbacks=[SaveAt(5)])
+    fit(Validating(), offline(holdout=0.25), callbacks=[saving_at(5)])
     changed = [{**episode, "rewards": episode["rewards"] + 1} for episode in EPISODES]
     for data in (offline(episodes=changed, holdout=0.25), offline(holdout=0.5), offline(holdout=0.25, info_keys="t")):
         with pytest.raises(SettingError, match="the checkpoint has other demonstrations"):
@@ -242,7 +236,7 @@ def test_a_resume_with_other_data_is_refused():
         NStepBuffer().load_state_dict({**offline().buffer.state_dict(), "settings": {}})
 
 
-class Writing(LearnerInfo):
+class Writing(Learner):
     def training_step(self, batch, batch_idx):
         outputs = super().training_step(batch, batch_idx)
         outputs["loss"] = outputs["loss"] + self.weight * batch.extras["cost"].mean().float() / 1000
@@ -254,7 +248,7 @@ def test_what_was_written_back_to_a_dataset_is_saved(storage):
     agents = Writing(), Writing()
     for agent, ckpt_path in zip(agents, [None, "12.ckpt"], strict=True):
         data = offline(info_keys="cost", updates=20, buffer=NStepBuffer(**storage))
-        fit(agent, data, ckpt_path, callbacks=[SaveAt(12)])
+        fit(agent, data, ckpt_path, callbacks=[saving_at(12)])
     assert torch.equal(agents[0].batches[-1].extras["cost"], agents[1].batches[-1].extras["cost"])
     assert torch.equal(agents[0].weight, agents[1].weight)
 
@@ -275,7 +269,7 @@ def test_going_online_from_an_offline_checkpoint_keeps_a_fixed_share(storage):
     fit(Acting(), offline(updates=30, eval_every=10, holdout=0.25, buffer=NStepBuffer(**storage))).save_checkpoint("a")
     agent = Acting()
     data = online(storage)
-    fit(agent, data, "a", callbacks=[SaveAt(37)])
+    fit(agent, data, "a", callbacks=[saving_at(37)])
     assert (data.updates_done, data.env_steps, data.metrics.evaluations) == (50, 40, 4)
     assert Counter(int((batch.obs[:, 0] == -1).sum()) for batch in agent.batches) == {2: 20}
     assert sum(episode["observations"][0, 0] == -1 for episode in data.buffer.episodes()) == 9
@@ -285,7 +279,7 @@ def test_going_online_from_an_offline_checkpoint_keeps_a_fixed_share(storage):
 
 def test_a_run_of_both_phases_resumes_in_either():
     whole = Acting()
-    fit(whole, online({}), callbacks=[SaveAt(7, 30, 37)])
+    fit(whole, online({}), callbacks=[saving_at(7, 30, 37)])
     assert [int(batch.extras["demo"].sum()) for batch in whole.batches] == [8] * 30 + [2] * 20
     for updates in (7, 30, 37):
         resumed = Acting()
@@ -339,7 +333,7 @@ REFUSALS = {
     "needs a replay buffer": lambda: offline(GAE(0.9, 0.9), buffer=RolloutBuffer()),
     "total_steps needs an environment": lambda: RLDataModule(None, NStepBuffer(), NStep(1, 0.5), total_steps=5),
     "must be called once": lambda: offline().add_dataset(EPISODES),
-    "has no act": lambda: fit(LearnerInfo(), offline(eval_env=Counting)),
+    "has no act": lambda: fit(Learner(), offline(eval_env=Counting)),
     "the run has none": lambda: make_trainer().test(Acting(), offline()),
     "needs an environment, and": lambda: make_trainer().validate(Acting(), offline()),
 }

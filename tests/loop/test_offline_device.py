@@ -7,7 +7,8 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from offline_toys import SaveAt, recorded
+from offline_toys import recorded
+from resuming import saving_at
 from toys import fit
 
 from rl_data import Draw, NStep, NStepBuffer, Prioritized, RLDataModule
@@ -30,7 +31,7 @@ def run(storage, ckpt_path=None):
     data = RLDataModule.offline(recorded(), draw, updates=800, holdout=0.25, eval_every=8, buffer=buffer)
     L.seed_everything(0, verbose=False)
     agent = DQN(data.observation_space, data.action_space, hidden=[8], normalize_obs=True)
-    callbacks = [SaveAt(8), LambdaCallback(on_train_batch_start=watch)]
+    callbacks = [saving_at(8), LambdaCallback(on_train_batch_start=watch)]
     trainer = fit(agent, data, ckpt_path, callbacks=callbacks, max_steps=16, **sim.trainer_options())
     for held in (buffer, data.held_out.buffer):
         assert (held.demos.store.device == sim.DEVICE) == (storage == "device")

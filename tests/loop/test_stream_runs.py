@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
-import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -14,13 +13,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback
-from reference import STORAGES
-from stream_toys import LearnerInfo, Toll, falling
+from stream_toys import Toll, falling, three_streams
 from toys import Counting, Probe, fit
 
 from examples import ppo_lagrangian, rnd
 from rl_data import (
-    GAE,
     Anneal,
     Draw,
     Info,
@@ -34,7 +31,6 @@ from rl_data import (
     Streams,
 )
 from rl_data.agents import DQN, PPO
-from rl_data.returns import Normalize, ScaleByReturn
 
 endless = partial(Counting, length=10**6)
 
@@ -149,33 +145,6 @@ def test_on_policy_a_schedule_moves_by_rounds_and_a_change_at_once():
     # Step t pays t + 1, and leads to a value of 10 * (t + 1).
     gammas = [((batch.returns / batch.next_obs[:, -1] - 1) / 10).mean().item() for batch in agent.batches]
     assert gammas == pytest.approx([1, 1, 0.5, 0, 0, 0])
-
-
-def three_streams(on_policy):
-    if on_policy:
-        cost = Stream(GAE(Anneal(0.5, 0.9, 12), 0.9, [Normalize("reward", running=True)]), Info("cost", 0.5))
-        novelty = Stream(GAE(0.9, 0.9, [ScaleByReturn(0.9)]), "bonus", episodic=False)
-        return Streams(GAE(falling, 0.9), cost=cost, novelty=novelty)
-    cost = Stream(ReturnToGo(Anneal(0.5, 0.9, 12), [Normalize("reward", running=True)]), Info("cost", 0.5))
-    return Streams(NStep(Anneal(4, 1, 12), falling), cost=cost, novelty=Stream(NStep(3, 0.9), "bonus", episodic=False))
-
-
-@pytest.mark.parametrize(
-    "kind, storage", [(NStepBuffer, each) for each in STORAGES[:3]] + [(RolloutBuffer, STORAGES[k]) for k in (0, 2)]
-)
-def test_a_resume_is_exact(kind, storage):
-    def run(ckpt_path=None, **options):
-        L.seed_everything(0, verbose=False)
-        schedule = {"passes": 2} if kind.on_policy else {"updates": 4}
-        schedule |= {"total_steps": 64, "num_envs": 2, "collect_steps": 8, "batch_size": 8, "eval_every": 32}
-        data = RLDataModule(Toll, kind(**storage), three_streams(kind.on_policy), eval_episodes=2, **schedule)
-        fit(agent := LearnerInfo(), data, ckpt_path, **options)
-        return agent.state_dict(), {name: value for name, value in data.metrics.latest.items() if "time/" not in name}
-
-    weights, logged = run(callbacks=[after_update(6, save)])
-    resumed_weights, resumed_logged = run("saved.ckpt")
-    torch.testing.assert_close(resumed_weights, weights, rtol=0, atol=0)
-    assert resumed_logged == logged
 
 
 def vectorised(kind, mode, **options):
@@ -306,7 +275,7 @@ passes: 1
 def test_two_ranks_from_a_config_resume_exactly():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/tolls.yaml").write_text(EXPERIMENT)
-    settings = "experiment=tolls", "agent._target_=stream_toys.Learner", "~agent.hidden"
+    settings = "experiment=tolls", "agent._target_=stream_toys.StreamCritic", "~agent.hidden"
     settings += ("hydra.searchpath=[file://mine]",)
     for folder, *more in (
         ("whole", "total_steps=128"),

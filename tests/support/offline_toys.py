@@ -28,7 +28,7 @@ def places(obs):
     return [(int(episode), int(t)) for _, episode, t in obs.tolist()]
 
 
-class LearnerInfo(L.LightningModule):
+class Learner(L.LightningModule):
     """Its weights depend on every batch, in order, and on the global generator."""
 
     def __init__(self, observation_space=None, action_space=None):
@@ -51,7 +51,7 @@ class LearnerInfo(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.1)
 
 
-class Validating(LearnerInfo):
+class Validating(Learner):
     def __init__(self, observation_space=None, action_space=None):
         super().__init__()
         self.passes = []
@@ -67,15 +67,6 @@ class Validating(LearnerInfo):
 class Acting(Validating):
     def act(self, obs, state, explore):
         return torch.zeros(len(obs), dtype=torch.long)
-
-
-class SaveAt(L.Callback):
-    def __init__(self, *updates):
-        self.updates = updates
-
-    def on_train_batch_end(self, trainer, agent, outputs, batch, batch_idx):
-        if (done := trainer.datamodule.updates_done) in self.updates:
-            trainer.save_checkpoint(f"{done}.ckpt")
 
 
 class Traces(L.Callback):

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl_data import GAE, Anneal, Info, NStep, ReturnToGo, Stream, Streams
+from rl_data.returns import Normalize, ScaleByReturn
+
 
 class Toll(gym.Env):
     """Three steps that pay 1 each. The first has no cost in its info, and the others cost 2 and 3."""
@@ -28,7 +31,7 @@ class Toll(gym.Env):
         return np.float32([self.np_random.random(), self.t]), reward, self.t == 3, False, info
 
 
-class LearnerInfo(L.LightningModule):
+class StreamCritic(L.LightningModule):
     """Fits a value to each stream. Its weights depend on every target, and its bonus on its weights."""
 
     NAMES = ("reward", "cost", "novelty")
@@ -59,3 +62,12 @@ class LearnerInfo(L.LightningModule):
 
 def falling(progress):
     return 0.9 - 0.5 * progress.progress
+
+
+def three_streams(on_policy):
+    if on_policy:
+        cost = Stream(GAE(Anneal(0.5, 0.9, 12), 0.9, [Normalize("reward", running=True)]), Info("cost", 0.5))
+        novelty = Stream(GAE(0.9, 0.9, [ScaleByReturn(0.9)]), "bonus", episodic=False)
+        return Streams(GAE(falling, 0.9), cost=cost, novelty=novelty)
+    cost = Stream(ReturnToGo(Anneal(0.5, 0.9, 12), [Normalize("reward", running=True)]), Info("cost", 0.5))
+    return Streams(NStep(Anneal(4, 1, 12), falling), cost=cost, novelty=Stream(NStep(3, 0.9), "bonus", episodic=False))
