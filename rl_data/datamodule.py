@@ -34,9 +34,9 @@ from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.graphs import Graphs, depends_on
-from rl_data.lightning import loggers, trainer_settings, validation
+from rl_data.lightning import checkpoint, loggers, trainer_settings, validation
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
-from rl_data.lightning.checkpoint import AtomicCheckpointIO, find_state
+from rl_data.lightning.checkpoint import ORIGIN_KEY, AtomicCheckpointIO
 from rl_data.lightning.policy import ModulePolicy, as_opponent
 from rl_data.lightning.replica import ModuleLearnerPolicy
 from rl_data.lightning.updates import captured_updates
@@ -290,8 +290,7 @@ class RLDataModule(L.LightningDataModule):
             warnings.warn(f"The dataset has no {key!r} in its infos, so its steps hold zeros there.", stacklevel=2)
         if not self.has_env:
             self._probe = 1, *(spaces or dataset.spaces)
-        own_spaces = self.observation_space, self.action_space
-        self.held_out = dataset.add_to(self._feed, self._schedule, own_spaces, share, bonus)
+        self.held_out = dataset.add_to(self._feed, self._schedule, self._spaces, self.has_env, share, bonus)
 
     @property
     def has_env(self) -> bool:
@@ -366,10 +365,7 @@ class RLDataModule(L.LightningDataModule):
         env_seeds = partial(seeds.for_envs, seed=self.seed, rank=rank, purpose=purpose, env_steps=self._schedule.clock)
         share = len(range(rank, self.eval_episodes, self.ranks.count))
         before = sum(len(range(other, self.eval_episodes, self.ranks.count)) for other in range(rank))
-        task = self._source.task
-        self._source.task = replace(
-            task, eval_max_steps=self.eval_max_steps, rules=replace(task.rules, first_side=before)
-        )
+        self._update_task(eval_max_steps=self.eval_max_steps, rules=replace(self._source.task.rules, first_side=before))
         running = self.rounds.actor  # Its graphs are already captured.
         actor = running if running is not None and running.module is agent else ModulePolicy(agent)
         played = self._source.evaluate(actor, share, env_seeds)
@@ -394,10 +390,13 @@ class RLDataModule(L.LightningDataModule):
     def setup(self, stage: str) -> None:
         """Join the ranks, and add the callbacks that the Trainer's call needs."""
         trainer = self.trainer
-        if trainer is None or stage == "predict":
+        if trainer is None:
+            return
+        self._check_what_is_loaded(trainer)
+        if stage == "predict":
             return
         self.ranks.join(trainer.global_rank, trainer.world_size, trainer_settings.timeout(trainer))
-        self._source.task = replace(self._source.task, seed=self.seed, rank=trainer.global_rank)
+        self._update_task(seed=self.seed, rank=trainer.global_rank)
         self._schedule.envs = self.num_envs * trainer.world_size
         self._stage.enter_context(loggers.one_axis(trainer, self._schedule))
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
@@ -446,25 +445,37 @@ class RLDataModule(L.LightningDataModule):
         device = self._attached().strategy.root_device  # After a fit, Lightning has moved the agent to the CPU.
         own = self.rounds.state_dict(device, self.save_buffer)
         ranks = self.ranks.gather_states(own, Path(self._attached().default_root_dir))
-        return {VERSION_KEY: FORMAT_VERSION, "settings": self._settings(), "ranks": ranks}
+        origin = checkpoint.pack_spaces(self._spaces)
+        return {VERSION_KEY: FORMAT_VERSION, ORIGIN_KEY: origin, "settings": self._settings(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: State) -> None:
         """Go on from a state of any format. `validate` and `test` take only the weights from their `ckpt_path`."""
         if self.trainer is not None and (self.trainer.validating or self.trainer.testing or self.trainer.predicting):
+            checkpoint.check_spaces(state_dict, self._spaces)
             return
         self.check_state(state_dict)
         state_dict = format1.upgrade_run(state_dict, self.warmup_steps)
         state_dict = offline.unbound(state_dict, self._schedule, self.metrics.episodes.state_dict())
         if self.trainer is not None and self.trainer.ckpt_path:
             for buffer in self.buffers.values() or [self.buffer]:
-                buffer.resumed_from = Path(self.trainer.ckpt_path)
+                buffer.resumed_from = checkpoint.local_file(self.trainer.ckpt_path)
         self.rounds.load_state_dict(state_dict["ranks"][self.ranks.rank])
         self._match_versions()
 
     def check_state(self, state: State, ranks: int | None = None) -> None:
         """Refuse a state from a later release, or from a run with other settings or another number of `ranks`."""
         check_version(state[VERSION_KEY])
+        checkpoint.check_spaces(state, self._spaces)
         check_same(offline.tied_settings(state), {"background": self.background, **self._settings(ranks)})
+
+    @property
+    def _spaces(self) -> Spaces:
+        return self.observation_space, self.action_space
+
+    def _update_task(self, **changes: Any) -> None:
+        has_eval_env = self.eval_recipe is not self.recipe
+        own_spaces = self._spaces if has_eval_env else None  # First: finding the spaces may replace the task.
+        self._source.task = replace(self._source.task, spaces=own_spaces, **changes)
 
     def _make_source(self, task: Task, ray: RayOptions) -> Source:
         if not isinstance(ray, RayOptions):
@@ -499,10 +510,6 @@ class RLDataModule(L.LightningDataModule):
         trainer_settings.check(trainer)
         self.check(self.agent)
         self._schedule.dev_run = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
-        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
-            trainer.strategy.checkpoint_io.after_load = self._check_loaded
         self._attach_buffers(trainer)
         self._match_versions()
         self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
@@ -523,10 +530,18 @@ class RLDataModule(L.LightningDataModule):
             keeps_seed = self.updates_done or (buffer.seed is not None and self.ranks.rank == number == 0)
             buffer.attach(None if keeps_seed else seed, folder / "buffer", trainer.strategy.root_device)
 
-    def _check_loaded(self, checkpoint: State) -> None:
-        """Runs before Lightning loads the weights, whose error would not name the setting."""
+    def _check_what_is_loaded(self, trainer: L.Trainer) -> None:
+        """Have this call's `ckpt_path` checked before Lightning loads the weights, whose error names no setting."""
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        if isinstance(checkpoint_io := trainer.strategy.checkpoint_io, AtomicCheckpointIO):
+            checkpoint_io.after_load = self._check_loaded
+            self._stage.callback(setattr, checkpoint_io, "after_load", None)
+
+    def _check_loaded(self, loaded: State) -> None:
+        checkpoint.check_spaces(loaded, self._spaces)
         if self._attached().state.fn == TrainerFn.FITTING:
-            self.check_state(find_state(checkpoint))
+            self.check_state(checkpoint.find_state(loaded))
 
     def _settings(self, ranks: int | None = None) -> dict[str, object]:
         return {

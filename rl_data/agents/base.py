@@ -253,6 +253,7 @@ class Agent(L.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """In a run, the count of steps and smooth noise go on where they were."""
+        saving.check_spaces(checkpoint, self.hparams, self.observation_space, self.action_space)
         optimizer_steps.carry_over(checkpoint)
         saved = checkpoint.get(NOISE_KEY)
         if saved and self.data and len(saved) == self.data.ranks.count:
@@ -271,8 +272,7 @@ class Agent(L.LightningModule):
         **kwargs: Any,
     ) -> Self:
         """As Lightning's, but spaces that are not given come from the checkpoint."""
-        if sum(isinstance(value, Space) for value in kwargs.values()) < 2:
-            kwargs = saving.load_spaces(cls, checkpoint_path, weights_only) | kwargs
+        kwargs = saving.load_spaces(cls, checkpoint_path, weights_only, kwargs)
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

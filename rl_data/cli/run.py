@@ -78,7 +78,9 @@ def train(job: Job) -> None:
         if trainer.is_global_zero and not config.trust:
             _note_need_for_trust(job)
     if weights := source or config.weights:
-        saved.load_weights(agent, Path(weights), config.trust, check_config=not source)
+        saved.load_weights(
+            agent, (data.observation_space, data.action_space), Path(weights), config.trust, check_config=not source
+        )
     if config.compile is True and "compile" not in parameters_of(type(agent))[0]:
         agent = cast(L.LightningModule, torch.compile(agent))
     with folder.owned() if trainer.is_global_zero else nullcontext():

@@ -13,6 +13,8 @@ import gymnasium as gym
 import lightning as L
 
 from rl_data import nest
+from rl_data.agents import Agent
+from rl_data.agents.saving import SPACES_KEY, check_spaces
 from rl_data.cli import trust as checks
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
@@ -27,14 +29,14 @@ from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.datamodule import MAX_EVAL_EPISODES
 from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
+from rl_data.lightning.checkpoint import ORIGIN_KEY, RUN_KEY
 from rl_data.lightning.policy import ModulePolicy, as_opponent
 from rl_data.lightning.run.folder import folder_of
-from rl_data.lightning.run.saver import RUN_KEY
 from rl_data.migrations import format1
 from rl_data.protocols import State
 from rl_data.settings import SettingError, count, require
 
-_WEIGHTS_AND_RUN = ("state_dict", RUN_KEY)
+_WEIGHTS_AND_RUN = ("state_dict", RUN_KEY, ORIGIN_KEY, SPACES_KEY)
 _OPPONENTS = ("none", "random")
 _RELATIVE_PATHS = (("demos", "dataset"), ("eval", "opponent"), ("buffer", "directory"))  # To where the run began.
 
@@ -115,11 +117,14 @@ def _came_in(named: Path, checkpoint: Path) -> Path | None:
     return None if not named.is_dir() and Path.cwd().is_relative_to(checkpoint.parent) else checkpoint.parent
 
 
-def load_weights(agent: L.LightningModule, path: Path, trust: bool, check_config: bool) -> None:
+def load_weights(agent: L.LightningModule, present: spaces.Spaces, path: Path, trust: bool, check_config: bool) -> None:
     """Nothing is built from the checkpoint's config. `check_config` still refuses one that no honest run has."""
     saved = checkpoint.read(checkpoint_in(path, "best.ckpt"), _WEIGHTS_AND_RUN, trust)
     if check_config and not trust and RUN_KEY in saved:
         checks.check_config(saved[RUN_KEY]["config"], built=())
+    checkpoint.check_spaces(saved, present)
+    if isinstance(agent, Agent):
+        check_spaces(saved, agent.hparams, agent.observation_space, agent.action_space)
     try:
         agent.load_state_dict(saved["state_dict"])
     except RuntimeError as error:
@@ -191,15 +196,18 @@ def _rebuild(
 
 
 def _give_env(builder: Builder, env_id: str, own_spaces: list[gym.Space[Any]]) -> None:
-    """Only the shapes must agree: the bounds and dtypes of the run's spaces may have been guessed from its data."""
+    """The agent keeps its dataset's spaces, whose action range may be a guess that is narrower than the true one."""
     if builder.config.env.named:
         raise SettingError("--env is for a run that had no environment, and this one has its own")
     builder.config.env.id = env_id
-    _, *offered = builder.env().probe(1)
-    for own, other in zip(own_spaces, offered, strict=True):
-        shapes = [nest.apply(lambda leaf: leaf.shape, spaces.leaf_spaces(space)) for space in (own, other)]
-        if shapes[0] != shapes[1]:
-            raise SettingError(f"{env_id} has {spaces.describe(other)} where the run had {spaces.describe(own)}")
+    _, observation_space, action_space = builder.env().probe(1)
+    own_observations, own_actions = own_spaces
+    if spaces.includes(action_space, own_actions):
+        own_actions = action_space
+    names = "the run", env_id
+    spaces.require_same(
+        (own_observations, own_actions), (observation_space, action_space), names, "Choose another --env", cast=True
+    )
 
 
 def _record(

@@ -1,5 +1,6 @@
-"""The spaces that the store can hold."""
+"""Gymnasium spaces: which ones can be stored, how they are saved, and the one way in which they are compared."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -14,10 +15,11 @@ if TYPE_CHECKING:
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 ArraySpace: TypeAlias = "spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary"
+Spaces: TypeAlias = tuple[Space[Any], Space[Any]]  # The observation space and the action space.
 
 
 def leaf_spaces(space: Space[Any], path: str = "obs") -> Nest:
-    """A nest like the space's samples, holding its array spaces."""
+    """The array spaces in `space`, nested in dicts and tuples as its samples are."""
     if isinstance(space, spaces.Dict) and space.spaces:
         return {key: leaf_spaces(part, f"{path}.{key}") for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple) and space.spaces:
@@ -41,8 +43,16 @@ def bounds(space: ArraySpace) -> tuple[np.ndarray, np.ndarray]:
     return low, low + np.asarray(size, np.int64) - 1
 
 
+def includes(outer: Space[Any], inner: Space[Any]) -> bool:
+    """Whether two array spaces have the same kind and shape, and the bounds of `inner` lie within those of `outer`."""
+    if not (isinstance(outer, ARRAY_SPACES) and isinstance(inner, type(outer)) and inner.shape == outer.shape):
+        return False
+    (low, high), (inner_low, inner_high) = bounds(outer), bounds(inner)
+    return bool(np.all((low <= inner_low) & (inner_high <= high)))
+
+
 def converted(space: Any) -> Space[Any]:
-    """Gymnasium's counterpart of a space of the old Gym, or of mjlab's own."""
+    """Convert a space of the old Gym API, or of mjlab, to Gymnasium's."""
     kind = type(space).__name__
     if isinstance(space, Space):
         return space
@@ -85,7 +95,7 @@ def check_demonstrations(buffer: "Replay", observation_space: Space[Any], action
 
 
 def to_plain(space: Space[Any]) -> dict[str, Any]:
-    """For checkpoints: names, numbers and arrays."""
+    """`space` as strings, numbers and arrays, which a checkpoint can hold without pickled classes."""
     if isinstance(space, spaces.Dict):
         return {"class": "Dict", "spaces": [(key, to_plain(part)) for key, part in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
@@ -120,10 +130,79 @@ def from_plain(plain: dict[str, Any]) -> Space[Any]:
 
 
 def describe(space: Space[Any]) -> str:
-    """Short, and the same in every Gymnasium release."""
+    """A short text for messages, without the bounds. Checkpoints hold it, so its form must not change."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
     if isinstance(space, spaces.Discrete):
         return f"Discrete({space.n}, start={space.start})"
     return f"{type(space).__name__}({np.dtype(space.dtype).name} {list(space.shape or ())})"
+
+
+def difference(expected: Spaces, found: Spaces, names: tuple[str, str], cast: bool = False) -> str | None:
+    """The first difference in kind, key order, shape, dtype, sizes or bounds, as a sentence. None if there is none.
+
+    An observation that is unbounded in `expected` may have any bounds in `found`: nothing can have been scaled by
+    infinite bounds, and they are the guess for a dataset that declares no spaces.
+
+    Args:
+        expected, found: each an observation space and an action space.
+        names: what to call their owners, such as `("the checkpoint", "env")`.
+        cast: for data that is looked up by key and cast, so that key order and dtypes do not matter.
+    """
+    for path, first, second in zip(("obs", "action"), expected, found, strict=True):
+        for place, aspect, one, other in _aspects(path, first, second):
+            if cast and aspect in ("key order", "dtype"):
+                continue
+            if not _equal(one, other):
+                return f"{place} has the {aspect} {_text(one)} in {names[0]}, but {_text(other)} in {names[1]}"
+    return None
+
+
+def require_same(expected: Spaces, found: Spaces, names: tuple[str, str], advice: str, cast: bool = False) -> None:
+    """Refuse spaces that have a `difference`. `advice` names the way out."""
+    if fault := difference(expected, found, names, cast):
+        raise SettingError(f"the spaces differ: {fault}. {advice}")
+
+
+def _aspects(path: str, first: Any, second: Any) -> Iterator[tuple[str, str, Any, Any]]:
+    """The path, the name and both values of each thing to compare. Each assumes that the earlier ones were equal."""
+    yield path, "kind", _kind(first), _kind(second)
+    if isinstance(first, spaces.Dict):
+        yield path, "keys", sorted(first.spaces, key=str), sorted(second.spaces, key=str)
+        yield path, "key order", list(first.spaces), list(second.spaces)
+        for key, part in first.spaces.items():
+            yield from _aspects(f"{path}.{key}", part, second[key])
+    elif isinstance(first, spaces.Tuple):
+        yield path, "length", len(first), len(second)
+        for number, part in enumerate(first):
+            yield from _aspects(f"{path}.{number}", part, second[number])
+    elif isinstance(first, ARRAY_SPACES):
+        yield path, "shape", list(first.shape or ()), list(second.shape or ())
+        yield path, "dtype", str(first.dtype), str(second.dtype)
+        (low, high), (other_low, other_high) = bounds(first), bounds(second)
+        if not isinstance(first, spaces.Box):
+            yield path, "size", high - low + 1, other_high - other_low + 1
+            yield path, "start", low, other_low
+        elif path.startswith("action") or np.isfinite([low, high]).any():
+            yield path, "lower bound", low, other_low
+            yield path, "upper bound", high, other_high
+
+
+def _kind(space: Space[Any]) -> str:
+    known = (kind for kind in (spaces.Dict, spaces.Tuple, *ARRAY_SPACES) if isinstance(space, kind))
+    return next(known, type(space)).__name__
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """Float bounds are compared to the precision of float32, since a dataset may hold them in another dtype."""
+    if isinstance(one, np.ndarray) and "f" in (one.dtype.kind, other.dtype.kind):
+        return np.allclose(one, other, rtol=1e-6, atol=0)
+    return bool(np.all(one == other))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, np.ndarray):
+        return str(value)
+    is_uniform = len(np.unique(value)) == 1
+    return str(value.flat[0]) if is_uniform else np.array2string(value.ravel(), max_line_width=10**6, threshold=8)

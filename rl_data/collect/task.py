@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
+from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.envs.info import SUCCESS_KEYS, Defaults
 from rl_data.collect.multiagent.collector import MultiAgentOptions
+from rl_data.collect.multiagent.view import spaces_of, views_of
 from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.seeds import FACTORY, derive
+from rl_data.collect.spaces import Spaces, require_same
 from rl_data.settings import SettingError
 
 # Stored under these names, an entry would be taken for a field of the step or of the batch.
@@ -31,6 +34,7 @@ class Task:
     seed: int = 0
     rank: int = 0
     rules: MultiAgentOptions = field(default_factory=MultiAgentOptions)  # For an environment of several agents.
+    spaces: Spaces | None = None  # Those that the agent trains in, which `eval_recipe` must have too.
 
     def __post_init__(self) -> None:
         for key in self.info_keys:
@@ -50,4 +54,20 @@ class Task:
         """No more than there are episodes to play."""
         seed = derive(self.seed, self.rank, FACTORY, 1)
         size = min(self.num_envs, self.eval_episodes)
-        return VectorEnvAdapter(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
+        envs = VectorEnvAdapter(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
+        if self.spaces is not None:
+            try:
+                advice = "Give it the wrappers of training, or a wrapper that declares the same spaces"
+                names = "training", "the evaluation environment"
+                require_same(self.spaces, agent_spaces(envs, self.rules.teams), names, advice)
+            except SettingError:
+                envs.close()
+                raise
+        return envs
+
+
+def agent_spaces(envs: VectorEnvAdapter, teams: bool) -> Spaces:
+    """The spaces of one lane, as the agent meets them. With several groups, each is a Dict by group."""
+    if isinstance(envs.observation_space, Reports):
+        return spaces_of(views_of(envs.observation_space, teams))
+    return envs.observation_space, envs.action_space

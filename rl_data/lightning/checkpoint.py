@@ -17,6 +17,8 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from rl_data import nest
+from rl_data.collect import spaces
 from rl_data.formats import VERSION_KEY
 from rl_data.lightning import checkpoint_objects
 from rl_data.lightning.checkpoint_objects import UnsafeObjectError
@@ -24,6 +26,12 @@ from rl_data.lightning.locks import sole_writer
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
+RUN_KEY = "rl_data_run"  # What the command line records about its run.
+ORIGIN_KEY = "rl_data_origin"  # What the weights were trained in. The DataModule's state holds it too.
+SPACES_DIFFER = (
+    "The weights would not give the same policy. Train in the same spaces (an offline run can be given its "
+    "environment, or spaces=), or copy the weights yourself with load_state_dict"
+)
 _HELD_LOCKS = 16  # Each is an open file, and a run may give every checkpoint a new name.
 _CHUNK_BYTES = 1 << 22
 
@@ -47,6 +55,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: State, path: str | Path, storage_options: Any = None) -> None:
         """Write `checkpoint`, and warn if it cannot be opened without running code."""
+        for state in filter(is_run_state, checkpoint.values()):
+            checkpoint = {**checkpoint, ORIGIN_KEY: state.get(ORIGIN_KEY)}
         if "optimizer_states" not in checkpoint:  # Lightning adds the DataModule's state to weights-only saves too.
             checkpoint = {key: value for key, value in checkpoint.items() if not is_run_state(value)}
         if self.before_save:
@@ -120,6 +130,33 @@ def find_state(checkpoint: State) -> State:
         "the checkpoint holds weights, but no run to go on with. Resume from last.ckpt, or load the weights alone: "
         "weights=<checkpoint> on the command line, load_from_checkpoint in Python"
     )
+
+
+def origin_of(checkpoint: State) -> State:
+    """What a checkpoint, or a DataModule's state, says its weights were trained in. Empty if it does not say."""
+    for holder in (checkpoint, *filter(is_run_state, checkpoint.values())):
+        if holder.get(ORIGIN_KEY):
+            return dict(holder[ORIGIN_KEY])
+    return {"spaces": checkpoint[RUN_KEY]["spaces"]} if RUN_KEY in checkpoint else {}
+
+
+def pack_spaces(both: spaces.Spaces) -> State:
+    """The entry of an origin that `saved_spaces` reads."""
+    return {"spaces": nest.pack([spaces.to_plain(space) for space in both])}
+
+
+def saved_spaces(checkpoint: State) -> spaces.Spaces | None:
+    """The spaces that a checkpoint's weights were trained in, if it holds them."""
+    if not (packed := origin_of(checkpoint).get("spaces")):
+        return None
+    observation_space, action_space = map(spaces.from_plain, nest.unpack(packed))
+    return observation_space, action_space
+
+
+def check_spaces(checkpoint: State, present: spaces.Spaces) -> None:
+    """Refuse weights that were trained in other spaces."""
+    if saved := saved_spaces(checkpoint):
+        spaces.require_same(saved, present, ("the checkpoint", "this run"), SPACES_DIFFER)
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:

@@ -79,10 +79,13 @@ class Dataset:
         return _observation_space(self.training.example["obs"]), _action_space(*self._action_range)
 
     def add_to(
-        self, feed: ReplayFeed, schedule: Schedule, served: Spaces, share: float | None, bonus: float
+        self, feed: ReplayFeed, schedule: Schedule, served: Spaces, has_env: bool, share: float | None, bonus: float
     ) -> HeldOut | None:
         """Make the training part the demonstrations of the feed's buffer, in the dtypes of the spaces `served`."""
         spaces.check(*served)
+        if self._declared is not None and has_env:
+            advice = "Use a dataset that was recorded in this environment, with the same wrappers"
+            spaces.require_same(self.spaces, served, ("the dataset", "env"), advice, cast=True)
         buffer = feed.buffer
         other = copy.copy(buffer)
         if not schedule.total_steps:

@@ -21,7 +21,9 @@ def dataset(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
     buffer = NStepBuffer()
     buffer.add_demonstrations(recorded(width=4), info_keys=["cost"])
-    shutil.copytree(export_minari(buffer, "toy-v0", spaces.Box(-1, 50, (4,)), spaces.Discrete(2)), "toy-v0")
+    shutil.copytree(
+        export_minari(buffer, "toy-v0", spaces.Box(-torch.inf, torch.inf, (4,)), spaces.Discrete(2)), "toy-v0"
+    )
 
 
 def test_train_resume_inspect_report_and_eval():
@@ -41,7 +43,7 @@ def test_train_resume_inspect_report_and_eval():
     assert "no run has logged eval/final_return" in refused("report", "runs")
     assert "mean return" in Command("eval", "runs/whole", "--env", "CartPole-v1", "--episodes", "2").wait()
     assert "name one with --env" in refused("eval", "runs/whole")
-    assert "where the run had" in refused("eval", "runs/whole", "--env", "Acrobot-v1")
+    assert "obs has the shape [4] in the run, but [6]" in refused("eval", "runs/whole", "--env", "Acrobot-v1")
 
 
 def test_a_finished_run_goes_on_online():

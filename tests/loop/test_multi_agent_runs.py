@@ -475,7 +475,11 @@ def broken(**changes):
         (Crowd, {"eval_opponent": "best"}, "eval_opponent must be 'random'"),
         (Crowd, {"eval_opponent": L.LightningModule()}, "the opponent, LightningModule, has no act"),
         (Crowd, {"eval_opponent": DQN(spaces.Box(0, 1, (3,)), spaces.Discrete(3))}, r"made to act in Discrete\(3"),
-        (Crowd, {"eval_opponent": DQN(spaces.Box(0, 1, (3,)), spaces.Discrete(4)), **STATE}, "was made to see Box"),
+        (
+            Crowd,
+            {"eval_opponent": DQN(spaces.Box(0, 1, (3,)), spaces.Discrete(4)), **STATE},
+            "kind Box in the opponent",
+        ),
         (Crowd, {"teams": True, "self_play": SelfPlay()}, "teams cannot be combined"),
         (Crowd, {"life_key": "lives"}, "life_key needs an environment of one agent"),
         (Crowd, {"buffer": NStepBuffer(99, hindsight=Hindsight())}, "hindsight needs an environment of one agent"),

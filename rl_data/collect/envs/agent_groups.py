@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_space
 
 from rl_data import nest_core as nest
 from rl_data.collect.envs.info import Defaults
-from rl_data.collect.spaces import ArraySpace, bounds, check, describe, leaf_spaces
+from rl_data.collect.spaces import ArraySpace, bounds, check, difference, leaf_spaces
 from rl_data.nest_core import Nest
 from rl_data.settings import SettingError, suggestion
 
@@ -139,22 +139,20 @@ def _require_same_spaces(
 ) -> None:
     kinds: list[list[Hashable]] = []
     for member in members:
-        sees, does = agents[member]
         for kind in kinds:
-            if describe(agents[kind[0]][0]) == describe(sees) and agents[kind[0]][1] == does:
+            if not difference(agents[kind[0]], agents[member], ("", "")):
                 kind.append(member)
                 break
         else:
             kinds.append([member])
     if len(kinds) == 1:
         return
-    first, second = (
-        f"{kind[0]} sees {describe(agents[kind[0]][0])} and acts in {agents[kind[0]][1]}" for kind in kinds[:2]
-    )
+    first, second = kinds[0][0], kinds[1][0]
+    fault = difference(agents[first], agents[second], (str(first), str(second)))
     if group is not None:
-        raise SettingError(f"the agents of groups.{group} must have the same spaces, but {first}, and {second}")
+        raise SettingError(f"the agents of groups.{group} must have the same spaces, but {fault}")
     example = ",".join(f"group_{number}:{_listed(kind)}" for number, kind in enumerate(kinds))
-    raise SettingError(f"env's agents cannot share a policy: {first}, and {second}. Set 'groups={{{example}}}'")
+    raise SettingError(f"env's agents cannot share a policy: {fault}. Set 'groups={{{example}}}'")
 
 
 def _listed(agents: Sequence[Hashable]) -> str:

@@ -15,7 +15,7 @@ from rl_data.collect.multiagent.opponents import OpponentAssignment, SelfPlay, S
 from rl_data.collect.multiagent.players import Player, PlayerDecision, RandomPlayer
 from rl_data.collect.multiagent.view import GroupRows, spaces_of, views_of
 from rl_data.collect.reward_streams import RewardStreams
-from rl_data.collect.spaces import describe, leaf_spaces
+from rl_data.collect.spaces import require_same
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Experience, Policy, State, StepResult
 from rl_data.settings import SettingError
@@ -238,11 +238,7 @@ def _check_opponent(opponent: Policy, sees: Space, does: Space) -> None:
     module = opponent.module
     if not opponent.has("act"):
         raise SettingError(f"the opponent, {type(module).__name__}, has no act(obs, state, explore)")
-    if not isinstance(module, _KnowsSpaces):
-        return
-    for verb, own, given in ("see", module.observation_space, sees), ("act in", module.action_space, does):
-        if nest.apply(describe, leaf_spaces(own)) != nest.apply(describe, leaf_spaces(given)):
-            raise SettingError(
-                f"the opponent was made to {verb} {describe(own)}, and here it would {verb} {describe(given)}. It "
-                "needs this run's environment, groups and global_state"
-            )
+    if isinstance(module, _KnowsSpaces):
+        own = module.observation_space, module.action_space
+        advice = "The opponent needs this run's environment, groups and global_state"
+        require_same(own, (sees, does), ("the opponent", "this run"), advice)

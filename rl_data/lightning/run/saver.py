@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from rl_data import nest
-from rl_data.collect import spaces
 from rl_data.formats import FORMAT_VERSION
 from rl_data.lightning import checkpoint
+from rl_data.lightning.checkpoint import RUN_KEY
 from rl_data.lightning.run.folder import RunFolder, folder_of
 from rl_data.lightning.run.logger import RunLogger
 from rl_data.lightning.run.progress import ProgressBar
@@ -29,7 +28,6 @@ from rl_data.settings import RunError, SettingError
 if TYPE_CHECKING:
     from rl_data.datamodule import RLDataModule
 
-RUN_KEY = "rl_data_run"
 SAVING_SHARE = 0.05  # Periodic saves take at most about this share of a run's time, however large the buffer.
 PLOT_SECONDS = 120  # A plot takes a few tenths of a second.
 
@@ -137,12 +135,11 @@ class Saver(Callback):
         """Add what `resume=`, `eval` and `load_agent` need to rebuild the run. The file is written next."""
         self._move_in()
         self.signals.writing = self.in_own_save
-        both_spaces = [spaces.to_plain(self.data.observation_space), spaces.to_plain(self.data.action_space)]
         saved[RUN_KEY] = {
             **self.record,
             "seconds": self._seconds(),
             "best_return": self.best_return,
-            "spaces": nest.pack(both_spaces),
+            **checkpoint.pack_spaces((self.data.observation_space, self.data.action_space)),
             "format": FORMAT_VERSION,
         }
 
