@@ -11,7 +11,7 @@ from importlib.metadata import version
 import torch
 
 from benchmarks.race import OURS, ROOT, Race, print_header, print_row, python
-from benchmarks.speed import batched, chart, loop, memory, offline, pixels, tax, whole_runs
+from benchmarks.speed import batched_ppo, chart, compression, loop, memory, offline, overhead, whole_runs
 
 COUNTS = ("calls", "launches")  # Each has options of its own: python -m benchmarks.speed.calls --help
 TIMES = ("data", "tax", "runs", "batched", "batched-learning", "offline", "gpu", "memory", "pixels", "loop", "atari")
@@ -39,20 +39,20 @@ def main() -> None:
             _data_path(10 * args.rounds)
         elif section == "tax":
             with _one_core():
-                _table(section, tax.races(3 * args.rounds))
+                _table(section, overhead.races(3 * args.rounds))
         elif section.endswith("gpu") and not gpu:
             print("\nThere is no GPU, so its section is skipped.")
         elif section.endswith(("runs", "gpu")):
             _table(section, whole_runs.races(lengths, "gpu" if section.endswith("gpu") else "cpu", args.rounds))
         elif section == "batched":
-            (FOLDER / "batched.json").write_text(json.dumps([asdict(race) for race in batched.races(args.rounds)]))
+            (FOLDER / "batched.json").write_text(json.dumps([asdict(race) for race in batched_ppo.races(args.rounds)]))
         elif section == "batched-learning":
-            batched.report_learning()
+            batched_ppo.report_learning()
         elif section == "offline":
             with _one_core():
                 offline.report(args.rounds)
         elif section == "pixels":
-            pixels.report(3 * args.rounds)
+            compression.report(3 * args.rounds)
         elif section == "loop":
             loop.report(args.rounds)
         elif section == "atari":
@@ -79,9 +79,9 @@ def _data_path(rounds: int) -> None:
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        from benchmarks.speed import data_path, returns, with_extras
+        from benchmarks.speed import data_path, data_path_extras, returns
 
-        _table("data", (race for module in (data_path, with_extras, returns) for race in module.races(rounds)))
+        _table("data", (race for module in (data_path, data_path_extras, returns) for race in module.races(rounds)))
     print_header("Agreement with rlax", "Function", "Largest difference")
     for name, difference in returns.differences_from_rlax().items():
         print_row(name, f"{difference:.0e}")

@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import IO
 
 from benchmarks.race import OURS, READY, ROOT, print_header, print_row, python, train, train_sb3
-from benchmarks.speed import batched, whole_runs
+from benchmarks.speed import batched_ppo, whole_runs
 
 SECONDS = 460
 TEST_SECONDS = 180
 NEEDED = "torch", "lightning", "numba", "gymnasium", "psutil", "threadpoolctl", "filelock"
-# The most telling first, in case the time runs out.
+# The most important first, in case the time runs out.
 TESTS = (
     "gpu",
     "agents",
@@ -47,7 +47,7 @@ ENTRANTS = {
     "rsl_rl": ["rsl_rl"],
     "rsl_rl, compiled, bf16": ["rsl_rl", *FASTEST],
 }
-SMALL, LARGE = batched.NETWORKS
+SMALL, LARGE = batched_ppo.NETWORKS
 PPO_ROUND = "A PPO round of 24 steps, and 5 passes of 4 batches"
 RACES = [  # The title, the networks, their options, the rounds to time, and further entrants.
     (
@@ -57,14 +57,14 @@ RACES = [  # The title, the networks, their options, the rounds to time, and fur
         200,
         {},
     ),
-    (PPO_ROUND, SMALL, batched.NETWORKS[SMALL], 20, {"`compile=false`": [OURS, "--compile=false"], "SB3": ["SB3"]}),
-    (PPO_ROUND, LARGE, batched.NETWORKS[LARGE], 20, {}),
+    (PPO_ROUND, SMALL, batched_ppo.NETWORKS[SMALL], 20, {"`compile=false`": [OURS, "--compile=false"], "SB3": ["SB3"]}),
+    (PPO_ROUND, LARGE, batched_ppo.NETWORKS[LARGE], 20, {}),
 ]
 WARM_UP_ROUNDS = 8
 
 
 class Check:
-    """`failures` gets a line for all that went wrong, or that there was no time for."""
+    """Runs the sections. `failures` gets a line for each one that failed or ran out of time."""
 
     def __init__(self, rehearse: bool) -> None:
         self.rehearse = rehearse
@@ -82,12 +82,12 @@ class Check:
         files = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in TESTS]
         chosen = "gpu and cpu" if self.rehearse else "cuda or gpu"
         command = [tester, "-m", "pytest", "-q", "--tb=short", "-k", chosen, *files]
-        with self._part("The tests"):
+        with self._section("The tests"):
             if subprocess.run(command, cwd=ROOT, timeout=TEST_SECONDS).returncode:
                 raise RuntimeError("one failed.")
 
     def race(self, title: str, networks: str, options: list[str], rounds: int, more: dict[str, list[str]]) -> None:
-        print_header(f"{title}: {self.envs:,} environments, 283 floats", *batched.COLUMNS)
+        print_header(f"{title}: {self.envs:,} environments, 283 floats", *batched_ppo.COLUMNS)
         results = {}
         with contextlib.ExitStack() as stack:
             started = {
@@ -98,23 +98,23 @@ class Check:
             for process, _ in started.values():
                 next((line for line in process.stdout if line.strip() == READY), None)
             for name, (process, errors) in started.items():
-                with self._part(f"{name}, {networks}"):
+                with self._section(f"{name}, {networks}"):
                     with contextlib.suppress(BrokenPipeError):  # It has failed already.
                         process.stdin.close()
                     output = process.stdout.read()
                     if process.wait():
                         errors.seek(0)
-                        raise RuntimeError(errors.read()[-3000:] if self._left() else "there was no time left.")
+                        raise RuntimeError(errors.read()[-3000:] if self._seconds_left() else "there was no time left.")
                     results[name] = [json.loads(output.splitlines()[-1])]
-        batched.print_results(networks, results)
+        batched_ppo.print_results(networks, results)
         for name, [result] in results.items():
             if result["eager"] and not self.rehearse and name != "`compile=false`":
                 print(f"\n{name} ran these parts eagerly: {result['eager']}")
 
     def add_and_draw(self) -> None:
-        with self._part("Adding and drawing"):
+        with self._section("Adding and drawing"):
             size = f"--envs={self.envs}", f"--device={self.device}"
-            print(python("-m", "benchmarks.speed.device_buffer", *size, timeout=self._left()), end="")
+            print(python("-m", "benchmarks.speed.device_buffer", *size, timeout=self._seconds_left()), end="")
 
     def whole_runs(self) -> None:
         if missing := _missing("hydra"):
@@ -123,24 +123,26 @@ class Check:
             "Whole runs, once each, with starting the device", "Experiment", "Steps", "rl_data, s", "SB3, s", "Speed"
         )
         place = f"trainer.accelerator={self.device}", "eval.episodes=1"
-        with self._part("Whole runs"):
-            train(*place, "total_steps=1100", timeout=self._left())  # Fills numba's cache on disk.
+        with self._section("Whole runs"):
+            train(*place, "total_steps=1100", timeout=self._seconds_left())  # Fills numba's cache on disk.
             for experiment, tiny in ("dqn_cartpole", 1024), ("sac_pendulum", 110):
                 steps = tiny if self.rehearse else whole_runs.SHORT[experiment]
-                runs = [train(f"experiment={experiment}", f"total_steps={steps}", *place, timeout=self._left())]
+                runs = [train(f"experiment={experiment}", f"total_steps={steps}", *place, timeout=self._seconds_left())]
                 if "SB3" not in self.absent:
-                    runs.append(train_sb3(experiment, str(steps), f"--device={self.device}", timeout=self._left()))
+                    runs.append(
+                        train_sb3(experiment, str(steps), f"--device={self.device}", timeout=self._seconds_left())
+                    )
                 if len(work := {(run["env_steps"], run["updates"]) for run in runs}) > 1:
                     raise RuntimeError(f"the entrants' steps and updates differ in {experiment}: {work}")
                 seconds = [run["seconds"] for run in runs]
                 speed = [f"{theirs / seconds[0]:.2f}x" for theirs in seconds[1:]] or ["", ""]
                 print_row(experiment, f"{steps:,}", *(f"{each:.1f}" for each in seconds), *speed)
 
-    def _left(self) -> float:
+    def _seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
     @contextlib.contextmanager
-    def _part(self, name: str) -> Iterator[None]:
+    def _section(self, name: str) -> Iterator[None]:
         try:
             yield
         except subprocess.TimeoutExpired:
@@ -150,7 +152,7 @@ class Check:
 
     @contextlib.contextmanager
     def _entrant(self, arguments: list[str], rounds: int) -> Iterator[tuple[subprocess.Popen[str], IO[str]]]:
-        """A process that warms up and then waits for the end of its input, and the file of its errors."""
+        """Start a process that warms up, then waits until its stdin closes. Returns it and its stderr file."""
         warm_up, rounds = (1, 5) if self.rehearse or arguments[0] == "SB3" else (WARM_UP_ROUNDS, rounds)
         command = [sys.executable, "-m", "benchmarks.peers.batched_run", *arguments, f"--envs={self.envs}"]
         command += [f"--device={self.device}", f"--wait-after={warm_up}", f"--rounds={warm_up + rounds}"]
@@ -161,7 +163,7 @@ class Check:
             tempfile.TemporaryFile("w+") as errors,
             subprocess.Popen(command, cwd=ROOT, stderr=errors, **pipes) as process,
         ):
-            alarm = threading.Timer(self._left(), process.kill)
+            alarm = threading.Timer(self._seconds_left(), process.kill)
             alarm.start()
             try:
                 yield process, errors

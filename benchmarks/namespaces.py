@@ -1,4 +1,4 @@
-"""Machines of a test's or a benchmark's own: Linux network namespaces with no route out. Ray starts only in these."""
+"""Isolated machines for tests and benchmarks: Linux network namespaces with no route out. Ray starts only in these."""
 
 import contextlib
 import os
@@ -14,11 +14,15 @@ from typing import Any
 import psutil
 
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]
-_HOLD = ["sh", "-c", "ip link set lo up && echo up && exec cat"]  # It lasts until its input is closed.
+_HOLD = [
+    "sh",
+    "-c",
+    "ip link set lo up && echo up && exec cat",
+]  # The namespace lasts until this process's stdin is closed.
 
 
 class Machine:
-    """A namespace. With another, it has the `address` on its interface `eth0`."""
+    """One network namespace. When it is joined to another, its interface `eth0` has the IP `address`."""
 
     address = "127.0.0.1"
 
@@ -43,7 +47,7 @@ class Machine:
         return output
 
     def processes(self) -> list[psutil.Process]:
-        """All that live in it."""
+        """Every process in this namespace."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
@@ -64,7 +68,7 @@ class Machine:
 
 @cache
 def obstacle() -> str | None:
-    """Why no namespace can be made here, if none can."""
+    """The reason why this system cannot make network namespaces, or None if it can."""
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
         return f"a network namespace needs Linux with util-linux and iproute2, and there is no {missing[0]}"
     trial = subprocess.run([*_UNSHARE, "ip", "link", "add", "type", "veth"], capture_output=True, text=True)
@@ -79,7 +83,7 @@ def machines(count: int = 1, environment: dict[str, str] | None = None) -> Itera
     with contextlib.ExitStack() as closing:
 
         def machine(launcher: Sequence[str]) -> Machine:
-            folder = closing.enter_context(tempfile.TemporaryDirectory())  # Short, since Ray's sockets lie in it.
+            folder = closing.enter_context(tempfile.TemporaryDirectory())  # Short: socket paths have a length limit.
             return closing.enter_context(contextlib.closing(Machine(launcher, shared | {"RAY_TMPDIR": folder})))
 
         shared = {name: value for name, value in (environment or os.environ).items() if not name.startswith("RAY_")}

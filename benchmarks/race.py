@@ -1,4 +1,7 @@
-"""Interleaved measurements, and the table that reports them."""
+"""Times several libraries on the same work, in turns, and prints the comparison as a table.
+
+A race is one such comparison. Its entrants are rl_data and its peers, the other libraries.
+"""
 
 import json
 import statistics
@@ -20,6 +23,8 @@ Result = TypeVar("Result")
 
 @dataclass
 class Race:
+    """The `times` that each entrant took for one piece of `work`, one for each round."""
+
     work: str
     unit: str
     times: dict[str, list[float]]
@@ -33,10 +38,10 @@ class Race:
 
     @property
     def ratio(self) -> float:
-        return self.beside(self.fastest_peer)
+        return self.speedup_over(self.fastest_peer)
 
-    def beside(self, peer: str) -> float:
-        """The median of each round's own ratio, so that a machine whose speed drifts favours neither side."""
+    def speedup_over(self, peer: str) -> float:
+        """How many times faster rl_data is than `peer`: the median of the rounds' ratios, which cancels drift."""
         return statistics.median(theirs / ours for theirs, ours in zip(self.times[peer], self.times[OURS], strict=True))
 
     def cell(self, name: str) -> str:

@@ -1,8 +1,8 @@
 """One run of PPO or SAC on the simulator `Hover`, by rl_data, rsl_rl or Stable-Baselines3. Prints a JSON line.
 
 PPO has the settings of `experiment=ppo_batched`, and clips values as rsl_rl does: ELU networks on their own observation
-groups, 24 steps a round, 5 passes of 4 batches. Its peers are spared episodes' last observations. A round of SAC is one
-step, and 8 updates of the actor and two plain critics on 3-step returns. Nobody logs anything.
+groups, 24 steps a round, 5 passes of 4 batches. The peers do not store final observations. A round of SAC is one
+step, and 8 updates of the actor and two plain critics on 3-step returns. Logging is off.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def run_rl_data(args: argparse.Namespace, tick: Tick) -> None:
     from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer
     from rl_data.agents import PPO, SAC
 
-    class Ticks(L.Callback):
+    class RoundTimer(L.Callback):
         def on_train_batch_start(self, *_: Any) -> None:
             if data.updates_done % (SAC_UPDATES if args.sac else PASSES * BATCHES) == 0:
                 tick()
@@ -80,7 +80,7 @@ def run_rl_data(args: argparse.Namespace, tick: Tick) -> None:
         **settings,
     )
     options = {"accelerator": args.device, "devices": 1, "precision": "bf16-mixed" if args.bf16 else "32-true"}
-    L.Trainer(max_epochs=-1, callbacks=[Ticks()], **options, **QUIET).fit(agent, data)
+    L.Trainer(max_epochs=-1, callbacks=[RoundTimer()], **options, **QUIET).fit(agent, data)
     args.eager = {name: reason for name, reason in data.graphs.status.items() if reason}
 
 
@@ -200,7 +200,7 @@ ENTRANTS = {"rl_data": run_rl_data, "rsl_rl": run_rsl_rl, "SB3": run_sb3}
 
 @torch.no_grad()
 def greedy_return(policy: Policy, hover: Hover, seed: int) -> float:
-    """The mean over each environment's first episode."""
+    """The greedy policy's return, averaged over the first episode of each environment."""
     obs = hover.reset(seed=seed)[0]
     total = torch.zeros(hover.num_envs, device=hover.device)
     playing = torch.ones_like(total, dtype=torch.bool)
@@ -212,7 +212,7 @@ def greedy_return(policy: Policy, hover: Hover, seed: int) -> float:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    """Each whole round's `seconds`, how many `bytes` the run took at its peak on its device, and what ran `eager`."""
+    """The `seconds` of each round, the peak `bytes` on the device, and the parts that ran `eager`, with no graph."""
     run = ENTRANTS[args.entrant]
     gpu = args.device == "cuda"
     small = copy.copy(args)

@@ -62,7 +62,7 @@ def main() -> None:
 
 def report_scaling() -> None:
     with machines() as (machine,):
-        rates = _inside(machine, "scaling", "local")
+        rates = _run_in_namespace(machine, "scaling", "local")
     print_header(f"An environment that sleeps {SLEEP * 1e3:g} ms a step", "Actors", "Steps a second", "Beside one")
     for actors, rate in rates.items():
         print_row(actors, f"{rate:.1f}", f"{rate / rates['1']:.2f}x")
@@ -70,7 +70,7 @@ def report_scaling() -> None:
 
 def report_cost() -> None:
     with machines(2) as (head, node):
-        costs = _inside(head, "cost", start_cluster(head, node, 0, ACTORS))
+        costs = _run_in_namespace(head, "cost", start_cluster(head, node, 0, ACTORS))
     columns = "Learner's µs a step", "Bytes received a step", "Bytes sent a round", "An actor's steps a second"
     print_header("What a step costs the learner", "Steps", *columns, "Actors it can serve (estimate)")
     for kind, cost in costs.items():
@@ -99,19 +99,19 @@ def _score(experiment: str, seed: int) -> float:
     return score
 
 
-def _inside(machine: Machine, section: str, address: str) -> dict:
+def _run_in_namespace(machine: Machine, section: str, address: str) -> dict:
     output = machine.run(sys.executable, "-m", "benchmarks.speed.actors", section, f"--inside={address}", cwd=ROOT)
     return json.loads(output.splitlines()[-1])
 
 
 def _scaling() -> Figures:
-    """DQN learns from a batch a round meanwhile."""
+    """Measure collection by the number of actors, while DQN learns from one batch a round."""
     rates = {}
     for actors in (1, 8):
         env = EnvRecipe("CartPole-v1", wrappers=[Sleeping])
         total = (SETTLING + 40) * 16 * actors
         data = RLDataModule(env, NStepBuffer(), NStep(3, 0.99), total_steps=total, collect_steps=16, actors=actors)
-        spent = _spent(data, lambda: {"seconds": time.perf_counter()})
+        spent = _meter_deltas(data, lambda: {"seconds": time.perf_counter()})
         rates[str(actors)] = spent["steps"] / spent["seconds"]
     return rates
 
@@ -125,7 +125,7 @@ def _cost(address: str) -> dict[str, Figures]:
         settings = {"total_steps": total, "warmup_steps": total, "num_envs": ACTORS * ENVS, "collect_steps": steps}
         buffer = NStepBuffer(SETTLING * size, frame_stack=frames)
         data = RLDataModule(env, buffer, NStep(3, 0.99), **settings, actors=ACTORS, ray=RayOptions(address))
-        spent = _spent(data, partial(_meters, data, _raylet()))
+        spent = _meter_deltas(data, partial(_meters, data, _raylet()))
         costs[kind] = {
             "microseconds": 1e6 * spent["cpu"] / spent["steps"],
             "received": spent["received"] / spent["steps"],
@@ -136,7 +136,7 @@ def _cost(address: str) -> dict[str, Figures]:
 
 
 def _raylet() -> psutil.Process:
-    """This machine's, which holds its object store."""
+    """This machine's raylet process, which holds its object store."""
     own = Path("/proc/self/ns/net").readlink()
     raylets = (process for process in psutil.process_iter(["name"]) if process.info["name"] == "raylet")
     living = (each for each in raylets if each.status() != psutil.STATUS_ZOMBIE)
@@ -154,8 +154,8 @@ def _meters(data: RLDataModule, raylet: psutil.Process) -> Figures:
     }
 
 
-def _spent(data: RLDataModule, meters: Callable[[], Figures]) -> Figures:
-    """How far the `meters` and the steps move from the end of the settling rounds to that of the last."""
+def _meter_deltas(data: RLDataModule, meters: Callable[[], Figures]) -> Figures:
+    """How much the `meters` and the step count grow over the timed rounds."""
     size = data.num_envs * data.collect_steps
     readings: dict[int, Figures] = {}
 

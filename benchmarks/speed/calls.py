@@ -32,7 +32,7 @@ AGENTS = {  # As in the config.
 
 
 class CountCalls(L.Callback):
-    """`rounds` gets each steady round's calls, by the code that was called."""
+    """Appends to `rounds` the number of calls of each function, for each round after the warm-up."""
 
     def __init__(self) -> None:
         self.rounds: list[Counter[CodeType]] = []

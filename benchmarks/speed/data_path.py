@@ -108,7 +108,7 @@ def cpp_replay_buffer(work: Workload) -> Calls:
 
 
 def torch_rl(work: Workload) -> Calls:
-    """Its prioritized sampler needs a compiled extension, which does not load under the pinned torch."""
+    """TorchRL. Its prioritized sampler needs a compiled extension, which does not load under the pinned torch."""
     logging.getLogger("torchrl").setLevel(logging.WARNING)
 
     def filled(sampler: Any, batch_size: int) -> Any:
@@ -153,7 +153,7 @@ def tianshou(work: Workload) -> Calls:
 
 
 def flash_bax(work: Workload) -> Calls:
-    """It keeps no `next_obs`, and serves the next row in its place."""
+    """Flashbax. It keeps no `next_obs`, and serves the next row in its place."""
     columns = {name: array for name, array in work.columns(CAPACITY).items() if name != "next_obs"}
     lanes = jax.tree.map(lambda array: array.reshape(ENVS, -1, *array.shape[1:]), columns)
     example = jax.tree.map(lambda array: array[0], columns)

@@ -37,7 +37,7 @@ def recorded_steps(envs: int, device: torch.device) -> list[Step]:
 
 
 def ours(steps: list[Step], envs: int, device: torch.device, captured: bool) -> Calls:
-    """The active `Graphs` decide what is captured."""
+    """rl_data's add and draw. They are captured only while a `Graphs` is active."""
     buffer = NStepBuffer(SAC_STEPS_HELD * envs, storage="device", device=device)
     draw = partial(buffer.sample, envs // 2, NStep(3, SAC_GAMMA))
     ready = itertools.cycle(steps)

@@ -65,7 +65,7 @@ def steady_rounds(name: str, env: str, steps: int, updates: int, compile: bool |
     return rounds[FIRST_ROUNDS:]
 
 
-def terms(name: str, env: str, compile: bool | str) -> dict[str, np.ndarray]:
+def launches_by_line(name: str, env: str, compile: bool | str) -> dict[str, np.ndarray]:
     """By line: the launches for a step, for an update, and for the rest of a round."""
     schedules = (STEPS, UPDATES), (2 * STEPS, UPDATES), (STEPS, 2 * UPDATES)
     runs = [steady_rounds(name, env, *schedule, compile) for schedule in schedules]
@@ -93,7 +93,7 @@ def main() -> None:
     for name in args.agents:
         for env in CASES[name]:
             for mode in args.compile:
-                found = terms(name, env, mode == "auto" and mode)
+                found = launches_by_line(name, env, mode == "auto" and mode)
                 print_row(name, env, mode, *cells(sum(found.values())))
                 for line, figures in found.items() if args.by_line else ():
                     print_row("", "", line, *cells(figures))

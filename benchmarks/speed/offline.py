@@ -73,7 +73,7 @@ def _timed(call: Callable[[], Any], calls: int = 100) -> Callable[[], float]:
 
 
 def _bytes_held(work: Workload, steps: int, draws: dict[str, Draw]) -> int:
-    """All that Python and NumPy still hold for a DataModule, once it has served each of `draws`."""
+    """The bytes that Python and NumPy have allocated for a DataModule after it has served each of `draws`."""
     tracemalloc.start()
     data = RLDataModule.offline(episodes(work, steps), draws, updates=1)
     assert isinstance(data.buffer, NStepBuffer)

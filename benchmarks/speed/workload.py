@@ -11,7 +11,7 @@ CAPACITY, BATCH, SEQUENCES, LENGTH, GAMMA = 1_000_000, 256, 64, 80, 0.99
 
 
 def adder(add: Callable[..., Any], arguments: list[Any]) -> Callable[[], Any]:
-    """Inputs are ready in each entrant's own form, so that only its `add` is timed."""
+    """A function that adds the next step. Inputs are converted beforehand, so that only `add` is timed."""
     ready = itertools.cycle(arguments)
     return lambda: add(*next(ready))
 

@@ -3,7 +3,7 @@
 import pytest
 import runs
 import torch
-from commands import TINY, ranks
+from commands import TINY, assert_same_weights, train_on_two_ranks
 from gymnasium import spaces
 from torch.distributions import Normal
 from toys import fit
@@ -63,15 +63,11 @@ def test_the_noise_is_learned_and_a_fixed_temperature_is_not(run):
 
 @pytest.mark.slow
 def test_each_rank_resumes_with_its_own_noise():
-    def run(folder, *arguments):
-        for rank in ranks(folder, *arguments):
-            rank.wait()
-        return torch.load(f"{folder}/checkpoints/last.ckpt")["state_dict"]
-
     settings = "agent=sac", "env.id=Pendulum-v1", "agent.smooth_steps=5", "collect_steps=8", *TINY
-    whole = run("whole", *settings, "total_steps=128")
-    run("parts", *settings)
-    torch.testing.assert_close(run("parts", "resume=parts", "total_steps=128"), whole, rtol=0, atol=0)
+    train_on_two_ranks("whole", *settings, "total_steps=128")
+    train_on_two_ranks("parts", *settings)
+    train_on_two_ranks("parts", "resume=parts", "total_steps=128")
+    assert_same_weights("whole", "parts")
 
 
 def test_bad_settings_are_named():

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from commands import ROOT, Command, assert_same_weights, metrics, ranks, refused, result, train
+from commands import ROOT, Command, assert_same_weights, metrics, refused, result, train, train_on_two_ranks
 from gymnasium import spaces
 from offline_toys import places, recorded
 
@@ -58,15 +58,13 @@ def test_a_finished_run_goes_on_online():
 def test_two_ranks_share_the_split_draw_apart_and_resume_exactly():
     own = ["agent._target_=offline_toys.Validating", "~agent.hidden", "+callbacks.traces._target_=offline_toys.Traces"]
     for folder, more in (("whole", []), ("parts", ["trainer.max_steps=13"])):
-        for rank in ranks(folder, *OFFLINE, *own, "sampler=prioritized", *more):
-            rank.wait()
+        train_on_two_ranks(folder, *OFFLINE, *own, "sampler=prioritized", *more)
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
     assert (first["held_out"], first["val"], first["weight"]) == (second["held_out"], second["val"], second["weight"])
     assert not torch.equal(first["obs"], second["obs"])
     for each in (first, second):
         assert not {number for number, _ in places(each["obs"][:, :3])} & set(each["held_out"])
-    for rank in ranks("parts", *OFFLINE, *own, "sampler=prioritized", "resume=auto", "trainer.max_steps=-1"):
-        rank.wait()
+    train_on_two_ranks("parts", *OFFLINE, *own, "sampler=prioritized", "resume=auto", "trainer.max_steps=-1")
     assert_same_weights("whole", "parts")
     shown = Command("inspect", "parts").wait()
     assert "Demonstrations of rank 1" in shown

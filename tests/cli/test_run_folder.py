@@ -16,10 +16,10 @@ from commands import (
     contents,
     damage,
     metrics,
-    ranks,
     refused,
     result,
     train,
+    train_on_two_ranks,
     wait_for,
 )
 
@@ -189,8 +189,7 @@ def test_sigusr1_saves_and_plots_and_a_new_run_under_slurm_starts_anew():
 @pytest.mark.slow
 def test_resume_auto_on_two_ranks():
     for steps in (64, 128):
-        for rank in ranks("run", *TINY, "resume=auto", f"total_steps={steps}"):
-            rank.wait()
+        train_on_two_ranks("run", *TINY, "resume=auto", f"total_steps={steps}")
     assert result("run")["env_steps"] == 128 and not Path("run/earlier-runs").exists()
 
 

@@ -25,6 +25,7 @@ from commands import (
     refused,
     result,
     train,
+    train_on_two_ranks,
     wait_for,
 )
 from run_toys import Opaque
@@ -153,8 +154,7 @@ ON_TWO_RANKS = {
 
 @pytest.mark.parametrize("name", ON_TWO_RANKS)
 def test_ranks_have_other_data_and_equal_weights(name):
-    for rank in ranks("run", *ON_TWO_RANKS[name], FINGERPRINT):
-        rank.wait()
+    train_on_two_ranks("run", *ON_TWO_RANKS[name], FINGERPRINT)
     first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert not torch.equal(first["obs"], second["obs"])
@@ -166,23 +166,20 @@ def test_ranks_have_other_data_and_equal_weights(name):
 
 def test_two_ranks_stop_together_and_resume_exactly():
     arguments = "buffer=rollout", "total_steps=6000", "collect_steps=16", "passes=4", "transforms=scale_by_return"
-    for rank in ranks("whole", *arguments):
-        rank.wait()
+    train_on_two_ranks("whole", *arguments)
     stopped = ranks("parts", *arguments, "callbacks.own._target_=run_toys.NotesLeaving")
     wait_for(lambda: is_halfway("parts"))
     os.kill(stopped[1].process.pid, signal.SIGTERM)
     for rank in stopped:
         rank.wait(143)
     assert Path("left0").exists() and Path("left1").exists()  # Or under NCCL each would wait for the other.
-    for rank in ranks("parts", "resume=parts"):
-        rank.wait()
+    train_on_two_ranks("parts", "resume=parts")
     assert_same_weights("whole", "parts")
 
 
 def test_large_buffers_of_other_ranks_are_saved_whole():
     arguments = "env._target_=toys.wide", "num_envs=1", "total_steps=128", "warmup_steps=120", "buffer.capacity=99"
-    for rank in ranks("run", *arguments):
-        rank.wait()
+    train_on_two_ranks("run", *arguments)
     for rank, saved in enumerate(checkpoint("run")["RLDataModule"]["ranks"]):
         rows = saved["buffer"]["live"]["store"]["payload"][0]["__array__"]
         assert len(rows) == 64 and (rows[:, :20_000] == rank + 1).all()
@@ -242,8 +239,7 @@ def test_a_sweep_on_two_ranks():
     arguments = *SHORT, "total_steps=1200", "trainer=ddp", "trainer.devices=2"
     Command("-m", *arguments, "estimator.n=1,3", "hydra.sweep.dir=sweep").wait()
     assert sorted(path.name for path in Path("sweep").iterdir() if path.is_dir()) == ["0", "1"]
-    for rank in ranks("alone", "total_steps=1200", "estimator.n=3"):
-        rank.wait()
+    train_on_two_ranks("alone", "total_steps=1200", "estimator.n=3")
     assert_same_weights("sweep/1", "alone")
     assert [checkpoint(f"sweep/{job}")["rl_data_run"]["config"]["estimator"]["n"] for job in "01"] == [1, 3]
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from commands import Command, assert_same_weights, ranks, result, train
+from commands import Command, assert_same_weights, result, train, train_on_two_ranks
 from toys import Probe, fit
 
 from rl_data import NStep, NStepBuffer, RLDataModule, check_env, nest
@@ -223,6 +223,5 @@ def test_a_preset_trains_and_resumes_exactly(name):
 def test_two_ranks_of_envpool_step_different_episodes():
     pytest.importorskip("envpool")
     watch = "+callbacks.fingerprint._target_=toys.Fingerprint"
-    for command in ranks("run", "env=envpool", *SHORT, "collect_steps=1", "total_steps=8", watch):
-        command.wait()
+    train_on_two_ranks("run", "env=envpool", *SHORT, "collect_steps=1", "total_steps=8", watch)
     assert not torch.isin(torch.load("rank0.pt")["obs"], torch.load("rank1.pt")["obs"]).any()

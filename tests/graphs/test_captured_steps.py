@@ -5,14 +5,13 @@ import io
 import warnings
 from functools import partial
 
-import gymnasium as gym
 import lightning as L
 import pytest
 import simulated_checks
 import stand_ins
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from toys import fit
+from toys import fit, short_cartpole
 
 from rl_data import GAE, Info, NStep, NStepBuffer, RLDataModule, RolloutBuffer, SequenceBuffer, Stream, Streams, nest
 from rl_data.agents import DQN, PPO, SAC
@@ -290,10 +289,6 @@ def a_stream_is_logged(part, source):
     assert returns["train/time_return"] > 0 and returns["eval/time_return"] > 0
 
 
-def pole():
-    return gym.make("CartPole-v1", max_episode_steps=7)
-
-
 CHECKS = {
     "same-sac": partial(obeys, "sac", Hover, ["step", "evaluate"], eval_every=48),
     "same-ppo": partial(obeys, "ppo", Hover, ["step", "evaluate"], eval_every=48),
@@ -301,8 +296,8 @@ CHECKS = {
     "same-plain": partial(obeys, "sac", Plain, ["act", "record", "evaluate"], eval_every=48),
     "same-own": partial(obeys, "own", Hover, ["record"], ["step", "act"], eval_every=48),
     "same-ram": partial(obeys, "ram", Hover, ["act", "check"], ["step", "record"]),
-    "same-host": partial(obeys, "dqn", pole, ["act", "evaluate"], eval_every=48),
-    "same-host_to_device": partial(obeys, "dqn_device", pole, ["act", "record"], eval_every=48),
+    "same-host": partial(obeys, "dqn", short_cartpole, ["act", "evaluate"], eval_every=48),
+    "same-host_to_device": partial(obeys, "dqn_device", short_cartpole, ["act", "record"], eval_every=48),
     "same-background": partial(scripted, "store", partial(NStep, 2, 0.5), background=True),
     "stream-stored": partial(a_stream_is_logged, "record", Info("t")),
     "stream-computed": partial(a_stream_is_logged, "store", lambda steps: steps.action[..., 0]),
@@ -311,7 +306,7 @@ CHECKS = {
     "resumes-memory": partial(resumes, "memory", Plain),
     "bad-step": partial(bad_values_raise, Spoils, "step"),
     "bad-record": partial(bad_values_raise, PlainSpoils, "record"),
-    "launches-dqn": partial(a_step_takes_few_launches, "dqn", pole),
+    "launches-dqn": partial(a_step_takes_few_launches, "dqn", short_cartpole),
     **{
         f"launches-{kind}-{env.__name__}": partial(a_step_takes_few_launches, kind, env)
         for kind in ("sac", "ppo")

@@ -5,14 +5,13 @@ import io
 import random
 from functools import cache, partial
 
-import gymnasium as gym
 import lightning as L
 import numpy as np
 import simulated_checks
 import torch
 from game_toys import Crowd
 from lightning.pytorch.callbacks import LambdaCallback
-from toys import fit
+from toys import fit, short_cartpole
 
 from rl_data import GAE, NStep, NStepBuffer, Prioritized, RLDataModule, RolloutBuffer, SequenceBuffer, graphs, nest
 from rl_data.agents import A2C, DQN, IQL, PPO, R2D2, SAC, TD3, ApeX, Groups
@@ -22,24 +21,20 @@ if __name__ == "__main__":
     import simulated_device as sim
 
 
-def pole():
-    return gym.make("CartPole-v1", max_episode_steps=7)
-
-
 def hover():
     return Hover(2, sim.DEVICE, max_steps=7)
 
 
 RUNS = {  # The environment, the buffer, the estimator and the agent.
-    "dqn": lambda: (pole, NStepBuffer(30), NStep(3, 0.9), partial(DQN, target_every=3, final_lr=1e-4)),
-    "apex": lambda: (pole, NStepBuffer(30, Prioritized(), storage="device"), NStep(3, 0.9), ApeX),
-    "r2d2": lambda: (pole, SequenceBuffer(60, 3, 1, 1, Prioritized(), storage="device"), NStep(2, 0.9), R2D2),
+    "dqn": lambda: (short_cartpole, NStepBuffer(30), NStep(3, 0.9), partial(DQN, target_every=3, final_lr=1e-4)),
+    "apex": lambda: (short_cartpole, NStepBuffer(30, Prioritized(), storage="device"), NStep(3, 0.9), ApeX),
+    "r2d2": lambda: (short_cartpole, SequenceBuffer(60, 3, 1, 1, Prioritized(), storage="device"), NStep(2, 0.9), R2D2),
     "sac": lambda: (hover, NStepBuffer(30, Prioritized()), NStep(3, 0.9), SAC),
     "td3": lambda: (hover, NStepBuffer(30), NStep(3, 0.9), partial(TD3, policy_delay=3)),
     "iql": lambda: (hover, NStepBuffer(30), NStep(1, 0.9), IQL),
     "ppo": lambda: (hover, RolloutBuffer(), GAE(0.9, 0.9), partial(PPO, desired_kl=0.01, final_clip=0.1)),
     "crowd": lambda: (Crowd, NStepBuffer(60), NStep(3, 0.9), DQN),
-    "a2c": lambda: (pole, RolloutBuffer(), GAE(0.9, 0.9), partial(A2C, final_lr=0.0)),
+    "a2c": lambda: (short_cartpole, RolloutBuffer(), GAE(0.9, 0.9), partial(A2C, final_lr=0.0)),
 }
 
 

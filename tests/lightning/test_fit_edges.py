@@ -13,8 +13,8 @@ from agent_toys import build, weights
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import DataLoader
-from toys import Counting, Probe, fit, make_trainer
+from resuming import saving_at
+from toys import Counting, Probe, WithValidation, fit, make_trainer
 
 from rl_data import NStep, NStepBuffer, ObservationNormalizer, RLDataModule
 from rl_data.agents import DQN
@@ -30,13 +30,6 @@ def replay(env=ONE_EPISODE, kind=RLDataModule, **options):
 
 def times(data):
     return [episode["observations"][:, 2].tolist() for episode in data.buffer.episodes()]
-
-
-def saving_every_batch():
-    def save(trainer, *_):
-        trainer.save_checkpoint(f"{trainer.datamodule.updates_done}.ckpt")
-
-    return LambdaCallback(on_train_batch_end=save)
 
 
 def test_every_callback_sees_the_runs_length_when_the_fit_starts():
@@ -83,7 +76,7 @@ def test_a_subclass_may_set_arguments_before_it_passes_them_on():
 
 def test_a_datamodule_with_steps_from_the_background_can_be_copied():
     data = replay(background=True, collect_steps=2)
-    fit(Probe(), data, max_steps=2, callbacks=[saving_every_batch()])
+    fit(Probe(), data, max_steps=2, callbacks=[saving_at(*range(99))])
     data.trainer = None
     twin = copy.deepcopy(data)
     fit(Probe(), twin)
@@ -133,7 +126,7 @@ def test_the_logged_loss_is_not_divided_by_the_accumulation():
 
 
 def test_a_resume_says_when_accumulated_gradients_are_lost():
-    fit(Probe(), replay(total_steps=6), accumulate_grad_batches=2, callbacks=[saving_every_batch()])
+    fit(Probe(), replay(total_steps=6), accumulate_grad_batches=2, callbacks=[saving_at(*range(99))])
     with pytest.warns(UserWarning, match="accumulate_grad_batches"):
         fit(Probe(), replay(total_steps=6), "3.ckpt", accumulate_grad_batches=2)
     agent = Probe()
@@ -151,11 +144,6 @@ def test_an_agents_scalar_is_not_mixed_into_the_episodes_return():
     with pytest.warns(UserWarning, match="train/agent_return"):
         metrics = fit(Clashing(), replay(Counting, total_steps=2)).callback_metrics
     assert (metrics["train/return"], metrics["train/agent_return"]) == (3, 100)
-
-
-class WithValidation(RLDataModule):
-    def val_dataloader(self):
-        return DataLoader([3, 4], batch_size=2)
 
 
 class Noisy(Probe):

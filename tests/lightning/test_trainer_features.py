@@ -14,8 +14,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader
-from toys import Counting, Probe, fit, make_trainer
+from toys import Counting, Probe, WithValidation, fit, make_trainer
 
 from rl_data import GAE, EpisodeBuffer, MonteCarlo, NStep, NStepBuffer, RLDataModule, RolloutBuffer, returns
 from rl_data.agents import DQN
@@ -58,11 +57,6 @@ class Validating(Probe):
     def validation_step(self, batch, batch_idx):
         self.validated.append((self.trainer.datamodule.env_steps, batch.tolist()))
         self.log("own", 7.0)
-
-
-class WithValidation(RLDataModule):
-    def val_dataloader(self):
-        return DataLoader([3, 4], batch_size=2)
 
 
 def test_a_users_own_validation_follows_each_evaluation():

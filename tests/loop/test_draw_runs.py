@@ -5,7 +5,7 @@ from collections import defaultdict
 import lightning as L
 import pytest
 import torch
-from commands import assert_same_weights, metrics, ranks, result
+from commands import assert_same_weights, metrics, result, train_on_two_ranks
 from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES
 from toys import Counting, Probe, fit
@@ -266,10 +266,6 @@ def test_a_faulty_config_is_refused(overrides, message):
 
 @pytest.mark.slow
 def test_two_ranks_run_from_the_config_and_resume_exactly():
-    def run(folder, *arguments):
-        for rank in ranks(folder, *arguments):
-            rank.wait()
-
     arguments = [
         *("agent._target_=draw_toys.Threefold", "warmup_steps=0", "num_envs=2", "updates=3", "estimator.n=2"),
         "+draws.critic={estimator: '${estimator}', repeat: 2, sampler: {_target_: rl_data.Prioritized, beta: 1}}",
@@ -277,8 +273,8 @@ def test_two_ranks_run_from_the_config_and_resume_exactly():
         "+draws.model={length: 4, cross_episodes: true, last_obs: true}",
         "+draws.model.sampler={_target_: rl_data.Recent, window: 9}",
     ]
-    run("whole", *arguments, "total_steps=192")
-    run("parts", *arguments, "total_steps=96")
-    run("parts", "resume=parts", "total_steps=192")
+    train_on_two_ranks("whole", *arguments, "total_steps=192")
+    train_on_two_ranks("parts", *arguments, "total_steps=96")
+    train_on_two_ranks("parts", "resume=parts", "total_steps=192")
     assert_same_weights("whole", "parts")
     assert result("parts")["updates"] == 18 and any(row["replay/model/age"] for row in metrics("parts"))

@@ -10,15 +10,14 @@ import torch
 from game_toys import Crowd, Duel, Scripted, Table, Watcher, Watchers
 from gymnasium import spaces
 from resuming import assert_same_bits, saving_at
+from runs import CONNECT_FOUR, SPEAKER_GROUPS, SPEAKER_LISTENER, SPREAD, STATE, TWO_GROUPS, VMAS, build
 from toys import fit
 
 from rl_data import (
     GAE,
     Draw,
-    EpisodeBuffer,
     Hindsight,
     Info,
-    MonteCarlo,
     NStep,
     NStepBuffer,
     Prioritized,
@@ -26,96 +25,28 @@ from rl_data import (
     RolloutBuffer,
     RunError,
     SelfPlay,
-    SequenceBuffer,
     SettingError,
     Stream,
     Streams,
     check_env,
 )
-from rl_data.agents import DQN, PPO, R2D2, REINFORCE, TD3, Groups
-from rl_data.collect import presets
+from rl_data.agents import DQN, PPO, Groups
 from rl_data.collect.envs import EnvRecipe
 from rl_data.loop import grouping
 from rl_data.returns import Normalize, Scale
 
 pytestmark = pytest.mark.filterwarnings("error:env's last")
-SPREAD = partial(presets.pettingzoo, "mpe/simple_spread-v4", max_cycles=5)
-TALK = partial(presets.pettingzoo, "mpe/simple_speaker_listener-v4", max_cycles=5)
-TALKERS = {"groups": {"speaker": ["speaker_0"], "listener": ["listener_0"]}}
-FOUR = partial(presets.pettingzoo, "classic/connect_four-v3")
-VMAS = partial(presets.vmas, "navigation", max_steps=5, n_agents=2)
-TWO_GROUPS = {"groups": {"few": ["agent_1"], "many": ["agent_2", "agent_0"]}}
-REPLAY, PASSES, STATE = {"updates": 3, "warmup_steps": 20}, {"passes": 2}, {"global_state": True}
-POOL = {"self_play": SelfPlay(2, 24, 0.3), "eval_opponent": "random"}
-MAPPO = partial(PPO, critic_obs=["state"], final_lr=0.0, target_kl=1e-5)
-CASES = {
-    "mappo": lambda: (SPREAD, RolloutBuffer(), GAE(0.9, 0.9), PASSES | STATE, MAPPO),
-    "groups": lambda: (TALK, RolloutBuffer(), GAE(0.9, 0.9), PASSES | STATE | TALKERS, MAPPO),
-    "continuous": lambda: (
-        partial(TALK, continuous_actions=True),
-        NStepBuffer(60),
-        NStep(2, 0.9),
-        REPLAY | TALKERS,
-        TD3,
-    ),
-    "deaths": lambda: (Crowd, NStepBuffer(60, Prioritized()), NStep(3, 0.9), REPLAY | STATE | TWO_GROUPS, DQN),
-    "device": lambda: (Crowd, NStepBuffer(60, storage="device"), NStep(3, 0.9), REPLAY | STATE, DQN),
-    "memmap": lambda: (Crowd, NStepBuffer(900, storage="memmap"), NStep(3, 0.9), REPLAY | STATE | TWO_GROUPS, DQN),
-    "sequences": lambda: (Table, SequenceBuffer(120, 4, 2, 1, Prioritized()), NStep(2, 0.9), REPLAY | TWO_GROUPS, R2D2),
-    "episodes": lambda: (Table, EpisodeBuffer(), MonteCarlo(0.9), PASSES, REINFORCE),
-    "teams": lambda: (Crowd, RolloutBuffer(), GAE(0.9, 0.9), PASSES | {"teams": True}, PPO),
-    "pool": lambda: (FOUR, RolloutBuffer(3), GAE(0.9, 0.9), PASSES | POOL, partial(PPO, memory=4)),
-    "pool of groups": lambda: (Table, NStepBuffer(60), NStep(2, 0.9), REPLAY | POOL | TWO_GROUPS, DQN),
-    "vmas": lambda: (VMAS, RolloutBuffer(), GAE(0.9, 0.9), PASSES | STATE, MAPPO),
-}
-
-
-def agent_for(data, make_agent, **options):
-    sees, does = data.observation_space, data.action_space
-    if len(data.buffers) == 1:
-        return make_agent(sees, does, **options)
-    return Groups({name: make_agent(sees[name], does[name], **options) for name in does})
-
-
-def build(case, seed=0, env=None, **options):
-    own_env, buffer, estimator, schedule, make_agent = CASES[case]()
-    settings = {"total_steps": 144, "num_envs": 2, "collect_steps": 8, "batch_size": 6, "eval_episodes": 2}
-    data = RLDataModule(env or own_env, buffer, estimator, **settings | schedule | options)
-    assert data.buffers
-    L.seed_everything(seed, verbose=False)
-    return agent_for(data, make_agent, hidden=[8], normalize_obs=True), data
-
-
-@pytest.mark.filterwarnings("error:The environments could not be restored", "error:This resume is not exact")
-@pytest.mark.parametrize("case", CASES)
-def test_a_run_resumed_in_mid_episode_ends_with_the_same_bits(case):
-    whole, data = build(case)
-    first = copy.deepcopy(whole.state_dict())
-    fit(whole, data)
-    assert all(
-        not torch.equal(first[name], weight)
-        for name, weight in whole.named_parameters()
-        if weight.grad is not None and weight.grad.any()
-    )
-    stops = 1, data.updates_done // 2 + 1
-    saved, saved_data = build(case, eval_every=64)
-    fit(saved, saved_data, callbacks=[saving_at(*stops)])
-    assert_same_bits(whole, saved)
-    for stop in reversed(stops):
-        resumed, resumed_data = build(case, seed=1)
-        fit(resumed, resumed_data, ckpt_path=f"{stop}.ckpt")
-        assert_same_bits(whole, resumed)
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:The environments could not be restored", "error:This resume is not exact")
 def test_workers_give_the_same_run_and_resume_it():
-    whole, data = build("pool")
+    whole, data = build("self_play")
     fit(whole, data)
-    in_workers, data = build("pool", env=EnvRecipe(FOUR, vector="async"))
+    in_workers, data = build("self_play", env=EnvRecipe(CONNECT_FOUR, vector="async"))
     fit(in_workers, data, callbacks=[saving_at(9)])
     assert_same_bits(whole, in_workers)
-    resumed, data = build("pool", seed=1, env=EnvRecipe(FOUR, vector="async"))
+    resumed, data = build("self_play", seed=1, env=EnvRecipe(CONNECT_FOUR, vector="async"))
     fit(resumed, data, ckpt_path="9.ckpt")
     assert_same_bits(whole, resumed)
 
@@ -137,15 +68,6 @@ def test_background_collection_loses_no_step_also_across_a_resume():
     assert run([], ckpt_path="2.ckpt") == stored
 
 
-@pytest.mark.parametrize(
-    "setting", [{"groups": {"few": ["agent_0"], "many": ["agent_2", "agent_1"]}}, {"self_play": None}]
-)
-def test_a_resume_with_other_seats_is_refused(setting):
-    fit(*build("pool of groups", total_steps=48), callbacks=[saving_at(1)])
-    with pytest.raises(SettingError, match=f"cannot resume: {min(setting)}"):
-        fit(*build("pool of groups", **setting), ckpt_path="1.ckpt")
-
-
 # Groups
 
 
@@ -158,7 +80,15 @@ def test_naming_the_state_for_the_critic_keeps_it_from_the_actor(critic_obs):
 
 
 def test_a_member_of_groups_learns_as_it_would_alone():
-    data = RLDataModule(TALK, RolloutBuffer(), GAE(0.9, 0.9), total_steps=32, collect_steps=32, batch_size=8, **TALKERS)
+    data = RLDataModule(
+        SPEAKER_LISTENER,
+        RolloutBuffer(),
+        GAE(0.9, 0.9),
+        total_steps=32,
+        collect_steps=32,
+        batch_size=8,
+        **SPEAKER_GROUPS,
+    )
     settings = {"speaker": {"lr": 0.1, "max_grad_norm": 0.01}, "listener": {"lr": 0.02, "final_lr": 0.005}}
     members = {name: PPO(data.observation_space[name], data.action_space[name], **settings[name]) for name in settings}
     alone = copy.deepcopy(members)
@@ -465,8 +395,8 @@ def broken(**changes):
 @pytest.mark.parametrize(
     ("env", "options", "message"),
     [
-        (TALK, {}, r"cannot share a policy.*'groups=\{group_0:\[speaker_0\],group_1:\[listener_0\]\}'"),
-        (TALK, {"groups": {"all": ["speaker_0", "listener_0"]}}, "groups.all must have the same spaces"),
+        (SPEAKER_LISTENER, {}, r"cannot share a policy.*'groups=\{group_0:\[speaker_0\],group_1:\[listener_0\]\}'"),
+        (SPEAKER_LISTENER, {"groups": {"all": ["speaker_0", "listener_0"]}}, "groups.all must have the same spaces"),
         (Crowd, {"groups": {"a": ["agent_0", "agent1"]}}, "agent1, no agent of env. Did you mean agent_1"),
         (Crowd, {"groups": {"a": ["agent_0"], "b": "agent_0"}}, "names agent_0 twice"),
         (Crowd, {"groups": {"a": ["agent_0"]}}, r"leaves out \[agent_1,agent_2\]"),

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from commands import assert_same_weights, metrics, printed, ranks, train
+from commands import assert_same_weights, metrics, printed, train, train_on_two_ranks
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
@@ -282,8 +282,7 @@ def test_two_ranks_from_a_config_resume_exactly():
         ("parts", "total_steps=64"),
         ("parts", "total_steps=128", "resume=parts"),
     ):
-        for command in ranks(folder, *settings, *more):
-            command.wait()
+        train_on_two_ranks(folder, *settings, *more)
     assert_same_weights("whole", "parts")
     assert {row["train/cost_return"] for row in metrics("parts")} - {""} == {"5.0"}
 

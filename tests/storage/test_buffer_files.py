@@ -12,6 +12,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from commands import contents
 from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES, World, feed, in_another_process
 
@@ -51,10 +52,6 @@ def rewards(buffer):
     episodes = list(buffer.episodes())
     assert all(np.array_equal(episode["actions"], episode["rewards"]) for episode in episodes)
     return [reward for episode in episodes for reward in episode["rewards"].tolist()]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def files(folder):

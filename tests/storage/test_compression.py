@@ -13,7 +13,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from commands import TINY, Command, ranks, train
+from commands import TINY, Command, train, train_on_two_ranks
 from reference import COMPRESSED, World, feed, in_another_process
 from resuming import assert_same_bits, saving_at
 from toys import fit
@@ -264,8 +264,7 @@ def test_a_run_and_its_resume_end_with_the_bits_of_an_uncompressed_run(place):
 @pytest.mark.slow
 def test_the_command_line_turns_it_on_at_a_resume_on_two_ranks():
     for arguments in TINY, ["resume=run", "total_steps=128", "buffer.compress=true"], ["resume=run", "total_steps=192"]:
-        for rank in ranks("run", *arguments):
-            rank.wait()
+        train_on_two_ranks("run", *arguments)
     for saved in torch.load("run/checkpoints/last.ckpt")["RLDataModule"]["ranks"]:
         assert "compressed" in saved["buffer"]["live"]["store"]
     assert "Live steps of rank 1: 96, compressed" in Command("inspect", "run").wait()

@@ -35,12 +35,12 @@ def fail():
 
 
 def crawl():
-    """Makes the environment slow for good."""
+    """A fault that makes every later step of the environment slow."""
     return 1.0
 
 
 def claim(folder, name):
-    """True for only the first caller, of all processes."""
+    """True only for the first caller among all processes."""
     try:
         Path(folder, name).touch(exist_ok=False)
     except FileExistsError:
@@ -95,7 +95,7 @@ def diaries(folder="."):
 
 
 class Witness(Probe):
-    """Acts at random, and says with which weights and as which rank. Its weight counts its updates."""
+    """Acts at random, and stores its rank and its weight with each step. The weight counts its updates."""
 
     def __init__(self, observation_space=None, action_space=None, seconds=0.0):
         super().__init__()
@@ -112,7 +112,7 @@ class Witness(Probe):
 
 
 class Remembering(Witness):
-    """Its state is (episode, t) of the observation that comes next, or zeros at an episode's start."""
+    """A recurrent agent whose state is the (episode, t) of the next observation, or zeros at an episode's start."""
 
     def initial_state(self, num_envs):
         return torch.zeros(num_envs, 2, dtype=torch.float64)

@@ -25,6 +25,8 @@ def weights(module):
 
 
 class Manual(DQN):
+    """DQN under manual optimisation."""
+
     automatic_optimization = False
 
 

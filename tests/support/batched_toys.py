@@ -13,7 +13,7 @@ from rl_data.collect.hover import Hover
 
 
 def windows(count, limit, reset_steps=False, **departures):
-    """By its observation, each scripted step with those after it in its episode."""
+    """Maps each scripted step's observation to that step and the later ones of its episode, up to `limit`."""
     found = {}
     for lane in range(3):
         steps = [s for s in scripted_steps(lane, count, **departures) if s.id + reset_steps * s.obs[1] < count]
@@ -25,11 +25,14 @@ def windows(count, limit, reset_steps=False, **departures):
 
 
 def replay(env, buffer=None, **options):
+    """A small DataModule with a replay buffer, on three environments."""
     settings = {"num_envs": 3, "total_steps": 60, "collect_steps": 20, "batch_size": 4}
     return RLDataModule(env, NStepBuffer(300) if buffer is None else buffer, NStep(2, 0.5), **settings | options)
 
 
 class Spoiled(sims.SameStep):
+    """A simulator whose step results are corrupted by `spoil`."""
+
     def __init__(self, spoil, device="cpu"):
         super().__init__(device=device)
         self.spoil = spoil
@@ -50,6 +53,7 @@ SPOILS = {
 
 
 def hovering(kind, seed=0, storage="ram", capacity=200, device="cpu", **options):
+    """A PPO or SAC agent and its DataModule, on the `Hover` simulator."""
     if kind is PPO:
         parts, schedule = (RolloutBuffer(storage=storage), GAE(0.9, 0.9)), {"passes": 1}
     else:

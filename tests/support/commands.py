@@ -33,6 +33,8 @@ def _child(arguments, environment, folder, log):
 
 
 class Command:
+    """The command line in a process of its own. `wait` checks its exit code and returns its output."""
+
     count = 0
 
     def __init__(self, *arguments, **environment):
@@ -50,6 +52,7 @@ class Command:
 
 
 def train(folder, *arguments, code=0):
+    """Run a small training command in `folder`, and return its output."""
     return Command(*SHORT, *arguments, f"hydra.run.dir={folder}").wait(code)
 
 
@@ -70,6 +73,11 @@ def ranks(folder, *arguments):
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     arguments = *SHORT, "trainer=ddp", "trainer.devices=2", *arguments, f"hydra.run.dir={folder}"
     return [Command(*arguments, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+
+
+def train_on_two_ranks(folder, *arguments):
+    """What each rank printed. Both must succeed."""
+    return [rank.wait() for rank in ranks(folder, *arguments)]
 
 
 def wait_for(condition):
@@ -97,6 +105,7 @@ def assert_same_weights(first, second):
 
 
 def contents(folder):
+    """The bytes of every file under `folder`, by relative path."""
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 

@@ -16,6 +16,8 @@ def three_draws():
 
 
 class Threefold(L.LightningModule):
+    """Learns from the three draws of `three_draws`, and returns priorities and latents to write back."""
+
     def __init__(self, observation_space, action_space, hidden=()):
         super().__init__()
         self.net = nn.Linear(observation_space.shape[0], 2)

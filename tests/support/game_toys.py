@@ -32,7 +32,10 @@ class Step:
 
 
 class Cast:
-    """Agent i sees (episode, i, t), and the state is (episode, t). `lives` gets the list of steps of each life."""
+    """The base of the games. Agent i observes (episode, i, t), and the global state is (episode, t).
+
+    `lives` collects one list of steps for each agent's episode.
+    """
 
     metadata = {"name": "cast"}  # noqa: RUF012
     state_space = spaces.Box(0, np.inf, (2,))
@@ -90,7 +93,7 @@ class Cast:
 
 
 class Crowd(Cast, ParallelEnv):
-    """Agents die, vanish and are born at random."""
+    """A parallel game in which agents terminate, vanish and join at random."""
 
     def reset(self, seed=None, options=None):
         self.begin(seed)
@@ -122,7 +125,7 @@ class Crowd(Cast, ParallelEnv):
 
 
 class Table(Cast, AECEnv):
-    """Turns come in random order, also those of the dead. Every move pays everyone."""
+    """A turn-based game in which agents, dead ones included, move in random order. Every move rewards everyone."""
 
     def reset(self, seed=None, options=None):
         self.rewards, self._cumulative_rewards, self.terminations, self.truncations, self.infos = {}, {}, {}, {}, {}
@@ -285,7 +288,7 @@ class Watcher(L.LightningModule):
 
 
 class Watchers(Watcher):
-    """The same for several groups."""
+    """A `Watcher` for several groups."""
 
     def __init__(self, counts=False):
         super().__init__()

@@ -15,7 +15,7 @@ B = 12
 
 
 def scrambled(kind, action_space, **options):
-    """An agent whose weights all differ, a target's from the online ones too, and those weights by name."""
+    """An agent with random weights, so that its target networks differ too, and those weights by name."""
     torch.manual_seed(0)
     agent = kind(OBS, action_space, hidden=[5], **options)
     for parameter in agent.parameters():
@@ -33,7 +33,7 @@ def mean(values):
 
 
 def assert_same_loss(agent, actual, expected):
-    """The value, and its gradient, which shows what is held constant."""
+    """Compare the values, and the gradients, which show what is detached."""
     learned = [parameter for parameter in agent.parameters() if parameter.requires_grad]
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
     gradients = [torch.autograd.grad(loss, learned, materialize_grads=True) for loss in (actual, expected)]

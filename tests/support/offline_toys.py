@@ -24,7 +24,7 @@ def recorded(episodes=12, seed=0, width=3):
 
 
 def places(obs):
-    """The episode and the time of each of `obs`, `[N, 3]`."""
+    """The (episode, t) of each row of `obs`, `[N, 3]`."""
     return [(int(episode), int(t)) for _, episode, t in obs.tolist()]
 
 
@@ -52,6 +52,8 @@ class Learner(L.LightningModule):
 
 
 class Validating(Learner):
+    """A `Learner` that keeps the batches of each validation pass, and logs `val/loss`."""
+
     def __init__(self, observation_space=None, action_space=None):
         super().__init__()
         self.passes = []

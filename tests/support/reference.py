@@ -96,12 +96,13 @@ class World:
 
 
 def nstep_of(window, gamma):
+    """The n-step return, the bootstrap discount and the observation to bootstrap from, for a list of steps."""
     returns = sum(gamma**k * step.reward for k, step in enumerate(window))
     return returns, 0.0 if window[-1].terminated else gamma ** len(window), window[-1].next_obs
 
 
 def drawable(world, keep, length, burn_in, stride):
-    """For each learning start's id: its burn-in and its learning part."""
+    """The sequences that may be drawn. By the id of the first learning step: the burn-in steps, and the rest."""
     found = {}
     for lane in world.lanes:
         for t, step in enumerate(lane):
@@ -125,6 +126,8 @@ class Critic:
 
 
 def advantage_of(window, gamma, lam):
+    """GAE of the first step of `window`, as the forward sum of TD errors."""
+
     def delta(step):
         ahead = 0 if step.terminated else gamma * value_of(step.next_obs[None])[0]
         return step.reward + ahead - value_of(step.obs[None])[0]
@@ -151,6 +154,7 @@ def in_another_process(function):
 
 
 def row_at(batch, obs):
+    """The first row of `batch` whose observation starts with `obs`."""
     return int((batch.obs[:, 0] == obs).nonzero()[0])
 
 

@@ -5,6 +5,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 
 def saving_at(*updates, hook="on_train_batch_end"):
+    """A callback that writes `<N>.ckpt` from `hook` when N updates are done, for each N in `updates`."""
+
     def save(trainer, *_):
         if trainer.datamodule.updates_done in updates:
             trainer.save_checkpoint(f"{trainer.datamodule.updates_done}.ckpt")

@@ -20,7 +20,7 @@ from rl_data.collect.hover import Hover
 
 
 class Habitual(L.LightningModule):
-    """Calls plain `save_hyperparameters()`, with the spaces as arguments."""
+    """An agent that calls plain `save_hyperparameters()`, with the spaces among its arguments."""
 
     def __init__(
         self, observation_space, action_space, lr=0.01, start=0.0, decay=None, optimizer=torch.optim.Adam, extra=None
@@ -75,6 +75,8 @@ class Weighs(DQN):
 
 
 class NotesSettings(L.Callback):
+    """Records the settings that the run really had, for the test to read."""
+
     def on_train_end(self, trainer, agent):
         saved = torch.load(Path(trainer.default_root_dir, "checkpoints/last.ckpt"), weights_only=True)
         noted = {"threads": torch.get_num_threads(), "precision": trainer.precision, "saved": saved["global_step"]}
@@ -109,7 +111,7 @@ class Waits(L.Callback):
 
 
 class Keeps(L.Callback):
-    """Saves `state`, and keeps what it is given back."""
+    """A callback that puts `state` in checkpoints, and keeps what a resume gives back."""
 
     def __init__(self, state=None):
         self.state, self.loaded = state, None
@@ -122,6 +124,7 @@ class Keeps(L.Callback):
 
 
 def everyday_values():
+    """Harmless values that users put in checkpoints, and that `weights_only=True` would refuse."""
     config = OmegaConf.create({"sizes": [1, 2], "first": "${sizes.0}"})
     return {
         "array": np.arange(3, dtype=np.float32),
@@ -159,6 +162,8 @@ class KeepsAnObject(Keeps):
 
 
 class LogsOddly(L.Callback):
+    """Logs tensors and NumPy scalars, one under a name that a spreadsheet would read as a formula."""
+
     def on_train_batch_end(self, trainer, agent, outputs, batch, batch_idx):
         trainer.logger.log_metrics({"mine": torch.tensor(0.5), "=1+1": np.float32(2)})
 

@@ -61,10 +61,12 @@ class StreamCritic(L.LightningModule):
 
 
 def falling(progress):
+    """A schedule for gamma that is a plain function."""
     return 0.9 - 0.5 * progress.progress
 
 
 def three_streams(on_policy):
+    """Streams for `Toll`: its reward, a cost from its info, and a non-episodic bonus from the agent."""
     if on_policy:
         cost = Stream(GAE(Anneal(0.5, 0.9, 12), 0.9, [Normalize("reward", running=True)]), Info("cost", 0.5))
         novelty = Stream(GAE(0.9, 0.9, [ScaleByReturn(0.9)]), "bonus", episodic=False)

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from torch.utils.data import DataLoader
+
+from rl_data import RLDataModule
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
@@ -48,6 +51,8 @@ class Counting(gym.Env):
 
 
 class Copying(gym.ObservationWrapper):
+    """Gives a new array for each observation."""
+
     def observation(self, observation):
         return observation.copy()
 
@@ -86,7 +91,7 @@ class Spaces(gym.Env):
 
 
 class Probe(L.LightningModule):
-    """Keeps its batches. Its weight counts its updates, and goes into `extras["version"]`."""
+    """An agent that keeps its batches. Its one weight counts its updates, and is stored as `extras["version"]`."""
 
     def __init__(self, observation_space=None, action_space=None, nan_at=None):
         super().__init__()
@@ -108,7 +113,15 @@ class Probe(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1)
 
 
+class WithValidation(RLDataModule):
+    """A DataModule with a validation loader of the user's own."""
+
+    def val_dataloader(self):
+        return DataLoader([3, 4], batch_size=2)
+
+
 def make_trainer(**options):
+    """A Trainer on the CPU that prints, logs and saves nothing."""
     quiet = {
         "logger": False,
         "enable_checkpointing": False,
@@ -125,7 +138,7 @@ def fit(agent, data, ckpt_path=None, **options):
 
 
 class Fingerprint(L.Callback):
-    """Leaves each rank's weights and last batch in the working folder."""
+    """Saves each rank's final weights, last batch and counts to `rank<N>.pt`."""
 
     def on_train_batch_end(self, trainer, agent, outputs, batch, batch_idx):
         self.obs = batch.obs
@@ -137,6 +150,8 @@ class Fingerprint(L.Callback):
 
 
 class Logging(Probe):
+    """A `Probe` that logs a metric named `own`."""
+
     def training_step(self, batch, batch_idx):
         self.log("own", 1.0)
         return super().training_step(batch, batch_idx)
@@ -157,11 +172,16 @@ class StuckSave(L.Callback):
         time.sleep(120)
 
 
+def short_cartpole():
+    return gym.make("CartPole-v1", max_episode_steps=7)
+
+
 def uneven():
     """Whole episodes give rank 0 eight steps, and rank 1 twelve."""
     return Counting(8 + 4 * int(os.environ["RANK"]))
 
 
 def wide():
+    """Large observations that are all 1 on rank 0, and all 2 on rank 1."""
     value = int(os.environ["RANK"]) + 1
     return Spaces(spaces.Box(value, value, (20_000,), np.uint8), Counting.action_space)

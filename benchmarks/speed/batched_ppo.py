@@ -43,7 +43,7 @@ def races(rounds: int) -> Iterator[Race]:
         length = "--rounds=4" if number else "--rounds=8"
         entrants = {name: partial(run, *arguments, *options, length) for name, arguments in ON_CPU.items()}
         race = print_results(networks, interleave(entrants, 1 if number else rounds))
-        del race.times[ON_DEVICE]  # It is no peer.
+        del race.times[ON_DEVICE]  # Ours, so not a peer.
         yield race
 
 

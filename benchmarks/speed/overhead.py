@@ -22,8 +22,8 @@ ESTIMATOR = NStep(3, 0.99)
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
 
 
-class Empty(L.LightningModule):
-    """Takes ready actions, steps one weight, and notes the CPU time at each update."""
+class IdleAgent(L.LightningModule):
+    """Returns precomputed actions, trains one weight, and records the CPU time at each update."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,8 +47,8 @@ def races(rounds: int) -> Iterator[Race]:
     warnings.filterwarnings("ignore", module="lightning")
     envs = gym.make_vec("CartPole-v1", ENVS, vectorization_mode="sync")
     envs.reset(seed=0)
-    data = run_of(8, 2)
-    between_updates(2, datamodule=data)  # Loads the kernels.
+    data = make_datamodule(8, 2)
+    microseconds_per_update(2, datamodule=data)  # Loads the kernels.
     batch = data.buffer.sample(BATCH, ESTIMATOR)
 
     def bare_step() -> float:
@@ -58,7 +58,7 @@ def races(rounds: int) -> Iterator[Race]:
         return 1e6 * (time.process_time() - started) / STEPS
 
     def ours(collect_steps: int, updates: int, in_all: int) -> float:
-        return between_updates(in_all, datamodule=run_of(collect_steps, updates))
+        return microseconds_per_update(in_all, datamodule=make_datamodule(collect_steps, updates))
 
     def ready_batches(steps: bool) -> Iterator[Any]:
         for action in ACTIONS:
@@ -67,7 +67,7 @@ def races(rounds: int) -> Iterator[Race]:
             yield batch
 
     def lightning(steps: bool) -> float:
-        return between_updates(UPDATES, train_dataloaders=ready_batches(steps))
+        return microseconds_per_update(UPDATES, train_dataloaders=ready_batches(steps))
 
     cases = {
         "a step of 8 CartPoles": {OURS: lambda: ours(STEPS, 1, 2) / STEPS, "bare": bare_step},
@@ -81,14 +81,14 @@ def races(rounds: int) -> Iterator[Race]:
         yield Race(work, "µs", interleave(entrants, rounds))
 
 
-def run_of(collect_steps: int, updates: int) -> RLDataModule:
-    """As long as the default run, so that it reports as often."""
+def make_datamodule(collect_steps: int, updates: int) -> RLDataModule:
+    """A run as long as the default one, so that it logs as often."""
     schedule = {"num_envs": ENVS, "collect_steps": collect_steps, "updates": updates, "batch_size": BATCH}
     return RLDataModule("CartPole-v1", NStepBuffer(), ESTIMATOR, total_steps=150_000, eval_every=0, **schedule)
 
 
-def between_updates(updates: int, **data: Any) -> float:
-    """The µs from one update to the next, in a fit of so many. Its start and its end do not count."""
-    agent = Empty()
+def microseconds_per_update(updates: int, **data: Any) -> float:
+    """The µs from one update to the next, leaving out the fit's start and end."""
+    agent = IdleAgent()
     L.Trainer(accelerator="cpu", max_epochs=-1, max_steps=updates, **QUIET).fit(agent, **data)
     return 1e6 * (agent.times[-1] - agent.times[0]) / (updates - 1)

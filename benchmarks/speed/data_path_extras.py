@@ -1,4 +1,4 @@
-"""The work of `data_path`, with what real runs store beside a step. The peers are the two that add the fastest."""
+"""`data_path` with extras, such as log-probabilities, in each step. The peers are the two fastest at adding."""
 
 import itertools
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def races(rounds: int) -> Iterator[Race]:
 
 
 def _sb3_add(work: Workload) -> Any:
-    """Only its rollout buffer holds them. That keeps no `next_obs`, and here it is never cleared."""
+    """Of SB3's buffers only the rollout buffer holds extras. It keeps no `next_obs`, and here it is never cleared."""
     buffer = sb3.RolloutBuffer(
         CAPACITY // ENVS, spaces.Box(-1, 1, (OBS,)), spaces.Box(-1, 1, (ACTION,)), "cpu", n_envs=ENVS
     )

@@ -31,7 +31,7 @@ def report(rounds: int) -> None:
 
 def _measure(game: str, rounds: int) -> list[list[str]]:
     torch.set_num_threads(1)
-    steps, estimator = _played(game), NStep(n=3, gamma=0.99)
+    steps, estimator = _random_play(game), NStep(n=3, gamma=0.99)
     NStepBuffer(80, frame_stack=4, compress=True).add(*steps[0])  # Loads the code, which is no part of a buffer's size.
     adds, draws, sizes = {}, {}, {}
     with tempfile.TemporaryDirectory() as folder:
@@ -49,8 +49,8 @@ def _measure(game: str, rounds: int) -> list[list[str]]:
     return [[name, f"{sizes[name]:,.0f}", *(race.cell(name) for race in races)] for name in WAYS]
 
 
-def _played(game: str) -> list[tuple[np.ndarray, ...]]:
-    """The arguments of `buffer.add`. Adding them many times does not help, as each frame is packed alone."""
+def _random_play(game: str) -> list[tuple[np.ndarray, ...]]:
+    """Steps as arguments of `buffer.add`. Repeating them does not flatter the ratio: frames are compressed singly."""
     gym.register_envs(ale_py)
     envs = gym.make_vec(f"ALE/{game}-v5", ENVS, autoreset_mode="SameStep", repeat_action_probability=0.0)
     envs.action_space.seed(0)
