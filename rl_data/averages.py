@@ -1,4 +1,4 @@
-"""Means of what a run logs, from numbers on the host or on a device: the agent's scalars, and episodes' totals."""
+"""Running means of what a run logs: the agent's scalars and the totals of episodes, on the CPU or on a device."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -18,40 +18,41 @@ from rl_data.transfer import PendingRead
 
 Sums = dict[str, tuple[float, float]]  # Each name's total and count.
 Number = float | Tensor
-_Key = tuple[tuple[str, ...], int, torch.device]  # Names that are added together, and how many numbers they take.
+_Key = tuple[tuple[str, ...], int, torch.device]  # Names that are added in one call, and the length of their tensor.
 _BLOCK_SIZE = 256
-_FED_BACK = ("priority", "write")
-_COLUMNS = ("return", "length", "discounted_return")
-_OWN_NAMES = {*_COLUMNS, "success_rate", "policy_lag"}  # Under `train/`.
+_FEEDBACK = ("priority", "write")
+_EPISODE_TOTALS = ("return", "length", "discounted_return")
+_RESERVED_NAMES = {*_EPISODE_TOTALS, "success_rate", "policy_lag"}  # The run logs these under `train/`.
 
 
 class Averages:
-    """Running sums. Those of a device count once they are settled, so neither adding nor reading waits.
+    """Running sums and counts, by metric name.
 
-    A device's totals lie in blocks that never move, so a graph's work may add to them.
+    Sums on a device stay there, in preallocated blocks, so adding needs no GPU sync and a CUDA graph can capture it.
+    They reach `sums` when the caller reads `deferred`.
     """
 
     def __init__(self) -> None:
         self.sums: Sums = {}
         self._blocks: list[Tensor] = []
-        self._used = 0  # Of the last block.
-        self._places: dict[_Key, tuple[int, slice]] = {}
-        self._additions: dict[_Key, int] = {}  # Since they were last settled.
+        self._used = 0  # Entries of the last block.
+        self._slices: dict[_Key, tuple[int, slice]] = {}
+        self._additions: dict[_Key, int] = {}  # Calls since the device was last read.
         self._warned: set[str] = set()
 
     def add(self, name: str, total: float, count: float = 1) -> None:
-        """Count `count` numbers on the host that sum to `total`."""
+        """Add `count` numbers, whose sum is `total`, to the metric `name`."""
         self.add_on_host([(name, total, count)])
 
     def add_on_host(self, sums: Iterable[tuple[str, float, float]]) -> None:
-        """Count each name's total of so many numbers."""
+        """`add` for each `(name, total, count)`."""
         for name, total, count in sums:
             if count:
                 total_before, count_before = self.sums.get(name, (0.0, 0.0))
                 self.sums[name] = total_before + total, count_before + count
 
     def add_all(self, numbers: Mapping[str, Number], prefix: str) -> None:
-        """Count one number under each name, as `scalar` gives them."""
+        """Add one number to each metric `prefix + name`. The numbers come from `scalar`."""
         on_device = {}
         on_host = []
         for name, number in numbers.items():
@@ -65,22 +66,22 @@ class Averages:
             graphs.on_host(self.add_on_host, on_host)
 
     def add_on_device(self, names: tuple[str, ...], totals: Tensor) -> None:
-        """Count `totals`, `[len(names)]`, once each. With one more entry, that says how often."""
+        """Add `totals`, `[len(names)]`, each as one number. An extra last entry is the count, in place of 1."""
         key = names, len(totals), totals.device
-        block, place = self._places.get(key) or self._new_place(key)
-        self._blocks[block][place].add_(totals)
-        graphs.on_host(self._note_addition, key)
+        block, part = self._slices.get(key) or self._allocate(key)
+        self._blocks[block][part].add_(totals)
+        graphs.on_host(self._count_addition, key)
 
     def observe(self, outputs: Outputs) -> None:
-        """Count the scalars among what the agent gave, as `train/<key>`."""
+        """Add the scalars among the `outputs` of `training_step`, as `train/<key>`."""
         numbers = {}
         for key, value in outputs.items():
-            if key in _FED_BACK:
+            if key in _FEEDBACK:
                 continue
             number = value if type(value) is float else scalar(value)
             if number is None:
-                self._note_unused(key, value)
-            elif key in _OWN_NAMES:
+                self._warn_if_unused(key, value)
+            elif key in _RESERVED_NAMES:
                 self._warn(
                     key, f"train/{key} is the run's own metric, so the agent's {key!r} is logged as train/agent_{key}."
                 )
@@ -90,37 +91,37 @@ class Averages:
         self.add_all(numbers, "train/")
 
     def deferred(self) -> list[PendingRead]:
-        """The numbers that are still on a device."""
-        return [PendingRead(tuple(self._blocks), self._settle)] if self._additions else []
+        """The sums that are still on a device. Reading them moves them to `sums`."""
+        return [PendingRead(tuple(self._blocks), self._read_blocks)] if self._additions else []
 
     def take(self) -> Sums:
-        """The sums so far, after which they start again."""
+        """Return the sums so far, and reset them."""
         sums = self.sums
         self.sums = {}
         return sums
 
     def load(self, sums: Sums) -> None:
-        """Go on from `sums`, and forget all else."""
+        """Replace all sums, including those on a device, by `sums`."""
         self.sums = dict(sums)
         self._clear_device()
 
-    def _new_place(self, key: _Key) -> tuple[int, slice]:
+    def _allocate(self, key: _Key) -> tuple[int, slice]:
         _, size, device = key
         if not self._blocks or self._blocks[-1].device != device or self._used + size > _BLOCK_SIZE:
             with torch.inference_mode(False):
                 self._blocks.append(torch.zeros(max(_BLOCK_SIZE, size), dtype=widest_float(device), device=device))
             self._used = 0
-        self._places[key] = len(self._blocks) - 1, slice(self._used, self._used + size)
+        self._slices[key] = len(self._blocks) - 1, slice(self._used, self._used + size)
         self._used += size
-        return self._places[key]
+        return self._slices[key]
 
-    def _note_addition(self, key: _Key) -> None:
+    def _count_addition(self, key: _Key) -> None:
         self._additions[key] = self._additions.get(key, 0) + 1
 
-    def _settle(self, blocks: tuple[np.ndarray, ...]) -> None:
+    def _read_blocks(self, blocks: tuple[np.ndarray, ...]) -> None:
         for key, additions in self._additions.items():
-            block, place = self._places[key]
-            totals = blocks[block][place].tolist()
+            block, part = self._slices[key]
+            totals = blocks[block][part].tolist()
             count = totals.pop() if len(totals) > len(key[0]) else additions
             self.add_on_host(zip(key[0], totals, repeat(count)))
         self._clear_device()
@@ -130,13 +131,13 @@ class Averages:
         for block in self._blocks:
             block.zero_()
 
-    def _note_unused(self, key: str, value: object) -> None:
+    def _warn_if_unused(self, key: str, value: object) -> None:
         if key not in self._warned and isinstance(value, (Tensor, np.ndarray, Mapping)):
             form = "as a dict" if isinstance(value, Mapping) else f"with shape {list(value.shape)}"
             self._warn(
                 key,
                 f"training_step returned {key!r} {form}, which rl_data neither uses nor logs."
-                f"{suggestion(key, [*_FED_BACK, 'loss'])} It takes each row's error from 'priority', and logs scalars.",
+                f"{suggestion(key, [*_FEEDBACK, 'loss'])} It takes each row's error from 'priority', and logs scalars.",
             )
 
     def _warn(self, key: str, message: str) -> None:
@@ -146,31 +147,31 @@ class Averages:
 
 
 class EpisodeStatistics:
-    """Adds each training episode that ends to `averages`. Steps on a device are counted there, without a wait.
+    """Tracks the totals of episodes without a GPU sync, and adds them to `averages` when an episode ends.
 
     Attributes:
-        open: `[len(names), num_envs]`, the raw totals of the open episodes. On a device it changes in place.
+        open: `[len(names), num_envs]`, the totals of the unfinished episodes. On a device it is updated in place.
     """
 
     def __init__(self, num_envs: int, gamma: float, averages: Averages) -> None:
         self.gamma = gamma
         self.averages = averages
-        self.names = list(_COLUMNS)
-        self.open: np.ndarray | Tensor = np.zeros((len(_COLUMNS), num_envs))
+        self.names = list(_EPISODE_TOTALS)
+        self.open: np.ndarray | Tensor = np.zeros((len(_EPISODE_TOTALS), num_envs))
 
     def add(self, experience: Experience) -> None:
-        """Count one vector step. A graph's work may call this."""
+        """Add one vector step to the totals. A CUDA graph may capture this."""
         reward = experience.reward
         paid = experience.paid or {}
-        if paid or len(self.names) > len(_COLUMNS):
-            self._name_rows([*_COLUMNS, *(f"{name}_return" for name in paid)])
+        if paid or len(self.names) > len(_EPISODE_TOTALS):
+            self._set_names([*_EPISODE_TOTALS, *(f"{name}_return" for name in paid)])
         if isinstance(reward, Tensor) and not reward.is_cpu:
             return self._add_on_device(experience, reward)
         assert isinstance(self.open, np.ndarray)
         over = np.asarray(experience.game_over)
         if paid:
             active = True if experience.lanes is None else experience.lanes >= 0
-            self.open[len(_COLUMNS) :] += np.where(active, [nest.to_numpy(each) for each in paid.values()], 0)
+            self.open[len(_EPISODE_TOTALS) :] += np.where(active, [nest.to_numpy(each) for each in paid.values()], 0)
         ended = np.empty((2, len(self.names)))
         steps = np.asarray(reward, np.float64), experience.lanes, over
         if episodes := _accumulate(self.open, *steps, self.gamma, experience.groups is not None, ended):
@@ -179,11 +180,11 @@ class EpisodeStatistics:
                 self.averages.add("train/success_rate", float(np.asarray(experience.success)[over].sum()), episodes)
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
-        """Forget the open episodes: all, or where `lanes`, `[num_envs]`, is set."""
+        """Discard the unfinished episodes' totals: all, or those where `lanes`, bool `[num_envs]`, is set."""
         self.open[:, slice(None) if lanes is None else lanes] = 0
 
     def state_dict(self) -> State:
-        """The open episodes' totals."""
+        """The totals of the unfinished episodes."""
         return {"open": nest.to_numpy(self.open).astype(np.float64), "names": self.names}
 
     def load_state_dict(self, state: State) -> None:
@@ -191,7 +192,7 @@ class EpisodeStatistics:
         self.open = state["open"].copy()
         self.names = list(state["names"])
 
-    def _name_rows(self, names: list[str]) -> None:
+    def _set_names(self, names: list[str]) -> None:
         if names != self.names:
             rows = dict(zip(self.names, nest.to_numpy(self.open).astype(np.float64), strict=True))
             self.open = np.stack([rows.get(name, 0 * rows["length"]) for name in names])
@@ -243,7 +244,10 @@ def _accumulate(
     has_groups: bool,
     ended: np.ndarray,
 ) -> int:
-    """Gives how many episodes have ended. `ended`, `[2, rows]`, gets the sum and the count of their `totals`."""
+    """Add one step to `totals`, `[rows, num_envs]`, and return the number of episodes that ended.
+
+    The totals of those episodes are reset. Their sums and counts are written to `ended`, `[2, rows]`.
+    """
     ended[:] = 0
     for env in range(len(reward)):
         if lanes is None or lanes[env] >= 0:

@@ -1,4 +1,4 @@
-"""Checksums of what an environment holds, which show whether a replay has restored it."""
+"""Checksums of an environment's attributes. A resume compares them, to see whether replaying actions restored it."""
 
 import math
 import random
@@ -17,18 +17,18 @@ from gymnasium.wrappers import common, rendering
 from rl_data import nest_core as nest
 from rl_data.collect.envs.layers import layers
 
-# These bound the time that a fingerprint takes, whatever an environment holds.
+# These limits keep a checksum fast, however much an environment holds.
 _MAX_DEPTH = 3
 _MAX_VALUES = 1_000
 _MAX_ELEMENTS = 1 << 16
-# Their attributes count, time and record, and no later episode depends on them.
+# These wrappers only count, time and record, so no later episode depends on their attributes.
 _BOOKKEEPING = {vars(module)[name] for module in (common, rendering) for name in module.__all__}
 
 
 def fingerprints(env: gym.Env[Any, Any]) -> dict[str, int]:
     """A checksum of the numbers in each attribute of `env` and its wrappers, by "Class.attribute".
 
-    One that differs after an episode's replay is state that outlives episodes, such as a running mean.
+    A checksum that differs after an episode is replayed reveals state that outlives episodes, such as a running mean.
     """
     checksums: dict[str, int] = {}
     for layer in layers(env):
@@ -43,7 +43,7 @@ def fingerprints(env: gym.Env[Any, Any]) -> dict[str, int]:
 
 
 def _contents(value: object, depth: int) -> Iterator[bytes]:
-    """The numbers inside `value`. Anything else gives empty bytes, so that the caller's limit counts it too."""
+    """The bytes of the numbers in `value`. Other objects yield empty bytes, so they count towards `_MAX_VALUES` too."""
     yield _own_bytes(value)
     if depth:
         for part in _parts(value):
@@ -64,7 +64,7 @@ def _own_bytes(value: object) -> bytes:
 def _parts(value: object) -> Iterator[object]:
     if isinstance(value, (gym.Env, gym.Space)) or callable(value):
         return
-    if isinstance(value, dict):  # Another mapping may read its values from a file, and a closed one raises.
+    if isinstance(value, dict):  # Not any Mapping: one may read from a file, and raise if that is closed.
         yield from value.values()
     elif isinstance(value, (list, tuple, deque)):
         yield from value
@@ -79,5 +79,5 @@ def _parts(value: object) -> Iterator[object]:
 
 
 def _package(kind: type) -> str:
-    """A type from SWIG, as Box2D's pointers are, has no module."""
+    """The top-level package of a type. Empty for SWIG types, such as Box2D's pointers, which have no module."""
     return getattr(kind, "__module__", "").partition(".")[0]

@@ -1,4 +1,4 @@
-"""From the environments' `info` to the entries that were asked for, as arrays of one layout."""
+"""Extracts the requested entries from the environments' `info`, as arrays whose shapes are the same at every step."""
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,23 +14,24 @@ from rl_data.settings import suggestion
 Info = Mapping[str, Any]
 State = dict[str, Any]  # As in `protocols`, which imports torch.
 Path = tuple[Any, ...]  # The keys that lead to one array of a nest.
-Defaults = Mapping[str, float | None]  # For each key, what stands in where it is absent.
-Leaf = tuple[Path, np.ndarray, np.ndarray]  # With its values `[num_envs, ...]`, and which rows were given.
+Defaults = Mapping[str, float | None]  # For each key, the value to store for steps that lack it.
+Leaf = tuple[Path, np.ndarray, np.ndarray]  # A path, its values `[num_envs, ...]`, and which rows have one.
 
 FINAL_OBS = ("final_obs", "final_observation")
 FINAL_INFO = "final_info"
-CARRIED = "rl_data/reward"  # Gymnasium's vector classes stack only numbers, so a lane's vector travels in its `info`.
+# The `info` key that carries a vector reward, because Gymnasium's vector classes stack only scalar rewards.
+CARRIED = "rl_data/reward"
 SUCCESS_KEYS = ("is_success", "success")
 
-# A key may come at only some ends, so its absence takes this long to mean that it does not exist.
+# A key may appear only at the end of some episodes, so it is refused as unknown only after this many.
 PATIENCE_EPISODES = 100
-PATIENCE_STEPS = 10_000  # Later, a refusal would cost a run its work, so there is only a warning.
+PATIENCE_STEPS = 10_000  # Later than this a missing key only warns, so that a long run is not lost.
 
 
 class InfoMerger:
-    """Joins single environments' `info` in Gymnasium's layout: an array for each key, and a mask under `_key`.
+    """Merges single environments' `info` into Gymnasium's vector layout: an array per key, and a mask under `_key`.
 
-    Gymnasium's own gives each array the first environment's type, which cuts 0.5 to 0 and can raise. This widens it.
+    Gymnasium's own merge takes each dtype from the first environment, which can turn 0.5 into 0. This one widens it.
 
     Args:
         keys: the entries to keep; None keeps all.
@@ -39,7 +40,7 @@ class InfoMerger:
     def __init__(self, num_envs: int, keys: Collection[str] | None) -> None:
         self.num_envs = num_envs
         self.keys = None if keys is None else [*keys, CARRIED]
-        self.names: set[str] = set()  # All that any environment gave, kept or not.
+        self.names: set[str] = set()  # Every key that any environment has given, kept or not.
 
     def add(self, merged: dict[str, Any], info: Info, lane: int) -> dict[str, Any]:
         """Put one environment's `info` into `merged`."""
@@ -55,7 +56,7 @@ class InfoMerger:
         return merged
 
     def joined(self, info: object) -> Info:
-        """A vector's `info` in that layout, also if it came as one dict for each environment."""
+        """A vector environment's `info` in the vector layout, also if it came as a list of dicts."""
         if type(info) is dict or isinstance(info, Mapping):
             return info
         merged: dict[str, Any] = {}
@@ -71,7 +72,7 @@ class InfoMerger:
 
     def _put(self, merged: dict[str, Any], key: str, value: object, lane: int) -> None:
         if str(key).startswith("_") and key[1:] in merged:
-            return  # That name is the other entry's mask.
+            return  # It would overwrite the mask of the entry without the underscore.
         self._mark(merged, key, lane)
         column = merged.get(key)
         if key != "final_obs":
@@ -101,12 +102,12 @@ class InfoMerger:
 
 
 class InfoColumns:
-    """The asked entries of every step. Their shapes stay, their dtypes only widen, and an absent one is zero.
+    """The entries `keys` of each step's `info`. Shapes are fixed, dtypes only widen, and an absent entry is zero.
 
     Args:
-        optional: leave a key out, and never refuse it, until it comes as a single number.
+        optional: for evaluation. A key is never refused, and is left out until it appears as a single number.
         life_key: one of `keys` that every step must give, because a zero would pass for a lost life.
-        defaults: those of `keys` that are always given. One with a number is that where absent, and never refused.
+        defaults: the keys of reward streams, which are never left out. A key that has a default is never refused.
     """
 
     def __init__(
@@ -119,30 +120,30 @@ class InfoColumns:
         self.optional = optional
         self.reward_parts = 0  # The length of a vector reward, once one has come.
         self.missing = set() if optional else set(keys)  # No step has given these yet.
-        self._layout: dict[Path, np.ndarray] = {}  # Zero rows of each array.
+        self._layout: dict[Path, np.ndarray] = {}  # Each array's shape and dtype, as an array with no rows.
         self._at_reset: dict[str, dict[Path, np.ndarray]] = {}
         self._names: set[str] = set()
         self._episodes = 0
         self._steps = 0
 
     def start(self, info: Info) -> None:
-        """Take note of a reset's `info`. It gives the layout of entries that come late, and no values."""
+        """Learn from a reset's `info` the shapes of entries that first appear at a later step. No value is kept."""
         self._at_reset = {key: self._shapes(info, key) for key in info}
 
     def take(self, info: Info, active: np.ndarray | None, ended: np.ndarray | None, last: Info) -> dict[str, Nest]:
-        """The asked entries of one step, each `[num_envs, ...]`.
+        """The requested entries of one step, each `[num_envs, ...]`.
 
         Args:
-            active: False where this was a reset step; None if there was none.
-            ended: where `info` is that of a same-step reset; None if it is nowhere.
-            last: the last steps' own `info`, for those rows.
+            active: False in the rows where this was an autoreset step. None if there is no such row.
+            ended: the rows where `info` comes from a same-step reset. None if there is no such row.
+            last: for those rows, the `info` of the episode's last step.
         """
         rows = np.ones(self.merger.num_envs, bool) if active is None else active
         if self.missing:
             self._names.update(info, last)
         asked: dict[str, Nest] = {}
         for key in self.keys:
-            # A vector wrapper adds its entries after the reset, and they are the last step's all the same.
+            # A vector wrapper adds its entries after the autoreset, but they describe the last step.
             from_reset = key in last or key in self._at_reset or key in self.merger.names
             leaves = self._read(info, key, rows & ~ended if ended is not None and from_reset else rows)
             if ended is not None:
@@ -154,7 +155,7 @@ class InfoColumns:
         return asked
 
     def rewards(self, reward: np.ndarray, info: object, resetting: np.ndarray | None) -> np.ndarray | None:
-        """A vector reward, as in MO-Gymnasium: float64 `[num_envs, K]`, 0 in the `resetting` rows. Otherwise None."""
+        """The step's vector reward, float64 `[num_envs, K]`, with 0 in the `resetting` rows. None if it is a scalar."""
         if reward.ndim == 2:
             given = [(reward, np.ones(len(reward), bool))]
         else:
@@ -178,7 +179,7 @@ class InfoColumns:
         return vector
 
     def look_for_missing(self, episodes: int) -> None:
-        """Count one more step, at which `episodes` ended, and refuse a key that has had its chance."""
+        """Count a step at which `episodes` ended. Refuse a key that looks misspelt, or is absent for too long."""
         self._steps += 1
         self._episodes += episodes
         if self._steps == PATIENCE_STEPS:
@@ -191,18 +192,18 @@ class InfoColumns:
                     raise EnvError(self._absence(key))
 
     def absences(self) -> list[str]:
-        """Once an episode has ended, a sentence for each key that no reset or step has named."""
+        """An error message for each key that no reset or step has given. Empty until an episode has ended."""
         return [self._absence(key) for key in self._unknown() if self._episodes]
 
     def warn_of_missing(self) -> None:
-        """Name the keys that no step has given, if there has been a step."""
+        """Warn of each key that no step has given, once there has been a step."""
         for key in sorted(self.missing) if self._steps else ():
             default = self.defaults.get(key) or 0
             message = f"No step's info has given {key!r} yet, so it is stored as {default:g}."
             warnings.warn(f"{message} The keys are {self._known()}.", stacklevel=1)
 
     def state_dict(self) -> State:
-        """The layout so far, so that a resumed run does not narrow it."""
+        """The shapes and dtypes seen so far, so that a resumed run stores the same dtypes."""
         counts = {"episodes": self._episodes, "steps": self._steps}
         return {"layout": list(self._layout.items()), "missing": sorted(self.missing), **counts}
 
@@ -264,8 +265,8 @@ class InfoColumns:
         if empty is None or empty.shape[1:] != values.shape[1:]:
             held = {_name(other): list(rows.shape[1:]) for other, rows in self._layout.items() if other[0] == path[0]}
             raise EnvError(
-                f"{_name(path)} has shape {list(values.shape[1:])}, but the first step fixed the shapes {held}. An "
-                "entry that comes late and is more than one number must show its shape in the info of reset()"
+                f"{_name(path)} has shape {list(values.shape[1:])}, but the first step fixed the shapes {held}. If "
+                "an array first appears at a later step, also give it in the info of reset()"
             )
         if empty.dtype != values.dtype:
             self._layout[path] = empty.astype(np.promote_types(empty.dtype, values.dtype))
@@ -275,7 +276,7 @@ class InfoColumns:
         return sorted(name for name in names - {*FINAL_OBS, FINAL_INFO} if not name.startswith("_"))
 
     def _unknown(self) -> list[str]:
-        """The missing keys that have not even come as None, or in a reset's `info`."""
+        """The missing keys without a default that never appeared at all: not as None, and not at a reset."""
         unnamed = self.missing - self._names - self.merger.names - self._at_reset.keys()
         return sorted(key for key in unnamed if self.defaults.get(key) is None)
 
@@ -283,8 +284,7 @@ class InfoColumns:
         known = self._known()
         return (
             f"the environments' info has no {key!r} at any step of {self._episodes:,} episodes; it has {known}."
-            f"{suggestion(key, known)} An entry that rarely comes is announced by giving it in the info "
-            "of reset()"
+            f"{suggestion(key, known)} If the entry is just rare, also give it in the info of reset()"
         )
 
 
@@ -304,7 +304,7 @@ def _entry(info: Info, key: str, rows: np.ndarray) -> Iterator[Leaf]:
 
 
 def _leaves(path: Path, value: object, rows: np.ndarray) -> Iterator[Leaf]:
-    """The arrays of one entry, if any of `rows` gave them."""
+    """The arrays of one entry. Nothing if none of `rows` has it."""
     if value is None or not np.count_nonzero(rows):
         return
     if isinstance(value, (Mapping, tuple)):
@@ -324,7 +324,7 @@ def _leaves(path: Path, value: object, rows: np.ndarray) -> Iterator[Leaf]:
 
 
 def _stacked(path: Path, objects: np.ndarray, rows: np.ndarray) -> Iterator[Leaf]:
-    """An entry that came as one object for each environment, such as a list or a tensor. None is absent."""
+    """Stack an entry that has one object per environment, such as a list or a tensor. None means absent."""
     rows = rows & np.array([value is not None for value in objects], BOOL)
     given = [as_numbers(_name(path), objects[lane], lane) for lane in np.flatnonzero(rows).tolist()]
     if given:
