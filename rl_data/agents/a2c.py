@@ -10,17 +10,17 @@ from torch.optim import Optimizer
 
 from rl_data.agents.actor_critic import ActorCritic
 from rl_data.agents.base import Outputs
-from rl_data.agents.distributions import explained_variance, legal_actions, masked_mean, standardized
+from rl_data.agents.distributions import explained_variance, masked_mean
 from rl_data.batch import Samples, Sequences
 
 
 class A2C(ActorCritic):
-    """One policy-gradient step a batch, meant for `passes=1`. See `ActorCritic` and `Agent` for the other options.
+    """One policy-gradient step per batch, meant for `passes=1`. See `ActorCritic` and `Agent` for the other options.
 
         loss = -log pi(a | s) * A + c1 * (R - V(s)) ** 2 - c2 * H(pi(. | s))
 
     Args:
-        rmsprop: the paper's optimizer, with a decay of 0.99 and `adam_eps`, in place of Adam.
+        rmsprop: use the paper's optimizer, RMSprop with a decay of 0.99 and `adam_eps`, instead of Adam.
     """
 
     capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.
@@ -41,19 +41,14 @@ class A2C(ActorCritic):
         """The loss and its diagnostics, as means over the rows that are not padding."""
         self.require_one_reward(batch)
         mask = batch.mask if isinstance(batch, Sequences) else None
-        for_actor, for_critic = self.memories(self.features(batch.obs), batch)
-        log_pi, entropies = self.policy.score(self.actor(for_actor), legal_actions(batch.obs), batch.action)
-        if mask is not None:
-            log_pi = torch.where(mask, log_pi, 0.0)  # Padding must not overflow.
-        assert batch.advantage is not None
-        A = standardized(batch.advantage, mask) if self.normalize_advantage else batch.advantage
+        log_pi, entropies, V = self.evaluate_actions(batch, mask)
+        A = self.advantages(batch, mask)
 
         policy_loss = masked_mean(self.policy_loss(batch, log_pi, A), mask)
         entropy = masked_mean(entropies, mask)
         loss = policy_loss - self.entropy_weight * entropy if self.entropy_weight else policy_loss
         outputs = {"loss": loss, "policy_loss": policy_loss, "entropy": entropy}
-        if self.critic is not None:  # REINFORCE can do without.
-            V = self.critic(for_critic).squeeze(-1)
+        if self.critic is not None:  # REINFORCE without a baseline has none.
             outputs["value_loss"] = masked_mean(self.value_loss(batch, V), mask)
             outputs["explained_variance"] = explained_variance(V, batch.returns, mask)
             outputs["loss"] = loss + self.value_weight * outputs["value_loss"]

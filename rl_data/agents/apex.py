@@ -8,10 +8,10 @@ from rl_data.agents.dqn import DQN
 
 
 class ApeX(DQN):
-    """`DQN` whose environments each explore at a rate of their own. See `DQN` and `QLearner` for the other options.
+    """`DQN` with a different epsilon in each environment. See `DQN` and `EpsilonGreedy` for the options.
 
-    Use it with `actors`, `Prioritized` and `NStep`. New steps get the highest priority so far, where the paper has the
-    actors compute one.
+    Use it with `actors`, `Prioritized` and `NStep`. New steps get the highest priority so far, whereas in the paper the
+    actors compute their priorities.
     """
 
     capturable = True  # Acting and updating keep no state in Python, and draw random numbers only on the device.

@@ -1,4 +1,4 @@
-"""What every reference agent has: its spaces, a normaliser, the run's progress and an optimizer. No algorithm."""
+"""The base class of the reference agents: spaces, observation normalisation, the optimizer and its schedule."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from rl_data import graphs
 from rl_data.agents import saving
+from rl_data.agents.networks import Target
 from rl_data.agents.smooth import SmoothActor
 from rl_data.batch import Samples, Sequences, Transitions
 from rl_data.lightning.patching import patched
@@ -30,29 +31,35 @@ if TYPE_CHECKING:
 
 Outputs = dict[str, Tensor]
 NOISE_KEY = "rl_data_noise"
-CLEAR_EVERY = 100  # Updates. At Adam's usual rate of decay, a moment above `_NEGLIGIBLE` stays a normal float so long.
+# Every CLEAR_EVERY updates, Adam's moments below _NEGLIGIBLE are set to 0, before they can decay into subnormal floats.
+CLEAR_EVERY = 100
 _NEGLIGIBLE = 1e-32
 
 
 class Agent(L.LightningModule):
-    """One loss and one Adam step a batch, under Lightning's automatic optimisation. Supply `choose` and `loss`.
+    """One Adam step on `loss` per batch, under Lightning's automatic optimisation. Implement `choose` and `loss`.
 
     Args:
-        observation_space: of one environment.
-        action_space: of one environment.
+        observation_space: the observation space of one environment.
+        action_space: the action space of one environment.
         lr: Adam's learning rate.
-        final_lr: the first parameter group's rate moves linearly to this over the run, unless
-            `configure_optimizers` gives a scheduler. None keeps it constant.
-        max_grad_norm: None does not clip. The Trainer's `gradient_clip_val` applies as well.
+        final_lr: the learning rate of the first parameter group moves linearly to this over the run, unless
+            `configure_optimizers` returns a scheduler. None keeps it constant.
+        max_grad_norm: clip the gradient to this norm, or with None do not. `gradient_clip_val` applies as well.
         adam_eps: the term that Adam adds to its denominator.
-        normalize_obs: standardise float observations by running statistics, saved with the weights.
+        normalize_obs: standardise float observations by running statistics, which are saved with the weights.
         compile: `auto` lets a run replay `act` and the update as CUDA graphs, if the class has `capturable = True` in
-            its own body. True also runs `loss` through `torch.compile`.
+            its own body. True also runs `loss` through `torch.compile`. False does neither.
+
+    Attributes:
+        learns_from: the kinds of buffer whose batches `loss` takes.
+        unused_options: for each given option that the other options leave without effect, the reason. A new run
+            refuses them. The constructor does not, so that every saved run still opens.
     """
 
     learns_from: tuple[str, ...]
     takes_any_draw = False  # Whether `loss` also takes named draws, raw steps, `repeat` and `length`.
-    first_param_group = 0  # Within `Groups`, others come before its own.
+    first_param_group = 0  # The index of its first parameter group. `Groups` shares one optimizer among agents.
 
     def __init__(
         self,
@@ -71,18 +78,19 @@ class Agent(L.LightningModule):
         self.action_space = action_space
         self.lr = positive("lr", lr)
         self._final_lr = None if final_lr is None else within("final_lr", final_lr, 0, float("inf"))
-        self._scheduled = self.lr, self.final_lr
+        self._applied_schedule = self.lr, self.final_lr
         self.max_grad_norm = None if max_grad_norm is None else positive("max_grad_norm", max_grad_norm)
         self.adam_eps = positive("adam_eps", adam_eps)
         self.normalizer = ObservationNormalizer(observation_space) if normalize_obs else None
         self.compile_mode = choice("compile", compile, ("auto", True, False))
         if not compile:
             self.capturable = False
-        self._is_within_graph = False
+        self.unused_options: dict[str, str] = {}
+        self._in_around_update = False
         self._compiled_loss: Callable[[Any], Outputs] | None = None
         self._latest_outputs: Outputs = {}
 
-    # What an algorithm supplies
+    # Methods that an algorithm implements
 
     def choose(self, obs: Nest, state: Nest, explore: bool) -> dict[str, Nest]:
         """`action` `[B, ...]` for `obs` `[B, ...]`, and optionally `log_prob`, `value`, `state` and extras."""
@@ -93,7 +101,7 @@ class Agent(L.LightningModule):
         raise NotImplementedError
 
     def optimizer_for(self, weights: list[nn.Parameter]) -> Optimizer:
-        """Adam. Another optimizer from here keeps the schedule of `lr`, and takes new settings at a resume."""
+        """Adam. Override this to use another optimizer, and keep the schedule of `lr` and the handling of resumes."""
         # Under mixed precision Lightning neither unscales nor clips the gradients of a fused optimizer.
         precision = self.trainer.precision
         scaled = precision == "16-mixed" or (precision == "bf16-mixed" and self.trainer.gradient_clip_val)
@@ -101,20 +109,20 @@ class Agent(L.LightningModule):
         return torch.optim.Adam(weights, self.lr, eps=self.adam_eps, fused=fused or None)
 
     def before_update(self) -> None:
-        """Runs before each `loss`, and is never compiled or captured: the place for what changes with `progress`."""
+        """Runs before each `loss`, and is never compiled or captured. Update what depends on `progress` here."""
 
     def accepts_update(self, outputs: Outputs) -> bool:
-        """Whether to apply the gradient of the `loss` that gave `outputs`. All ranks must answer alike."""
+        """Whether to apply the gradient of the `loss` that returned `outputs`. All ranks must agree."""
         return True
 
     def after_update(self, updates_done: int) -> None:
-        """Runs after each step of the optimizer, never captured, with the number of steps so far."""
+        """Runs after each optimizer step, and is never captured. `updates_done` includes that step."""
 
-    # What it can use
+    # Helpers for an algorithm
 
     @property
     def data(self) -> "RLDataModule":
-        """The Trainer's DataModule, or None where there is none."""
+        """The Trainer's DataModule, or None outside a run."""
         try:
             found = self.trainer.datamodule  # type: ignore[attr-defined]
         except RuntimeError:  # Not attached to a Trainer.
@@ -129,7 +137,7 @@ class Agent(L.LightningModule):
 
     @property
     def final_lr(self) -> float:
-        """The learning rate at the run's end. If none was given it is `lr`, also after a tuner has changed that."""
+        """The learning rate at the run's end. If none was given, the current `lr`, which a tuner may have changed."""
         return self.lr if self._final_lr is None else self._final_lr
 
     @final_lr.setter
@@ -137,11 +145,11 @@ class Agent(L.LightningModule):
         self._final_lr = rate
 
     def see(self, obs: Nest) -> Nest:
-        """`obs`, with any leading axes, as the networks take it: normalised if that was asked for."""
+        """The networks' input: `obs`, with any leading axes, normalised if `normalize_obs` is set."""
         return obs if self.normalizer is None else self.normalizer(obs)
 
     def act(self, obs: Nest, state: Nest = None, explore: bool = False) -> dict[str, Nest]:
-        """What `choose` gives for `obs` `[B, ...]`."""
+        """The result of `choose` for `obs` `[B, ...]`."""
         return self.choose(obs, state, explore)
 
     def require_one_reward(self, batch: Transitions | Samples | Sequences) -> None:
@@ -152,46 +160,58 @@ class Agent(L.LightningModule):
                 "or choose an entry with Stream(estimator, source=0)"
             )
 
+    def refuse_unused_options(self) -> None:
+        """Raise a `SettingError` if there are `unused_options`."""
+        for option, reason in self.unused_options.items():
+            raise SettingError(f"{type(self).__name__}'s {option} has no effect {reason}: leave it out")
+
     # Lightning's hooks
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        """What `optimizer_for` gives, with one group of all that requires a gradient."""
+        """The optimizer from `optimizer_for`, with all trainable parameters in one group."""
         optimizer = self.optimizer_for([parameter for parameter in self.parameters() if parameter.requires_grad])
         optimizer.register_load_state_dict_pre_hook(partial(saving.with_present_settings, self.trainer))
         return optimizer
 
     def on_fit_start(self) -> None:
-        """Keep Lightning from warning of a target network, which is in eval mode on purpose."""
-        if resting := sum(not module.training for module in self.modules()):
-            warnings.filterwarnings("ignore", rf"Found {resting} module\(s\) in eval mode")
+        """Silence Lightning's warning about modules in eval mode: target networks are in it on purpose."""
+        if in_eval_mode := sum(not module.training for module in self.modules()):
+            warnings.filterwarnings("ignore", rf"Found {in_eval_mode} module\(s\) in eval mode")
 
     def on_train_start(self) -> None:
-        """Set up what `compile` asks for."""
-        if not self.training:  # As from `load_agent`. In eval mode cuDNN's LSTM has no backward pass.
+        """Refuse an agent that would not train as it was asked to, and compile `loss` if `compile` is True."""
+        if not self.trainer.ckpt_path:
+            self.refuse_unused_options()
+        for name, part in self.named_modules():
+            if isinstance(part, Target) and not set(part.online.parameters()) <= set(self.parameters()):
+                raise SettingError(
+                    f"{type(self).__name__}.{name} follows a network that was replaced. Make it anew: Target(network)"
+                )
+        if not self.training:  # `load_agent` returns eval mode, in which cuDNN's LSTM has no backward pass.
             self.train()
         self._compiled_loss = graphs.Compiled(self.loss) if self.compile_mode is True else None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Or each new `progress` would compile again.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each new `progress` would cause a recompile.
     def _prepare_update(self) -> None:
         schedule = first, final = self.lr, self.final_lr
-        # While `lr` stays constant, the optimizer keeps whatever rate it was given.
-        if (first != final or schedule != self._scheduled) and not self.trainer.lr_scheduler_configs:
+        # A constant `lr` is not written again, so a rate that a callback has set on the optimizer stays.
+        if (first != final or schedule != self._applied_schedule) and not self.trainer.lr_scheduler_configs:
             group = self.trainer.optimizers[0].param_groups[self.first_param_group]
             group["lr"] = first + self.progress * (final - first)
-            self._scheduled = schedule
+            self._applied_schedule = schedule
         self.before_update()
 
     @contextmanager
     def around_update(self) -> Iterator[None]:
-        """For an update that may be a graph: the schedules and `before_update` come first, and `after_update` last."""
+        """Wraps an update that may be a CUDA graph, so that the schedules and the update hooks run outside it."""
         self._prepare_update()
-        with patched(self, "_is_within_graph", True):
+        with patched(self, "_in_around_update", True):
             yield
         self._finish_update()
 
     def training_step(self, batch: Any, batch_idx: int) -> Outputs:
-        """What `loss` gives. Lightning takes the step, unless a subclass has turned `automatic_optimization` off."""
-        if not self._is_within_graph:
+        """The outputs of `loss`. With `automatic_optimization = False`, it also steps the optimizer."""
+        if not self._in_around_update:
             self._prepare_update()
         outputs = (self._compiled_loss or self.loss)(batch)
         detached = self._latest_outputs
@@ -201,7 +221,7 @@ class Agent(L.LightningModule):
         if self.automatic_optimization:
             return {**detached, "loss": outputs["loss"]}
         returned = dict(detached)
-        self._step_by_hand(outputs["loss"])
+        self._step_manually(outputs["loss"])
         return returned
 
     def optimizer_step(
@@ -214,7 +234,7 @@ class Agent(L.LightningModule):
         """Lightning's step, then `after_update`."""
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
         self._forget_outputs()
-        if not self._is_within_graph:
+        if not self._in_around_update:
             self._finish_update()
 
     def configure_gradient_clipping(
@@ -228,16 +248,16 @@ class Agent(L.LightningModule):
                 if parameter.grad is not None:
                     parameters.append(parameter)
                     gradients.append(parameter.grad)
-        # As `get_total_norm`, which spends longer on sorting a small network's gradients by device than on their norm.
+        # Torch's `get_total_norm` is slower for a small network, because it first groups the gradients by device.
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients or [torch.zeros(())])))
         self.data.log_scalars(grad_norm=norm, lr=optimizer.param_groups[0]["lr"])
-        # Looking at the norm costs a GPU a wait, and saves a CPU a pass over the gradients.
+        # On a CPU, testing the norm can save a pass over the gradients. On a GPU the test would be a sync.
         if self.max_grad_norm is not None and (not norm.is_cpu or norm > self.max_grad_norm):
             torch.nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
         if gradient_clip_val:
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
         if not self.accepts_update(self._latest_outputs):
-            optimizer.zero_grad(set_to_none=True)  # An optimizer leaves weights without a gradient alone.
+            optimizer.zero_grad(set_to_none=True)  # Optimizers skip parameters that have no gradient.
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Clip under manual optimisation too, where Lightning does not."""
@@ -245,14 +265,14 @@ class Agent(L.LightningModule):
             self.configure_gradient_clipping(optimizer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the spaces, as plain values, and every rank's smooth noise."""
+        """Add the spaces, as plain values, and every rank's gSDE noise."""
         saving.save_spaces(checkpoint, self.observation_space, self.action_space)
         noise = {name: part.noise() for name, part in self.named_children() if isinstance(part, SmoothActor)}
         if noise and self.data:
             checkpoint[NOISE_KEY] = self.data.ranks.gather(noise)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """In a run, the count of steps and smooth noise go on where they were."""
+        """Refuse weights for other spaces, and restore the count of optimizer steps and this rank's gSDE noise."""
         saving.check_spaces(checkpoint, self.hparams, self.observation_space, self.action_space)
         optimizer_steps.carry_over(checkpoint)
         saved = checkpoint.get(NOISE_KEY)
@@ -271,7 +291,7 @@ class Agent(L.LightningModule):
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Self:
-        """As Lightning's, but spaces that are not given come from the checkpoint."""
+        """Like Lightning's method, but spaces that are not given are read from the checkpoint."""
         kwargs = saving.load_spaces(cls, checkpoint_path, weights_only, kwargs)
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 
@@ -282,18 +302,18 @@ class Agent(L.LightningModule):
         accumulates = self.trainer.accumulate_grad_batches > 1
         updates_done = (self.global_step if accumulates else self.data.updates_done) + 1
         if updates_done % CLEAR_EVERY == 0 and self.device.type == "cpu":
-            # The moments of a dead ReLU decay into subnormal floats and stick there, which triples a step's time.
+            # The moments of a dead ReLU's weights decay into subnormal floats, which triple a step's time on a CPU.
             for state in self.trainer.optimizers[0].state.values():
                 for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
                     state[name].copy_(F.hardshrink(state[name], _NEGLIGIBLE))
         self.after_update(updates_done)
 
     def _forget_outputs(self) -> None:
-        """A graph lasts only while the agent's attributes stay as they are."""
+        """A CUDA graph is replayed only while the agent's attributes are unchanged, so none may outlast an update."""
         self._latest_outputs.clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step_by_hand(self, loss: Tensor) -> None:
+    def _step_manually(self, loss: Tensor) -> None:
         optimizers = self.optimizers()
         optimizer = optimizers[0] if isinstance(optimizers, list) else optimizers
         optimizer.zero_grad()

@@ -1,6 +1,6 @@
-"""Distributions over actions, and statistics of batches with padding.
+"""Action distributions, and statistics of padded batches.
 
-The distributions are written out because building one from `torch.distributions` costs more than a small network does.
+`torch.distributions` is not used, because constructing one of its objects takes longer than a small network's forward.
 """
 
 import math
@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from rl_data import graphs, nest
 from rl_data.nest import Nest
-from rl_data.settings import SettingError
+from rl_data.settings import SettingError, within
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-# Finite, so that a row with no legal action (padding, a terminal observation) gives no NaN.
+# The logit of an illegal action. With -inf, a row with no legal action (padding, a terminal observation) would be NaN.
 ILLEGAL = -1e9
 
-Chance = float | np.ndarray
+Probability = float | np.ndarray
 
 
 def legal_actions(obs: Nest) -> Tensor | None:
@@ -30,22 +30,22 @@ def legal_actions(obs: Nest) -> Tensor | None:
 
 
 def masked(scores: Tensor, legal: Tensor | None) -> Tensor:
-    """`scores` `[..., actions]`, with those of illegal actions far below all others."""
+    """`scores` `[..., actions]`, with the scores of illegal actions set to `ILLEGAL`."""
     return scores if legal is None else scores.masked_fill(~legal, ILLEGAL)
 
 
 def pick(scores: Tensor, index: Tensor) -> Tensor:
-    """From `scores` `[..., actions]`, the one `[...]` that each `index` `[...]` names."""
+    """The entry `[...]` of `scores` `[..., actions]` at each `index` `[...]`."""
     return scores.gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
 
 class Categorical(nn.Module):
-    """Independent choices from logits `[..., size]`: one for Discrete, several for MultiDiscrete and MultiBinary."""
+    """Independent categoricals over logits `[..., size]`: one for each dimension of a discrete space."""
 
     capturable = True
     start: Tensor
-    places: Tensor  # [choices, options]: where each option's logit is
-    exists: Tensor  # [choices, options]: False past a choice's last option
+    logit_index: Tensor  # [dimensions, options]: the position of each option among the logits
+    exists: Tensor  # [dimensions, options]: False past a dimension's last option
 
     def __init__(self, space: spaces.Space[Any]) -> None:
         super().__init__()
@@ -62,15 +62,15 @@ class Categorical(nn.Module):
         self.shifted = bool(start.any())
         options = np.arange(sizes.max())
         exists = options < sizes[:, None]
-        places = ((np.cumsum(sizes) - sizes)[:, None] + options) * exists
+        logit_index = ((np.cumsum(sizes) - sizes)[:, None] + options) * exists
         self.register_buffer("start", torch.tensor(start), persistent=False)
-        self.register_buffer("places", torch.tensor(places.astype(np.int64)), persistent=False)
+        self.register_buffer("logit_index", torch.tensor(logit_index.astype(np.int64)), persistent=False)
         self.register_buffer("exists", torch.tensor(exists), persistent=False)
 
     def sample(self, logits: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
         """Actions `[B, ...]`, the likeliest ones unless `explore`, and their log-probabilities `[B]`."""
         log_probs = self._log_probs(logits, legal)
-        # The Gumbel trick. Illegal actions stay out of reach, because the noise is bounded.
+        # The Gumbel-max trick. The noise is bounded, so it never selects an illegal action.
         noise = torch.empty_like(log_probs).exponential_().clamp_(min=1e-20).log_() if explore else 0.0
         index = (log_probs - noise).argmax(-1)
         action = index.view(-1, *self.shape) if self.shape else index
@@ -86,7 +86,7 @@ class Categorical(nn.Module):
         log_probs = self._log_probs(logits, legal)
         index = action.long()
         if self.shifted:  # Clamped, because padding is 0, which may lie outside the space.
-            index = (index - self.start).clamp(0, self.places.shape[1] - 1)
+            index = (index - self.start).clamp(0, self.logit_index.shape[1] - 1)
         if self.shape:
             index = index.view(log_probs.shape[:-1])
         log_prob = pick(log_probs, index)
@@ -97,15 +97,16 @@ class Categorical(nn.Module):
         if legal is not None:
             logits = masked(logits, legal)
         if self.shape:
-            logits = logits[..., self.places].masked_fill(~self.exists, 2 * ILLEGAL)
+            logits = logits[..., self.logit_index].masked_fill(~self.exists, 2 * ILLEGAL)
         return logits.log_softmax(-1)
 
 
 class Gaussian(nn.Module):
-    """Around the mean `[..., size]` that an actor outputs. The collector clips.
+    """A diagonal Gaussian around the mean `[..., size]` that an actor outputs. The collector clips the actions.
 
     Args:
-        log_std: where the learned deviation starts. With None, the outputs hold that too, and are `[..., 2 * size]`.
+        log_std: the initial value of the learned log standard deviation. With None the actor outputs that too, after
+            the mean: `[..., 2 * size]`.
     """
 
     capturable = True
@@ -114,7 +115,8 @@ class Gaussian(nn.Module):
         super().__init__()
         self.shape = space.shape
         self.size = math.prod(space.shape)
-        self.log_std = None if log_std is None else nn.Parameter(torch.full((self.size,), float(log_std)))
+        initial = None if log_std is None else torch.full((self.size,), within("log_std", log_std, -math.inf, math.inf))
+        self.log_std = None if initial is None else nn.Parameter(initial)
 
     def sample(self, outputs: Tensor, legal: Tensor | None, explore: bool) -> tuple[Tensor, Tensor]:
         """Actions `[B, ...]`, the mean unless `explore`, and their log-densities `[B]`."""
@@ -136,11 +138,11 @@ class Gaussian(nn.Module):
 
 
 class Bounds(nn.Module):
-    """Between the actions `[B, ...]` of a Box and those that the networks work on, `[B, size]` in [-1, 1]."""
+    """Rescales between a Box's actions `[B, ...]` and the networks' actions, `[B, size]` in [-1, 1]."""
 
     capturable = True
     centre: Tensor
-    reach: Tensor
+    half_range: Tensor
 
     def __init__(self, space: spaces.Space[Any], agent: str) -> None:
         super().__init__()
@@ -153,19 +155,19 @@ class Bounds(nn.Module):
         self.shape = space.shape
         self.size = len(low)
         self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32), persistent=False)
-        reach = torch.tensor((high - low) / 2, dtype=torch.float32).clamp(min=1e-30)
-        self.register_buffer("reach", reach, persistent=False)
+        half_range = torch.tensor((high - low) / 2, dtype=torch.float32).clamp(min=1e-30)
+        self.register_buffer("half_range", half_range, persistent=False)
 
     def to_space(self, a: Tensor) -> Tensor:
-        """From [-1, 1]."""
-        return (self.centre + self.reach * a).view(-1, *self.shape)
+        """From `[B, size]` in [-1, 1] to the Box's shape and bounds."""
+        return (self.centre + self.half_range * a).view(-1, *self.shape)
 
     def to_unit(self, action: Tensor) -> Tensor:
-        """To [-1, 1]."""
-        return (action.reshape(-1, self.size).float() - self.centre) / self.reach
+        """From the Box's shape and bounds to `[B, size]` in [-1, 1]."""
+        return (action.reshape(-1, self.size).float() - self.centre) / self.half_range
 
     def uniform_like(self, action: Tensor) -> Tensor:
-        """Actions drawn evenly from the Box, as many as `action` has."""
+        """Uniformly random actions from the Box, shaped like `action`."""
         return self.to_space(2 * torch.rand_like(action).reshape(-1, self.size) - 1)
 
 
@@ -180,7 +182,7 @@ def gaussian_log_prob(noise: Tensor, log_std: Tensor) -> Tensor:
 
 
 def discrete_actions(space: spaces.Space[Any], agent: str) -> tuple[int, int]:
-    """The number of actions, and the first one. Any space but Discrete is refused, in the name of `agent`."""
+    """The number of actions, and the first one. Refuses any space but Discrete; the message names `agent`."""
     if not isinstance(space, spaces.Discrete):
         other = "agent=sac or buffer=rollout" if isinstance(space, spaces.Box) else "buffer=rollout"
         raise SettingError(f"{agent} needs Discrete actions, but env has {space}: use {other}")
@@ -188,14 +190,14 @@ def discrete_actions(space: spaces.Space[Any], agent: str) -> tuple[int, int]:
 
 
 def epsilon_greedy(
-    greedy: Tensor, epsilon: Chance | Callable[[], Chance], actions: int, legal: Tensor | None
+    greedy: Tensor, epsilon: Probability | Callable[[], Probability], actions: int, legal: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """With probability `epsilon` any legal index, and otherwise `greedy`.
+    """With probability `epsilon` a uniformly random legal action, and otherwise `greedy`.
 
     Args:
         greedy: `[B]`, the index of the best action.
-        epsilon: one for all rows, or `[B]`; or a function that gives it, which a graph asks again at each replay.
-        actions: how many there are.
+        epsilon: one number or `[B]`; or a function that returns it, which a CUDA graph calls again at each replay.
+        actions: the number of actions.
         legal: `[B, actions]`, or None if all are.
 
     Returns:
@@ -209,24 +211,24 @@ def epsilon_greedy(
         table[:, 1:] = np.random.random((rows, 1 + actions))
         return table
 
-    # The noise goes up with epsilon in one copy, and nothing comes back, so a GPU is not waited for.
+    # Epsilon and the random numbers go to the device in one copy. Nothing is read back, so there is no GPU sync.
     uploaded = nest.cheapest(graphs.from_host(noise, greedy.device))
     best = nest.cheapest(greedy)
-    chance = uploaded[:, 0]
+    probability = uploaded[:, 0]
     scores = uploaded[:, 2:]
-    each = chance / actions
+    per_action = probability / actions
     if legal is not None:
         allowed = nest.cheapest(legal.float())
         scores = scores + allowed
-        each = chance / allowed.sum(1).clip(min=1)
-    index = best + (uploaded[:, 1] < chance) * (scores.argmax(1) - best)
-    return nest.as_tensor(index), nest.as_tensor((index == best) * (1 - chance) + each).log()
+        per_action = probability / allowed.sum(1).clip(min=1)
+    index = best + (uploaded[:, 1] < probability) * (scores.argmax(1) - best)
+    return nest.as_tensor(index), nest.as_tensor((index == best) * (1 - probability) + per_action).log()
 
 
 def greedy_evaluation(
     q: Tensor, next_q: Tensor, taken: Tensor, greedy: Tensor, next_greedy: Tensor
 ) -> dict[str, Tensor]:
-    """What an estimator asks of a greedy policy, each `[T, B]`, from Q `[T, B, actions]` and indices `[T, B]`."""
+    """The result of `evaluate` for a greedy policy, each `[T, B]`, from Q `[T, B, actions]` and indices `[T, B]`."""
     return {
         "q": pick(q, taken),
         "value": pick(q, greedy),
@@ -236,12 +238,12 @@ def greedy_evaluation(
 
 
 def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean of `values` where `mask`, of the same shape, is set; of all without one."""
+    """The mean of `values` where `mask`, of the same shape, is set. With no mask, the mean of all values."""
     return values.mean() if mask is None else torch.where(mask, values, 0.0).sum() / mask.sum()
 
 
 def masked_variance(values: Tensor, mask: Tensor | None) -> Tensor:
-    """The population variance, as `masked_mean`."""
+    """The population variance of `values` where `mask` is set."""
     return values.var(correction=0) if mask is None else masked_mean((values - masked_mean(values, mask)) ** 2, mask)
 
 
@@ -253,6 +255,6 @@ def standardized(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def explained_variance(value: Tensor, returns: Tensor, mask: Tensor | None) -> Tensor:
-    """1 if `value` predicts `returns` exactly, and 0 if no better than a constant or if they do not vary."""
+    """1 if `value` predicts `returns` exactly. 0 if it is no better than a constant, or if `returns` is constant."""
     total = masked_variance(returns, mask)
     return torch.where(total > 0, 1 - masked_variance(returns - value.detach(), mask) / total, 0.0)

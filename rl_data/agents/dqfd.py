@@ -1,5 +1,6 @@
 """Deep Q-learning from Demonstrations (Hester et al. 2018)."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,19 +12,19 @@ from rl_data.agents.distributions import legal_actions, masked, pick
 from rl_data.agents.dqn import DQN
 from rl_data.batch import Transitions
 from rl_data.buffers.replay import Replay
-from rl_data.settings import SettingError
+from rl_data.settings import SettingError, within
 
 
 class DQfD(DQN):
-    """`DQN` that keeps a demonstrated action a_E above all others. See `DQN` and `QLearner` for the other options.
+    """`DQN` that keeps the Q of a demonstrated action a_E a margin above all others. See `DQN` for the other options.
 
         J = J_DQ + J_n + lambda_2 * J_E + lambda_3 * J_L2
         J_E = max(Q(s, a) + l(a_E, a)) - Q(s, a_E), on demonstrations
 
-    J_DQ and J_n are DQN's loss on the 1-step and the n-step target. The first needs `NStep(one_step=True)`.
+    J_DQ and J_n are DQN's loss on the 1-step and the n-step target. J_DQ needs `NStep(one_step=True)`.
 
     Args:
-        margin: l(a_E, a) for every action but a_E, for which it is 0.
+        margin: l(a_E, a) for every other action a. l(a_E, a_E) is 0.
         margin_weight: lambda_2.
         l2: lambda_3, the weight of the sum of squared weights.
     """
@@ -41,9 +42,9 @@ class DQfD(DQN):
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **options)
-        self.margin = margin
-        self.margin_weight = margin_weight
-        self.l2 = l2
+        self.margin = within("margin", margin, 0, math.inf)
+        self.margin_weight = within("margin_weight", margin_weight, 0, math.inf)
+        self.l2 = within("l2", l2, 0, math.inf)
 
     def setup(self, stage: str) -> None:
         """Refuse to train without demonstrations."""
@@ -51,7 +52,7 @@ class DQfD(DQN):
             raise SettingError("DQfD needs demonstrations: set demos.dataset, or call buffer.add_demonstrations")
 
     def loss(self, batch: Transitions) -> Outputs:
-        """As `DQN.loss`, with the mean of J_E as `margin_loss`. The TD error is that of the shorter target."""
+        """As `DQN.loss`, with the mean of J_E as `margin_loss`. The TD error is that of the shortest target."""
         self.require_one_reward(batch)
         extras = batch.extras
         a = self.index(batch.action)

@@ -22,7 +22,7 @@ class DQN(QLearner):
         y = returns + discount * Q_target(s', a'), where a' = argmax Q(s', .)
 
     Args:
-        hidden: the layers after the encoder.
+        hidden: the sizes of the layers after the encoder.
         actor_obs: the keys of a Dict observation that Q reads; None is all.
         double: the online network chooses a'. Otherwise the target network does.
         dueling: Q = V + A - mean(A).
@@ -50,7 +50,7 @@ class DQN(QLearner):
         self.target = Target(self.online)
 
     def choose(self, obs: Nest, state: None, explore: bool) -> dict[str, Nest]:
-        """As `action`, the greedy index `[B]`, counted from 0. `act` explores around it."""
+        """The greedy `action` `[B]`, as an index from 0. `act` adds the exploration."""
         return {"action": self.greedy(self.online(self.see(obs)), obs)}
 
     @torch.no_grad()
@@ -61,15 +61,15 @@ class DQN(QLearner):
         return pick(q, self.greedy(self.online(s), obs)) if self.double_q else masked(q, legal_actions(obs)).amax(-1)
 
     def evaluate(self, steps: Steps) -> dict[str, Tensor]:
-        """`q`, `value`, `next_value` and `log_prob`, each `[T, B]`: the greedy policy under the target's values."""
-        now = self.see(steps.obs)
-        later = self.see(steps.next_obs)
-        target = self.target.network(now), self.target.network(later)
-        online = (self.online(now), self.online(later)) if self.double_q else target
+        """`q`, `value`, `next_value` and `log_prob`, each `[T, B]`: the greedy policy, valued by the target."""
+        s = self.see(steps.obs)
+        next_s = self.see(steps.next_obs)
+        target = self.target.network(s), self.target.network(next_s)
+        online = (self.online(s), self.online(next_s)) if self.double_q else target
         return self.evaluation(steps, online, target)
 
     def loss(self, batch: Transitions) -> Outputs:
-        """The loss, each row's TD error `[B]` as its `priority`, and the means of Q and of that error's size."""
+        """The loss, each row's TD error `[B]` as its `priority`, the mean Q, and the mean absolute TD error."""
         self.require_one_reward(batch)
         q = pick(self.online(self.see(batch.obs)), self.index(batch.action))
         y = batch.returns + batch.discount * self.value(batch.next_obs)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from rl_data.agents.base import Agent, Outputs
@@ -24,17 +24,18 @@ class IQL(Agent):
         L_Q = the sum over both critics of (returns + discount * V(s') - Q(s, a)) ** 2
         L_pi = -min(exp(beta * u), cap) * log pi(a | s)
 
-    Q is asked only about the actions in the data, so the same loss serves offline and online.
+    Q is evaluated only at the actions in the data, so the same loss works offline and online.
 
     Args:
-        hidden: the layers of the actor, of V, and of each critic.
-        actor_obs: the keys of a Dict observation that the actor reads; None is all but a critic's global state.
-        critic_obs: the same for V and the critics.
+        hidden: the layer sizes of the actor, of V, and of each critic.
+        actor_obs: the keys of a Dict observation that the actor reads. None is every key, except a global state that
+            `critic_obs` names.
+        critic_obs: the keys that V and the critics read.
         expectile: the paper's tau. At 0.5, V is the value of the data's policy; towards 1, of its best actions.
-        beta: the inverse temperature, so it depends on the rewards' scale. 0 is behaviour cloning.
+        beta: the inverse temperature. A good value depends on the rewards' scale. 0 is behaviour cloning.
         cap: the largest weight of an action.
         tau: how far the target critics move at each update.
-        log_std: where the deviation of continuous actions starts.
+        log_std: the initial log standard deviation of Box actions.
     """
 
     learns_from = ("nstep",)
@@ -62,19 +63,21 @@ class IQL(Agent):
         self.beta = within("beta", beta, 0, math.inf)
         self.cap = positive("cap", cap)
         self.tau = within("tau", tau)
+        if log_std and not isinstance(action_space, Box):
+            self.unused_options["log_std"] = "on discrete actions"
 
         self.actor_keys, critic_keys = observation_groups(actor_obs, critic_obs, observation_space)
         self.policy = policy_for(action_space, log_std)
-        for_actor = Encoder(observation_space, self.actor_keys)
-        self.actor = nn.Sequential(for_actor, MLP(for_actor.size, hidden, self.policy.size))
-        for_v = Encoder(observation_space, critic_keys)
-        self.v = nn.Sequential(for_v, MLP(for_v.size, hidden, 1))
-        self.action_encoder = Encoder(action_space)  # Q takes a choice as its one-hot code.
+        actor_encoder = Encoder(observation_space, self.actor_keys)
+        self.actor = nn.Sequential(actor_encoder, MLP(actor_encoder.size, hidden, self.policy.size))
+        v_encoder = Encoder(observation_space, critic_keys)
+        self.v = nn.Sequential(v_encoder, MLP(v_encoder.size, hidden, 1))
+        self.action_encoder = Encoder(action_space)  # Discrete actions enter Q as one-hot vectors.
         self.critics = Critics(observation_space, self.action_encoder.size, hidden, critic_keys)
         self.target = Target(self.critics)
 
     def choose(self, obs: Nest, state: None, explore: bool) -> dict[str, Nest]:
-        """An `action` `[B, ...]`: drawn from pi if `explore`, and otherwise the likeliest."""
+        """An `action` `[B, ...]`: sampled from pi if `explore`, and otherwise the likeliest."""
         s = self.see(select(obs, self.actor_keys))
         action, _ = self.policy.sample(self.actor(s), legal_actions(obs), explore)
         return {"action": action}
@@ -86,7 +89,7 @@ class IQL(Agent):
         return V[:, 0]
 
     def loss(self, batch: Transitions) -> Outputs:
-        """The loss, the size `[B]` of each row's TD error as its `priority`, and the diagnostics."""
+        """The loss, each row's absolute TD error `[B]` as its `priority`, and the diagnostics."""
         self.require_one_reward(batch)
         s = self.see(batch.obs)
         a = self.action_encoder(batch.action)
@@ -116,4 +119,4 @@ class IQL(Agent):
 
     def after_update(self, updates_done: int) -> None:
         """Move the target critics."""
-        self.target.follow(self.tau, self.critics)
+        self.target.follow(self.tau)

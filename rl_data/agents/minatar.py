@@ -35,7 +35,7 @@ class MinAtarDQN(DQN):
         if len(shape) != 3 or min(shape[:2]) < KERNEL:
             raise SettingError(f"MinAtarDQN reads grids [height, width, channels]; got {describe(observation_space)}")
         super().__init__(observation_space, action_space, hidden=hidden, dueling=dueling, **options)
-        encoder = _Grid(*shape)
+        encoder = _GridEncoder(*shape)
         self.online = nn.Sequential(encoder, QHead(encoder.size, hidden, self.actions, dueling))
         self.target = Target(self.online)
 
@@ -44,8 +44,8 @@ class MinAtarDQN(DQN):
         return torch.optim.RMSprop(weights, self.lr, alpha=0.95, eps=self.adam_eps, centered=True, foreach=True)
 
 
-class _Grid(nn.Module):
-    """`[..., height, width, channels]` to `[..., size]`."""
+class _GridEncoder(nn.Module):
+    """One convolution with a ReLU, from `[..., height, width, channels]` to `[..., size]`."""
 
     capturable = True
 

@@ -21,12 +21,12 @@ from rl_data.settings import SettingError, choice, count, suggestion
 MAX_WIDTH = 1_000_000
 State = tuple[Tensor, Tensor]
 Pair = tuple[Tensor, Tensor]
-Keys = Sequence[str] | None  # Of a Dict observation; None is all of it.
+Keys = Sequence[str] | None  # Keys of a Dict observation; None is the whole observation.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu, "tanh": torch.tanh, "elu": F.elu}
 
 
 class MLP(nn.Module):
-    """`[..., inputs]` to `[..., outputs]`, which is float32 under mixed precision too."""
+    """A perceptron from `[..., inputs]` to `[..., outputs]`. The output is float32 under mixed precision too."""
 
     capturable = True
 
@@ -37,7 +37,7 @@ class MLP(nn.Module):
         self.activation = ACTIVATIONS[choice("activation", activation, ACTIVATIONS)]
 
     def orthogonal(self, last_gain: float) -> Self:
-        """Initialise the weights orthogonally, with a gain of sqrt(2) but in the last layer, and the biases to 0."""
+        """Initialise the weights orthogonally and the biases to 0. Hidden layers have a gain of sqrt(2)."""
         for layer in self.layers:
             orthogonal(layer, last_gain if layer is self.layers[-1] else math.sqrt(2))
         return self
@@ -68,24 +68,29 @@ class QHead(MLP):
 
 
 class Target(nn.Module):
-    """`network` is a frozen copy of `online`. It is always in eval mode, and follows when told to."""
+    """A target network: `network` is a frozen copy of `online`, always in eval mode. `follow` updates it."""
 
     capturable = True
 
     def __init__(self, online: nn.Module) -> None:
         super().__init__()
         self.network: Any = copy.deepcopy(online).requires_grad_(False)
-        self._followed = [online]  # In a list, so that its weights are not saved a second time.
+        self._online = [online]  # The list keeps it from becoming a submodule, whose weights would be saved twice.
         self.eval()
 
+    @property
+    def online(self) -> nn.Module:
+        """The network that this one follows."""
+        return self._online[0]
+
     def train(self, mode: bool = True) -> Self:
-        """Stay in eval mode: dropout and batch statistics have no place in a target."""
+        """Stay in eval mode, so that targets are computed without dropout and batch statistics."""
         return super().train(False)
 
     @torch.no_grad()
-    def follow(self, tau: float, online: nn.Module | None = None) -> None:
-        """Move the weights `tau` of the way to those of `online`, by default the original, and copy its buffers."""
-        online = self._followed[0] if online is None else online
+    def follow(self, tau: float) -> None:
+        """Polyak averaging: move the weights `tau` of the way to the online network's, and copy its buffers."""
+        online = self.online
         # One kernel for all tensors, as in torch's own `AveragedModel`.
         torch._foreach_lerp_(list(self.network.parameters()), list(online.parameters()), tau)
         if buffers := list(self.network.buffers()):
@@ -93,7 +98,7 @@ class Target(nn.Module):
 
 
 class Convolutions(nn.Module):
-    """Images of bytes to `[..., size]`: the network of Mnih et al. 2015, or a smaller one below 36 pixels."""
+    """Encodes uint8 images to `[..., size]`, with the network of Mnih et al. 2015, or a smaller one below 36 pixels."""
 
     capturable = True
 
@@ -123,7 +128,7 @@ class Convolutions(nn.Module):
 
 
 class Flat(nn.Module):
-    """Arrays to float vectors `[..., size]`. Bytes that reach 255 are scaled to [0, 1]."""
+    """Flattens arrays to float vectors `[..., size]`. A uint8 Box whose upper bound is 255 is scaled to [0, 1]."""
 
     capturable = True
 
@@ -141,7 +146,7 @@ class Flat(nn.Module):
 
 
 class OneHot(nn.Module):
-    """Choices to their one-hot codes, side by side in `[..., size]`."""
+    """Encodes Discrete and MultiDiscrete values as one-hot vectors, concatenated to `[..., size]`."""
 
     capturable = True
     shift: Tensor
@@ -155,16 +160,18 @@ class OneHot(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Clamped, because padding is 0, which may lie outside the space.
-        places = (x.reshape(*x.shape[: x.ndim - self.rank], -1).long() + self.shift).clamp(0, self.size - 1)
-        return torch.zeros(*places.shape[:-1], self.size, device=x.device).scatter_(-1, places, 1.0)
+        indices = (x.reshape(*x.shape[: x.ndim - self.rank], -1).long() + self.shift).clamp(0, self.size - 1)
+        return torch.zeros(*indices.shape[:-1], self.size, device=x.device).scatter_(-1, indices, 1.0)
 
 
 class Encoder(nn.Module):
-    """One vector `[..., size]` from the leaves of an observation, but its `action_mask`. Images have weights.
+    """Encodes each array of an observation, except `action_mask`, and concatenates the results to `[..., size]`.
+
+    Only the encoders of images have weights. A single float32 vector is passed on without a copy.
 
     Args:
-        space: of one environment's observations.
-        keys: it reads only these, as from `observation_group`. A lone float32 vector is passed on without a copy.
+        space: the observation space of one environment.
+        keys: read only these keys, as returned by `observation_group`.
     """
 
     capturable = True
@@ -180,7 +187,7 @@ class Encoder(nn.Module):
         self.size = sum(part.size for part in parts)
 
     def select(self, obs: Nest) -> Nest:
-        """`obs`, with only the keys that this reads."""
+        """`obs`, with only the keys that this encoder reads."""
         return obs if self.keys is None else select(obs, self.keys)
 
     def forward(self, obs: Nest) -> Tensor:
@@ -210,9 +217,10 @@ class Critics(nn.Module):
 
 
 class Memory(nn.Module):
-    """An LSTM whose state, `(h, c)`, each `[B, size]`, starts at zero and stays there through leading padding.
+    """An LSTM whose state `(h, c)`, each `[B, size]`, starts at zero and stays zero through leading padding.
 
-    Its bias is an input that padding turns off, so one fused call serves columns that start at different rows.
+    The bias is an extra input, which is 0 on padding. So one fused LSTM call handles sequences that start at different
+    rows.
     """
 
     capturable = True
@@ -240,21 +248,21 @@ class Memory(nn.Module):
         return h, (h, c)
 
     def along(self, x: Tensor, next_x: Tensor, state: State | None, first: Tensor) -> Pair:
-        """The outputs `[T, B, size]` at each step, and at its true successor. The state restarts where `first` is."""
+        """The outputs `[T, B, size]` at each step's `x` and `next_x`. The state is reset where `first` is set."""
         state = state or self.initial_state(x.shape[1])
         states = []
-        for row, goes_on in zip(x, ~first[..., None], strict=True):
-            _, state = self.step(row, (state[0] * goes_on, state[1] * goes_on))
+        for row, continues in zip(x, ~first[..., None], strict=True):
+            _, state = self.step(row, (state[0] * continues, state[1] * continues))
             states.append(state)
         h, c = (torch.stack(part) for part in zip(*states, strict=True))
-        later, _ = self.step(next_x.flatten(0, 1), (h.flatten(0, 1), c.flatten(0, 1)))
-        return h, later.view_as(h)
+        next_h, _ = self.step(next_x.flatten(0, 1), (h.flatten(0, 1), c.flatten(0, 1)))
+        return h, next_h.view_as(h)
 
 
 class Memories(nn.ModuleList):
-    """An actor's `Memory` and a critic's. With `size=0` it is empty, and passes the features on.
+    """The actor's `Memory` and the critic's. With `size=0` the list is empty, and features pass through unchanged.
 
-    Each pair, given or returned, is the actor's and then the critic's. The results are `[..., outputs]`.
+    In each pair of arguments or results, the actor's comes first. The results are `[..., outputs]`.
     """
 
     capturable = True
@@ -268,11 +276,11 @@ class Memories(nn.ModuleList):
         def __iter__(self) -> Iterator[Memory]: ...
 
     def initial_state(self, num_envs: int) -> tuple[State, ...] | None:
-        """The state of each, or None."""
+        """The initial state of both LSTMs, or None without them."""
         return tuple(memory.initial_state(num_envs) for memory in self) or None
 
     def step(self, x: Pair, state: Nest) -> tuple[Tensor, Tensor, Nest]:
-        """For one step `[B, inputs]`, with the next state."""
+        """One step, from features `[B, inputs]`: the actor's output, the critic's, and the next state."""
         if not self:
             return *x, None
         actor, critic = self
@@ -281,21 +289,21 @@ class Memories(nn.ModuleList):
         return for_actor, for_critic, (actor_state, critic_state)
 
     def step_critic(self, x: Tensor, state: Nest) -> Tensor:
-        """The critic's part of `step` alone."""
+        """Only the critic's output of `step`."""
         if not self:
             return x
         _, critic = self
         return critic.step(x, state[1])[0]
 
     def forward(self, x: Pair, batch: Samples | Sequences) -> Pair:
-        """For the features `x` of a batch's observations."""
+        """Unroll both LSTMs over a batch of sequences, whose observations have the features `x` `[T, B, inputs]`."""
         if not self or not isinstance(batch, Sequences):
             return x
         actor, critic = self
         return actor(x[0], batch.state[0], batch.valid)[0], critic(x[1], batch.state[1], batch.valid)[0]
 
     def along(self, x: Pair, next_x: Pair, steps: Steps) -> tuple[Tensor, Tensor, Tensor]:
-        """For raw steps `[T, B, inputs]`, with the critic's input at each step's successor."""
+        """Unroll over raw steps `[T, B, inputs]`: the actor's output, the critic's, and the critic's at `next_obs`."""
         if not self:
             return *x, next_x[1]
         actor, critic = self
@@ -304,7 +312,7 @@ class Memories(nn.ModuleList):
 
 
 def observation_group(name: str, keys: Keys, space: spaces.Space[Any]) -> Keys:
-    """The `keys` of the setting `name`, checked, and in the space's order. None if they are all that it has."""
+    """Check the `keys` of the setting `name`, and put them in the space's order. None stands for all keys."""
     if keys is None:
         return None
     wanted = [keys] if isinstance(keys, str) else list(keys)
@@ -322,7 +330,7 @@ def observation_group(name: str, keys: Keys, space: spaces.Space[Any]) -> Keys:
 
 
 def observation_groups(actor_obs: Keys, critic_obs: Keys, space: spaces.Space[Any]) -> tuple[Keys, Keys]:
-    """Both, as `observation_group` gives them. A global state that the critic is given is by default its alone."""
+    """The actor's keys and the critic's. By default the actor omits a global state that `critic_obs` names."""
     critic_keys = observation_group("critic_obs", critic_obs, space)
     centralised = critic_obs is not None and (critic_keys is None or "state" in critic_keys)
     if actor_obs is None and centralised and isinstance(space, spaces.Dict) and {"obs", "state"} <= space.keys():
@@ -331,7 +339,7 @@ def observation_groups(actor_obs: Keys, critic_obs: Keys, space: spaces.Space[An
 
 
 def select(obs: Nest, keys: Keys) -> Nest:
-    """`obs`, with only the `keys` of a group. That saves normalising the others."""
+    """`obs`, with only `keys`, so that the other keys need not be normalised."""
     return obs if keys is None else {key: obs[key] for key in keys}
 
 

@@ -81,7 +81,7 @@ class LayerNormMLP(MLP):
 
     def __init__(self, inputs: int, hidden: Sequence[int], outputs: int) -> None:
         super().__init__(inputs, hidden, outputs)
-        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in hidden)
+        self.norms = nn.ModuleList(nn.LayerNorm(int(size)) for size in hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         *hidden, last = self.layers

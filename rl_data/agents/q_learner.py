@@ -1,12 +1,12 @@
 """What the Q-learning agents share: epsilon-greedy exploration and a target network. The losses are in their files."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Space
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl_data.agents.base import Agent
 from rl_data.agents.distributions import discrete_actions, epsilon_greedy, greedy_evaluation, legal_actions, masked
@@ -114,4 +114,4 @@ class QLearner(EpsilonGreedy):
     def after_update(self, updates_done: int) -> None:
         """Move the target network every `target_every` updates."""
         if updates_done % self.target_every == 0:
-            self.target.follow(self.tau, cast(nn.Module, self.online))
+            self.target.follow(self.tau)

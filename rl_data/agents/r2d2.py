@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from rl_data import nest
 from rl_data.agents.base import Outputs
 from rl_data.agents.distributions import masked_mean, pick
-from rl_data.agents.networks import MLP, Encoder, Keys, Memory, Pair, QHead, State, Target, observation_group
+from rl_data.agents.networks import MAX_WIDTH, MLP, Encoder, Keys, Memory, Pair, QHead, State, Target, observation_group
 from rl_data.agents.q_learner import QLearner
 from rl_data.batch import Sequences, Steps
 from rl_data.buffers.sequence import SequenceBuffer
 from rl_data.nest import Nest
+from rl_data.settings import count
 
 RESCALE_EPS = 1e-3
 
 
 def rescale(x: Tensor) -> Tensor:
-    """h(x), which squashes large values."""
+    """The paper's invertible value rescaling h(x), which squashes large values."""
     return x.sign() * ((x.abs() + 1).sqrt() - 1) + RESCALE_EPS * x
 
 
 def unscale(x: Tensor) -> Tensor:
-    """The inverse of h, in a form that does not cancel in float32."""
+    """The inverse of h, in a form that avoids cancellation in float32."""
     shifted = x.abs() + 1 + RESCALE_EPS
     root = 2 * shifted / ((1 + 4 * RESCALE_EPS * shifted).sqrt() + 1)
     return x.sign() * (root.square() - 1)
@@ -44,7 +45,7 @@ class RecurrentQ(nn.Module):
         self.head = QHead(memory, hidden, actions, dueling)
 
     def forward(self, obs: Nest, state: State | None, valid: Tensor, burn_in: int) -> Tensor:
-        """h(Q) `[T - burn_in, B, actions]`. The first `burn_in` rows only warm the state, without gradients."""
+        """h(Q) `[T - burn_in, B, actions]`. The first `burn_in` rows only update the state, without gradients."""
         if burn_in:
             with torch.no_grad():
                 _, state = self.memory(self.torso(nest.apply(lambda x: x[:burn_in], obs)), state, valid[:burn_in])
@@ -52,9 +53,9 @@ class RecurrentQ(nn.Module):
         q: Tensor = self.head(outputs)
         return q
 
-    def along(self, steps: Steps, now: Nest, later: Nest) -> Pair:
-        """Q `[T, B, actions]` at each step's observation `now`, and at its successor `later`."""
-        outputs = self.memory.along(self.torso(now), self.torso(later), steps.state, steps.first)
+    def along(self, steps: Steps, obs: Nest, next_obs: Nest) -> Pair:
+        """Q `[T, B, actions]` at each step's `obs` and at its `next_obs`, unrolled along `steps`."""
+        outputs = self.memory.along(self.torso(obs), self.torso(next_obs), steps.state, steps.first)
         return unscale(self.head(outputs[0])), unscale(self.head(outputs[1]))
 
 
@@ -65,7 +66,7 @@ class R2D2(QLearner):
 
     Args:
         memory: the size of the LSTM.
-        hidden: the layers after it.
+        hidden: the sizes of the layers after the LSTM.
         actor_obs: the keys of a Dict observation that Q reads; None is all.
         dueling: Q = V + A - mean(A).
     """
@@ -88,7 +89,7 @@ class R2D2(QLearner):
     ) -> None:
         super().__init__(observation_space, action_space, epsilon=epsilon, epsilon_spread=epsilon_spread, **options)
         encoder = Encoder(observation_space, observation_group("actor_obs", actor_obs, observation_space))
-        self.online = RecurrentQ(encoder, self.actions, memory, hidden, dueling)
+        self.online = RecurrentQ(encoder, self.actions, count("memory", memory, 1, MAX_WIDTH), hidden, dueling)
         self.target = Target(self.online)
 
     def initial_state(self, num_envs: int) -> State:
@@ -96,17 +97,17 @@ class R2D2(QLearner):
         return self.online.memory.initial_state(num_envs)
 
     def choose(self, obs: Nest, state: State, explore: bool) -> dict[str, Nest]:
-        """As `action`, the greedy index `[B]`, counted from 0, and the next `state`. `act` explores around it."""
+        """The greedy `action` `[B]`, as an index from 0, and the next `state`. `act` adds the exploration."""
         output, state = self.online.memory.step(self.online.torso(self.see(obs)), state)
         return {"action": self.greedy(self.online.head(output), obs), "state": state}
 
     def evaluate(self, steps: Steps) -> dict[str, Tensor]:
-        """`q`, `value`, `next_value` and `log_prob`, each `[T, B]`: the greedy policy under the target's values."""
-        seen = self.see(steps.obs), self.see(steps.next_obs)
-        return self.evaluation(steps, self.online.along(steps, *seen), self.target.network.along(steps, *seen))
+        """`q`, `value`, `next_value` and `log_prob`, each `[T, B]`: the greedy policy, valued by the target."""
+        inputs = self.see(steps.obs), self.see(steps.next_obs)
+        return self.evaluation(steps, self.online.along(steps, *inputs), self.target.network.along(steps, *inputs))
 
     def loss(self, batch: Sequences) -> Outputs:
-        """The loss, each step's TD error `[T, B]` as its `priority`, and the means of Q and of that error's size."""
+        """The loss, each step's TD error `[T, B]` as its `priority`, the mean Q, and the mean absolute TD error."""
         self.require_one_reward(batch)
         burn_in = cast(SequenceBuffer, self.data.buffer).burn_in
         s = self.see(batch.obs)

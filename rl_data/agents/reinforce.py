@@ -16,8 +16,8 @@ class REINFORCE(A2C):
         loss = -log pi(a | s) * (G - V(s)) + c1 * (G - V(s)) ** 2 - c2 * H(pi(. | s))
 
     Args:
-        baseline: learn V(s), which the estimator subtracts and bootstraps truncated episodes from.
-        beta: with one, an action is weighted by `min(exp(advantage / beta), cap)`, not by its advantage.
+        baseline: learn V(s). The estimator subtracts it from the returns, and bootstraps truncated episodes from it.
+        beta: if given, an action is weighted by `min(exp(advantage / beta), cap)` instead of by its advantage.
         cap: the largest such weight.
     """
 
@@ -36,13 +36,17 @@ class REINFORCE(A2C):
         super().__init__(observation_space, action_space, **options)
         self.beta = None if beta is None else positive("beta", beta)
         self.cap = positive("cap", cap)
+        if beta is None and cap != 20:
+            self.unused_options["cap"] = "without beta"
         if not baseline:
+            if "value_weight" in options:
+                self.unused_options["value_weight"] = "with baseline=False"
             if self.memories:
                 raise SettingError("baseline=False needs a feed-forward agent: set memory=0")
             if options.get("critic_obs") is not None:
                 raise SettingError("critic_obs needs a critic: set baseline=True")
             self.critic_encoder = None
-            # An estimator subtracts a value wherever the agent can give one.
+            # Estimators subtract a baseline whenever the agent has `value` or `evaluate`, so both are removed.
             self.critic = None  # type: ignore[assignment]
             self.value = None  # type: ignore[assignment]
             self.evaluate = None  # type: ignore[assignment]

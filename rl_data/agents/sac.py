@@ -29,15 +29,16 @@ class SAC(Agent):
     The networks work on actions in [-1, 1].
 
     Args:
-        hidden: the layers of the actor, and of each critic.
-        actor_obs: the keys of a Dict observation that the actor reads; None is all but a critic's global state.
-        critic_obs: the same for the critics. If the keys differ, the actor has convolutions of its own.
-        tau: how far the target critics move at each update.
-        temperature: where alpha starts.
-        learn_temperature: False keeps it there.
+        hidden: the layer sizes of the actor, and of each critic.
+        actor_obs: the keys of a Dict observation that the actor reads. None is every key, except a global state that
+            `critic_obs` names.
+        critic_obs: the keys that the critics read. If they differ from the actor's, the actor has its own encoder.
+        tau: how far the target critics move towards the critics at each update.
+        temperature: the initial alpha.
+        learn_temperature: False keeps alpha constant.
         target_entropy: defaults to minus the number of action dimensions.
-        smooth_steps: explore with gSDE, whose noise is drawn anew after this many steps; 0 is plain Gaussian noise.
-        log_std: where the deviation of that noise's weights starts.
+        smooth_steps: explore with gSDE, and resample its noise after this many steps; 0 is plain Gaussian noise.
+        log_std: with `smooth_steps`, the initial log standard deviation of the noise's weights.
     """
 
     learns_from = ("nstep",)
@@ -64,7 +65,12 @@ class SAC(Agent):
         self.save_hyperparameters(ignore=["observation_space", "action_space"], logger=False)
         self.bounds = Bounds(action_space, type(self).__name__)
         self.tau = within("tau", tau)
-        self.target_entropy = -self.bounds.size if target_entropy is None else target_entropy
+        entropy = -self.bounds.size if target_entropy is None else target_entropy
+        self.target_entropy = within("target_entropy", entropy, -math.inf, math.inf)
+        if target_entropy is not None and not learn_temperature:
+            self.unused_options["target_entropy"] = "with learn_temperature=False"
+        if log_std != -3 and not smooth_steps:
+            self.unused_options["log_std"] = "without smooth_steps"
 
         actor_keys, critic_keys = observation_groups(actor_obs, critic_obs, observation_space)
         self.critics = Critics(observation_space, self.bounds.size, hidden, critic_keys)
@@ -80,7 +86,7 @@ class SAC(Agent):
         self.log_temperature = nn.Parameter(log_temperature, requires_grad=bool(learn_temperature))
 
     def choose(self, obs: Nest, state: None, explore: bool) -> dict[str, Nest]:
-        """An `action` `[B, ...]` within the space's bounds: drawn from pi if `explore`, and otherwise its centre."""
+        """An `action` `[B, ...]` within the space's bounds: sampled from pi if `explore`, and otherwise tanh(mu)."""
         encoder = self.actor_encoder or self.critics.encoder
         features = encoder(self.see(encoder.select(obs)))
         if explore and isinstance(self.actor, SmoothActor):
@@ -90,7 +96,7 @@ class SAC(Agent):
         return {"action": self.bounds.to_space(u.tanh())}
 
     def act(self, obs: Nest, state: None = None, explore: bool = False) -> dict[str, Nest]:
-        """What `choose` gives, but uniform actions during the warm-up."""
+        """The result of `choose`. During the warm-up, exploring actions are uniformly random."""
         result = super().act(obs, state, explore)
         if explore and self.data and self.data.warming_up:
             result["action"] = self.bounds.uniform_like(result["action"])
@@ -107,17 +113,17 @@ class SAC(Agent):
 
     @torch.no_grad()
     def value(self, obs: Nest, state: None = None) -> Tensor:
-        """The soft value V `[B]` of `obs` `[B, ...]`, from one drawn action."""
+        """The soft value V `[B]` of `obs` `[B, ...]`, from one sampled action."""
         s = self.see(obs)
         a, log_pi = self.sample((self.actor_encoder or self.critics.encoder)(s))
         q: Tensor = self.target.network(self.target.network.encoder(s), a)
         return q.amin(-1) - self.log_temperature.exp() * log_pi
 
     def loss(self, batch: Transitions) -> Outputs:
-        """The loss, the size `[B]` of each row's TD error as its `priority`, and the diagnostics."""
+        """The loss, each row's absolute TD error `[B]` as its `priority`, and the diagnostics."""
         self.require_one_reward(batch)
-        seen = self.see(batch.obs)
-        s = self.critics.encoder(seen)
+        obs = self.see(batch.obs)
+        s = self.critics.encoder(obs)
         a_taken = self.bounds.to_unit(batch.action)
         y = batch.returns + batch.discount * self.value(batch.next_obs)
         q = self.critics(s, a_taken)
@@ -126,7 +132,7 @@ class SAC(Agent):
 
         s = s.detach()  # Only the critics train their encoder.
         alpha = self.log_temperature.detach().exp()
-        a, log_pi = self.sample(s if self.actor_encoder is None else self.actor_encoder(seen))
+        a, log_pi = self.sample(s if self.actor_encoder is None else self.actor_encoder(obs))
         J_pi = (alpha * log_pi - self.critics(s, a, frozen=True).amin(-1)).mean()
 
         entropy = -log_pi.detach().mean()
@@ -143,4 +149,4 @@ class SAC(Agent):
 
     def after_update(self, updates_done: int) -> None:
         """Move the target critics."""
-        self.target.follow(self.tau, self.critics)
+        self.target.follow(self.tau)

@@ -25,17 +25,18 @@ class TD3(Agent):
         J_Q = the sum over both critics of (Q(s, a) - y) ** 2
         J_pi = -Q_1(s, pi(s))
 
-    The networks work on actions in [-1, 1], to which every noisy action is clipped. The noises have that unit too.
+    The networks work on actions in [-1, 1], and noisy actions are clipped to that range. Noise is on that scale too.
 
     Args:
-        hidden: the layers of the actor, and of each critic.
-        actor_obs: the keys of a Dict observation that the actor reads; None is all but a critic's global state.
-        critic_obs: the same for the critics.
-        tau: how far the targets move at each update of the actor.
-        policy_delay: d.
-        noise: sigma, the deviation of the noise that explores.
-        target_noise: sigma~.
-        target_noise_clip: c.
+        hidden: the layer sizes of the actor, and of each critic.
+        actor_obs: the keys of a Dict observation that the actor reads. None is every key, except a global state that
+            `critic_obs` names.
+        critic_obs: the keys that the critics read.
+        tau: how far the target networks move at each update of the actor.
+        policy_delay: d, the number of critic updates for each update of the actor.
+        noise: the standard deviation of the exploration noise.
+        target_noise: sigma~, the standard deviation of the target policy's smoothing noise.
+        target_noise_clip: c, the limit of that noise.
     """
 
     learns_from = ("nstep",)
@@ -82,7 +83,7 @@ class TD3(Agent):
         return {"action": self.bounds.to_space(a)}
 
     def act(self, obs: Nest, state: None = None, explore: bool = False) -> dict[str, Nest]:
-        """What `choose` gives, but uniform actions during the warm-up."""
+        """The result of `choose`. During the warm-up, exploring actions are uniformly random."""
         chosen = super().act(obs, state, explore)
         at_random = explore and self.data and self.data.warming_up
         return chosen | {"action": self.bounds.uniform_like(chosen["action"])} if at_random else chosen
@@ -97,11 +98,11 @@ class TD3(Agent):
         return q.amin(-1)
 
     def before_update(self) -> None:
-        """Note whether this step of the optimizer is a d-th."""
+        """Decide whether this update includes the actor."""
         self.actor_is_due = (self.global_step + 1) % self.policy_delay == 0
 
     def loss(self, batch: Transitions) -> Outputs:
-        """The loss, the size `[B]` of each row's TD error as its `priority`, and the diagnostics."""
+        """The loss, each row's absolute TD error `[B]` as its `priority`, and the diagnostics."""
         self.require_one_reward(batch)
         s = self.see(batch.obs)
         features = self.critics.encoder(s)
@@ -113,19 +114,19 @@ class TD3(Agent):
         error = delta.detach().abs().mean(-1)
         outputs = {"priority": error, "critic_loss": J_Q, "q": q.detach().mean(), "td_error": error.mean()}
         if not self.actor_is_due:
-            # DDP waits for a gradient of every weight.
+            # DDP needs a gradient for every parameter, so the actor gets one of 0.
             return outputs | {"loss": J_Q + 0 * sum(weight.sum() for weight in self.actor.parameters())}
         J_pi = -with_frozen_weights(self.critics.first, torch.cat([features.detach(), self.actor(s)], -1)).mean()
         return outputs | {"loss": J_Q + J_pi, "actor_loss": J_pi}
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        """Keep the actor still between its updates: under a gradient of 0, Adam's momentum would move it."""
+        """Between the actor's updates, drop its zero gradient, or Adam's momentum would still move it."""
         if not self.actor_is_due:
             self.actor.zero_grad(set_to_none=True)
         super().on_before_optimizer_step(optimizer)
 
     def after_update(self, updates_done: int) -> None:
-        """Move both targets, if the actor has moved."""
+        """Move both target networks after each update of the actor."""
         if self.actor_is_due:
-            self.target_actor.follow(self.tau, self.actor)
-            self.target.follow(self.tau, self.critics)
+            self.target_actor.follow(self.tau)
+            self.target.follow(self.tau)

@@ -24,7 +24,7 @@ from rl_data.collect.multiagent.opponents import SelfPlay
 from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
 from rl_data.loop import pairing
-from rl_data.returns import Estimator
+from rl_data.returns import Estimator, TDLambda
 from rl_data.settings import SettingError, count
 
 
@@ -138,6 +138,9 @@ class Builder:
             raise SettingError("a run with no environment needs demos.dataset and demos.updates")
         if not config.actors and (idle := [key for key in self.typed_keys if key.startswith("ray.")]):
             raise SettingError(f"{min(idle)} has no effect without actors: set actors=<number>")
+        typed_horizon = self.is_new and "estimator.horizon" in self.typed_keys
+        if buffer.on_policy and typed_horizon and isinstance(estimator, TDLambda):
+            raise SettingError("estimator.horizon has no effect on-policy, where the whole round is read: leave it out")
         if buffer.on_policy and config.warmup_steps and "warmup_steps" in self.typed_keys and self.is_new:
             raise SettingError("warmup_steps has no effect on-policy: it needs buffer=nstep or buffer=sequence")
         data = RLDataModule(
@@ -185,6 +188,10 @@ class Builder:
         agent = self.make("agent", self.config.agent, **spaces, compile=self.config.compile)
         if not isinstance(agent, L.LightningModule):
             raise SettingError(f"agent._target_ must give a LightningModule; got {type(agent).__name__}")
+        if isinstance(agent, Agent):  # The defaults of a config file may go unused, and so may a saved run's options.
+            typed = self.typed_keys if self.is_new else ()
+            agent.unused_options = {key: why for key, why in agent.unused_options.items() if f"agent.{key}" in typed}
+            agent.refuse_unused_options()
         return agent
 
     def run(self) -> tuple[RLDataModule, L.LightningModule]:
