@@ -1,4 +1,4 @@
-"""`RLDataModule`: arguments in, parts wired, Lightning's hooks passed on."""
+"""`RLDataModule`: builds the parts of a run from its arguments, and connects them to Lightning's hooks."""
 
 import contextlib
 import warnings
@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 
+from rl_data.attributes import guard_arguments
 from rl_data.averages import Averages, EpisodeStatistics
 from rl_data.batch import POLICY_VERSION, Samples, Sequences, Transitions
 from rl_data.buffers.base import Buffer
@@ -53,48 +54,52 @@ from rl_data.migrations import format1
 from rl_data.protocols import Policy, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import info_defaults
-from rl_data.settings import SettingError, choice, count
+from rl_data.settings import SettingError, choice, count, switch
 from rl_data.transfer import SideStream
 
 MAX_STEPS = 2**63 - 1
 MAX_EVAL_EPISODES = 10**7
 EnvSource = str | Callable[[], Any] | EnvRecipe
 Space = gym.Space[Any]
-_PASSED_ON = {
-    "estimator": "_feed",
-    "batch_size": "_feed",
-    "collect_steps": "_schedule",
-    "warmup_steps": "_schedule",
-    "seed": "rounds",
-}
+DEFAULT_BATCH_SIZE = 64
+_CHANGEABLE = ("estimator", "batch_size", "eval_episodes", "eval_max_steps", "save_buffer")
+_ONLY_FOR_COLLECTING = ("collect_steps", "warmup_steps", "life_key", "background", "actors", "ray", "self_play")
 
 
 @runtime_checkable
-class _Discounts(Protocol):
+class _HasGamma(Protocol):
     gamma: float
 
 
+@guard_arguments(*_CHANGEABLE, change=lambda data, name, value: data._change(name, value))
 class RLDataModule(L.LightningDataModule):
-    """A round takes `collect_steps` steps in each environment, then serves batches. The fit stops by itself.
+    """Collects steps from environments into a buffer, and serves batches from it to any LightningModule.
+
+    Each round takes `collect_steps` steps in every environment, and then serves batches. The fit stops by itself at
+    `total_steps`.
+
+    Every argument is also an attribute. `estimator`, `batch_size` (for replay), `eval_episodes`, `eval_max_steps` and
+    `save_buffer` may be assigned during a run; assigning another raises `SettingError`.
 
     Args:
         env: a Gymnasium id, or a function that returns an `Env`, a `VectorEnv`, a batched simulator or a PettingZoo
             environment. None, with `total_steps=0`, learns from a dataset alone: see `offline`.
         buffer: holds the steps, and sets the kind of batch: `Transitions`, `Samples` or `Sequences`.
         estimator: turns steps into the batches' returns.
-        draws: in the place of `estimator` and `batch_size`: a `Draw`, or for replay several by name. Each update then
+        draws: instead of `estimator` and `batch_size`: a `Draw`, or for replay several by name. Each update then
             gets a dict with those names.
         total_steps: environment steps in the run, over all environments and ranks.
         num_envs: for each rank. The default is 1, or the size of a ready vector environment, for each of `actors`.
-        batch_size: rows or sequences in a batch, `B`, for each rank.
+        batch_size: rows or sequences in a batch, `B`, for each rank (default 64).
         collect_steps: steps that each environment takes in a round.
-        updates: batches a round, from a replay buffer (default 1).
+        updates: batches per round, from a replay buffer (default 1).
         passes: passes over each round, from an on-policy buffer (default 1).
-        warmup_steps: replay serves once more environment steps than this are taken.
-        seed: of the environments and the buffer.
-        eval_every: environment steps between evaluations; 0 means none.
+        warmup_steps: a replay buffer serves no batch until more than this many environment steps are taken.
+        seed: seeds the environments and the buffer's sampling.
+        eval_every: environment steps between evaluations; 0 means none, or one at the end if `eval_env` is given.
         eval_episodes: greedy episodes in an evaluation, over all ranks.
-        eval_env: like `env`, which is the default. Without one, a batched simulator is borrowed from training.
+        eval_env: where to evaluate, given like `env` and with the same spaces. By default, new copies of `env`; a
+            batched simulator is shared with training instead.
         eval_max_steps: cuts off an evaluation episode that does not end.
         offline_updates: batches of demonstrations alone, before any acting. With `total_steps=0` they are the
             whole run, and `eval_every` counts updates.
@@ -110,13 +115,13 @@ class RLDataModule(L.LightningDataModule):
         global_state: each agent's observation becomes `{"obs": ..., "state": ...}`, with the environment's `state()`.
         teams: a row is a step of a whole group: `{"obs": [agents, ...], "present": [agents]}`, with the summed reward.
         sides: the agents that win or lose together, by name. Default: each of several groups, or else each agent.
-        self_play: also train against earlier weights. Without it, the present ones take every seat.
-        eval_opponent: `"random"`, or an agent that has all sides but one in evaluation, which then gives a win rate.
-        compile: `auto` replays acting, recording, drawing and updating as CUDA graphs, wherever that gives what False
-            gives. True also fuses the draw with `torch.compile`.
+        self_play: also train against earlier weights. Without it, the current weights play every agent.
+        eval_opponent: `"random"`, or an agent that plays all sides but one in evaluation, which then logs a win rate.
+        compile: `auto` replays acting, recording, drawing and updating as CUDA graphs, wherever the results equal those
+            of False. True also fuses the draw with `torch.compile`.
 
     Attributes:
-        graphs: those of the latest fit. Their `status` says what was captured.
+        graphs: the CUDA graphs of the latest fit. Their `status` says what was captured.
     """
 
     def __init__(
@@ -128,7 +133,7 @@ class RLDataModule(L.LightningDataModule):
         draws: Draw | Mapping[str, Draw] | None = None,
         total_steps: int,
         num_envs: int | None = None,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         collect_steps: int = 1,
         updates: int | None = None,
         passes: int | None = None,
@@ -153,40 +158,49 @@ class RLDataModule(L.LightningDataModule):
         eval_opponent: L.LightningModule | Literal["random"] | None = None,
         compile: bool | str = "auto",
     ) -> None:
-        self._stage = contextlib.ExitStack()  # What lasts for one call of the Trainer.
+        self._stage = contextlib.ExitStack()  # Undoes the changes made for one call of the Trainer.
         super().__init__()
         if draws is None:
             pairing.check_estimator(buffer, estimator)
+        elif batch_size is not None:
+            raise SettingError("batch_size has no effect beside draws: give each Draw its size")
         self.buffer = buffer
         self.draws = draws
-        self.background = background
+        self.background = switch("background", background)
         self.actors = count("actors", actors, 0, MAX_ACTORS)
-        self.save_buffer = save_buffer
+        self.save_buffer = switch("save_buffer", save_buffer)
         self.compile = choice("compile", compile, ("auto", True, False))
         self.graphs: Graphs | None = None
         self.ranks = Ranks()
         self.held_out: HeldOut | None = None
+        if eval_env is not None and eval_every == 0:
+            eval_every = MAX_STEPS  # The last round always evaluates.
         if env is None:
             if total_steps:
                 raise SettingError("total_steps needs an environment to take them in. With none, set total_steps=0")
             env = no_environment if eval_env is None else eval_env
             eval_env = None
-        lineup = AgentGroups(groups, global_state)
+        lineup = AgentGroups(groups, switch("global_state", global_state))
         self.recipe = _recipe(env, lineup)
         self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env, lineup)
         self.eval_episodes = count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES)
         self.eval_max_steps = count("eval_max_steps", eval_max_steps, 1, MAX_STEPS)
         self.seed = count("seed", seed, 0)
         self.estimator = cast(Estimator, estimator)  # None only with `draws`.
-        self.batch_size = batch_size
+        self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         self.collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
-        self._asked_envs = None if num_envs is None else _envs_in_one_process(num_envs, self.actors)
-        self.num_envs = (self._asked_envs or (self._probe[0] if self.has_env else 1)) * (self.actors or 1)
+        self._requested_envs = None if num_envs is None else _envs_in_one_process(num_envs, self.actors)
+        self.num_envs = (self._requested_envs or (self._probe[0] if self.has_env else 1)) * (self.actors or 1)
         averages = Averages()
         self._make_feed = partial(make_feed, ranks=self.ranks, updates=updates, passes=passes, averages=averages)
         self._feed = self._feed_of((buffer, estimator, draws), self.num_envs)
+        self.batch_size = self._feed.batch_size
         self.passes = 1 if passes is None else int(passes)
-        self.warmup_steps = count("warmup_steps", warmup_steps, 0, MAX_STEPS) * self._feed.warms_up
+        self.warmup_steps = count("warmup_steps", warmup_steps, 0, MAX_STEPS)
+        if self.warmup_steps and buffer.on_policy:
+            raise SettingError("warmup_steps has no effect on-policy: it needs buffer=nstep or buffer=sequence")
+        if ray not in (None, RayOptions()) and not self.actors:
+            raise SettingError("ray has no effect without actors: set actors=<number>")
         offline_updates = count("offline_updates", offline_updates, 0, MAX_STEPS)
         self._schedule = Schedule(
             total_steps=count("total_steps", total_steps, 0 if offline_updates else 1, MAX_STEPS),
@@ -211,23 +225,17 @@ class RLDataModule(L.LightningDataModule):
             stream_keys=stream_keys,
             payments=RewardStreams(estimators),
             seed=self.seed,
-            rank=_launchers_rank(),
-            rules=MultiAgentOptions(teams, sides, self_play, as_opponent(eval_opponent)),
+            rank=_launcher_rank(),
+            rules=MultiAgentOptions(switch("teams", teams), sides, self_play, as_opponent(eval_opponent)),
         )
-        gamma = next((float(each.gamma) for each in estimators if isinstance(each, _Discounts)), 1.0)
+        gamma = next((float(each.gamma) for each in estimators if isinstance(each, _HasGamma)), 1.0)
         episodes = EpisodeStatistics(self.num_envs, gamma, averages)
-        self.metrics = Metrics(self._schedule, self.ranks, episodes, self._figures, self._publish)
+        self.metrics = Metrics(self._schedule, self.ranks, episodes, self._evaluation_metrics, self._publish)
         self._source = self._make_source(task, RayOptions() if ray is None else ray)
         self.rounds = Rounds(self._source, self._feed, self._schedule, self.metrics, self.seed)
-        self._copies: SideStream | None = None
+        self._copy_stream: SideStream | None = None
         self._goals = GoalFunctions()
         self._evaluation: dict[str, float] = {}
-
-    def __setattr__(self, name: str, value: object) -> None:
-        """A new value for one of `_PASSED_ON` also reaches the part that acts on it."""
-        if name in _PASSED_ON and _PASSED_ON[name] in vars(self):
-            setattr(vars(self)[_PASSED_ON[name]], name, value)
-        super().__setattr__(name, value)
 
     @classmethod
     def offline(
@@ -250,8 +258,11 @@ class RLDataModule(L.LightningDataModule):
             updates: batches in the whole run.
             eval_env: where to play greedy episodes. Without one, the agent needs no `act`.
             buffer: an empty one, to choose the storage, the sampler or the kind of batch. The data sets its capacity.
-            options: others of the constructor, such as `seed`, and `eval_every`, which counts updates.
+            options: other arguments of the constructor, such as `seed`, and `eval_every`, which counts updates.
         """
+        for name in _ONLY_FOR_COLLECTING:
+            if options.get(name):
+                raise SettingError(f"{name} has no effect offline, where no steps are collected: leave it out")
         options["draws" if isinstance(draws, (Draw, Mapping)) else "estimator"] = draws
         buffer = NStepBuffer() if buffer is None else buffer
         updates = count("updates", updates, 1, MAX_STEPS)
@@ -273,11 +284,11 @@ class RLDataModule(L.LightningDataModule):
 
         Args:
             episodes: a local Minari id or folder; or any iterable of what `buffer.add_demonstrations` takes.
-            share: of each batch, once there are live steps. None draws the dataset's steps like any others.
-            holdout: this part of the episodes goes to `validation_step`, and is never trained on.
+            share: the dataset's fraction of each batch, once there are live steps. None draws its steps like others.
+            holdout: this fraction of the episodes goes to `validation_step`, and is never trained on.
             info_keys: these entries of each episode's `infos` become extras. So do the run's own, if it has them.
             bonus: added to a dataset step's error before it becomes a priority.
-            spaces: of observations and of actions, for a run with no environment. Default: from the data.
+            spaces: the observation and action space, for a run with no environment. Default: from the data.
         """
         if self.has_env and self._grouping is not None:
             self._grouping.check_demonstrations()
@@ -299,17 +310,17 @@ class RLDataModule(L.LightningDataModule):
 
     @property
     def observation_space(self) -> Space:
-        """Of one environment, or of one of its agents. With several groups, a Dict by group."""
+        """The observation space of one environment, or of one of its agents. With several groups, a Dict by group."""
         return self._probe[1] if self._grouping is None else self._grouping.observation_space
 
     @property
     def action_space(self) -> Space:
-        """Like `observation_space`."""
+        """The action space of one environment, or of one of its agents. With several groups, a Dict by group."""
         return self._probe[2] if self._grouping is None else self._grouping.action_space
 
     @property
     def buffers(self) -> dict[str, Buffer]:
-        """Each group's, by its name. The first is `buffer`. Empty for an environment of one agent."""
+        """Each group's buffer, by group name. The first is `buffer`. Empty for an environment of one agent."""
         feeds = {} if self._grouping is None else self._grouping.feeds.feeds
         return {name: feed.buffer for name, feed in feeds.items()}
 
@@ -336,14 +347,14 @@ class RLDataModule(L.LightningDataModule):
     @property
     def agent(self) -> L.LightningModule:
         """The module that the Trainer runs."""
-        return self._attached().lightning_module
+        return self._require_trainer().lightning_module
 
     def log_scalars(self, **scalars: float | torch.Tensor) -> None:
         """Log numbers as `train/<name>`, like those that `training_step` returns, from any hook of the agent."""
         self.metrics.averages.observe(scalars)
 
     def check(self, agent: L.LightningModule) -> None:
-        """Refuse what cannot work, before any step."""
+        """Refuse an agent that cannot work with this buffer and estimator, before any step is taken."""
         actor = ModulePolicy(agent)
         if self._grouping is None:
             refusal = pairing.agent_refusal(actor, self.buffer, self.has_env, self.draws)
@@ -356,9 +367,9 @@ class RLDataModule(L.LightningDataModule):
             raise SettingError("offline_updates needs a replay buffer with demonstrations: set demos.dataset")
 
     def evaluate(self, agent: L.LightningModule, final: bool = False) -> float:
-        """The mean greedy return of `eval_episodes` episodes, shared out over the ranks, which must all call.
+        """Play `eval_episodes` episodes, split over the ranks, and return their mean return. All ranks must call.
 
-        `final` episodes have other seeds than the periodic ones, so they are not those that chose the best weights.
+        `final` uses other seeds than the periodic evaluations, which were used to choose the best weights.
         """
         rank = self.ranks.rank
         purpose = seeds.FINAL_EVALUATION if final else seeds.EVALUATION
@@ -374,7 +385,7 @@ class RLDataModule(L.LightningDataModule):
 
     @property
     def trainer(self) -> L.Trainer | None:
-        """The Trainer. It sets this at the start of each of its calls."""
+        """The Trainer, which sets this attribute at the start of `fit`, `validate`, `test` and `predict`."""
         return self._trainer
 
     @trainer.setter
@@ -388,7 +399,7 @@ class RLDataModule(L.LightningDataModule):
             self._stage.enter_context(validation.idle_loop(trainer, self))
 
     def setup(self, stage: str) -> None:
-        """Join the ranks, and add the callbacks that the Trainer's call needs."""
+        """Connect the ranks, and add this package's callbacks to the Trainer."""
         trainer = self.trainer
         if trainer is None:
             return
@@ -406,14 +417,14 @@ class RLDataModule(L.LightningDataModule):
             callbacks[:] = [FitHooks(self.rounds), *others, LastFitHooks(trainer.max_steps)]
             self._set_up_fit(trainer)
         else:
-            callbacks[:] = [validation.EvaluationHooks(self._figures), *others]
+            callbacks[:] = [validation.EvaluationHooks(self._evaluation_metrics), *others]
 
     def train_dataloader(self) -> Loader:
-        """Collects a round whenever the last one's batches are used up."""
-        return Loader(self.rounds, self._attached)
+        """An iterable of batches. It collects a new round whenever the last round's batches are used up."""
+        return Loader(self.rounds, self._require_trainer)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Copy a batch beside the updates that are still queued. Batches of other loaders go Lightning's way."""
+        """Copy a batch on a side stream, so that the copy overlaps queued updates. Lightning moves other batches."""
         if isinstance(batch, dict) and (isinstance(self.draws, Mapping) or len(self.buffers) > 1):
             return {name: self.transfer_batch_to_device(each, device, dataloader_idx) for name, each in batch.items()}
         if not isinstance(batch, (Transitions, Samples, Sequences)):
@@ -422,16 +433,16 @@ class RLDataModule(L.LightningDataModule):
             return batch
         if not batch.returns.is_cpu:
             return batch.to(device)
-        if self._copies is None:
-            self._copies = SideStream(device)
-        with self._copies.entered():
+        if self._copy_stream is None:
+            self._copy_stream = SideStream(device)
+        with self._copy_stream.entered():
             moved = batch.to(device)
-        self._copies.lead_caller(moved)
+        self._copy_stream.lead_caller(moved)
         return moved
 
     def teardown(self, stage: str) -> None:
         """Close the environments."""
-        self._copies = None
+        self._copy_stream = None
         with self._stage:
             self.rounds.close()
 
@@ -441,15 +452,15 @@ class RLDataModule(L.LightningDataModule):
             self.teardown("fit")
 
     def state_dict(self) -> State:
-        """Everything that the run needs to go on, of all ranks, as tensors and plain values. All ranks must call."""
-        device = self._attached().strategy.root_device  # After a fit, Lightning has moved the agent to the CPU.
+        """Everything that a resume needs, from all ranks, as tensors and plain values. All ranks must call."""
+        device = self._require_trainer().strategy.root_device  # After a fit, Lightning has moved the agent to the CPU.
         own = self.rounds.state_dict(device, self.save_buffer)
-        ranks = self.ranks.gather_states(own, Path(self._attached().default_root_dir))
+        ranks = self.ranks.gather_states(own, Path(self._require_trainer().default_root_dir))
         origin = checkpoint.pack_spaces(self._spaces)
         return {VERSION_KEY: FORMAT_VERSION, ORIGIN_KEY: origin, "settings": self._settings(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Go on from a state of any format. `validate` and `test` take only the weights from their `ckpt_path`."""
+        """Resume from a state of any format. `validate` and `test` take only the weights from their `ckpt_path`."""
         if self.trainer is not None and (self.trainer.validating or self.trainer.testing or self.trainer.predicting):
             checkpoint.check_spaces(state_dict, self._spaces)
             return
@@ -460,10 +471,10 @@ class RLDataModule(L.LightningDataModule):
             for buffer in self.buffers.values() or [self.buffer]:
                 buffer.resumed_from = checkpoint.local_file(self.trainer.ckpt_path)
         self.rounds.load_state_dict(state_dict["ranks"][self.ranks.rank])
-        self._match_versions()
+        self._match_policy_versions()
 
     def check_state(self, state: State, ranks: int | None = None) -> None:
-        """Refuse a state from a later release, or from a run with other settings or another number of `ranks`."""
+        """Refuse a state from a later release, or from a run with other spaces, settings or number of `ranks`."""
         check_version(state[VERSION_KEY])
         checkpoint.check_spaces(state, self._spaces)
         check_same(offline.tied_settings(state), {"background": self.background, **self._settings(ranks)})
@@ -471,6 +482,21 @@ class RLDataModule(L.LightningDataModule):
     @property
     def _spaces(self) -> Spaces:
         return self.observation_space, self.action_space
+
+    def _change(self, name: str, value: Any) -> Any:
+        """Check and apply a new value for one of `_CHANGEABLE`, and return the value to store."""
+        if name == "save_buffer":
+            return switch(name, value)
+        if name in ("eval_episodes", "eval_max_steps"):
+            return count(name, value, 1, MAX_EVAL_EPISODES if name == "eval_episodes" else MAX_STEPS)
+        if name == "batch_size" and self.buffer.on_policy:
+            raise SettingError("batch_size sets an on-policy run's number of updates, so it cannot change once built")
+        if name == "estimator":
+            pairing.check_estimator(self.buffer, value)
+            if missing := info_defaults([value]).keys() - set(self._source.task.info_keys):
+                raise SettingError(f"the new estimator reads info[{min(missing)!r}], which is not in info_keys")
+        setattr(self._feed, name, value)
+        return getattr(self._feed, name)
 
     def _update_task(self, **changes: Any) -> None:
         has_eval_env = self.eval_recipe is not self.recipe
@@ -487,7 +513,7 @@ class RLDataModule(L.LightningDataModule):
         learner = LearnerInfo(
             progress=self._schedule,
             original=partial(ModuleLearnerPolicy, progress=self._schedule),
-            takes_lag=self._takes_lag,
+            takes_lag=self._tolerates_lag,
             replays=not self.buffer.on_policy,
             updates_per_round=self._feed.batches_per_round,
             frame_stack=self.buffer.frame_stack,
@@ -495,11 +521,11 @@ class RLDataModule(L.LightningDataModule):
         )
         return RaySource(task, self.metrics.parts, self.actors, ray, learner)
 
-    def _takes_lag(self, actor: Policy) -> bool:
+    def _tolerates_lag(self, actor: Policy) -> bool:
         return self._feed.refusal(actor, lags=True) is None
 
-    def _match_versions(self) -> None:
-        """A buffer's first step has fixed whether its steps have a `policy_version`."""
+    def _match_policy_versions(self) -> None:
+        """Store `policy_version` if the buffer's earlier steps have it: the first step fixes the columns."""
         store = self.buffer.store
         held = store is not None and POLICY_VERSION in store.schema.columns.template
         self.rounds.stamps = held and not self.actors and not self.background
@@ -511,7 +537,7 @@ class RLDataModule(L.LightningDataModule):
         self.check(self.agent)
         self._schedule.dev_run = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         self._attach_buffers(trainer)
-        self._match_versions()
+        self._match_policy_versions()
         self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
         self._stage.enter_context(trainer_settings.dynamic_counters())
         wait = self._source.wait if isinstance(self._source, BackgroundSource) else None
@@ -540,7 +566,7 @@ class RLDataModule(L.LightningDataModule):
 
     def _check_loaded(self, loaded: State) -> None:
         checkpoint.check_spaces(loaded, self._spaces)
-        if self._attached().state.fn == TrainerFn.FITTING:
+        if self._require_trainer().state.fn == TrainerFn.FITTING:
             self.check_state(checkpoint.find_state(loaded))
 
     def _settings(self, ranks: int | None = None) -> dict[str, object]:
@@ -552,13 +578,13 @@ class RLDataModule(L.LightningDataModule):
             "num_envs": self.num_envs,
             "the number of ranks (trainer.devices)": ranks or self.ranks.count,
             **self._feed.settings(),
-            **({"background": self.background} if self.actors or self.rounds.stamps else {}),  # It gives no versions.
+            **({"background": self.background} if self.actors or self.rounds.stamps else {}),
         }
 
-    def _figures(self, final: bool = False) -> dict[str, float]:
-        """An evaluation with its spread. It goes through `evaluate`, which a subclass may replace."""
+    def _evaluation_metrics(self, final: bool = False) -> dict[str, float]:
+        """The metrics of one evaluation. It calls `evaluate`, which a subclass may override."""
         if not self.has_env and type(self).evaluate is RLDataModule.evaluate:
-            if final or (self.held_out is None and self._attached().state.fn != TrainerFn.FITTING):
+            if final or (self.held_out is None and self._require_trainer().state.fn != TrainerFn.FITTING):
                 no_environment()
             return {}
         self._evaluation = {}
@@ -567,26 +593,26 @@ class RLDataModule(L.LightningDataModule):
 
     def _held_out_batches(self) -> HeldOutBatches:
         assert self.held_out is not None and isinstance(self._feed, ReplayFeed)
-        trainer = self._attached()
+        trainer = self._require_trainer()
         self.held_out.buffer.attach(None, Path(trainer.default_root_dir, "buffer"), trainer.strategy.root_device)
         return HeldOutBatches(self.held_out.buffer, self._feed, ModulePolicy(self.agent), self._schedule)
 
     def _publish(self, report: dict[str, float]) -> None:
-        loggers.publish(self._attached(), report, self._schedule.clock)
+        loggers.publish(self._require_trainer(), report, self._schedule.clock)
 
-    def _attached(self) -> L.Trainer:
+    def _require_trainer(self) -> L.Trainer:
         if self.trainer is None:
             raise SettingError("RLDataModule needs an agent: pass it to Trainer.fit(agent, datamodule=...)")
         return self.trainer
 
     @cached_property
     def _probe(self) -> tuple[int, Space, Space]:
-        rank = _launchers_rank()
-        return self.recipe.probe(self._asked_envs, seeds.derive(self.seed, rank, seeds.FACTORY), rank)
+        rank = _launcher_rank()
+        return self.recipe.probe(self._requested_envs, seeds.derive(self.seed, rank, seeds.FACTORY), rank)
 
     @cached_property
     def _grouping(self) -> Grouping | None:
-        """Only a built environment shows that it has several agents. Their feeds then replace the first one."""
+        """The groups of a multi-agent environment, known only once it is built. Their feeds replace `_feed`."""
         reports = self._probe[1]
         if not isinstance(reports, Reports):
             refuse_for_one_agent(self._source.task)
@@ -613,8 +639,8 @@ def _recipe(env: EnvSource, lineup: AgentGroups) -> EnvRecipe:
     return recipe if lineup == AgentGroups() else replace(recipe, lineup=lineup)
 
 
-def _launchers_rank() -> int:
-    """It is known before any Trainer is, and a Trainer sets it to its own."""
+def _launcher_rank() -> int:
+    """The rank according to the launcher's environment variables, which is known before there is a Trainer."""
     return int(rank_zero_only.rank)  # type: ignore[attr-defined]
 
 

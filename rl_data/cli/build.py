@@ -131,7 +131,7 @@ class Builder:
             raise SettingError("gamma has no effect beside the schedule in estimator.gamma: change that")
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
             raise SettingError("a sampler needs a replay buffer: buffer=nstep or buffer=sequence")
-        plain = ("total_steps", "num_envs", "batch_size", "collect_steps", "updates", "passes", "warmup_steps", "seed")
+        plain = ("total_steps", "num_envs", "collect_steps", "updates", "passes", "seed")
         demos = config.demos
         has_env = config.env.named or config.total_steps
         if not (has_env or (demos.dataset and demos.updates)):
@@ -141,14 +141,15 @@ class Builder:
         typed_horizon = self.is_new and "estimator.horizon" in self.typed_keys
         if buffer.on_policy and typed_horizon and isinstance(estimator, TDLambda):
             raise SettingError("estimator.horizon has no effect on-policy, where the whole round is read: leave it out")
-        if buffer.on_policy and config.warmup_steps and "warmup_steps" in self.typed_keys and self.is_new:
-            raise SettingError("warmup_steps has no effect on-policy: it needs buffer=nstep or buffer=sequence")
+        warms_up = not buffer.on_policy or ("warmup_steps" in self.typed_keys and self.is_new)
         data = RLDataModule(
             self.env() if has_env else None,
             buffer,
             estimator,
             draws=draws,
             **{name: getattr(config, name) for name in plain},
+            batch_size=None if draws else config.batch_size,
+            warmup_steps=config.warmup_steps if warms_up else 0,
             eval_every=config.eval.every,
             eval_episodes=config.eval.episodes,
             eval_max_steps=config.eval.max_steps,
@@ -157,7 +158,7 @@ class Builder:
             life_key=config.env.life_key,
             background=config.background,
             actors=config.actors,
-            ray=config.ray,
+            ray=config.ray if config.actors else None,
             save_buffer=config.checkpoint.buffer,
             teams=config.teams,
             sides=config.sides,

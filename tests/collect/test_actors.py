@@ -62,7 +62,7 @@ def module(buffer=None, estimator=None, env=None, faults=None, actors=3, options
         estimator or NStep(3, 0.5),
         **{"total_steps": 720, "num_envs": 6, "collect_steps": 4, "batch_size": 8, **settings},
         actors=actors,
-        ray=RayOptions(**options or {}),
+        ray=RayOptions(**options or {}) if actors else None,
     )
 
 

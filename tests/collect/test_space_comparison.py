@@ -45,6 +45,12 @@ class Idle(Probe):
         return torch.zeros(1, dtype=torch.long)
 
 
+class Seeded(Spaces):
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(0)
+        return super().reset(seed=seed)
+
+
 class Declared(list):
     """Episodes that declare their spaces, as a Minari dataset does."""
 
@@ -62,7 +68,7 @@ class Declared(list):
 
 
 def run_in(spaces, total_steps=2, **options):
-    env = partial(Spaces, *spaces)
+    env = partial(Seeded, *spaces)
     return RLDataModule(env, NStepBuffer(99), NStep(1, 0.5), total_steps=total_steps, eval_episodes=1, **options)
 
 

@@ -65,7 +65,6 @@ def test_a_state_can_be_loaded_during_the_fit():
 def test_a_subclass_may_set_arguments_before_it_passes_them_on():
     class Early(RLDataModule):
         def __init__(self):
-            assert not hasattr(self, "batch_size")
             self.batch_size, self.seed = 5, 3
             super().__init__(Counting, NStepBuffer(99), NStep(1, 0.5), total_steps=2, batch_size=self.batch_size)
 

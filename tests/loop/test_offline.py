@@ -148,7 +148,8 @@ def test_a_minari_dataset_brings_its_spaces_and_infos(tmp_path, monkeypatch):
 @storages
 @pytest.mark.parametrize("draws", [Draw(4, NStep(2, 0.5), sampler=Prioritized()), NStep(2, 0.5)], ids=["draw", "plain"])
 def test_whole_episodes_are_held_out_and_each_step_is_served(storage, draws):
-    data = offline(draws, holdout=0.25, updates=60, eval_every=20, batch_size=4, buffer=NStepBuffer(**storage))
+    size = None if isinstance(draws, Draw) else 4
+    data = offline(draws, holdout=0.25, updates=60, eval_every=20, batch_size=size, buffer=NStepBuffer(**storage))
     agent = Validating()
     trainer = fit(agent, data, num_sanity_val_steps=0)
     held_out = data.held_out.numbers

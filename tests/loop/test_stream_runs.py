@@ -37,7 +37,7 @@ endless = partial(Counting, length=10**6)
 
 def replay(estimator, total_steps=200, **options):
     """Rounds of 8 batches, which plain n-step sums would draw at once."""
-    schedule = {"collect_steps": 200, "updates": 8, "batch_size": 32}
+    schedule = {"collect_steps": 200, "updates": 8, "batch_size": 32 if estimator else None}
     return RLDataModule(endless, NStepBuffer(), estimator, total_steps=total_steps, **schedule, **options)
 
 
