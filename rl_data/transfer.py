@@ -11,7 +11,6 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.devices import takes_pinned_memory
 from rl_data.nest import Nest
-from rl_data.settings import SettingError
 
 _HALVES = torch.float16, torch.bfloat16
 _ALIGNMENT = 256  # Bytes, as for a fresh tensor. Libraries choose kernels by alignment, which affects rounding.
@@ -22,20 +21,6 @@ class PendingRead(NamedTuple):
 
     values: Nest
     then: Callable[[Nest], None]
-
-
-def device_for(name: str | torch.device, rank: int) -> torch.device:
-    """The device called `name`. `auto` is this `rank`'s accelerator, or the CPU if the machine has none."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        if accelerator is None:
-            return torch.device("cpu")
-        return torch.device(accelerator.type, rank % torch.accelerator.device_count())
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:  # Torch asserts that it was built for the device.
-        choices = "auto, cpu" + (f", {accelerator.type}" if accelerator else "")
-        raise SettingError(f"device={name} cannot be used here ({error}). Choose from: {choices}") from None
 
 
 def sync_pending(deferred: Iterable[PendingRead]) -> None:

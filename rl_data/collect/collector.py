@@ -28,10 +28,6 @@ from rl_data.protocols import Array, Episodes, Experience, Log, Policy, Seconds,
 from rl_data.settings import SettingError
 from rl_data.transfer import PendingRead
 
-_CUT_BY_EVALUATION = (
-    "Evaluation borrows the training environments, so each evaluation truncates their open episodes. Keep eval.every "
-    "far above num_envs times an episode's length, set it to 0, or give an eval_env."
-)
 _NOT_RESTORED = (
     "The environments could not be restored by replaying their actions. Their open episodes are truncated, so this "
     "run differs from one that never stopped."
@@ -243,6 +239,7 @@ class Source:
         self.collector: Collector | None = None
         self.eval_envs: VectorEnvAdapter | None = None
         self.lends = False  # Whether evaluation borrows the collector's environments.
+        self.evaluation_cuts_episodes = False  # It borrows them, and they cannot be restored afterwards.
         self.restarted = False  # It has done so since the last step, and new episodes have begun.
         self.checks: list[PendingRead] = []  # Of environments that are closed.
         self.ready: deque[Experience] = deque()  # Taken ahead of time, and not yet asked for.
@@ -303,8 +300,7 @@ class Source:
         self.lends = envs.batched and task.eval_recipe is task.recipe
         if task.evaluates:
             self._open_evaluation(actor)  # Now, so that a fault in them shows at once.
-            if self.lends and envs.saver is None:
-                warnings.warn(_CUT_BY_EVALUATION, stacklevel=1)
+        self.evaluation_cuts_episodes = self.lends and envs.saver is None
         if collector.match is not None:
             collector.match.seat_league(derive(task.seed, task.rank, OPPONENTS))
         saved = self.saved

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rl_data import transfer
+from rl_data.collect.envs import simulators
 from rl_data.collect.seeds import generators_kept, seed_globals
 from rl_data.nest import Nest
 from rl_data.protocols import Episodes, Policy
@@ -34,7 +35,9 @@ def play(
     envs = collector.envs
     num_envs = envs.num_envs
     playing = np.zeros(num_envs, bool)
-    left = episodes // num_envs + (np.arange(num_envs) < episodes % num_envs)
+    left = _shares(episodes, num_envs, seeds[0])
+    if not envs.exact:
+        simulators.stop_reward_scaling(envs.envs)
     played = Episodes([], [], [], {}, [])
     opponent = collector.rules.opponent
     opponent_ready = nullcontext() if opponent is None or opponent == "random" else opponent.inference()
@@ -79,6 +82,22 @@ def play(
             totals[over] = 0
             lengths[over] = 0
     return played
+
+
+def _shares(episodes: int, num_envs: int, seed: int) -> np.ndarray:
+    """How many episodes each environment plays, `[num_envs]`.
+
+    Simulators lay out terrains or tasks by row, in blocks or in turn. So the episodes that do not divide evenly go
+    to one random row in each of as many equal ranges.
+    """
+    each, remainder = divmod(episodes, num_envs)
+    shares = np.full(num_envs, each)
+    if remainder:
+        edges = np.arange(remainder + 1) * num_envs // remainder
+        rows = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+        rows[0] = 0  # A video shows the first environment.
+        shares[rows] += 1
+    return shares
 
 
 def summary(parts: Sequence[Episodes]) -> dict[str, float]:

@@ -10,9 +10,9 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from rl_data import graphs, nest
+from rl_data.collect.placement import device_for
 from rl_data.protocols import State
 from rl_data.settings import count
-from rl_data.transfer import device_for
 
 Groups = dict[str, Tensor]
 

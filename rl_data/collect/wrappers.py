@@ -1,5 +1,6 @@
 """Observation wrappers, for `env.wrappers` or your own environment function."""
 
+import copy
 from abc import ABC, abstractmethod
 from typing import Any, SupportsFloat
 
@@ -17,7 +18,7 @@ Step = tuple[Observation, SupportsFloat, bool, bool, Info]
 
 
 class _AddsKeys(gym.Wrapper[Observation, Any, Any, Any], ABC):
-    """Observations become a Dict; one that was none goes under `observation`."""
+    """Adds keys to a Dict observation. Any other observation becomes a Dict, with its value under `observation`."""
 
     def __init__(self, env: Env, added: dict[str, gym.Space[Any]]) -> None:
         super().__init__(env)
@@ -33,7 +34,8 @@ class _AddsKeys(gym.Wrapper[Observation, Any, Any, Any], ABC):
 
     def step(self, action: object) -> Step:
         """The environment's step, with the added keys in its observation."""
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        # The environment gets a copy, because it may change its action in place.
+        obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
         return self._extended(obs, action, reward, info), reward, terminated, truncated, info
 
     def _extended(self, obs: Nest, action: object, reward: SupportsFloat, info: Info) -> Observation:
@@ -77,4 +79,11 @@ class ActionMask(_AddsKeys):
             mask = self.env.get_wrapper_attr("action_masks")()
         else:
             raise SettingError("action masks need info['action_mask'], or an action_masks() method on the environment")
-        return {"action_mask": np.array(mask, bool).astype(np.int8).ravel()}
+        return {"action_mask": flat_mask(mask).astype(np.int8)}
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """An action mask as bool `[actions]`. Gymnasium's mask for MultiDiscrete actions is a tuple of arrays."""
+    if isinstance(mask, (tuple, list)) and not all(map(np.isscalar, mask)):
+        return np.concatenate([flat_mask(part) for part in mask])
+    return np.array(mask, bool).ravel()

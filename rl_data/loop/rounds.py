@@ -136,6 +136,7 @@ class Rounds:
                 episodes_go_on = self.source.open(actor, partial(seeds.for_envs, purpose=seeds.TRAIN, **run))
             if not episodes_go_on:
                 self.cut()
+        self._postpone_evaluation()
         self.feed.start(actor)
         if position.batches_left and not self.feed.ready():  # A memmap resume can drop overwritten steps.
             position.batches_left = 0
@@ -203,6 +204,18 @@ class Rounds:
         for each in work:
             each()
 
+    def _postpone_evaluation(self) -> None:
+        """Evaluate only at the end if evaluation cuts episodes, or training might never see their later steps."""
+        schedule = self.schedule
+        if self.source.evaluation_cuts_episodes and 0 < schedule.eval_every < schedule.length:
+            schedule.eval_every = schedule.length
+            warnings.warn(
+                "This run evaluates only at the end, because evaluation has to use the training environments and would "
+                "cut their episodes. To evaluate more often, give an eval_env, or give the simulator state_dict and "
+                "load_state_dict.",
+                stacklevel=1,
+            )
+
     def _report(self, evaluate: bool) -> None:
         if evaluate or self.schedule.clock >= self.schedule.next_report:
             self.metrics.report(evaluate)
@@ -218,6 +231,7 @@ class Rounds:
             started = perf_counter()
             self.feed.after_collecting(actor, schedule)
             self.metrics.parts["drawing"] += perf_counter() - started
+        self._postpone_evaluation()  # Ray actors report on their environments with their first steps.
         is_last = schedule.position.env_steps >= schedule.total_steps
         self.source.expect(actor, 0 if is_last else schedule.collect_steps, schedule.position.updates_done)
         self.metrics.lag = self.source.lag

@@ -38,10 +38,10 @@ SHAPES = {  # The simulator, and how its steps depart from the script.
     "numpy": (sims.InNumPy, {}),
     "vector_of_tensors": (sims.TensorVector, {}),
     "isaaclab": (sims.IsaacLab, {}),
-    "isaaclab_hidden": (partial(sims.IsaacLab, compute_final_obs=False), {"hidden": True}),
+    "isaaclab_hidden": (sims.IsaacLabByMask, {"hidden": True}),
     "isaaclab_finite": (partial(sims.IsaacLab, is_finite_horizon=True), {"finite_horizon": True}),
     "mjlab": (sims.MjLab, {}),
-    "mjlab_auto_reset": (partial(sims.MjLab, auto_reset=True), {"hidden": True}),
+    "mjlab_auto_reset": (partial(sims.MjLab, auto_reset=True), {}),
     "maniskill": (sims.ManiSkillVector, {}),
     "maniskill_no_auto_reset": (partial(sims.ManiSkillVector, auto_reset=False), {}),
     "maniskill_task": (sims.ManiSkillTask, {}),
@@ -52,7 +52,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:env is taken to reset within the
 
 
 @pytest.fixture(autouse=True)
-def counts():
+def counts(monkeypatch):
+    for name, module in sims.MANISKILL_MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
     EnvRecipe("CartPole-v1").probe(None)  # Closes a simulator that an earlier test built and never ran.
     Script.built = Script.open = 0
 
@@ -223,9 +225,8 @@ def test_a_factory_learns_its_size_seed_and_rank():
 
 
 def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
-    data = replay(sims.Lonely, collect_steps=4, total_steps=36, eval_every=12, eval_episodes=6)
-    with pytest.warns(UserWarning, match="each evaluation truncates"):
-        fit(Player(), data)
+    data = replay(sims.Lonely, collect_steps=4, total_steps=36, eval_every=36, eval_episodes=6)
+    fit(Player(), data, callbacks=[LambdaCallback(on_train_batch_end=lambda _, agent, *__: data.evaluate(agent))])
     assert Script.built == 1
     first_two = [step for lane in range(3) for step in scripted_steps(lane, 6) if step.obs[1] < 2]
     assert data.metrics.latest["eval/return"] == pytest.approx(sum(step.reward for step in first_two) / 6)
@@ -321,19 +322,6 @@ def test_check_env_passes_each_shape(env, departures):
 def test_a_simulator_that_resets_within_the_step_is_refused_as_disabled():
     with pytest.raises(EnvError, match=r"Set env\.autoreset=same_step"):
         fit(Player(), replay(EnvRecipe(sims.SameStep, autoreset="disabled")))
-
-
-class IgnoresMasks(sims.NeverResets):
-    def reset(self, *, seed=None, options=None):
-        return super().reset()
-
-
-@pytest.mark.parametrize("env", [sims.NeverResets, IgnoresMasks])
-def test_a_reset_that_ignores_its_mask_is_said_once(env):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(Player(), replay(EnvRecipe(env, autoreset="disabled")))
-    assert sum("outside the mask" in str(warning.message) for warning in caught) == (env is IgnoresMasks)
 
 
 @pytest.mark.parametrize("missing", ["num_envs", "single_observation_space", "single_action_space"])

@@ -46,7 +46,8 @@ def test_served_stacks_are_those_that_atari_gave(game, mode, kind):
     made = []
 
     def make():
-        made.append(Recorder(gym.make_vec(f"ALE/{game}-v5", 2, autoreset_mode=mode, max_num_frames_per_episode=360)))
+        options = {"autoreset_mode": mode, "max_num_frames_per_episode": 360, "reward_clipping": False}
+        made.append(Recorder(gym.make_vec(f"ALE/{game}-v5", 2, **options)))
         return made[-1]
 
     torch.manual_seed(0)

@@ -39,17 +39,6 @@ def test_env_autoreset_is_obeyed():
     assert episodes(trained(EnvRecipe(partial(Counters, "same_step"), autoreset="same_step"))) == [[0, 1, 2]] * 4
 
 
-@pytest.mark.parametrize("final_key", ["final_obs", None])
-def test_an_undeclared_same_step_mode_stops_the_run(final_key):
-    with pytest.raises(ValueError, match=r"env\.autoreset"), pytest.warns(UserWarning, match=r"env\.autoreset"):
-        trained(partial(Counters, "same_step", final_key=final_key))
-
-
-def test_an_undeclared_next_step_mode_is_warned_of():
-    with pytest.warns(UserWarning, match=r"Counters declares no autoreset mode.*env\.autoreset"):
-        assert episodes(trained(partial(Counters, "next_step"), 10)) == [[0, 1, 2]] * 4
-
-
 @pytest.mark.parametrize("options", [{"num_envs": 4}, {"eval_every": 3, "eval_episodes": 1}], ids=["lanes", "eval"])
 def test_one_object_for_several_environments_is_refused(options):
     env = Counter()
@@ -133,11 +122,6 @@ def rewards(data):
     return [reward for episode in data.buffer.episodes() for reward in episode["rewards"].tolist()]
 
 
-def test_evaluation_names_a_wrapper_with_running_statistics():
-    with pytest.warns(UserWarning, match="NormalizeObservation gathers its statistics afresh"):
-        trained(lambda: gym.wrappers.NormalizeObservation(Counter()), eval_every=4, eval_episodes=1)
-
-
 def test_evaluation_logs_the_success_rate():
     env = partial(Counter, info=lambda env: {"is_success": True} if (env.episode % 4, env.t) == (1, 2) else {})
     trainer = fit(Probe(), module(env, eval_every=8, eval_episodes=4))
@@ -163,7 +147,7 @@ class Firing(Probe):
 
 def test_atari_stores_no_lives_at_game_over():
     pytest.importorskip("ale_py")
-    env = partial(gym.make_vec, "ALE/Breakout-v5", 1, autoreset_mode="SameStep", img_height=8, img_width=8)
+    env = partial(gym.make_vec, "ALE/Breakout-v5", 1, autoreset_mode="SameStep", reward_clipping=False, img_height=8)
     data = module(env, 150, collect_steps=150, info_keys=["lives"])
     fit(Firing(), data)
     batch = rows(data)

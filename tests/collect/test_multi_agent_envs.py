@@ -276,7 +276,7 @@ def test_a_turn_has_the_rewards_of_the_others_moves_and_is_discounted_once():
     assert len(rows) == 4
 
 
-def test_a_turn_whose_reward_is_not_the_sum_since_the_last_one_is_warned_of():
+def test_a_turn_whose_reward_is_not_the_sum_since_the_last_one_is_refused():
     class Forgetful(Duel):
         def step(self, action):
             mover, before = self.agent_selection, dict(self._cumulative_rewards)
@@ -284,7 +284,7 @@ def test_a_turn_whose_reward_is_not_the_sum_since_the_last_one_is_warned_of():
             if action is not None:
                 self._cumulative_rewards[mover] += before[mover]
 
-    with pytest.warns(UserWarning, match=r"set _cumulative_rewards\[agent\] = 0"):
+    with pytest.raises(ValueError, match=r"set _cumulative_rewards\[agent\] = 0"):
         rows_after(Forgetful, 4, agent=Watcher(choose=first_legal))
 
 

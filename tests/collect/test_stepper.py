@@ -355,20 +355,12 @@ class PaysInPlace(gym.vector.VectorWrapper):
         return obs, reward, *rest
 
 
-def wrapped_gymnax():
-    kind = type("GymnaxToVectorGymWrapper", (Counters,), {"__module__": "gymnax.wrappers.gym"})
-    return gym.vector.VectorWrapper(kind("same_step", final_key="final_observation"))
-
-
 AUTORESETS = {  # the environment and env.autoreset
     "set_next_step": (partial(Counters, "next_step"), "next_step"),
     "set_disabled": (partial(Counters, "disabled", lengths=(3, 2)), "disabled"),
     "declared_in_words": (partial(Counters, "same_step", "same_step"), None),
     "declared_in_inherited_metadata": (Shared, None),
-    "old_default": (partial(Counters, "same_step", AutoresetMode.SAME_STEP), "next_step"),
     "wrongly_declared": (partial(Counters, "disabled", AutoresetMode.SAME_STEP), "disabled"),
-    "known_class": (wrapped_gymnax, None),
-    "known_class_old_default": (wrapped_gymnax, "next_step"),
     "no_shared_memory": (lambda: forked(Counter(), Counter(), shared_memory=False), None),
     "wrapper_pays": (lambda: gym.wrappers.vector.TransformReward(sync(Counter(), Counter()), lambda r: r + 1), None),
     "wrapper_pays_in_place": (lambda: PaysInPlace(sync(Counter(), Counter())), None),
@@ -382,14 +374,8 @@ def test_autoreset_modes(env, setting):
 
 def test_another_class_does_not_declare_a_mode_through_the_inherited_metadata(monkeypatch):
     monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", AutoresetMode.SAME_STEP)
-    with pytest.warns(UserWarning, match="declares no autoreset mode"):
-        assert taken(run(partial(Counters, "next_step"), 4), lambda step: step.next_obs) == [[1], [2], [1]]
-
-
-def test_gymnasiums_own_classes_are_not_overruled():
-    with pytest.warns(UserWarning, match="disabled has no effect"):
-        outcomes = run(EnvRecipe("CartPole-v1", vector="native", autoreset="disabled"), 15)
-    assert any(step.active is not None for step in outcomes)
+    with pytest.raises(EnvError, match="declares no autoreset mode"):
+        run(partial(Counters, "next_step"), 4)
 
 
 def test_an_environment_is_free_again_once_closed():
@@ -406,18 +392,6 @@ def test_an_environment_is_free_again_once_closed():
 def test_num_envs_has_a_limit(vector, limit):
     with pytest.raises(ValueError, match=f"num_envs=.* above the limit of {limit}$"):
         VectorEnvAdapter(EnvRecipe(Counter, vector=vector), 1e12)
-
-
-@pytest.mark.parametrize(
-    "make, name",
-    [
-        (lambda: gym.wrappers.vector.NormalizeReward(sync(Counter())), "NormalizeReward"),
-        (lambda: forked(gym.wrappers.NormalizeObservation(Counter())), "NormalizeObservation"),
-    ],
-)
-def test_running_statistics_are_found_in_ready_vectors(make, name):
-    with pytest.warns(UserWarning, match=f"{name} gathers"):
-        run(make, 1, num_envs=1, exact=False)
 
 
 def saved(stepper):
@@ -560,7 +534,7 @@ def test_atari_gives_the_same_last_info_in_both_modes(options):
     pytest.importorskip("ale_py")
 
     def first_episode(mode):
-        env = partial(gym.make_vec, "ALE/Breakout-v5", 1, autoreset_mode=mode, **options)
+        env = partial(gym.make_vec, "ALE/Breakout-v5", 1, autoreset_mode=mode, reward_clipping=False, **options)
         with opened(env, 1, info_keys=["lives", "frame_number", "episode_frame_number"]) as stepper:
             stepper.reset([1])
             infos = []

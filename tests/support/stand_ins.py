@@ -190,12 +190,10 @@ class TensorVector(Script, VectorEnv):
 class IsaacLab(Script, gym.Env):
     """Its `final_obs` comes only with an end, and then stays in the one `extras` dict."""
 
-    __module__ = "isaaclab.envs.manager_based_rl_env"
-
     def __init__(self, num_envs=3, **cfg):
         super().__init__(num_envs)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.cfg = SimpleNamespace(**{"is_finite_horizon": False, "compute_final_obs": True, **cfg})
+        self.cfg = SimpleNamespace(**{"is_finite_horizon": False, "compute_final_obs": False, **cfg})
 
     def reset(self, env_ids=None, *, seed=None, options=None):
         return super().reset()
@@ -209,14 +207,28 @@ class IsaacLab(Script, gym.Env):
         return self.results()
 
 
+class _DirectTask(IsaacLab):
+    def _reset_envs_from_buffer(self):
+        """Isaac Lab's own resets by ids."""
+
+
+class IsaacLabByMask(_DirectTask):
+    """A direct task that resets by mask, and so cannot give last observations."""
+
+    def _reset_envs_from_buffer(self):
+        assert not self.cfg.compute_final_obs
+
+    def step(self, action):
+        self._reset_envs_from_buffer()
+        return super().step(action)
+
+
 def _mjlab_space(name, **fields):
     return type(name, (SimpleNamespace,), {})(**fields)
 
 
 class MjLab(Script):
     """No Gymnasium class, and no Gymnasium spaces. The log of finished episodes comes with their reset."""
-
-    __module__ = "mjlab.envs.manager_based_rl_env"
 
     def __init__(self, num_envs=3, auto_reset=False):
         super().__init__(num_envs)
@@ -248,7 +260,7 @@ class MjLab(Script):
 
 
 class ManiSkillTask(Script, gym.Env):
-    __module__ = "mani_skill.envs.sapien_env"
+    """Known as ManiSkill's while `MANISKILL_MODULES` are in `sys.modules`."""
 
     def reset(self, *, seed=None, options=None):
         if options is None:
@@ -261,10 +273,11 @@ class ManiSkillTask(Script, gym.Env):
         return self.results()
 
 
+MANISKILL_MODULES = {"mani_skill.envs.sapien_env": SimpleNamespace(BaseEnv=ManiSkillTask)}
+
+
 class ManiSkillVector(VectorEnv):
     """Declares the same-step mode whatever it does. Its final entries come only with an end."""
-
-    __module__ = "mani_skill.vector.wrappers.gymnasium"
 
     def __init__(self, num_envs=3, auto_reset=True):
         self.task, self.num_envs, self.auto_reset = ManiSkillTask(num_envs), num_envs, auto_reset

@@ -225,6 +225,7 @@ class RaySource(Source):
             averages.add(name, total, count)
         for part, seconds in delivery.seconds.items():
             self.seconds[part] += seconds / self.actors
+        self.evaluation_cuts_episodes = delivery.evaluation_cuts_episodes
         chunk = delivery.chunk
         if POLICY_VERSION in chunk.fields["extras"]:
             raise SettingError(f"actors give each step the extra {POLICY_VERSION!r} themselves: rename yours")

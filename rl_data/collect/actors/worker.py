@@ -18,6 +18,7 @@ from rl_data import nest, transfer
 from rl_data.averages import Averages, Sums
 from rl_data.collect.actors.chunks import Chunk, pack
 from rl_data.collect.collector import Source
+from rl_data.collect.placement import using_devices
 from rl_data.collect.seeds import EXPLORATION, FACTORY, derive, seed_globals
 from rl_data.collect.task import Task
 from rl_data.protocols import Episodes, Experience, Policy, Seconds
@@ -73,6 +74,7 @@ class WorkerResult(NamedTuple):
     version: int  # The updates that its weights had had.
     logged: Sums
     seconds: Seconds
+    evaluation_cuts_episodes: bool  # As in `Source`.
 
 
 class Worker:
@@ -91,12 +93,14 @@ class Worker:
         gym.registry.update({spec.id: spec for spec in self.brief.specs})
         task = self.brief.task
         task = replace(task, seed=derive(task.seed, task.rank, FACTORY, 2, seat.number))
+        # Ray hides no GPUs from an actor that reserves none, so the actors spread over all of them.
+        self.own_gpu = partial(using_devices, [task.rank * seat.actors + seat.number])
         seed_globals(derive(seeds[0], task.rank, EXPLORATION))
         self.averages = Averages()
         self.agent = self.brief.replicate(seat, self.averages)
         self.agent.follow(news)
         self.source = Source(task, defaultdict(float))
-        with self.agent.inference():
+        with self.agent.inference(), self.own_gpu():
             self.source.open(self.agent, partial(_repeated, seeds))
         self.source.restarted = True
 
@@ -112,12 +116,14 @@ class Worker:
             self.averages.add_all(step.log, "env/")
         transfer.sync_pending([*self.source.deferred(), *self.averages.deferred()])
         chunk = pack([_on_host(step) for step in taken], self.brief.frame_stack)
-        return WorkerResult(chunk, version, self.averages.take(), dict(self.source.seconds))
+        cuts = self.brief.task.evaluates and self.source.evaluation_cuts_episodes
+        return WorkerResult(chunk, version, self.averages.take(), dict(self.source.seconds), cuts)
 
     def evaluate(self, news: object, episodes: int, seeds: Sequence[int]) -> list[Episodes]:
         """Play greedy episodes."""
         self.agent.follow(news)
-        return self.source.evaluate(self.agent, episodes, partial(_repeated, seeds))
+        with self.own_gpu():
+            return self.source.evaluate(self.agent, episodes, partial(_repeated, seeds))
 
     def close(self) -> None:
         """Release the environments."""

@@ -24,7 +24,7 @@ from rl_data.collect.envs.lane import ActionLog, Lane, SerialLanes
 from rl_data.collect.envs.patch import VectorEnvPatch
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.screen import Screen
-from rl_data.collect.envs.simulator_adapter import SimulatorAdapter
+from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, check_masked_reset
 from rl_data.collect.envs.tensors import SimulatorStep, TensorSteps
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Log, State, StepResult
@@ -138,17 +138,17 @@ class VectorEnvAdapter:
             self._merger = InfoMerger(self.num_envs, self.info_keys if type(envs) in simulators.STOCK else None)
             self.tenancy = closing.enter_context(VectorEnvPatch(envs, self._merger))
             self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
-            if not self.exact:
-                _warn_of_fresh_statistics(envs)
+            simulators.refuse_observation_statistics(envs)
+            simulators.warn_of_clipped_scores(envs)
             self._closing = closing.pop_all()
-        self._is_atari = simulators.ATARI in simulators.class_names(envs.unwrapped)
+        self._is_atari = simulators.is_instance(envs.unwrapped, simulators.ATARI)
         # These take a seed for each environment. If they give tensors, only a wrapper has made those.
         self._wraps_arrays = self._is_atari or isinstance(envs.unwrapped, simulators.STOCK)
         self.num_seeds = self.num_envs if self._wraps_arrays else 1
         self.batched = batched is not None
         self.saver = batched.saver if batched else None
         self.replayable = batched is None or (batched.replayable and self.saver is None)
-        self._undeclared = simulators.declared_mode(envs) is None
+        self._is_stock = type(envs) in simulators.STOCK  # Its autoreset mode and its masked resets need no checks.
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
         self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what each `Lane` has let through.
         self._serial = _serial_lanes(envs, self.mode, self._merger)
@@ -258,16 +258,14 @@ class VectorEnvAdapter:
 
         if has_reset:
             self._screen(obs)
-        elif any_ended and self._resets_itself:
-            if self._undeclared:
-                self._check_not_reset(obs, info, ended)
-            self._resetting = ended
         elif any_ended:
-            if serial:
-                obs = serial.restarted(obs, ended)
+            if not self._is_stock:
+                self._check_not_reset(obs, info, ended)
+            if self._resets_itself:
+                self._resetting = ended
             else:
-                obs = nest.where(ended, self._reset(options={"reset_mask": ended.copy()})[0], obs)
-            self._screen(obs)
+                obs = serial.restarted(obs, ended) if serial else self._reset_ended(obs, ended)
+                self._screen(obs)
         if type(obs) is dict:
             intake.check_action_mask(obs, self._resetting)
         self.obs = obs
@@ -292,6 +290,15 @@ class VectorEnvAdapter:
         if not self._checked_by_lane:
             obs = intake.fit_observation(self._intake.parts, obs, self._intake.rows)
         return nest.copy(obs), self._merger.joined(info)
+
+    def _reset_ended(self, obs: Nest, ended: np.ndarray) -> Nest:
+        """Reset the environments that `ended`, and give `obs` with their first observations."""
+        after_reset, _ = self._reset(options={"reset_mask": ended.copy()})
+        obs = nest.where(ended, after_reset, obs)
+        if not self._is_stock:
+            self._screen(obs)  # First, because a NaN would also fail the comparison.
+            check_masked_reset(after_reset, obs)
+        return obs
 
     def _screen(self, obs: Nest, terminated: np.ndarray | None = None) -> None:
         if type(obs) is not np.ndarray or (obs.dtype.kind == "f" and not float(np.vdot(obs, obs)) < MAX_FLOAT32):
@@ -327,11 +334,11 @@ class VectorEnvAdapter:
 
     def _check_not_reset(self, obs: Nest, given: object, ended: np.ndarray) -> None:
         info = self._merger.joined(given)
-        offers_last = any(key in info for key in FINAL_OBS)
+        offers_last = any(info.get(key) is not None for key in FINAL_OBS)
         if offers_last and not intake.same(obs, self._last_observations(obs, info, ended)):
             raise EnvError(
-                "env gives an episode's last observation in its info, so it resets within the step, but it does not "
-                "declare that. Set env.autoreset=same_step"
+                "env gives an episode's last observation in its info, so it resets within the step, but it is taken "
+                f"as {self.mode.name.lower()}. Set env.autoreset=same_step"
             )
 
     def _check_reset_steps(self, resetting: np.ndarray, reward: np.ndarray, ended: np.ndarray) -> None:
@@ -446,13 +453,3 @@ def _takes_reset_masks(envs: simulators.Vector, mode: AutoresetMode) -> bool:
     """
     stock = type(envs) is SyncVectorEnv or (type(envs) is AsyncVectorEnv and envs.shared_memory)
     return stock and mode == AutoresetMode.NEXT_STEP
-
-
-def _warn_of_fresh_statistics(envs: simulators.Vector) -> None:
-    for name in simulators.running_statistics(envs):
-        warnings.warn(
-            f"{name} gathers its statistics afresh in the evaluation environments, so evaluation is not scaled as "
-            "training is. Scale observations in the agent (ObservationNormalizer, agent.normalize_obs=true) and "
-            "rewards in the estimator (transforms=scale_by_return), or give an eval_env.",
-            stacklevel=1,
-        )

@@ -21,8 +21,9 @@ from rl_data.collect.envs.adapter import VectorEnvAdapter
 from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.envs.info import FINAL_OBS
 from rl_data.collect.envs.intake import EnvError
-from rl_data.collect.envs.libraries import ADAPTED
+from rl_data.collect.envs.libraries import LibrarySimulator
 from rl_data.collect.envs.recipe import MAX_ENVS, EnvRecipe
+from rl_data.collect.envs.simulator_adapter import check_masked_reset
 from rl_data.nest import Nest
 from rl_data.protocols import State, StepResult
 from rl_data.settings import SettingError, count
@@ -198,15 +199,21 @@ class _Checker:
     def watch_unchecked(self) -> None:
         """Call the environment itself, to see what the stepper hides: its arrays, and how it resets."""
         recipe = replace(self.recipe, vector="sync") if self.recipe.vector == "async" else self.recipe
-        with self._open(recipe) as stepper:
+        try:
+            opened, is_declared = self._open(recipe), True
+        except simulators.UndeclaredAutoresetError:  # `run_and_resume` has reported it. Any mode serves to watch.
+            opened, is_declared = self._open(replace(recipe, autoreset="next_step")), False
+        with opened as stepper:
             policy = self._policy(stepper)
             self.report.reuses_arrays = self._reuses_arrays(stepper, policy)
             taken = stepper.mode.name.lower()
             # The adapter of a library knows its mode.
-            known = type(stepper.envs) in simulators.STOCK or isinstance(stepper.envs, ADAPTED)
+            known = type(stepper.envs) in simulators.STOCK or isinstance(stepper.envs, LibrarySimulator)
             seen = taken if known else self._watch_reset(stepper, policy)
         self.report.autoreset = seen
-        if seen not in (None, taken):
+        if seen is not None and not is_declared:
+            self.report.faults.append(f"it behaves as {seen}. Set env.autoreset={seen}")
+        elif seen not in (None, taken):
             self.report.faults.append(f"it is taken as {taken}, but behaves as {seen}. Set env.autoreset={seen}")
 
     def _reuses_arrays(self, stepper: VectorEnvAdapter, policy: Callable[[Nest], np.ndarray]) -> bool:
@@ -242,8 +249,7 @@ class _Checker:
         if stepper.mode == AutoresetMode.DISABLED:
             before = nest.copy(obs)
             after, _ = stepper.envs.reset(options={"reset_mask": ended.copy()})
-            if not intake.same(nest.where(ended, before, nest.copy(after)), before):
-                faults.append("a reset with options['reset_mask'] also changed environments outside the mask")
+            check_masked_reset(after, nest.where(ended, after, before))
             return "disabled"
         _, reward, terminated, truncated, _ = stepper.envs.step(_for(stepper, policy(obs)))
         if _ended(stepper, terminated, truncated)[ended].all():

@@ -1,7 +1,6 @@
 """PettingZoo's two kinds of environment, each as one that gives `Reports`. Here each agent's boundaries are found."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -17,17 +16,13 @@ from rl_data.collect.envs.agent_groups import MASK, AgentGroups, Reports, Space,
 from rl_data.collect.envs.info import SUCCESS_KEYS, Info
 from rl_data.collect.envs.intake import BOOL, FLOAT, EnvError
 from rl_data.collect.spaces import ARRAY_SPACES, leaf_spaces
+from rl_data.collect.wrappers import flat_mask
 from rl_data.nest_core import Nest
 from rl_data.settings import SettingError
 
 Game = Any  # PettingZoo's own object. It is an extra, so its types are not at hand.
 _fit = partial(intake.fit, lane=intake.UNNUMBERED)
 _MASKABLE = (spaces.Discrete, spaces.MultiDiscrete)
-_WRONG_SUMS = (
-    "env's last() gives a reward that is not the sum of env.rewards since that player's turn, and it is what is "
-    "stored. In step(), set _cumulative_rewards[agent] = 0 for the one that moves, set every agent's entry of rewards, "
-    "and call _accumulate_rewards(). pettingzoo.test.api_test checks this."
-)
 
 
 class _Reporter(gym.Env[Nest, np.ndarray], ABC):
@@ -119,7 +114,7 @@ class _Reporter(gym.Env[Nest, np.ndarray], ABC):
         else:
             obs = intake.fit_observation(self._parts[agent], obs, (), intake.UNNUMBERED, f"the observation of {agent}")
             if agent in self._masked:
-                mask = shown[MASK][row] if info.get(MASK) is None else _flat_mask(info[MASK])
+                mask = shown[MASK][row] if info.get(MASK) is None else flat_mask(info[MASK])
                 mask = _fit(f"the {MASK} of {agent}", mask, shown[MASK].shape[1:], shown[MASK].dtype)
                 obs = {**(obs if type(obs) is dict else {"observation": obs}), MASK: mask}
         nest.apply(lambda leaf, value: leaf.__setitem__(row, value), shown, obs)
@@ -209,7 +204,8 @@ class ParallelAdapter(_Reporter):
                 self._invite(agent)
 
     def _play(self, actions: dict[Hashable, Any]) -> bool:
-        obs, rewards, terminations, truncations, infos = intake.unpack_step(self.game.step(actions))
+        # The environment gets a copy of the dict, because it may remove entries.
+        obs, rewards, terminations, truncations, infos = intake.unpack_step(self.game.step(dict(actions)))
         self._read_state()
         for agent in (self._places.keys() - actions.keys()) & rewards.keys():
             self._pay(agent, 0.0 if rewards[agent] is None else rewards[agent])
@@ -294,7 +290,11 @@ class AECAdapter(_Reporter):
     def _checked(self, agent: Hashable, given: object) -> float:
         reward = _number(f"the reward of {agent}", given)
         if not math.isclose(reward, self._earned[agent], rel_tol=1e-4, abs_tol=1e-4):
-            warnings.warn(_WRONG_SUMS, stacklevel=1)
+            raise EnvError(
+                f"last() gives {agent} the reward {reward:g}, but the sum of env.rewards since its turn is "
+                f"{self._earned[agent]:g}. In step(), set _cumulative_rewards[agent] = 0 for the agent that moves, set "
+                "every agent's entry of rewards, and call _accumulate_rewards(). pettingzoo.test.api_test checks this"
+            )
         return reward
 
     def _close_vanished(self) -> set[Hashable]:
@@ -313,12 +313,6 @@ def _number(name: str, value: object) -> float:
 
 def _flag(name: str, agent: Hashable, value: object) -> bool:
     return bool(value if value is None or type(value) is bool else _fit(f"{name} of {agent}", value, (), BOOL))
-
-
-def _flat_mask(given: Any) -> np.ndarray:
-    """Gymnasium's mask for MultiDiscrete actions is a tuple, with an array for each of them."""
-    parts = given if isinstance(given, tuple) else (given,)
-    return np.concatenate([np.ravel(part) for part in parts]).astype(bool)
 
 
 def _lacks_mask(sees: Space, does: Space) -> bool:

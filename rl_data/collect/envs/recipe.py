@@ -16,7 +16,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from rl_data.collect import spaces
+from rl_data.collect import placement, spaces
 from rl_data.collect.envs import libraries
 from rl_data.collect.envs.agent_groups import AgentGroups
 from rl_data.collect.envs.intake import OLD_API
@@ -44,6 +44,13 @@ class _Spare(NamedTuple):
     recipe: "EnvRecipe"
     identity: dict[str, int]  # What its factory was told, apart from the size.
     envs: Vector
+    device: str  # What `auto` meant when it was built.
+
+    def is_misplaced(self, rank: int) -> bool:
+        """Whether it is a simulator on a GPU that, now that the Trainer's devices are known, is not the rank's."""
+        inner = self.envs.unwrapped
+        device = attribute(inner, "device") or attribute(getattr(inner, "simulator", None), "device")
+        return str(device) == self.device != str(placement.device_for("auto", rank))
 
 
 # At most one for each process id: it may be a simulator that allows no other, and a fork cannot use its parent's.
@@ -91,7 +98,9 @@ class EnvRecipe:
         if isinstance(envs.unwrapped, STOCK) or self.vector == "native" or is_held(envs):
             close(envs)
         else:
-            _SPARES[os.getpid()] = _Spare(self, self._told(None, seed, rank), envs)
+            _SPARES[os.getpid()] = _Spare(
+                self, self._told(None, seed, rank), envs, str(placement.device_for("auto", rank))
+            )
         return envs.num_envs, envs.single_observation_space, envs.single_action_space
 
     def build(
@@ -108,7 +117,7 @@ class EnvRecipe:
         num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if workers else MAX_ENVS)
         spare = _SPARES.get(os.getpid())
         suits = spare and spare.envs.num_envs == num_envs and spare.identity == self._told(None, seed, rank)
-        if spare and spare.recipe is self and (suits or not exact):
+        if spare and spare.recipe is self and (suits or not exact) and not spare.is_misplaced(rank):
             return _SPARES.pop(os.getpid()).envs
         envs = self._build(num_envs, num_envs, workers, seed, rank)
         if exact and num_envs != envs.num_envs:
@@ -123,11 +132,11 @@ class EnvRecipe:
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
         make = partial(_make, source, self.kwargs | self._told(size, seed, rank), self.wrappers, self.lineup)
         # A vector class that writes to the metadata it inherits would declare its mode for all other classes too.
-        with patch.dict(VectorEnv.metadata, clear=True):
+        with patch.dict(VectorEnv.metadata, clear=True), placement.building_for(rank):
             made = self._native(source, copies) if self.vector == "native" else make()
             if isinstance(made, VectorEnv) and made.unwrapped.metadata is VectorEnv.metadata and VectorEnv.metadata:
                 made.unwrapped.metadata = dict(VectorEnv.metadata)
-        made = libraries.adapt(made, size, self.autoreset)
+        made = libraries.adapt(made, size, self.autoreset, rank)
         _check_class(made)
         envs = made if isinstance(made, VectorEnv) else self._vectorize(made, make, copies, workers)
         try:
@@ -154,7 +163,8 @@ class EnvRecipe:
     def _native(self, spec: object, num_envs: int) -> Vector:
         if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
             raise SettingError(f"env.vector=native needs an id with a vector class, and {self.source} has none")
-        envs = gym.make_vec(spec, num_envs, vectorization_mode="vector_entry_point", **self.kwargs)
+        kwargs = libraries.native_defaults(spec) | self.kwargs
+        envs = gym.make_vec(spec, num_envs, vectorization_mode="vector_entry_point", **kwargs)
         for wrap in self.wrappers:
             envs = wrap(envs)
         return envs

@@ -1,13 +1,12 @@
-"""One object that steps many environments, as a Gymnasium vector environment."""
+"""Presents a batched simulator, one object that steps many environments, as a Gymnasium vector environment."""
 
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from rl_data import nest
 from rl_data.boundary import ends
 from rl_data.collect.envs import intake, simulators
 from rl_data.collect.envs.info import FINAL_OBS
-from rl_data.collect.envs.simulators import AUTORESET, layers
+from rl_data.collect.envs.simulators import AUTORESET, is_instance, layers
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
 from rl_data.settings import SettingError
@@ -28,15 +27,21 @@ CONTRACT = (
     "A batched simulator has an integer num_envs, and single_observation_space and single_action_space, or else an "
     "observation_space and an action_space with a row for each environment"
 )
-_IGNORES_MASKS = (
-    "reset(options={'reset_mask': ended}) also changed the observations of environments outside the mask. Unless that "
-    "is only noise, their episodes are stored wrongly: reset only those in the mask."
+# These keep the state of one episode and clear it in `reset`, which a simulator's own autoreset never calls.
+_EPISODE_WRAPPERS = (
+    wrappers.Autoreset,
+    wrappers.DelayObservation,
+    wrappers.FrameStackObservation,
+    wrappers.MaxAndSkipObservation,
+    wrappers.StickyAction,
+    wrappers.TimeAwareObservation,
+    wrappers.TimeLimit,
 )
 
 
 @runtime_checkable
 class StatefulSimulator(Protocol):
-    """A simulator whose state is all that its next steps depend on."""
+    """A simulator that can save and restore everything that its next steps depend on."""
 
     def state_dict(self) -> State:
         """Tensors, arrays and plain values."""
@@ -46,57 +51,58 @@ class StatefulSimulator(Protocol):
 
 
 class SimulatorAdapter(VectorEnv[Any, Any, Any]):
-    """Gives JAX arrays as tensors, and resets the ended environments of a `simulator` that does not.
+    """Converts JAX arrays to tensors, and resets ended environments if `simulator` has no autoreset.
 
     Args:
         simulator: has `num_envs`, Gymnasium's `reset` and `step`, and batched or `single_` spaces.
-        autoreset: `env.autoreset`. With neither that nor a declaration, the simulator resets within the step.
+        autoreset: the simulator's mode. By default the one that it declares, or else `same_step`.
 
     Attributes:
+        own_mode: the simulator's autoreset mode. If that is disabled, this adapter's `autoreset_mode` is same-step.
         replayable: False if the same seed and actions are known not to give the same steps.
-        keeps_to_masks: whether a reset of some environments is known to leave the others alone. None: not yet seen.
+        mask_checks_left: how many more partial resets to check. Each check costs a GPU sync.
     """
 
     replayable = True
-    keeps_to_masks: bool | None = None
+    mask_checks_left = 100
 
     def __init__(self, simulator: Any, autoreset: str | None = None) -> None:
         self.simulator = simulator
         self.num_envs = int(attribute(simulator, "num_envs"))
-        self.single_observation_space = self._single_space("observation_space")
-        self.single_action_space = self._single_space("action_space")
         self.metadata = dict(attribute(simulator, "metadata") or {})
         self.autoreset_mode = attribute(simulator, "autoreset_mode")
-        declared = simulators.declared_mode(self)
-        # Saved configs hold next_step whatever their environment does, so it never overrules a declaration.
-        mode = declared if declared and autoreset in (None, "next_step") else AUTORESET[autoreset or "same_step"]
-        self.autoreset_mode = AutoresetMode.SAME_STEP if mode == AutoresetMode.DISABLED else mode
-        self._needs_resets = mode == AutoresetMode.DISABLED
+        self.own_mode = AUTORESET[autoreset] if autoreset else simulators.declared_mode(self) or AutoresetMode.SAME_STEP
+        self._needs_resets = self.own_mode == AutoresetMode.DISABLED
+        self.autoreset_mode = AutoresetMode.SAME_STEP if self._needs_resets else self.own_mode
         self._in_jax = False
+        if self.num_envs > 1 or not self._needs_resets:
+            _refuse_episode_wrappers(simulator)
+        self.single_observation_space = self._single_space("observation_space")
+        self.single_action_space = self._single_space("action_space")
 
     @property
     def observation_space(self) -> Space:  # type: ignore[override]
-        """Of all environments."""
+        """The batched observation space."""
         return batch_space(self.single_observation_space, self.num_envs)
 
     @property
     def action_space(self) -> Space:  # type: ignore[override]
-        """Of all environments."""
+        """The batched action space."""
         return batch_space(self.single_action_space, self.num_envs)
 
     @property
     def is_plain(self) -> bool:
-        """Whether `step` is the simulator's own, and nothing more."""
+        """Whether `step` only calls the simulator's, with no conversions and no resets."""
         return not (self._in_jax or self._needs_resets)
 
     @property
     def saver(self) -> StatefulSimulator | None:
-        """What saves and restores the simulator, if anything can. A module's `state_dict` is only its weights."""
+        """The simulator, if it can save its state. The `state_dict` of an `nn.Module` holds only weights."""
         saves = isinstance(self.simulator, StatefulSimulator) and not isinstance(self.simulator, nn.Module)
         return self.simulator if saves and self.autoreset_mode == AutoresetMode.SAME_STEP else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, Any]:
-        """Start all episodes anew."""
+        """Start a new episode in every environment."""
         obs, info = intake.unpack_reset(self.simulator.reset(seed=seed))
         self._in_jax = any(map(_is_jax, nest.leaves(obs)))
         return _from_jax((obs, info)) if self._in_jax else (obs, info)
@@ -104,14 +110,14 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
     def step(self, actions: Rows) -> Step:
         """Take `actions`, `[num_envs, ...]`."""
         if self._in_jax:
-            actions = import_module("jax.numpy").from_dlpack(actions.contiguous())
+            actions = _to_jax(actions)
         step: Step = intake.unpack_step(self.simulator.step(actions))
         if self._in_jax:
             step = _from_jax(step)
         return self._with_resets(step) if self._needs_resets else step
 
     def render(self) -> Any:
-        """The simulator's picture, as the only one of the vector."""
+        """The simulator's frames, `[pictures, height, width, 3]`. Most draw one for the whole batch."""
         picture = nest.to_numpy(self.simulator.render())
         return picture if picture.ndim == 4 else picture[None]
 
@@ -121,27 +127,27 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
             close()
 
     def _reset_where(self, ended: Rows) -> object:
-        """The result of resetting only the environments where `ended`, `[num_envs]`, is set."""
-        mask = import_module("jax.numpy").from_dlpack(ended) if self._in_jax else ended
-        return _from_jax(self.simulator.reset(options={"reset_mask": mask}))
+        """Reset only the environments where `ended`, `[num_envs]`, is set. Returns what `reset` returned."""
+        mask = nest.copy(ended)
+        return _from_jax(self.simulator.reset(options={"reset_mask": _to_jax(mask) if self._in_jax else mask}))
 
     def _with_resets(self, step: Step) -> Step:
+        """Reset the environments that ended in `step`, and give the step as the same-step mode would."""
         ended = ends(step[2] != 0, step[3] != 0).reshape(-1)
         if not ended.any():
             return step
         last, reward, terminated, truncated, info = _arrays_copied(step)  # The reset may overwrite any of them.
         _check_not_reset(last, info, ended)
-        obs, reset_info = intake.unpack_reset(self._reset_where(ended))
-        if self.keeps_to_masks is None and not ended.all():
-            self.keeps_to_masks = intake.same(nest.where(ended, last, obs), last)
-            if not self.keeps_to_masks:
-                warnings.warn(_IGNORES_MASKS, stacklevel=1)
+        after_reset, reset_info = intake.unpack_reset(self._reset_where(ended))
+        obs = nest.where(ended, after_reset, last)
+        if self.mask_checks_left and not ended.all():
+            self.mask_checks_left -= 1
+            check_masked_reset(after_reset, obs)
         log = {**(info or {}).get("log", {}), **(reset_info or {}).get("log", {})}
-        info = {**(info or {}), "final_obs": last, "log": log}
-        return nest.where(ended, obs, last), reward, terminated, truncated, info
+        return obs, reward, terminated, truncated, {**(info or {}), "final_obs": last, "log": log}
 
     def _single_space(self, name: str) -> Space:
-        """A Gymnasium wrapper that changes a space leaves the `single_` one as it was."""
+        """One environment's space. A wrapper that changes the batched space makes the `single_` one below it stale."""
         for layer in layers(self.simulator):
             if (single := getattr(layer, f"single_{name}", None)) is not None:
                 return single  # type: ignore[no-any-return]
@@ -153,12 +159,12 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
 
 
 def attribute(simulator: object, name: str) -> Any:
-    """From the outermost layer that has it, or None. Simulators share no base class that would promise it."""
+    """The attribute `name` of the outermost wrapper that has it, or None. Simulators share no base class."""
     return next((getattr(layer, name) for layer in layers(simulator) if hasattr(layer, name)), None)
 
 
 def is_batched(env: object) -> bool:
-    """Whether `env`, which is no `VectorEnv`, steps a batch. A wrapper may have made one environment of it."""
+    """Whether `env` is a batched simulator. A wrapper that removes the batch axis makes it a single environment."""
     num_envs = attribute(env, "num_envs")
     if not isinstance(num_envs, (int, np.integer)) or not callable(attribute(env, "step")):
         return False
@@ -170,8 +176,26 @@ def is_batched(env: object) -> bool:
     return all(shape[:1] == (num_envs,) for shape in shapes) and (int(num_envs) > 1 or max(map(len, shapes)) > 1)
 
 
+def check_masked_reset(returned: Nest, expected: Nest) -> None:
+    """Refuse a partial reset that `returned` other observations than `expected` for the rows outside its mask."""
+    if not intake.same(returned, expected):
+        raise intake.EnvError(
+            "reset(options={'reset_mask': ended}) also changed environments outside the mask, which would splice "
+            "their episodes. Reset only those in the mask, and return the others' observations unchanged"
+        )
+
+
+def _refuse_episode_wrappers(simulator: object) -> None:
+    for layer in layers(simulator):
+        if isinstance(layer, _EPISODE_WRAPPERS):
+            raise SettingError(
+                f"{type(layer).__name__} follows the episodes of one environment, and does not fit a batched "
+                "simulator, which resets its rows by itself. Remove the wrapper, and use the simulator's own setting"
+            )
+
+
 def _check_not_reset(last: Nest, info: object, ended: Rows) -> None:
-    """A simulator that shows another last observation than the one it returned has already reset."""
+    """Refuse a simulator whose `final_obs` differs from the observation that it returned: it has reset already."""
     entries = info if isinstance(info, Mapping) else {}
     final = next((entries[key] for key in FINAL_OBS if entries.get(key) is not None), None)
     if final is None:
@@ -212,8 +236,13 @@ def _one_row(space: Space, num_envs: int) -> Space:
     )
 
 
-def _is_jax(value: object) -> bool:
-    return type(value).__module__.startswith("jaxlib")  # Not so an array of random keys, which DLPack cannot carry.
+def _is_jax(value: Any) -> bool:
+    """Whether `value` is a JAX array of numbers. DLPack cannot carry an array of random keys."""
+    return is_instance(value, "jax.Array") and isinstance(value.dtype, np.dtype)
+
+
+def _to_jax(tensor: Tensor) -> Any:
+    return sys.modules["jax"].numpy.from_dlpack(tensor.contiguous())
 
 
 def _from_jax(values: Any) -> Any:
@@ -225,7 +254,7 @@ def _arrays_copied(values: Any) -> Any:
 
 
 def _mapped(function: Callable[[Any], object], values: object) -> object:
-    """Like `nest.apply`, but an `info` may hold anything, so only dicts and plain tuples are entered."""
+    """Like `nest.apply`, but it descends only into mappings and plain tuples, because an `info` may hold anything."""
     if isinstance(values, Mapping):
         return {key: _mapped(function, value) for key, value in values.items()}
     return tuple(_mapped(function, value) for value in values) if type(values) is tuple else function(values)

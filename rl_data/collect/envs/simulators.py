@@ -1,5 +1,6 @@
-"""What is known about an environment's class: how it resets, how it is seeded, and what its wrappers keep."""
+"""Facts about a vector environment: its library, its autoreset mode, how it is seeded, and what its wrappers keep."""
 
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.layers import layers as layers
 from rl_data.settings import SettingError
 
@@ -15,16 +17,29 @@ Info = Mapping[str, Any]
 
 AUTORESET = {mode.name.lower(): mode for mode in AutoresetMode}
 STOCK = SyncVectorEnv, AsyncVectorEnv
-# By name, so that neither package is imported.
+# Classes of optional libraries, for `is_instance`.
 ATARI = "ale_py.vector_env.AtariVectorEnv"
 GYMNAX_VECTOR = "gymnax.wrappers.gym.GymnaxToVectorGymWrapper"
-_STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+_NORMALIZERS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}  # With their statistics.
+
+
+class UndeclaredAutoresetError(EnvError):
+    """Neither the vector environment nor `env.autoreset` says how episodes are reset."""
+
+
+def is_instance(value: object, *classes: str) -> bool:
+    """`isinstance` for classes given by dotted name. Nothing is imported: an unloaded class has no instances."""
+    paths = (name.rpartition(".") for name in classes)
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, _, name in paths)
 
 
 def atari_last_info(before: Info, after: Info, terminated: np.ndarray) -> Info:
-    """ALE resets before it reads its counters. The last step's values follow from those on both sides of it."""
+    """The `info` of an episode's last step, worked out from the `info` of the step before and of the autoreset.
+
+    In the same-step mode, ALE resets before it reads its counters, so it never reports the last step's own.
+    """
     if not {"lives", "frame_number", "episode_frame_number"} <= before.keys() & after.keys():
-        return after  # A wrapper has replaced them.
+        return after  # A wrapper has replaced the counters.
     frame = after["frame_number"] - after["episode_frame_number"]
     return {
         **after,
@@ -34,25 +49,32 @@ def atari_last_info(before: Info, after: Info, terminated: np.ndarray) -> Info:
     }
 
 
+def warn_of_clipped_scores(envs: Vector) -> None:
+    """Warn if the user built ALE's vector environment with its default reward clipping, which cannot be undone."""
+    inner = envs.unwrapped
+    # Only `gymnasium.make_vec` records the arguments, so an instance without a spec is taken to have the default.
+    if is_instance(inner, ATARI) and (inner.spec is None or inner.spec.kwargs.get("reward_clipping", True)):
+        warnings.warn(
+            "AtariVectorEnv clips rewards unless it is built with reward_clipping=False, and logged returns are then "
+            "not game scores. To clip for learning only, use transforms=clip_reward.",
+            stacklevel=1,
+        )
+
+
 def seed_argument(envs: Vector, seeds: Sequence[int]) -> Any:
-    """From a seed for each environment to the `seed` that `reset` takes. Most classes take only one."""
-    if ATARI in class_names(envs.unwrapped):
+    """The `seed` argument of `envs.reset`, from one seed for each environment. Most classes take only the first."""
+    if is_instance(envs.unwrapped, ATARI):
         return np.array(seeds)
     return list(seeds) if isinstance(envs.unwrapped, STOCK) else seeds[0]
 
 
-def class_names(env: object) -> list[str]:
-    """The dotted names of its class and of the base classes, by which no package has to be imported."""
-    return [f"{kind.__module__}.{kind.__qualname__}" for kind in type(env).__mro__]
-
-
 def declared_mode(envs: Vector) -> AutoresetMode | None:
-    """The autoreset mode that `envs` states, or that its class is known for."""
+    """The autoreset mode that `envs` declares, or that its class is known to have. None if there is neither."""
     inner = envs.unwrapped
-    # ALE writes its mode into the metadata that all vector classes inherit, so that dict says nothing.
+    # ALE writes its mode into the metadata dict that all vector classes inherit, so that dict is ignored.
     in_metadata = None if envs.metadata is VectorEnv.metadata else envs.metadata.get("autoreset_mode")
     by_wrapper = None if envs.metadata is inner.metadata else in_metadata
-    by_class = AutoresetMode.SAME_STEP if GYMNAX_VECTOR in class_names(inner) else None
+    by_class = AutoresetMode.SAME_STEP if is_instance(inner, GYMNAX_VECTOR) else None
     mode = by_wrapper or getattr(inner, "autoreset_mode", None) or in_metadata or by_class
     if mode is None or isinstance(mode, AutoresetMode):
         return mode
@@ -63,37 +85,69 @@ def declared_mode(envs: Vector) -> AutoresetMode | None:
 
 
 def autoreset_mode(envs: Vector, setting: str | None) -> AutoresetMode:
-    """The mode to step `envs` in, given `env.autoreset`."""
+    """The mode to step `envs` in: `setting`, which is `env.autoreset`, or else the declared one. Never a guess."""
     declared = declared_mode(envs)
-    name = type(envs.unwrapped).__name__
-    if declared is None and setting is None:
-        warnings.warn(
-            f"{name} declares no autoreset mode, and is taken to reset at the next step. If it does not, its "
-            "episodes are stored wrongly. Set env.autoreset to next_step, same_step or disabled; `rl-data check` "
-            "shows which it is.",
-            stacklevel=1,
+    if setting is not None:
+        if declared is not None and (type(envs) in STOCK or is_instance(envs, ATARI)):
+            refuse_other_mode(setting, declared, type(envs).__name__)
+        return AUTORESET[setting]
+    if declared is None:
+        raise UndeclaredAutoresetError(
+            f"{type(envs.unwrapped).__name__} declares no autoreset mode, and a wrong guess would join its episodes. "
+            "Set env.autoreset to next_step, same_step or disabled; `rl-data check` shows which it is"
         )
-    # Saved configs hold next_step whatever their environment does, so it never overrules a declaration.
-    if setting is None or AUTORESET[setting] in (declared, AutoresetMode.NEXT_STEP):
-        return declared or AutoresetMode.NEXT_STEP
-    classes = [class_names(layer)[0] for layer in layers(envs)]
-    if declared is not None and all(each.startswith(("gymnasium.", ATARI, GYMNAX_VECTOR)) for each in classes):
-        message = f"env.autoreset={setting} has no effect: this {name} is known to use {declared.name.lower()}."
-        warnings.warn(message, stacklevel=1)
-        return declared
-    return AUTORESET[setting]
+    return declared
+
+
+def refuse_other_mode(setting: str | None, known: AutoresetMode, name: str) -> None:
+    """Refuse an `env.autoreset` that contradicts the `known` mode of the class `name`."""
+    if setting is not None and AUTORESET[setting] != known:
+        raise SettingError(
+            f"env.autoreset={setting} cannot be applied: this {name} uses {known.name.lower()}. Set env.autoreset=null"
+        )
 
 
 def running_statistics(envs: Vector) -> list[str]:
-    """The names of the wrappers that scale by statistics which they are still gathering."""
+    """Which of `NormalizeObservation` and `NormalizeReward` wrap `envs` and still update their statistics."""
     inner = envs.unwrapped
-    wrappers = list(layers(envs))
-    if isinstance(inner, SyncVectorEnv):
-        wrappers += layers(inner.envs[0])
-    names = [type(wrapper).__name__ for wrapper in wrappers if getattr(wrapper, "update_running_mean", False)]
-    if isinstance(inner, AsyncVectorEnv):
-        held = [name for attribute, name in _STATISTICS.items() if all(inner.call("has_wrapper_attr", attribute))]
-        can_stop = all(inner.call("has_wrapper_attr", "update_running_mean"))
-        if held and can_stop and any(inner.call("update_running_mean")):
-            names += held
-    return names
+    updating = [wrapper for wrapper in _local_layers(envs) if getattr(wrapper, "update_running_mean", False)]
+    in_workers = (
+        isinstance(inner, AsyncVectorEnv)
+        and all(inner.call("has_wrapper_attr", "update_running_mean"))
+        and any(inner.call("update_running_mean"))
+    )
+    return [
+        name
+        for name, statistics in _NORMALIZERS.items()
+        if any(hasattr(wrapper, statistics) for wrapper in updating)
+        or (in_workers and isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", statistics)))
+    ]
+
+
+def refuse_observation_statistics(envs: Vector) -> None:
+    """Refuse `NormalizeObservation`. Evaluation and an exported policy would not have the statistics of training."""
+    if "NormalizeObservation" in running_statistics(envs):
+        raise EnvError(
+            "NormalizeObservation keeps its statistics in the environment, so evaluation and export would scale "
+            "observations differently from training. Remove it, and set agent.normalize_obs=true, or use "
+            "ObservationNormalizer in your own agent"
+        )
+
+
+def stop_reward_scaling(envs: Vector) -> None:
+    """Freeze a new `NormalizeReward` at its initial variance of 1, so that evaluation reports unscaled returns."""
+    if "NormalizeReward" not in running_statistics(envs):
+        return
+    for wrapper in _local_layers(envs):
+        if hasattr(wrapper, "return_rms"):
+            wrapper.update_running_mean = False
+    inner = envs.unwrapped
+    if isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "return_rms")):
+        inner.set_attr("update_running_mean", False)
+
+
+def _local_layers(envs: Vector) -> list[Any]:
+    """The wrappers of the vector, and those of its environments that run in this process."""
+    inner = envs.unwrapped
+    members = inner.envs if isinstance(inner, SyncVectorEnv) else []
+    return [layer for env in (envs, *members) for layer in layers(env)]
