@@ -22,7 +22,7 @@ from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw
 from rl_data.buffers.nstep import NStepBuffer
 from rl_data.buffers.replay import Replay
-from rl_data.collect import envs, evaluation, seeds, spaces
+from rl_data.collect import envs, evaluation, placement, seeds, spaces
 from rl_data.collect.actors.options import MAX_ACTORS, RayOptions
 from rl_data.collect.actors.source import LearnerInfo, RaySource
 from rl_data.collect.background import BackgroundSource
@@ -408,6 +408,8 @@ class RLDataModule(L.LightningDataModule):
             return
         self.ranks.join(trainer.global_rank, trainer.world_size, trainer_settings.timeout(trainer))
         self._update_task(seed=self.seed, rank=trainer.global_rank)
+        if trainer.strategy.root_device.type != "cpu":
+            self._stage.enter_context(placement.using_devices(trainer.device_ids))
         self._schedule.envs = self.num_envs * trainer.world_size
         self._stage.enter_context(loggers.one_axis(trainer, self._schedule))
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ from rl_data.buffers.draw import Draw
 from rl_data.cli import variables
 from rl_data.cli.config import Config, Section, coerce, is_built, parameters_of, unknown_key
 from rl_data.cli.imports import locate, offer
-from rl_data.collect import seeds
+from rl_data.collect import placement, presets, seeds
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.agent_groups import AgentGroups
 from rl_data.collect.multiagent.opponents import SelfPlay
@@ -85,6 +85,8 @@ class Builder:
         if source is None:
             raise SettingError("env.id is missing: give a Gymnasium id, or env._target_")
         offer(str(env.id).rpartition(":")[0])
+        if not self.is_new and source in (presets.envpool, presets.vmas):  # They refuse a seed, which had no effect.
+            kwargs = {key: item for key, item in kwargs.items() if key not in presets.SEED_KEYS}
         hints = parameters_of(source)[0] if callable(source) and self.is_new else {}
         # Environments annotate loosely, so only switches are held to their hint: any text would turn one on.
         switches = {key: hint for key, hint in hints.items() if hint in (bool, bool | None)}
@@ -197,8 +199,9 @@ class Builder:
 
     def run(self) -> tuple[RLDataModule, L.LightningModule]:
         """A DataModule and an agent that can work together."""
-        data = self.datamodule()
-        spaces = data.observation_space, data.action_space
+        with placement.using_devices(_device_ids(self.config.trainer)):
+            data = self.datamodule()
+            spaces = data.observation_space, data.action_space
         seeds.seed_globals(self.config.seed % 2**32)
         if target := self.config.agent.get("_target_"):  # First, or the agent would complain about the actions.
             pairing.check_kind(data.buffer, locate("agent._target_", target))
@@ -304,6 +307,12 @@ def draw_sections(draws: Section | None) -> dict[str, Section]:
         if not isinstance(section, dict):
             raise SettingError(f"{key} must be a group of settings, such as {key}.size=256; got {section!r}")
     return found
+
+
+def _device_ids(trainer: Section) -> list[int]:
+    """The GPUs that the Trainer will use, so that a simulator is built on the right one at once. Empty: any."""
+    devices = None if trainer.get("accelerator") == "cpu" else trainer.get("devices")
+    return devices if isinstance(devices, list) else list(range(devices)) if isinstance(devices, int) else []
 
 
 def _check_device(key: str, name: object) -> None:

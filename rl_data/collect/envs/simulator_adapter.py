@@ -242,7 +242,9 @@ def _is_jax(value: Any) -> bool:
 
 
 def _to_jax(tensor: Tensor) -> Any:
-    return sys.modules["jax"].numpy.from_dlpack(tensor.contiguous())
+    """`tensor` as a JAX array, on the device chosen by `jax.default_device` if there is one."""
+    jax = sys.modules["jax"]
+    return jax.numpy.from_dlpack(tensor.contiguous(), device=jax.config.jax_default_device)
 
 
 def _from_jax(values: Any) -> Any:
