@@ -35,7 +35,7 @@ from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.graphs import Graphs, depends_on
-from rl_data.lightning import checkpoint, loggers, trainer_settings, validation
+from rl_data.lightning import checkpoint, internals, loggers, trainer_settings, validation
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import ORIGIN_KEY, AtomicCheckpointIO
 from rl_data.lightning.policy import ModulePolicy, as_opponent
@@ -406,7 +406,7 @@ class RLDataModule(L.LightningDataModule):
         self._check_what_is_loaded(trainer)
         if stage == "predict":
             return
-        self.ranks.join(trainer.global_rank, trainer.world_size, trainer_settings.timeout(trainer))
+        self.ranks.join(trainer.global_rank, trainer.world_size, internals.ddp_timeout(trainer))
         self._update_task(seed=self.seed, rank=trainer.global_rank)
         if trainer.strategy.root_device.type != "cpu":
             self._stage.enter_context(placement.using_devices(trainer.device_ids))
@@ -547,7 +547,7 @@ class RLDataModule(L.LightningDataModule):
         self._stage.enter_context(self.graphs.active())
         if self.graphs.are_available:
             self._stage.enter_context(captured_updates(trainer, self.graphs))
-        self._stage.callback(trainer_settings.set_max_steps, trainer, trainer.max_steps)
+        self._stage.callback(internals.set_max_steps, trainer, trainer.max_steps)
         trainer_settings.announce_length(trainer, self._schedule)
 
     def _attach_buffers(self, trainer: L.Trainer) -> None:

@@ -29,7 +29,7 @@ from rl_data.cli.curves import plot_run
 from rl_data.cli.trainer import make_trainer
 from rl_data.cli.variables import VARIABLE
 from rl_data.datamodule import RLDataModule
-from rl_data.lightning import checkpoint, trainer_settings
+from rl_data.lightning import checkpoint, internals
 from rl_data.lightning.run.folder import RunFolder
 from rl_data.lightning.run.logger import RunLogger
 from rl_data.lightning.run.saver import Saver, Saving
@@ -74,7 +74,7 @@ def train(job: Job) -> None:
         _check_checkpoint(checkpoint.read(source, trust=config.trust), data, trainer, config.trust)
         trainer.callbacks.insert(0, Changes(earlier, job, builder, saver, callbacks))  # type: ignore[attr-defined]
     else:
-        trainer_settings.start_afresh(trainer)
+        internals.ignore_slurm_checkpoints(trainer)
         if trainer.is_global_zero and not config.trust:
             _note_need_for_trust(job)
     if weights := source or config.weights:

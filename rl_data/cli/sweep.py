@@ -20,7 +20,6 @@ from types import FrameType
 from typing import Any, cast
 
 import psutil
-from filelock import FileLock, Timeout
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -29,8 +28,8 @@ from omegaconf import DictConfig
 
 from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, quoted, unresolved
 from rl_data.cli.config import Config, explained, to_plain, typed
-from rl_data.lightning.locks import sole_writer
 from rl_data.lightning.run.signals import STOPS
+from rl_data.locks import sole_writer, try_lock
 from rl_data.settings import RunError, SettingError
 
 _PLUGINS = {"joblib": "hydra_joblib_launcher", "optuna": "hydra_optuna_sweeper"}
@@ -152,10 +151,9 @@ def _free_gpus(trainer: DictConfig) -> Iterator[list[str]]:
         with contextlib.ExitStack() as locks:
             taken: list[str] = []
             for number, name in enumerate(names):
-                if len(taken) < wanted:
-                    with contextlib.suppress(Timeout):
-                        locks.enter_context(FileLock(Path(hydra.sweep.dir) / f".gpu{number}.lock", timeout=0))
-                        taken.append(name)
+                if len(taken) < wanted and (lock := try_lock(Path(hydra.sweep.dir) / f".gpu{number}.lock")):
+                    locks.callback(lock.release)
+                    taken.append(name)
             if len(taken) == wanted:
                 yield taken
                 return

@@ -1,6 +1,5 @@
-"""The iterable that Lightning draws from, and the callbacks that tell the loop what came of each batch."""
+"""The training dataloader, and the callbacks that pass each batch's outputs back to the loop."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Self
@@ -10,7 +9,7 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 
 from rl_data.batch import Served
 from rl_data.collect import seeds
-from rl_data.lightning import trainer_settings
+from rl_data.lightning import internals, validation
 from rl_data.lightning.checkpoint import find_state
 from rl_data.lightning.loggers import show_to_callbacks
 from rl_data.lightning.policy import ModulePolicy
@@ -19,7 +18,10 @@ from rl_data.protocols import Outputs, State
 
 
 class Loader:
-    """Has a length, or Lightning would prefetch and act with stale weights. Its position lives in the run."""
+    """The training dataloader. `Rounds` keeps the position, so that a checkpoint of the DataModule is complete.
+
+    It has a length because Lightning would otherwise prefetch a batch, and so collect with stale weights.
+    """
 
     def __init__(self, rounds: Rounds, trainer: Callable[[], Trainer]) -> None:
         self.rounds = rounds
@@ -32,7 +34,7 @@ class Loader:
         return self
 
     def __next__(self) -> Served:
-        # Not earlier: only now have all of Lightning's start-up hooks run.
+        # The run starts at the first fetch, because only then have all of Lightning's start-up hooks run.
         actor = self.rounds.actor or self.rounds.start(ModulePolicy(self.trainer().lightning_module))
         batch = self.rounds.next_batch(actor)
         if batch is not None:
@@ -45,7 +47,7 @@ class Loader:
         raise StopIteration
 
     def state_dict(self) -> State:
-        """Empty, but it tells Lightning that a resume in mid-epoch is sound."""
+        """Empty. Having the method stops Lightning from warning about a resume in mid-epoch."""
         return {}
 
     def load_state_dict(self, state: State) -> None:
@@ -53,26 +55,25 @@ class Loader:
 
 
 class FitHooks(Callback):
-    """First among the Trainer's callbacks, so that priorities and metrics are in place for all others."""
+    """Runs first among the Trainer's callbacks, so that the others see up-to-date priorities and metrics."""
 
     def __init__(self, rounds: Rounds) -> None:
         self.rounds = rounds
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: State) -> None:
-        """Lightning looks for a DataModule's state under its class's name, which a subclass or a rename changes."""
+        """Load the DataModule's state if it was saved under another class name. Lightning would silently skip it."""
         data = trainer.datamodule  # type: ignore[attr-defined]
         if type(data).__qualname__ not in checkpoint:
             data.load_state_dict(find_state(checkpoint))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Show callbacks the metrics of a resumed run, and have a user's validation follow each epoch."""
+        """Give callbacks the metrics of a resumed run, and run the user's validation after each epoch."""
+        if not trainer.ckpt_path and trainer.datamodule.held_out is not None:  # type: ignore[attr-defined]
+            validation.require_validation_step(pl_module)
         show_to_callbacks(trainer, self.rounds.metrics.latest)
         if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
-            trainer.val_check_batch = math.inf  # Lightning then waits for the last batch, not for a count.
-        batches = trainer.fit_loop.epoch_loop.batch_progress
-        learned = batches.current.processed  # type: ignore[attr-defined]
-        accumulating = learned % trainer.accumulate_grad_batches and not batches.is_last_batch
-        if trainer.ckpt_path and accumulating:
+            internals.validate_at_epoch_end(trainer)
+        if trainer.ckpt_path and internals.is_accumulating(trainer):
             warnings.warn(
                 "The checkpoint was saved between two steps of the optimizer, and does not hold the gradients that "
                 "accumulate_grad_batches had summed. This run differs from one that never stopped.",
@@ -80,20 +81,20 @@ class FitHooks(Callback):
             )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Served, batch_idx: int) -> None:
-        """Epochs differ in length. Marking the last batch ends one as Lightning would, epoch schedulers included."""
+        """End the epoch when the schedule says so. Epochs differ in length, so the loader's length cannot."""
         if self.rounds.schedule.ends_epoch():
-            trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+            internals.end_epoch_after_this_batch(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Served, batch_idx: int
     ) -> None:
-        """Hand over priorities and scalars, and stop after the run's last batch."""
+        """Pass priorities and scalars to the loop, and stop after the run's last batch."""
         self.rounds.finish_batch(_as_returned(outputs, trainer.accumulate_grad_batches))
         if self.rounds.schedule.finished:
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Say so if the user's limit on epochs cut the run short."""
+        """Warn if the user's `max_epochs` ended the run before `total_steps`."""
         schedule = self.rounds.schedule
         out_of_epochs = trainer.max_epochs not in (None, -1) and trainer.current_epoch >= (trainer.max_epochs or 0)
         if out_of_epochs and not schedule.finished and not schedule.dev_run:
@@ -105,33 +106,33 @@ class FitHooks(Callback):
 
 
 class LastFitHooks(Callback):
-    """Last among the Trainer's callbacks, for what must wait until all others have had their turn."""
+    """Runs last among the Trainer's callbacks, for work that must follow all the others."""
 
-    def __init__(self, own_max_steps: int) -> None:
-        self.own_max_steps = own_max_steps
-        self.random_state: State | None = None  # After the latest batch, if a validation may follow it.
+    def __init__(self, user_max_steps: int) -> None:
+        self.user_max_steps = user_max_steps
+        self.random_state: State | None = None  # The global generators' state after the latest batch.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """All optimizers are made, so the run's length has served its purpose."""
-        trainer_settings.set_max_steps(trainer, self.own_max_steps)
-        if not trainer.enable_validation:  # Nothing is left to do, and Lightning's calls cost every update.
+        """The optimizers are configured, so restore the `max_steps` that `announce_length` replaced."""
+        internals.set_max_steps(trainer, self.user_max_steps)
+        if not trainer.enable_validation:  # The other hooks are not needed, and each callback slows every update.
             trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Served, batch_idx: int
     ) -> None:
-        """Note the generators now, because a `DataLoader` draws a seed before the first hook of a validation."""
+        """Save the random state here, because a `DataLoader` draws a seed before validation's first hook."""
         self.random_state = seeds.random_state(pl_module.device)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Undo the draws of a user's validation, which a run resumed from just before it would skip."""
+        """Restore the random state. A resume may skip this validation, and must still give the same run."""
         if self.random_state is not None:
             seeds.set_random_state(self.random_state, pl_module.device)
             self.random_state = None
 
 
 def _as_returned(outputs: STEP_OUTPUT, accumulated: int) -> Outputs:
-    """What `training_step` returned. Lightning has divided its loss by the number of batches `accumulated`."""
+    """The outputs as `training_step` returned them: Lightning divides the loss by the `accumulated` batches."""
     if not isinstance(outputs, Mapping):
         return {}
     if accumulated > 1 and "loss" in outputs:

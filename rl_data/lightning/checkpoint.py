@@ -22,7 +22,7 @@ from rl_data.collect import spaces
 from rl_data.formats import VERSION_KEY
 from rl_data.lightning import checkpoint_objects
 from rl_data.lightning.checkpoint_objects import UnsafeObjectError
-from rl_data.lightning.locks import sole_writer
+from rl_data.locks import sole_writer
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 

@@ -1,4 +1,4 @@
-"""Hands reports to the Trainer's callbacks and loggers, all on one x axis."""
+"""Sends metrics to the Trainer's callbacks and loggers, all on one x axis."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,23 +20,23 @@ def publish(trainer: Trainer, report: dict[str, float], step: int) -> None:
 
 
 def show_to_callbacks(trainer: Trainer, report: dict[str, float]) -> None:
-    """Put `report` where `EarlyStopping` and `ModelCheckpoint` look."""
+    """Put `report` into `callback_metrics`, which `EarlyStopping` and `ModelCheckpoint` read."""
     trainer.callback_metrics.update({key: torch.tensor(value) for key, value in report.items()})
 
 
 @contextmanager
 def one_axis(trainer: Trainer, schedule: Schedule) -> Iterator[None]:
-    """Meanwhile, whoever logs does so at the schedule's clock.
+    """Within the context, everything is logged at the schedule's clock: environment steps, or updates when offline.
 
-    `self.log` and callbacks such as `LearningRateMonitor` count batches, and Lightning has no setting for that.
+    `self.log` and callbacks such as `LearningRateMonitor` would count batches, and Lightning has no setting for that.
     """
-    with ExitStack() as loans:
+    with ExitStack() as patches:
         for logger in trainer.loggers:
-            loans.enter_context(patched(logger, "log_metrics", _AtClock(logger, schedule)))
+            patches.enter_context(patched(logger, "log_metrics", _LogAtClock(logger, schedule)))
         yield
 
 
-class _AtClock:
+class _LogAtClock:
     def __init__(self, logger: Logger, schedule: Schedule) -> None:
         self.log_metrics = logger.log_metrics
         self.schedule = schedule

@@ -1,17 +1,17 @@
-"""Gives one object a method for the length of a Trainer's call."""
+"""Temporarily sets an attribute of one object."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def patched(borrower: object, name: str, method: object) -> Iterator[None]:
-    """Meanwhile `borrower` has `method` under `name`. Its class is not touched."""
-    attributes = vars(borrower)
-    own = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = method
+def patched(target: object, name: str, value: object) -> Iterator[None]:
+    """Within the context, `target` has `value` as its attribute `name`. Its class is not changed."""
+    attributes = vars(target)
+    original = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
         del attributes[name]
-        attributes.update(own)
+        attributes.update(original)

@@ -1,4 +1,4 @@
-"""The one wrapper around the user's LightningModule."""
+"""`ModulePolicy`, through which the collector and the estimators call the user's LightningModule."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -18,57 +18,58 @@ from rl_data.nest import Nest
 from rl_data.protocols import Acts, Array, PolicyOutput, Recurrent
 from rl_data.settings import RunError, SettingError
 
-_TORCHS_OWN = nn.Module.train, nn.Module.eval, nn.Module.__setattr__  # With these, a mode is only the flag `training`.
+# For a module that overrides none of these, switching the mode only sets the flag `training`.
+_DEFAULT_MODE_METHODS = nn.Module.train, nn.Module.eval, nn.Module.__setattr__
 
 
 class ModulePolicy:
-    """An `Policy`. It moves observations to the agent's device.
+    """The `Policy` for a LightningModule. It moves observations to the module's device.
 
     Args:
-        device: for a group's part of an agent, which may be a plain module.
+        device: needed if `module` is one group's part of an agent, which may be a plain `nn.Module`.
     """
 
     def __init__(self, module: LightningModule, device: torch.device | None = None) -> None:
         self.module = module
-        self.device = device or module.device  # Lightning's property is slow, so it is read once for each `inference`.
+        self.device = device or module.device  # Cached, as Lightning's property is slow. `inference` refreshes it.
         self._groups: dict[str, ModulePolicy] = {}
         self.normalizers = [part for part in module.modules() if isinstance(part, ObservationNormalizer)]
 
     def has(self, method: str) -> bool:
-        """Whether the agent has a method. Setting one to None takes it away."""
+        """Whether the agent has that method. A method that is set to None counts as missing."""
         return callable(getattr(self.module, method, None))
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """No gradients, and eval mode. Afterwards each submodule has the mode that it had."""
+        """Disable gradients and switch to eval mode. Afterwards each submodule is back in its earlier mode."""
         if isinstance(self.module, LightningModule) and self.module.device != self.device:
             self.device = self.module.device
             self._groups.clear()
-        # Torch's walks and its `__setattr__` cost more than a small network does, so plain modules are set directly.
+        # `module.eval()` takes longer than a small network's forward, so the flag is set directly where that is safe.
         flags = []
-        others = []
-        modes = []
+        custom = []
+        custom_modes = []
         parts: list[nn.Module | None] = [self.module]
         for part in parts:
             if part is None:
                 continue
             attributes = vars(part)
             kind = type(part)
-            if (kind.train, kind.eval, kind.__setattr__) == _TORCHS_OWN and "train" not in attributes:
+            if (kind.train, kind.eval, kind.__setattr__) == _DEFAULT_MODE_METHODS and "train" not in attributes:
                 flags.append((attributes, attributes["training"]))
                 parts += attributes["_modules"].values()
             elif any(map(attrgetter("training"), part.modules())):
-                others.append(part)
-                modes += [(each, each.training) for each in part.modules()]
+                custom.append(part)
+                custom_modes += [(each, each.training) for each in part.modules()]
         for attributes, _ in flags:
             attributes["training"] = False
-        for part in others:
+        for part in custom:
             part.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
-            for part, training in modes:  # Parents come first, and their `train` may have set a child already.
+            for part, training in custom_modes:  # Parents come first, and their `train` may have set a child already.
                 if part.training != training:
                     part.train(training)
             for attributes, training in flags:
@@ -89,10 +90,10 @@ class ModulePolicy:
             result = self._act(obs, state, explore)
         if state is None and type(result) is torch.Tensor:
             return PolicyOutput(result, {}, None)
-        return _decision(result, state)
+        return _policy_output(result, state)
 
     def act_in_groups(self, obs: Mapping[str, Nest], state: Nest, explore: bool) -> dict[str, PolicyOutput]:
-        """The agent's result may be a dict by group, or have one under `action` and each other key."""
+        """Choose each group's actions. The agent returns `{group: result}`, or `{"action": {group: ...}, ...}`."""
         result = self._act(obs, state, explore)
         if isinstance(result, Mapping) and isinstance(result.get("action"), Mapping):
             given = {key: values for key, values in result.items() if values is not None}
@@ -100,10 +101,10 @@ class ModulePolicy:
         if not isinstance(result, Mapping) or result.keys() != obs.keys():
             found = list(result) if isinstance(result, Mapping) else f"a {type(result).__name__}"
             raise RunError(f"act() must give a dict by group, with the keys {list(obs)}; got {found}")
-        return {name: _decision(result[name], state and state[name]) for name in obs}
+        return {name: _policy_output(result[name], state and state[name]) for name in obs}
 
     def group(self, name: str) -> "ModulePolicy":
-        """Around the module that the agent's `group(name)` gives. If it has no such method, one with no methods."""
+        """The policy of the module that the agent's `group(name)` returns. Without `group`, one with no methods."""
         if name not in self._groups:
             member = cast(_HasGroups, self.module).group(name) if self.has("group") else nn.Module()
             self._groups[name] = ModulePolicy(cast(LightningModule, member), self.device)
@@ -117,19 +118,19 @@ class ModulePolicy:
         return nest.where(starting, self.initial_state(len(starting)), state)
 
     def copy(self) -> Self:
-        """An actor with weights of its own, which still sees the Trainer."""
+        """A policy with a deep copy of the agent, which is attached to the same Trainer."""
         module = copy.deepcopy(self.module)
         module.trainer = self.module.trainer
         return type(self)(module)
 
     def _act(self, obs: Nest, state: Nest, explore: bool) -> Nest:
-        # Copies, so that an agent that works in place cannot change what is stored.
+        # `upload` copies, so that an agent that modifies `obs` in place cannot change what is stored.
         obs = transfer.upload(obs, self.device)
         return graphs.run("act" if explore else "evaluate", _act_on_copy, self.module, obs, state, explore)
 
 
 def as_opponent(given: object) -> Opponent:
-    """What `eval_opponent` may be, as evaluation takes it."""
+    """Convert the argument `eval_opponent` to the form that evaluation takes."""
     if isinstance(given, LightningModule):
         return ModulePolicy(given)
     if given not in (None, "random"):
@@ -146,7 +147,7 @@ def _act_on_copy(module: Acts, obs: Nest, state: Nest, explore: bool) -> Nest:
     return module.act(obs, nest.copy(state), explore)
 
 
-def _decision(result: Nest, state: Nest) -> PolicyOutput:
+def _policy_output(result: Nest, state: Nest) -> PolicyOutput:
     given = dict(result) if isinstance(result, Mapping) else {"action": result}
     if given.get("action") is None or (state is not None and given.get("state") is None):
         raise ValueError(f"act() must give 'action', and a recurrent agent also 'state'; got {list(given)}")

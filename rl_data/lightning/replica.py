@@ -1,9 +1,8 @@
-"""The user's LightningModule in an actor: pickled once, then kept up to date, beside a stand-in for its Trainer."""
+"""The agent's copy in a Ray actor. It is pickled once, gets updates from the learner, and has a stub for a Trainer."""
 
 import contextlib
 import io
 import random
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -19,27 +18,28 @@ from torch import Tensor, nn
 from rl_data import nest
 from rl_data.averages import Averages
 from rl_data.collect.actors.worker import WorkerSlot
+from rl_data.lightning import internals
 from rl_data.lightning.policy import ModulePolicy
 from rl_data.protocols import Policy, Progress
 from rl_data.settings import SettingError
 
 _PLAIN = (bool, int, float, str, np.generic, type(None))
 _Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
-Attributes = dict[tuple[str, str], object]  # By the submodule's name, and their own.
+Attributes = dict[tuple[str, str], object]  # By the submodule's name and the attribute's name.
 
 
 class WeightUpdate(NamedTuple):
-    """What changes during a run."""
+    """What the learner sends its actors: everything about the agent that changes during a run."""
 
     arrays: dict[str, np.ndarray]  # The tensors of the `state_dict`. Ray sends arrays without pickling them.
-    extra_state: dict[str, object]  # the rest of it
-    attributes: Attributes  # The plain ones that the learner has set, such as an epsilon that `training_step` lowers.
+    extra_state: dict[str, object]  # The other entries of the `state_dict`.
+    attributes: Attributes  # Numbers and strings that the learner has changed, such as a decaying epsilon.
     trainer: dict[str, object]
     datamodule: dict[str, object]
 
 
-class _StandIn(SimpleNamespace):
-    """Has some attributes of the Trainer or of the DataModule, and explains the lack of any other."""
+class _Stub(SimpleNamespace):
+    """Replaces the Trainer or the DataModule in an actor. Reading an attribute that it lacks gives a clear error."""
 
     def __getattr__(self, name: str) -> NoReturn:
         known = ", ".join(sorted(vars(self)))
@@ -47,7 +47,7 @@ class _StandIn(SimpleNamespace):
 
 
 class ModuleLearnerPolicy:
-    """An `LearnerPolicy`: the learner's agent, in the run that has made `progress`."""
+    """The `LearnerPolicy` for a LightningModule: it makes the actors' copies of the agent, and their updates."""
 
     def __init__(self, actor: Policy, progress: Progress) -> None:
         self.module = cast(LightningModule, actor.module)
@@ -56,16 +56,16 @@ class ModuleLearnerPolicy:
         self.changed: Attributes = {}
 
     def replicator(self) -> Callable[[WorkerSlot, Averages], "ModuleWorkerPolicy"]:
-        """A function that holds the agent as bytes."""
+        """A picklable function that builds the agent's copy in an actor."""
         module = self.module
         own = module.trainer.datamodule  # type: ignore[attr-defined]
-        data = _StandIn(observation_space=own.observation_space, action_space=own.action_space)
-        trainer = _StandIn(datamodule=data, global_rank=module.global_rank, world_size=module.trainer.world_size)
-        generators: list[_Generator] = []  # It fills while the module is pickled, and is pickled after it.
+        data = _Stub(observation_space=own.observation_space, action_space=own.action_space)
+        trainer = _Stub(datamodule=data, global_rank=module.global_rank, world_size=module.trainer.world_size)
+        generators: list[_Generator] = []  # Filled while the module is pickled, and pickled after it.
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def reducer_override(self, value: object) -> object:
-                """The agent may refer to the run, and through that to everything."""
+                """Cut the agent's references to the run, which would otherwise be pickled whole."""
                 if isinstance(value, (Trainer, LightningDataModule)):
                     return _same, (trainer if isinstance(value, Trainer) else data,)
                 if isinstance(value, (torch.optim.Optimizer, LightningOptimizer)):
@@ -76,7 +76,7 @@ class ModuleLearnerPolicy:
 
         file = io.BytesIO()
         pickle_module = SimpleNamespace(__name__="pickle", Pickler=Pickler)
-        try:  # Through torch, so that tensors of any device arrive on the CPU.
+        try:  # With `torch.save`, so that tensors of any device can be loaded onto the CPU.
             torch.save((module, trainer, generators), file, pickle_module=pickle_module)
         except Exception as error:
             raise SettingError(
@@ -89,7 +89,7 @@ class ModuleLearnerPolicy:
         """The weights and the run's progress, as they are now."""
         state = self.module.state_dict()
         arrays = {name: nest.to_numpy(value) for name, value in state.items() if isinstance(value, Tensor)}
-        self._note_changes()
+        self._record_changes()
         progress = self.progress
         return WeightUpdate(
             arrays=arrays,
@@ -106,12 +106,15 @@ class ModuleLearnerPolicy:
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:
-        """Or a count that `act` keeps would be set back in every actor, to what it reached in an evaluation."""
-        self._note_changes()
+        """Attributes changed within this context are not sent to the actors.
+
+        Otherwise a counter that `act` keeps would be overwritten in every actor by its value after an evaluation.
+        """
+        self._record_changes()
         yield
         self.seen = _plain_attributes(self.module)
 
-    def _note_changes(self) -> None:
+    def _record_changes(self) -> None:
         now = _plain_attributes(self.module)
         fresh = {key: value for key, value in now.items() if key not in self.seen or self.seen[key] != value}
         self.changed = {key: value for key, value in self.changed.items() if key in now} | fresh
@@ -119,15 +122,15 @@ class ModuleLearnerPolicy:
 
 
 class ModuleWorkerPolicy(ModulePolicy):
-    """A `WorkerPolicy`. The agent sees each actor as a rank, so settings that vary by rank vary by actor."""
+    """The `WorkerPolicy` for a LightningModule. The agent sees each actor as a rank, with that rank's settings."""
 
     def __init__(self, pickled: bytes, seat: WorkerSlot, averages: Averages) -> None:
         module, trainer, generators = torch.load(io.BytesIO(pickled), "cpu", weights_only=False)
         super().__init__(module.cpu())
         for generator in generators:
             _reseed(generator)
-        self.given: dict[str, Tensor] = {}  # Copies of the `state_dict`'s buffers, as the learner last set them.
-        self.trainer: _StandIn = trainer
+        self.received: dict[str, Tensor] = {}  # Copies of the persistent buffers, as the learner last sent them.
+        self.trainer: _Stub = trainer
         trainer.global_rank = trainer.global_rank * seat.actors + seat.number
         trainer.world_size *= seat.actors
         trainer.is_global_zero = trainer.global_rank == 0
@@ -139,28 +142,27 @@ class ModuleWorkerPolicy(ModulePolicy):
         """Take what `ModuleLearnerPolicy.news` gave."""
         assert isinstance(news, WeightUpdate)
         tensors = {name: torch.tensor(array) for name, array in news.arrays.items()}
-        self._warn_of_lost_changes()
+        self._refuse_changed_buffers()
         self.module.load_state_dict(tensors | news.extra_state)
-        self.given = {name: buffer.clone() for name, buffer in self.module.named_buffers() if name in tensors}
+        self.received = {name: buffer.clone() for name, buffer in self.module.named_buffers() if name in tensors}
         for (path, name), value in news.attributes.items():
             vars(self.module.get_submodule(path))[name] = value
         vars(self.trainer).update(news.trainer)
         vars(vars(self.trainer)["datamodule"]).update(news.datamodule)
 
-    def _warn_of_lost_changes(self) -> None:
+    def _refuse_changed_buffers(self) -> None:
         for name, buffer in self.module.named_buffers():
-            given = self.given.get(name)
-            if given is not None and not torch.equal(buffer.nan_to_num(), given.nan_to_num()):
-                warnings.warn(
-                    f"act() changes {type(self.module).__name__}'s buffer {name}. In an actor that is lost each round, "
-                    "and never reaches the learner. Change it in training_step, or use an ObservationNormalizer. If "
-                    "it is the actor's own, register it with persistent=False.",
-                    stacklevel=1,
+            received = self.received.get(name)
+            if received is not None and not torch.equal(buffer.nan_to_num(), received.nan_to_num()):
+                raise SettingError(
+                    f"act() changes {type(self.module).__name__}'s buffer {name}, but an actor's changes never reach "
+                    "the learner. Change it in training_step, or use an ObservationNormalizer. If each actor should "
+                    "have its own, register it with persistent=False"
                 )
 
 
 def _reseed(generator: _Generator) -> None:
-    """From the actor's global generator, or all actors would explore alike."""
+    """Seed from the actor's global generator, or all actors would explore with the same random numbers."""
     seed = random.getrandbits(32)
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
@@ -175,7 +177,7 @@ def _plain_attributes(module: nn.Module) -> Attributes:
         (path, name): value
         for path, part in module.named_modules()
         for name, value in vars(part).items()
-        if isinstance(value, _PLAIN) and name not in ("training", "_current_fx_name")
+        if isinstance(value, _PLAIN) and name not in ("training", internals.CURRENT_HOOK)
     }
 
 

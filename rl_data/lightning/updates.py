@@ -1,4 +1,4 @@
-"""Lightning's own update, from `training_step` to the optimizer's step, as a graph."""
+"""Captures Lightning's own update, from `training_step` to the optimizer's step, as a CUDA graph."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -19,26 +19,27 @@ from torch.optim import optimizer as optimizers
 
 from rl_data import graphs
 from rl_data.graphs import Graphs
+from rl_data.lightning import internals
 from rl_data.lightning.patching import patched
 from rl_data.nest import Nest
 from rl_data.protocols import Outputs, State
 
-_HOOKS_WITHIN = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_LOG_WITHIN = ("training_step.", "backward.", "optimizer_step.", *_HOOKS_WITHIN)
-_REPORT_AFTER = 64  # Updates. By then each part has been captured or given up.
+_HOOKS_IN_UPDATE = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_LOGGED_IN_UPDATE = ("training_step.", "backward.", "optimizer_step.", *_HOOKS_IN_UPDATE)
+_REPORT_AFTER = 64  # By this many updates, each part is either captured or known to stay eager.
 
 
 @runtime_checkable
-class _HasOwnPython(Protocol):
+class _WrapsUpdates(Protocol):
     def around_update(self) -> AbstractContextManager[None]:
-        """Runs the Python that comes before and after each update, replayed or not."""
+        """Runs the Python code that must come before and after each update, also one that a graph replays."""
 
 
 @contextmanager
 def captured_updates(trainer: Trainer, run_graphs: Graphs) -> Iterator[None]:
-    """Meanwhile the Trainer's updates go through `graphs.run`, and the run says once what is captured."""
-    update = _Update(trainer, run_graphs)
-    report = _Report(run_graphs)
+    """Within the context the Trainer's updates go through `graphs.run`, and the run prints once what is captured."""
+    update = _CapturedUpdate(trainer, run_graphs)
+    report = _CaptureReport(run_graphs)
     with patched(update.loop, "run", update), ExitStack() as stack:
         if run_graphs.captures:
             for name in "global_step", "current_epoch":
@@ -49,12 +50,12 @@ def captured_updates(trainer: Trainer, run_graphs: Graphs) -> Iterator[None]:
 
 
 def _guarded(counter: property) -> property:
-    """A graph whose work has read the Trainer's `counter` ends when that changes."""
+    """`counter`, wrapped so that a graph whose code has read it is replayed only while its value is the same."""
     return property(lambda trainer: graphs.depends_on(partial(counter.__get__, trainer)))
 
 
 class _BatchIndex(int):
-    """`batch_idx`, for an update that may be captured. Computing with it leaves the update eager."""
+    """The `batch_idx` of an update that may be captured. A graph would freeze it, so any use prevents capture."""
 
 
 def _refusing(name: str) -> Callable[..., object]:
@@ -72,39 +73,33 @@ for _name in ("add", "sub", "mul", "mod", "floordiv", "truediv", "pow"):
     setattr(_BatchIndex, f"__r{_name}__", _refusing(f"__r{_name}__"))
 
 
-class _Update:
-    """Stands in for the `run` of Lightning's automatic optimisation.
+class _CapturedUpdate:
+    """Replaces the `run` of Lightning's automatic optimisation.
 
-    It takes the same path with capture off, as a learning rate rounds differently once it is a tensor.
+    It is used with `compile=False` too, for equal results: a learning rate rounds differently once it is a tensor.
     """
 
     def __init__(self, trainer: Trainer, run_graphs: Graphs) -> None:
         self.trainer = trainer
         self.graphs = run_graphs
-        self.loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        self.loop = internals.optimization_loop(trainer)
         self.run = self.loop.run
         self.agent = trainer.lightning_module
-        self.around = self.agent.around_update if isinstance(self.agent, _HasOwnPython) else nullcontext
+        self.around = self.agent.around_update if isinstance(self.agent, _WrapsUpdates) else nullcontext
         if not self.agent.automatic_optimization:
             run_graphs.note_eager("update", "the agent steps its optimizers itself")
 
     def __call__(self, optimizer: Optimizer, batch_idx: int, arguments: OrderedDict[str, Nest]) -> Outputs:
-        if reason := self._refusal(optimizer):
+        if reason := self._reason_to_stay_eager(optimizer):
             self.graphs.note_eager("update", reason)
             return self.run(optimizer, batch_idx, arguments)
-        progress = self.loop.optim_progress.optimizer
-        trackers = progress.step.total, progress.step.current, progress.zero_grad.total, progress.zero_grad.current
-        counts = [dict(vars(tracker)) for tracker in trackers]
-
-        def count(updates: int) -> None:
-            """A replay counts nothing, and a failed capture counts twice."""
-            for tracker, before in zip(trackers, counts, strict=True):
-                vars(tracker).update({name: value + updates for name, value in before.items()})
+        # Lightning would not count a replayed update, and would count one twice if its capture fails.
+        count = internals.update_counter(self.trainer)
 
         def work(batch: Nest) -> Outputs:
             count(0)
-            own = {"batch": batch, "batch_idx": _BatchIndex(batch_idx)}
-            return self._work(optimizer, batch_idx, OrderedDict((name, own[name]) for name in arguments))
+            values = {"batch": batch, "batch_idx": _BatchIndex(batch_idx)}
+            return self._work(optimizer, batch_idx, OrderedDict((name, values[name]) for name in arguments))
 
         with self.around():
             outputs = graphs.run("update", work, arguments["batch"])
@@ -115,12 +110,12 @@ class _Update:
     def _work(self, optimizer: Optimizer, batch_idx: int, arguments: OrderedDict[str, Nest]) -> Outputs:
         graphs.uses(self.agent)
         graphs.depends_on(lambda: (self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm))
-        reads_tensors = all(group.get("fused") and "capturable" in group for group in optimizer.param_groups)
-        graphs.watches(optimizer, ignore=["lr"] if reads_tensors else [])
+        takes_tensor_lr = all(group.get("fused") and "capturable" in group for group in optimizer.param_groups)
+        graphs.watches(optimizer, ignore=["lr"] if takes_tensor_lr else [])
         with ExitStack() as stack:
-            for group in optimizer.param_groups if reads_tensors else ():
+            for group in optimizer.param_groups if takes_tensor_lr else ():
                 stack.enter_context(_rate_on_device(group, self.agent.device))
-                if graphs.is_capturing():  # Torch warns of this setting in an eager step.
+                if graphs.is_capturing():  # In an eager step, torch warns about this setting.
                     stack.callback(group.__setitem__, "capturable", group["capturable"])
                     group["capturable"] = True
             outputs = self.run(optimizer, batch_idx, arguments)
@@ -128,7 +123,7 @@ class _Update:
         graphs.on_host(partial(_set_gradients, weights, [weight.grad for weight in weights]))
         return outputs
 
-    def _refusal(self, optimizer: Optimizer) -> str | None:
+    def _reason_to_stay_eager(self, optimizer: Optimizer) -> str | None:
         trainer = self.trainer
         precision = trainer.precision_plugin
         if not graphs.declares_capture(type(self.agent)):
@@ -142,10 +137,10 @@ class _Update:
         if type(trainer.profiler) is not PassThroughProfiler:  # type: ignore[attr-defined]
             return "a profiler times its parts"
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            for hook in _HOOKS_WITHIN:
+            for hook in _HOOKS_IN_UPDATE:
                 if hook in vars(callback) or getattr(type(callback), hook) is not vars(Callback)[hook]:
                     return f"{type(callback).__name__}.{hook} must see each one"
-        if any(name.startswith(_LOG_WITHIN) for name in trainer.fit_loop.epoch_loop._results):
+        if any(name.startswith(_LOGGED_IN_UPDATE) for name in internals.logged_keys(trainer)):
             return "it calls self.log"
         hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
         if any((*hooks, optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)):
@@ -155,7 +150,7 @@ class _Update:
 
 @contextmanager
 def _rate_on_device(group: State, device: torch.device) -> Iterator[None]:
-    """Meanwhile the group's `lr` is a tensor, which each replay renews. What the update makes of it stays."""
+    """Within the context the group's `lr` is a tensor, refilled for each replay. A rate that the update sets stays."""
     before = rate = group["lr"]
     if not graphs.depends_on(lambda: isinstance(group["lr"], Tensor)):
         group["lr"] = rate = graphs.from_host(lambda: np.float32(group["lr"]), device)
@@ -170,7 +165,7 @@ def _rate_on_device(group: State, device: torch.device) -> Iterator[None]:
         group["lr"] = before
         if rate is before:
             graphs.depends_on(lambda: group["lr"])
-    elif isinstance(after, Tensor):  # Worked out on the device, as by PPO's `desired_kl`.
+    elif isinstance(after, Tensor):  # Computed on the device, as by PPO's `desired_kl`.
         group["lr"] = before
         graphs.on_host(partial(group.__setitem__, "lr"), after)
     else:
@@ -178,13 +173,13 @@ def _rate_on_device(group: State, device: torch.device) -> Iterator[None]:
 
 
 def _set_gradients(weights: list[Tensor], gradients: list[Tensor | None]) -> None:
-    """Each graph has gradients of its own."""
+    """Point `.grad` at the gradients of the graph that just ran: each graph has its own tensors."""
     for weight, gradient in zip(weights, gradients, strict=True):
         if weight.grad is not gradient:
             weight.grad = gradient
 
 
-class _Report(Callback):
+class _CaptureReport(Callback):
     def __init__(self, run_graphs: Graphs) -> None:
         self.graphs = run_graphs
         self.updates = 0

@@ -1,6 +1,5 @@
-"""Has Lightning validate on held-out batches, and `validate` and `test` play evaluation episodes, with any agent."""
+"""Makes Lightning validate on held-out batches, and makes `validate` and `test` play episodes, for any agent."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,8 +11,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from rl_data.averages import scalar
+from rl_data.lightning import internals
 from rl_data.lightning.patching import patched
 from rl_data.protocols import Outputs
+from rl_data.settings import SettingError
 
 _HOOKS = {
     TrainerFn.VALIDATING: ("val_dataloader", "validation_step"),
@@ -34,60 +35,61 @@ class _ReferenceAgent(Protocol):
 def held_out_loop(
     trainer: Trainer, data: LightningDataModule, batches: Callable[[], Iterable[object]]
 ) -> Iterator[None]:
-    """Lend `batches` as the `val_dataloader`, unless there is one, and a reference agent a step that logs its loss."""
-    with ExitStack() as loans:
+    """Within the context, `batches` is the `val_dataloader`, unless the DataModule has its own.
+
+    A reference agent without a `validation_step` gets one that logs the outputs of its `loss`.
+    """
+    with ExitStack() as patches:
         if trainer.state.fn in (TrainerFn.FITTING, TrainerFn.VALIDATING) and not is_overridden("val_dataloader", data):
-            agent = _agent(trainer)
+            agent = internals.module_before_setup(trainer)
             if not is_overridden("validation_step", agent) and isinstance(agent, _ReferenceAgent):
-                loans.enter_context(patched(agent, "validation_step", partial(_log_loss, agent)))
+                patches.enter_context(patched(agent, "validation_step", partial(_log_loss, agent)))
             if is_overridden("validation_step", agent):
-                loans.enter_context(patched(data, "val_dataloader", batches))
-            else:
-                name = type(agent).__name__
-                warnings.warn(f"{name} has no validation_step, so the held-out episodes are not used.", stacklevel=1)
+                patches.enter_context(patched(data, "val_dataloader", batches))
         yield
+
+
+def require_validation_step(agent: LightningModule) -> None:
+    """Refuse to hold episodes out of training when nothing would validate on them."""
+    if not is_overridden("validation_step", agent):
+        raise SettingError(
+            f"holdout keeps episodes for validation_step, which {type(agent).__name__} lacks: add it, or set holdout=0"
+        )
 
 
 @contextmanager
 def idle_loop(trainer: Trainer, data: LightningDataModule) -> Iterator[None]:
-    """Lightning validates or tests only with a loader and a step. Where the user has no loader, lend idle ones.
+    """Within the context, `validate` and `test` have a dummy dataloader and step, unless the user has a dataloader.
 
-    Defining them for good would make every fit validate, or warn.
+    Lightning runs neither without them. Defining them on the class would make every fit validate, or warn.
     """
-    with ExitStack() as loans:
+    with ExitStack() as patches:
         if trainer.state.fn in _HOOKS:
             loader, step = _HOOKS[trainer.state.fn]
             if not is_overridden(loader, data):
-                loans.enter_context(patched(data, loader, _one_item))
-                loans.enter_context(patched(_agent(trainer), step, _idle_step))
+                patches.enter_context(patched(data, loader, _one_item))
+                patches.enter_context(patched(internals.module_before_setup(trainer), step, _idle_step))
         yield
 
 
 class EvaluationHooks(Callback):
-    """Logs what `evaluate(final)` gives, so that it is part of the Trainer's result."""
+    """Logs the metrics from `evaluate(final)`, so that `trainer.validate` and `trainer.test` return them."""
 
     def __init__(self, evaluate: Callable[[bool], dict[str, float]]) -> None:
         self.evaluate = evaluate
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The episodes of a periodic evaluation, as `eval/*`."""
+        """Play a periodic evaluation's episodes, and log them as `eval/*`."""
         self._log(pl_module, "eval", final=False)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The episodes of a final evaluation, as `test/*`."""
+        """Play a final evaluation's episodes, and log them as `test/*`."""
         self._log(pl_module, "test", final=True)
 
     def _log(self, agent: LightningModule, group: str, final: bool) -> None:
-        with torch.inference_mode(False):  # Or tensors that an agent or a simulator caches could not be trained with.
-            figures = self.evaluate(final)
-        agent.log_dict({f"{group}/{name}": value for name, value in figures.items()}, sync_dist=True)
-
-
-def _agent(trainer: Trainer) -> LightningModule:
-    """Lightning asks for a step before any hook runs, and before `trainer.lightning_module` is set."""
-    selector = trainer._data_connector._datahook_selector
-    assert selector is not None
-    return selector.model
+        with torch.inference_mode(False):  # Tensors that are cached in inference mode cannot be trained with later.
+            metrics = self.evaluate(final)
+        agent.log_dict({f"{group}/{name}": value for name, value in metrics.items()}, sync_dist=True)
 
 
 def _log_loss(agent: _ReferenceAgent, batch: object, batch_idx: int) -> None:

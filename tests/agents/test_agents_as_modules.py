@@ -314,14 +314,15 @@ def test_load_from_checkpoint_needs_no_spaces(kind, tmp_path):
         torch.testing.assert_close(loaded.state_dict(), agent.state_dict())
 
 
-def test_spaces_that_are_given_win_and_missing_ones_are_asked_for(tmp_path):
+def test_spaces_that_are_given_are_compared_and_missing_ones_are_asked_for(tmp_path):
     agent, data = build(DQN, steps=16)
     path = tmp_path / "last.ckpt"
     fit(agent, data).save_checkpoint(path)
     shifted = spaces.Discrete(2, start=5)
-    assert DQN.load_from_checkpoint(path, action_space=shifted).first_action == 5
+    with pytest.raises(SettingError, match="the spaces differ"):
+        DQN.load_from_checkpoint(path, action_space=shifted)
     saved = torch.load(path)
-    torch.save({key: value for key, value in saved.items() if "spaces" not in key}, path)
+    torch.save({key: value for key, value in saved.items() if key not in ("rl_data_spaces", "RLDataModule")}, path)
     with pytest.raises(SettingError, match="holds no spaces"):
         DQN.load_from_checkpoint(path)
     assert DQN.load_from_checkpoint(path, observation_space=data.observation_space, action_space=shifted).actions == 2

@@ -326,7 +326,8 @@ AGENTS = {
 
 @pytest.mark.parametrize("kind, env, buffer, estimator", AGENTS.values(), ids=AGENTS)
 def test_the_reference_agents_evaluate_in_actors_as_in_the_learner(ray, kind, env, buffer, estimator):
-    settings = {"total_steps": 96, "eval_every": 96, "eval_episodes": 6, "eval_max_steps": 30, "warmup_steps": 24}
+    settings = {"total_steps": 96, "eval_every": 96, "eval_episodes": 6, "eval_max_steps": 30}
+    settings["warmup_steps"] = 0 if buffer().on_policy else 24
     data = module(buffer(), estimator, env, options={"evaluate": True}, **settings)
     agent = kind(data.observation_space, data.action_space, hidden=[8])
     fit(agent, data)
@@ -428,10 +429,9 @@ class Tallying(Witness):
         return super().act(obs, state, explore)
 
 
-def test_statistics_that_act_keeps_are_not_lost_in_silence(ray):
-    with pytest.warns(UserWarning, match="is lost each round") as caught:
+def test_statistics_that_act_keeps_are_refused(ray):
+    with pytest.raises(SettingError, match="changes Tallying's buffer seen, but an actor's changes never reach"):
         fit(Tallying(), module(total_steps=48))
-    assert {str(each.message).split()[4] for each in caught if "is lost" in str(each.message)} == {"seen."}
 
 
 class Prying(Witness):

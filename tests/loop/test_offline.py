@@ -199,8 +199,8 @@ def test_a_reference_agent_logs_its_loss_on_held_out_episodes():
     torch.testing.assert_close(agent.see(mean), torch.zeros(3), rtol=0, atol=1e-3)
 
 
-def test_held_out_episodes_that_nothing_uses_are_mentioned():
-    with pytest.warns(UserWarning, match="Learner has no validation_step"):
+def test_held_out_episodes_that_nothing_uses_are_refused():
+    with pytest.raises(SettingError, match="holdout keeps episodes for validation_step"):
         fit(Learner(), offline(holdout=0.25))
 
 

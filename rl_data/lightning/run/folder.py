@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from rl_data.lightning.locks import is_held, sole_writer
+from rl_data.locks import is_held, sole_writer
 from rl_data.settings import SettingError
 
 EARLIER = "earlier-runs"

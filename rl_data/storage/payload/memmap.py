@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import IO, ClassVar
 
 import numpy as np
-from filelock import FileLock, Timeout
 
+from rl_data.locks import Lock, try_lock
 from rl_data.protocols import State
 from rl_data.settings import RunError, SettingError
 from rl_data.storage.payload import ADVICE, WHOLE_ROW, Allocator, Payload
@@ -112,13 +112,11 @@ class FileClaim:
     def __init__(self, file: Path, owner: object) -> None:
         self.file = file
         self.owner = owner
-        lock = FileLock(file.with_suffix(".lock"), blocking=False, thread_local=False)
-        try:
-            lock.acquire()
-        except Timeout:
+        lock = try_lock(file.with_suffix(".lock"))
+        if lock is None:
             raise RunError(
                 f"another process is writing {file}. Stop it, or resume into another folder, which takes a copy"
-            ) from None
+            )
         weakref.finalize(self, _release, lock, file, os.getpid())
         self._alive[os.getpid(), file] = self
 
@@ -235,7 +233,7 @@ def _remove_orphans(folder: Path) -> None:
             FileClaim(marker.with_suffix(".bin"), None)  # Dropping the claim deletes the file.
 
 
-def _release(lock: FileLock, file: Path, process: int) -> None:
+def _release(lock: Lock, file: Path, process: int) -> None:
     if os.getpid() == process:  # A fork must leave its parent's lock and files alone.
         if file.with_suffix(_UNSAVED).exists():
             for suffix in (".bin", ".lock", _UNSAVED):
