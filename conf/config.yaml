@@ -52,7 +52,9 @@ env:
   id: null
   kwargs: {}
   wrappers: []  # each a _target_ with its arguments, or just a dotted name
-  vector: sync  # sync, async, or native for the id's own vector class
+  vector: sync  # sync: in this process; pool: in worker processes; async: a worker each; native: the id's own vector class
+  workers: null  # of the pool; null: one for each usable core
+  worker_timeout: 300  # seconds after which an environment in a worker is taken to hang
   autoreset: null  # next_step, same_step or disabled, for a ready vector environment that declares none
   info_keys: []  # stored, and served in batch.extras
   life_key: null  # when this info entry falls, the return ends but the logged episode goes on

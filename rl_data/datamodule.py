@@ -29,6 +29,7 @@ from rl_data.collect.background import BackgroundSource
 from rl_data.collect.collector import Source
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.agent_groups import AgentGroups, Names, Reports
+from rl_data.collect.envs.pool import usable_cores
 from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.collect.multiagent.opponents import SelfPlay
 from rl_data.collect.reward_streams import RewardStreams
@@ -407,7 +408,7 @@ class RLDataModule(L.LightningDataModule):
         if stage == "predict":
             return
         self.ranks.join(trainer.global_rank, trainer.world_size, internals.ddp_timeout(trainer))
-        self._update_task(seed=self.seed, rank=trainer.global_rank)
+        self._update_task(seed=self.seed, rank=trainer.global_rank, cores=usable_cores(self.ranks.gather))
         if trainer.strategy.root_device.type != "cpu":
             self._stage.enter_context(placement.using_devices(trainer.device_ids))
         self._schedule.envs = self.num_envs * trainer.world_size
@@ -620,7 +621,7 @@ class RLDataModule(L.LightningDataModule):
             refuse_for_one_agent(self._source.task)
             return None
         if self.actors:
-            raise SettingError("actors need an environment of one agent. For several, use env.vector=async")
+            raise SettingError("actors need an environment of one agent. For several, use env.vector=pool")
         parts = self.buffer, self.estimator, self.draws
         grouping = Grouping(reports, self._source.task, parts, self._feed_of)
         self._source.task = grouping.task

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, cast, get_args
 
@@ -92,7 +93,11 @@ class Builder:
         switches = {key: hint for key, hint in hints.items() if hint in (bool, bool | None)}
         kwargs = {key: self._built(f"env.kwargs.{key}", item, switches.get(key)) for key, item in kwargs.items()}
         lineup = AgentGroups(self.config.groups, self.config.global_state)
-        return EnvRecipe(source, kwargs | more_kwargs, self._wrappers(), env.vector, env.autoreset, lineup)
+        recipe = EnvRecipe(source, kwargs | more_kwargs, self._wrappers(), env.vector, env.autoreset, lineup)
+        # A saved run may go on under another `env.vector`, to which its workers' settings do not apply.
+        workers = env.workers if self.is_new or env.vector == "pool" else None
+        timeout = env.worker_timeout if self.is_new or recipe.uses_workers else recipe.worker_timeout
+        return replace(recipe, workers=workers, worker_timeout=timeout)
 
     def estimator(self, name: str, section: Section | None) -> Estimator | None:
         """An estimator, which gets `gamma` unless it has its own, and a set of the config's `transforms`."""

@@ -154,7 +154,8 @@ class Changes(L.Callback):
 
 def _fixed(config: Config, choices: Section, saved: Config) -> dict[str, Any]:
     fixed = {group: choices.get(group) for group in _FIXED_GROUPS}
-    fixed |= {f"env.{key}": value for key, value in vars(config.env).items() if key not in ("vector", "autoreset")}
+    may_change = ("vector", "workers", "worker_timeout", "autoreset")
+    fixed |= {f"env.{key}": value for key, value in vars(config.env).items() if key not in may_change}
     if not saved.env.named:  # A run that had none can go on in any.
         fixed = {key: value for key, value in fixed.items() if not is_under(key, ["env"])}
     fixed["seed"] = config.seed

@@ -28,7 +28,8 @@ ONE_START_KEYS = ("resume", "weights", "trust")  # They concern one command, so 
 # How long, where and how visibly a run goes. Any other setting steers what it learns.
 _CONDUCT = (
     *("total_steps", "demos.updates", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
-    *("actors", "ray", "threads", "compile", "env.vector", "buffer.directory", "buffer.device"),
+    *("actors", "ray", "threads", "compile", "buffer.directory", "buffer.device"),
+    *("env.vector", "env.workers", "env.worker_timeout"),
     *("trainer.accelerator", "trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.profiler"),
     *("eval", "checkpoint", "logger", *ONE_START_KEYS),
 )
@@ -68,6 +69,8 @@ class EnvConfig:
     kwargs: Section = field(default_factory=dict)
     wrappers: list[Any] = field(default_factory=list)
     vector: str = "sync"
+    workers: int | None = None
+    worker_timeout: float = 300.0
     autoreset: str | None = None
     info_keys: list[str] = field(default_factory=list)
     life_key: str | None = None

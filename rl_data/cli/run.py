@@ -28,6 +28,7 @@ from rl_data.cli.config import Config, Job, parameters_of, typed
 from rl_data.cli.curves import plot_run
 from rl_data.cli.trainer import make_trainer
 from rl_data.cli.variables import VARIABLE
+from rl_data.collect.envs.pool import usable_cores
 from rl_data.datamodule import RLDataModule
 from rl_data.lightning import checkpoint, internals
 from rl_data.lightning.run.folder import RunFolder
@@ -95,6 +96,21 @@ def train(job: Job) -> None:
             raise
         if trainer.is_global_zero:
             _finish(folder, saver.result)
+            if hint := pool_hint(data, saver.result["seconds"] or 0.0):
+                print(hint)
+
+
+def pool_hint(data: RLDataModule, seconds: float) -> str | None:
+    """A line for the summary, if environments on one core took most of the run's `seconds` while others were idle."""
+    cores = usable_cores() // data.ranks.count
+    in_environments = data.metrics.parts["environment"]
+    can_gain = data.recipe.vector == "sync" and data.recipe.can_use_pool and not data.actors
+    if not can_gain or min(cores, data.num_envs) < 2 or not in_environments > seconds / 2 > 0:
+        return None
+    return (
+        f"The environments took {in_environments / seconds:.0%} of the time, on one of {cores} cores. "
+        "env.vector=pool runs them on all cores, with the same results."
+    )
 
 
 def quieten() -> None:

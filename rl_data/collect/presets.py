@@ -9,12 +9,14 @@ import dataclasses
 from collections.abc import Collection
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from rl_data.collect.placement import device_for
 from rl_data.settings import SettingError, require, suggestion
+
+if TYPE_CHECKING:
+    import torch
 
 SEED_KEYS = ("seed", "env_seed")  # Arguments of EnvPool and VMAS that a seeded reset overrides.
 
@@ -23,7 +25,7 @@ def isaaclab(task: str, num_envs: int, seed: int = 0, rank: int = 0, device: str
     """An Isaac Lab task. This also starts the simulation runtime, which stays open until the process ends."""
     _installed("isaaclab_tasks", "Isaac Lab")
     spec = _registered(task)
-    place = str(device_for(device, rank))
+    place = str(_device_for(device, rank))
     cfg = import_module("isaaclab_tasks.utils").parse_env_cfg(task, device=place, num_envs=num_envs)
     cfg.seed = seed
     runtime = contextlib.ExitStack()
@@ -42,13 +44,13 @@ def mjlab(
     cfg = registry.load_env_cfg(task)
     cfg.scene.num_envs = num_envs
     cfg.seed = seed
-    return import_module("mjlab.envs").ManagerBasedRlEnv(cfg, str(device_for(device, rank)), render_mode)
+    return import_module("mjlab.envs").ManagerBasedRlEnv(cfg, str(_device_for(device, rank)), render_mode)
 
 
 def maniskill(task: str, num_envs: int, ignore_terminations: bool = False, rank: int = 0, **kwargs: Any) -> object:
     """A ManiSkill task, with `kwargs` such as `obs_mode`. Success terminates, unless `ignore_terminations` is set."""
     _installed("mani_skill.envs", "mani_skill")
-    device = device_for("auto", rank)
+    device = _device_for("auto", rank)
     if device.type == "cuda":  # Without a number, both backends would choose GPU 0.
         kwargs.setdefault("sim_backend", f"physx_cuda:{device.index}" if num_envs > 1 else "auto")
         kwargs.setdefault("render_backend", f"sapien_cuda:{device.index}")
@@ -105,12 +107,18 @@ def vmas(
     _refuse_seed(kwargs)
     library = _installed("vmas", "vmas")
     _check_task(task, [*library.scenarios, *library.mpe_scenarios, *library.debug_scenarios])
-    return library.make_env(task, num_envs, device_for(device, rank), **kwargs)
+    return library.make_env(task, num_envs, _device_for(device, rank), **kwargs)
 
 
 def _refuse_seed(kwargs: dict[str, Any]) -> None:
     for key in kwargs.keys() & SEED_KEYS:
         raise SettingError(f"env.{key} has no effect: the run's seed replaces it at each reset. Set seed instead")
+
+
+def _device_for(name: str, rank: int) -> "torch.device":
+    from rl_data.collect.placement import device_for  # Here, so that PettingZoo's workers do not import torch.
+
+    return device_for(name, rank)
 
 
 def _installed(module: str, package: str) -> ModuleType:

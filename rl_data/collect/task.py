@@ -35,6 +35,7 @@ class Task:
     rank: int = 0
     rules: MultiAgentOptions = field(default_factory=MultiAgentOptions)  # For an environment of several agents.
     spaces: Spaces | None = None  # Those that the agent trains in, which `eval_recipe` must have too.
+    cores: int | None = None  # This rank's or actor's share of the machine, for `env.vector=pool`.
 
     def __post_init__(self) -> None:
         for key in self.info_keys:
@@ -48,13 +49,14 @@ class Task:
         """New ones, or those that `probe` built."""
         seed = derive(self.seed, self.rank, FACTORY)
         keys = self.info_keys, self.life_key, self.stream_keys
-        return VectorEnvAdapter(self.recipe, self.num_envs, True, *keys, seed, self.rank)
+        return VectorEnvAdapter(self.recipe.on_cores(self.cores), self.num_envs, True, *keys, seed, self.rank)
 
     def evaluation_envs(self) -> VectorEnvAdapter:
         """No more than there are episodes to play."""
         seed = derive(self.seed, self.rank, FACTORY, 1)
         size = min(self.num_envs, self.eval_episodes)
-        envs = VectorEnvAdapter(self.eval_recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
+        recipe = self.eval_recipe.on_cores(self.cores)
+        envs = VectorEnvAdapter(recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
         if self.spaces is not None:
             try:
                 advice = "Give it the wrappers of training, or a wrapper that declares the same spaces"

@@ -9,7 +9,7 @@ from benchmarks.learning import published, scoring
 from benchmarks.learning.published import SB3, Result
 from benchmarks.race import OURS
 from rl_data.agents.minatar import MinAtarDQN
-from rl_data.collect.envs.recipe import find_spec
+from rl_data.collect.envs.registry import find_spec
 from rl_data.settings import SettingError
 
 

@@ -92,7 +92,7 @@ class Worker:
         torch.set_num_threads(self.brief.threads)
         gym.registry.update({spec.id: spec for spec in self.brief.specs})
         task = self.brief.task
-        task = replace(task, seed=derive(task.seed, task.rank, FACTORY, 2, seat.number))
+        task = replace(task, seed=derive(task.seed, task.rank, FACTORY, 2, seat.number), cores=self.brief.threads)
         # Ray hides no GPUs from an actor that reserves none, so the actors spread over all of them.
         self.own_gpu = partial(using_devices, [task.rank * seat.actors + seat.number])
         seed_globals(derive(seeds[0], task.rank, EXPLORATION))

@@ -22,6 +22,7 @@ from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defau
 from rl_data.collect.envs.intake import MAX_FLOAT32, EnvError, Intake
 from rl_data.collect.envs.lane import ActionLog, Lane, SerialLanes
 from rl_data.collect.envs.patch import VectorEnvPatch
+from rl_data.collect.envs.pool import WorkerPool
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, check_masked_reset
@@ -150,7 +151,10 @@ class VectorEnvAdapter:
         self.replayable = batched is None or (batched.replayable and self.saver is None)
         self._is_stock = type(envs) in simulators.STOCK  # Its autoreset mode and its masked resets need no checks.
         self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
-        self._checked_by_lane = type(envs) is SyncVectorEnv  # It stacks what each `Lane` has let through.
+        self._checked_by_lane = type(envs) in (
+            SyncVectorEnv,
+            WorkerPool,
+        )  # Each `Lane` checks its results.
         self._serial = _serial_lanes(envs, self.mode, self._merger)
         self._intake = Intake(envs.single_observation_space, self.num_envs)
         self.actions = Actions(self.action_space, self.num_envs)

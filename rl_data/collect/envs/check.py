@@ -198,7 +198,7 @@ class _Checker:
 
     def watch_unchecked(self) -> None:
         """Call the environment itself, to see what the stepper hides: its arrays, and how it resets."""
-        recipe = replace(self.recipe, vector="sync") if self.recipe.vector == "async" else self.recipe
+        recipe = self.recipe.in_process()
         try:
             opened, is_declared = self._open(recipe), True
         except simulators.UndeclaredAutoresetError:  # `run_and_resume` has reported it. Any mode serves to watch.

@@ -1,10 +1,9 @@
 """The environments that we vectorise: each is checked before its results are cast, and replays its open episode."""
 
-import copy
 import math
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
@@ -29,6 +28,10 @@ Step = tuple[Nest, float, bool, bool, Info]
 MAX_ACTIONS = 2_000_000
 MAX_BYTES = 64 << 20
 BYTES_IN_MEMORY = 1 << 16  # Of a whole run's log.
+SAME_OBJECT = (
+    "env gave the same object for several of the {} environments, which would step each other's episodes. Make the "
+    "function build a new environment at each call"
+)
 _NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
 _FLAGS = frozenset((bool, np.bool_))
 
@@ -42,7 +45,9 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
     """
 
     def __init__(self, env: Env, lane: int, replays: bool = True, stacks_vectors: bool = False) -> None:
-        super().__init__(env)
+        # `gym.Wrapper` insists on an `Env`, but a user's `SyncVectorEnv` may hold any object with the same methods.
+        super().__init__(env if isinstance(env, gym.Env) else gym.Env())
+        self.env = env
         self.lane = lane
         self.episode_to_replay: State | None = None
         self._replays = replays
@@ -59,11 +64,6 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         self._first_seed: int | None = None
         self._generator: State | None = None
         self._paid = 0.0
-        self._info_keys: Collection[str] | None = None
-
-    def send_only(self, info_keys: Collection[str]) -> None:
-        """Blank all other `info` entries, which a worker might be unable to pickle. Their names stay."""
-        self._info_keys = info_keys
 
     def step(self, action: object) -> Step:
         """As `gymnasium.Env.step`."""
@@ -71,7 +71,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
 
     @staticmethod
     def step_all(
-        lanes: "Sequence[Lane]", actions: Any, hear: Callable[[Info, int], object] | None = None
+        lanes: "Iterable[Lane]", actions: Any, hear: Callable[[Info, int], object] | None = None
     ) -> list[Step]:
         """Step each lane with its action. Each test lets the usual case through without a call.
 
@@ -110,8 +110,6 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
                 obs = obs.copy() if fits else nest.copy(obs)  # The reset may reuse its array.
             if lane._replays:
                 lane._paid += reward
-            if info and lane._info_keys is not None:
-                info = lane._to_send(info)
             if info and hear:
                 hear(info, number)
             steps.append((obs, reward, terminated, truncated, info))
@@ -136,7 +134,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         obs, info = result
         if type(obs) is not np.ndarray or obs.dtype is not self._dtype or obs.shape != self._shape:
             obs = intake.fit_observation(self._parts, obs, (), self.lane)
-        return obs, info if self._info_keys is None else self._to_send(info)
+        return obs, info
 
     def saved_episode(self) -> State:
         """What replays the open episode, and the `marks` that a faithful replay leaves again."""
@@ -158,11 +156,6 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             if terminated or truncated:
                 break
         return obs, info
-
-    def _to_send(self, info: Info) -> Info:
-        kept = self._info_keys or ()
-        # Copied, because a same-step reset comes before the sending.
-        return {key: copy.deepcopy(value) if key in kept else None for key, value in info.items()}
 
     def _reward(self, reward: object, info: object) -> tuple[float | np.ndarray, object]:
         if isinstance(reward, (Real, Decimal)):

@@ -5,14 +5,14 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakValueDictionary
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 from rl_data import nest
 from rl_data.collect.envs import intake
 from rl_data.collect.envs.info import InfoMerger
-from rl_data.collect.envs.lane import Lane
+from rl_data.collect.envs.lane import SAME_OBJECT, Lane
+from rl_data.collect.envs.pool import WorkerPool
 from rl_data.collect.envs.simulator_adapter import SimulatorAdapter
 from rl_data.collect.envs.simulators import STOCK, Vector, layers
 from rl_data.protocols import State
@@ -40,8 +40,8 @@ class VectorEnvPatch(ExitStack):
         self._stock = inner if isinstance(inner, STOCK) else None
         self._unwrapped_reward: object = None
         _refuse_sharing(envs)
-        self.journaled = (
-            self._stock is not None and inner is envs and all(self._stock.call("has_wrapper_attr", "saved_episode"))
+        self.journaled = isinstance(envs, WorkerPool) or (
+            isinstance(envs, SyncVectorEnv) and all(isinstance(env, Lane) for env in envs.envs)
         )
         if self._stock is not None:
             # Gymnasium has no public way to change how the environments' infos are joined.
@@ -50,8 +50,8 @@ class VectorEnvPatch(ExitStack):
             self.enter_context(patch.object(envs, "copy", False))  # The stepper makes a quicker copy of its own.
         if isinstance(inner, SyncVectorEnv):
             self._check_lanes(inner)
-        elif isinstance(inner, AsyncVectorEnv) and self.journaled:
-            inner.call("send_only", merger.keys)
+        elif isinstance(inner, WorkerPool):
+            inner.send_only(merger.keys)
         if inner is not envs:
             self._unwrapped_step = inner.step
             self.enter_context(patch.object(inner, "step", self._watched_step))
@@ -78,7 +78,7 @@ class VectorEnvPatch(ExitStack):
     def _check_lanes(self, envs: "SyncVectorEnv[Any, Any]") -> None:
         # In place, not by wrapping: the owner may go on reading `envs.envs[0].attribute`.
         for lane, env in enumerate(envs.envs):
-            if isinstance(env, Lane) or not isinstance(env, gym.Env):
+            if isinstance(env, Lane):
                 continue
             with suppress(SettingError):  # Its space is one that only the vector's wrappers make storable.
                 checks = Lane(env, lane, replays=False, stacks_vectors="reward_space" in vars(envs))
@@ -94,10 +94,7 @@ class VectorEnvPatch(ExitStack):
 def _refuse_sharing(envs: Vector) -> None:
     ids = {id(member) for member in _members(envs)}
     if len(ids) < len(_members(envs)):
-        raise intake.EnvError(
-            f"env gave the same object for several of the {envs.num_envs} environments, which would step "
-            "each other's episodes. Make the function build a new environment at each call"
-        )
+        raise intake.EnvError(SAME_OBJECT.format(envs.num_envs))
     if is_held(envs):
         raise intake.EnvError(
             "env gave the same object twice, as for training and for evaluation, which would reset each other's "
@@ -109,4 +106,4 @@ def _members(envs: Vector) -> list[object]:
     inner = envs.unwrapped
     if isinstance(inner, SimulatorAdapter):
         return list(layers(inner.simulator))[-1:]
-    return [env.unwrapped for env in inner.envs] if isinstance(inner, SyncVectorEnv) else [inner]
+    return [getattr(env, "unwrapped", env) for env in inner.envs] if isinstance(inner, SyncVectorEnv) else [inner]

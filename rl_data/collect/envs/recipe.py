@@ -2,13 +2,10 @@
 
 import contextlib
 import inspect
-import multiprocessing
 import os
-import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from importlib import import_module
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -18,16 +15,19 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_data.collect import placement, spaces
 from rl_data.collect.envs import libraries
-from rl_data.collect.envs.agent_groups import AgentGroups
+from rl_data.collect.envs.agent_groups import AgentGroups, Reports
 from rl_data.collect.envs.intake import OLD_API
 from rl_data.collect.envs.lane import Env, Lane
 from rl_data.collect.envs.patch import is_held
+from rl_data.collect.envs.pool import WorkerPool, portable, usable_cores
+from rl_data.collect.envs.registry import EnvSource, create, find_spec
 from rl_data.collect.envs.simulator_adapter import CONTRACT, SimulatorAdapter, attribute
-from rl_data.collect.envs.simulators import AUTORESET, STOCK, Vector
-from rl_data.settings import SettingError, choice, count, require, suggestion
+from rl_data.collect.envs.simulators import AUTORESET, IN_WORKERS, STOCK, Vector, is_instance
+from rl_data.settings import SettingError, choice, count, positive
 
 MAX_ENVS = 2**20
 MAX_WORKERS = 1_024
+WORKER_TIMEOUT = 300.0
 
 _WRAPS_ONE_AGENT = (
     "env has several agents, and a wrapper failed on it. Gymnasium's wrappers, frame_stack and env.action_mask are for "
@@ -66,9 +66,14 @@ class EnvRecipe:
             a parameter `num_envs` gets the run's, and also its `seed` and `rank` if it has such parameters.
         kwargs: the arguments of `source`.
         wrappers: applied in turn to what `source` returns.
-        vector: `sync`, `async` for a process each, or `native` for the id's own vector class.
+        vector: `sync` runs the environments one after another in this process, `pool` in `workers` processes, `async`
+            in a process each, and `native` in the id's own vector class.
         autoreset: `next_step`, `same_step` or `disabled`. None leaves it to a ready vector environment to declare.
         lineup: for an environment of several agents. `RLDataModule` fills it in.
+        workers: for `pool`. The default is one for each usable core; ranks on one machine share the cores.
+        worker_timeout: for `pool` and `async`: the run ends if building, resetting or stepping one environment takes
+            more seconds than this.
+        can_use_pool: whether `source` has been seen to return a single environment, and not a ready vector.
     """
 
     source: str | Callable[..., Any]
@@ -77,13 +82,22 @@ class EnvRecipe:
     vector: str = "sync"
     autoreset: str | None = None
     lineup: AgentGroups = field(default_factory=AgentGroups)
+    workers: int | None = None
+    worker_timeout: float = WORKER_TIMEOUT
+    can_use_pool: bool = field(default=False, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str) and not callable(self.source):
             raise SettingError(
                 f"env must be a Gymnasium id, or a function that returns an environment; got {self.source!r}"
             )
-        choice("env.vector", self.vector, ("sync", "async", "native"))
+        choice("env.vector", self.vector, ("sync", "pool", "async", "native"))
+        if self.workers is not None:
+            self.workers = count("env.workers", self.workers, maximum=MAX_WORKERS)
+            if self.vector != "pool":
+                raise SettingError(f"env.workers has no effect with env.vector={self.vector}: set env.vector=pool")
+        if positive("env.worker_timeout", self.worker_timeout) != WORKER_TIMEOUT and not self.uses_workers:
+            raise SettingError(f"env.worker_timeout has no effect with env.vector={self.vector}: set env.vector=pool")
         if self.autoreset is not None:
             choice("env.autoreset", self.autoreset, AUTORESET)
 
@@ -92,9 +106,22 @@ class EnvRecipe:
         """The Gymnasium id, if `source` is one."""
         return self.source if isinstance(self.source, str) else None
 
+    @property
+    def uses_workers(self) -> bool:
+        """Whether the environments run in worker processes."""
+        return self.vector in ("pool", "async")
+
+    def in_process(self) -> "EnvRecipe":
+        """The same environments, without worker processes."""
+        return replace(self, vector="sync", workers=None, worker_timeout=WORKER_TIMEOUT) if self.uses_workers else self
+
+    def on_cores(self, cores: int | None) -> "EnvRecipe":
+        """The same recipe, with `cores` as the default of a pool's `workers`."""
+        return replace(self, workers=self.workers or cores) if self.vector == "pool" else self
+
     def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0, copies: int = 1) -> tuple[int, Space, Space]:
         """A ready vector's size, or else `copies`, and one environment's spaces. The next `build` takes a ready one."""
-        envs = self._build(copies, num_envs, False, seed, rank)
+        envs = self._build(copies, num_envs, 0, seed, rank)
         if isinstance(envs.unwrapped, STOCK) or self.vector == "native" or is_held(envs):
             close(envs)
         else:
@@ -110,11 +137,13 @@ class EnvRecipe:
 
         Args:
             exact: False lets a ready vector environment have another size.
-            in_process: True starts no workers, even for `vector="async"`.
+            in_process: True starts no workers, whatever `vector` is.
             seed, rank: for a factory that asks for them.
         """
-        workers = self.vector == "async" and not in_process
-        num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if workers else MAX_ENVS)
+        num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if self.vector == "async" else MAX_ENVS)
+        workers = 0
+        if self.uses_workers and not in_process:
+            workers = num_envs if self.vector == "async" else self.workers or usable_cores()
         spare = _SPARES.get(os.getpid())
         suits = spare and spare.envs.num_envs == num_envs and spare.identity == self._told(None, seed, rank)
         if spare and spare.recipe is self and (suits or not exact) and not spare.is_misplaced(rank):
@@ -125,12 +154,13 @@ class EnvRecipe:
             raise SettingError(f"num_envs is {num_envs}, but env returned a vector of {envs.num_envs}")
         return envs
 
-    def _build(self, copies: int, size: int | None, workers: bool, seed: int, rank: int) -> Vector:
+    def _build(self, copies: int, size: int | None, workers: int, seed: int, rank: int) -> Vector:
         """`copies` of a single environment, or one ready vector, whose `size` None leaves to the factory."""
         if spare := _SPARES.pop(os.getpid(), None):
             close(spare.envs)
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
-        make = partial(_make, source, self.kwargs | self._told(size, seed, rank), self.wrappers, self.lineup)
+        kwargs = self.kwargs | self._told(size, seed, rank)
+        make = partial(_make, source, kwargs, self.wrappers, self.lineup)
         # A vector class that writes to the metadata it inherits would declare its mode for all other classes too.
         with patch.dict(VectorEnv.metadata, clear=True), placement.building_for(rank):
             made = self._native(source, copies) if self.vector == "native" else make()
@@ -138,13 +168,27 @@ class EnvRecipe:
                 made.unwrapped.metadata = dict(VectorEnv.metadata)
         made = libraries.adapt(made, size, self.autoreset, rank)
         _check_class(made)
-        envs = made if isinstance(made, VectorEnv) else self._vectorize(made, make, copies, workers)
-        try:
-            spaces.check(envs.single_observation_space, envs.single_action_space)
-        except SettingError:
-            close(envs)
-            raise
-        return envs
+        self.can_use_pool = not isinstance(made, VectorEnv)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(close if isinstance(made, VectorEnv) else type(made).close, made)
+            if not isinstance(made, VectorEnv):
+                spaces.check(made.observation_space, made.action_space)
+            elif self.uses_workers:
+                raise SettingError(
+                    f"env.vector={self.vector} needs an env that returns a single environment, but it returned a "
+                    "vector environment or a batched simulator, which steps its own. Set env.vector=sync"
+                )
+            else:
+                spaces.check(made.single_observation_space, made.single_action_space)
+            on_failure.pop_all()
+        if isinstance(made, VectorEnv):
+            return made
+        if not workers:
+            return self._sync(made, make, copies)
+        with contextlib.closing(made):
+            pool = WorkerPool(self._worker_factory(source, kwargs, made), made, copies, workers, self.worker_timeout)
+        pool.start(seed)  # Only after `made` is closed, since it may hold a port or a licence that a worker needs.
+        return pool
 
     def _told(self, num_envs: int | None, seed: int, rank: int) -> dict[str, int]:
         """Those of the three that the factory asks for. A single environment's `seed` keeps its default."""
@@ -169,49 +213,24 @@ class EnvRecipe:
             envs = wrap(envs)
         return envs
 
-    def _vectorize(self, first: Env, make: Callable[[], Any], num_envs: int, workers: bool) -> Vector:
-        mode = AUTORESET[self.autoreset or "next_step"]
+    def _sync(self, first: Env, make: Callable[[], Any], num_envs: int) -> Vector:
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(first.close)
-            spaces.check(first.observation_space, first.action_space)
-            if workers:
-                makers = [partial(_in_worker, make, lane) for lane in range(num_envs)]
-                # Spawned, because a fork of a process that has used CUDA or threads can hang.
-                return AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode)
-            made = [first]
+            made = [on_failure.enter_context(contextlib.closing(first))]
             for _ in range(num_envs - 1):
                 made.append(on_failure.enter_context(contextlib.closing(make())))
             lanes = [partial(Lane, env, lane) for lane, env in enumerate(made)]
-            envs = SyncVectorEnv(lanes, autoreset_mode=mode)
+            envs = SyncVectorEnv(lanes, autoreset_mode=AUTORESET[self.autoreset or "next_step"])
             on_failure.pop_all()
             return envs
 
-
-def find_spec(env_id: str) -> EnvSpec:
-    """The registered environment `Name-v0` or `module:Name-v0`. Without a version, the newest."""
-    module, _, name = env_id.rpartition(":")
-    if module:
-        try:
-            import_module(module)
-        except ModuleNotFoundError as error:
-            if error.name != module:
-                raise
-            raise SettingError(f"env.id={env_id} names the module {module}, which cannot be found") from None
-    if name.startswith("ALE/") or "NoFrameskip" in name:
-        require("ale_py", "atari")
-    if name.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gym.registry:
-        require("minatar.gym", "minatar").register_envs()
-    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
-    spec = gym.registry.get(name) or max(versions, key=_version, default=None)
-    if spec is None:
-        hint = suggestion(name, gym.registry) or " Write module:Name-v0 to import the module that registers it."
-        raise SettingError(f"env.id={env_id} is not a registered environment.{hint}")
-    if "_raise_mujoco_py_error" in str(spec.entry_point):  # How Gymnasium lists a retired id.
-        newest = max((other for other in gym.registry.values() if other.name == spec.name), key=_version)
-        raise SettingError(f"env.id={env_id} is no longer part of Gymnasium. Its newest version is {newest.id}")
-    if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        require("mujoco", "mujoco")
-    return spec
+    def _worker_factory(self, source: EnvSource, kwargs: dict[str, Any], example: Env) -> Callable[[], Env]:
+        """A function that builds environments like `example`, and whose pickle imports no module that needs torch."""
+        build = partial(gym.make, portable(source)) if isinstance(source, EnvSpec) else source
+        wrappers = list(self.wrappers)
+        if isinstance(example.observation_space, Reports):
+            adapter: Callable[..., Env] = type(example)
+            wrappers.append(partial(adapter, lineup=self.lineup))
+        return lambda: reduce(lambda env, wrap: wrap(env), wrappers, build(**kwargs))  # A lambda is pickled by value.
 
 
 def method_of(envs: Vector, name: str) -> Callable[..., Any] | None:
@@ -219,7 +238,7 @@ def method_of(envs: Vector, name: str) -> Callable[..., Any] | None:
     inner = envs.unwrapped
     if isinstance(inner, SyncVectorEnv):
         return inner.envs[0].get_wrapper_attr(name) if inner.envs[0].has_wrapper_attr(name) else None
-    if isinstance(inner, AsyncVectorEnv):
+    if isinstance(inner, IN_WORKERS):
         return (lambda *given: inner.call(name, *given)[0]) if inner.call("has_wrapper_attr", name)[0] else None
     method: Callable[..., Any] | None = attribute(
         inner.simulator if isinstance(inner, SimulatorAdapter) else inner, name
@@ -248,23 +267,8 @@ def close(envs: Vector) -> None:
             process.join()
 
 
-def _version(spec: EnvSpec) -> int:
-    return spec.version or 0
-
-
-def _make(
-    source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any], wrappers: Sequence[Wrap], lineup: AgentGroups
-) -> Any:
-    try:
-        env = source(**kwargs) if callable(source) else gym.make(source, **kwargs)
-    except gym.error.DependencyNotInstalled as error:
-        raise SettingError(str(error)) from error
-    except TypeError as error:
-        if any(f"unexpected keyword argument {key!r}" in str(error) for key in kwargs):
-            raise SettingError(f"env.kwargs: {str(error).partition(' was raised')[0]}") from error
-        if "required" in str(error) and str(error).endswith("'num_envs'"):
-            raise SettingError("env asks for num_envs: set it") from error
-        raise
+def _make(source: EnvSource, kwargs: dict[str, Any], wrappers: Sequence[Wrap], lineup: AgentGroups) -> Any:
+    env = create(source, kwargs)
     for wrap in wrappers:
         try:
             env = wrap(env)
@@ -278,7 +282,7 @@ def _make(
 
 def _check_class(env: object, purpose: str = "") -> None:
     if not isinstance(env, (gym.Env, VectorEnv)):
-        is_old = any(base.__module__.startswith("gym.") for base in type(env).__mro__)
+        is_old = is_instance(env, "gym.core.Env")
         hint = f". {OLD_API}" if is_old else ""
         if not is_old and not purpose and hasattr(env, "step"):
             hint = f". {CONTRACT}"
@@ -286,11 +290,3 @@ def _check_class(env: object, purpose: str = "") -> None:
         raise SettingError(
             f"{purpose}env must return a gymnasium Env or VectorEnv{other}; got {type(env).__name__}{hint}"
         )
-
-
-def _in_worker(make: Callable[[], Any], lane: int) -> Lane:
-    # Schedulers and terminals signal the whole group. Workers must outlive the parent's last checkpoint.
-    if multiprocessing.current_process().name.startswith("Worker<"):
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return Lane(make(), lane)

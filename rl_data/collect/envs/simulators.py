@@ -10,13 +10,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.layers import layers as layers
+from rl_data.collect.envs.pool import WorkerPool
 from rl_data.settings import SettingError
 
 Vector = VectorEnv[Any, Any, Any]
 Info = Mapping[str, Any]
 
 AUTORESET = {mode.name.lower(): mode for mode in AutoresetMode}
-STOCK = SyncVectorEnv, AsyncVectorEnv
+IN_WORKERS = AsyncVectorEnv, WorkerPool
+STOCK = SyncVectorEnv, AsyncVectorEnv, WorkerPool
 # Classes of optional libraries, for `is_instance`.
 ATARI = "ale_py.vector_env.AtariVectorEnv"
 GYMNAX_VECTOR = "gymnax.wrappers.gym.GymnaxToVectorGymWrapper"
@@ -86,6 +88,8 @@ def declared_mode(envs: Vector) -> AutoresetMode | None:
 
 def autoreset_mode(envs: Vector, setting: str | None) -> AutoresetMode:
     """The mode to step `envs` in: `setting`, which is `env.autoreset`, or else the declared one. Never a guess."""
+    if isinstance(envs, WorkerPool):
+        return envs.autoreset_mode  # For single environments, every `setting` gives the same steps.
     declared = declared_mode(envs)
     if setting is not None:
         if declared is not None and (type(envs) in STOCK or is_instance(envs, ATARI)):
@@ -112,7 +116,7 @@ def running_statistics(envs: Vector) -> list[str]:
     inner = envs.unwrapped
     updating = [wrapper for wrapper in _local_layers(envs) if getattr(wrapper, "update_running_mean", False)]
     in_workers = (
-        isinstance(inner, AsyncVectorEnv)
+        isinstance(inner, IN_WORKERS)
         and all(inner.call("has_wrapper_attr", "update_running_mean"))
         and any(inner.call("update_running_mean"))
     )
@@ -120,7 +124,7 @@ def running_statistics(envs: Vector) -> list[str]:
         name
         for name, statistics in _NORMALIZERS.items()
         if any(hasattr(wrapper, statistics) for wrapper in updating)
-        or (in_workers and isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", statistics)))
+        or (in_workers and isinstance(inner, IN_WORKERS) and all(inner.call("has_wrapper_attr", statistics)))
     ]
 
 
@@ -142,7 +146,7 @@ def stop_reward_scaling(envs: Vector) -> None:
         if hasattr(wrapper, "return_rms"):
             wrapper.update_running_mean = False
     inner = envs.unwrapped
-    if isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "return_rms")):
+    if isinstance(inner, IN_WORKERS) and all(inner.call("has_wrapper_attr", "return_rms")):
         inner.set_attr("update_running_mean", False)
 
 
