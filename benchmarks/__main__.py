@@ -11,11 +11,11 @@ from importlib.metadata import version
 import torch
 
 from benchmarks.race import OURS, ROOT, Race, print_header, print_row, python
-from benchmarks.speed import batched_ppo, chart, compression, loop, memory, offline, overhead, whole_runs
+from benchmarks.speed import batched_ppo, chart, compression, loop, memory, offline, overhead, pool, whole_runs
 
 COUNTS = ("calls", "launches")  # Each has options of its own: python -m benchmarks.speed.calls --help
 TIMES = ("data", "tax", "runs", "batched", "batched-learning", "offline", "gpu", "memory", "pixels", "loop", "atari")
-SECTIONS = COUNTS + TIMES
+SECTIONS = (*COUNTS, *TIMES, "pool")
 MORE = ("full-runs", "full-gpu", "run-memory")
 VERSIONS = ("torch", "lightning", "numba", "stable-baselines3", "rsl-rl-lib")
 FOLDER = ROOT / "outputs/benchmarks"
@@ -55,6 +55,8 @@ def main() -> None:
             compression.report(3 * args.rounds)
         elif section == "loop":
             loop.report(args.rounds)
+        elif section == "pool":
+            pool.report(args.rounds)
         elif section == "atari":
             loop.report_atari("gpu" if gpu else "cpu")
         else:
