@@ -4,6 +4,19 @@ from functools import cache
 
 import torch
 
+from rl_data.settings import SettingError
+
+
+def checked_device(setting: str, name: str | torch.device) -> torch.device:
+    """The device of that `name`. Torch's own error names no setting, and finds a missing GPU only at its first use."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise SettingError(f"{setting}={name} is no device of torch's: write cpu, cuda or cuda:<number>") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise SettingError(f"{setting}={name}, but this machine has {torch.cuda.device_count()} GPU(s): write cpu")
+    return device
+
 
 @cache
 def widest_float(device: torch.device) -> torch.dtype:

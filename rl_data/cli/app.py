@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,8 +29,8 @@ _WRITE_NOTHING = "hydra.output_subdir=null"  # The run writes these files itself
 def train_command(argv: list[str]) -> None:
     """Train, sweep, or show help or a config."""
     command = arguments.read(argv)
-    opened = [] if command.multirun or command.value_of("trust") is True else ["resume", "weights", "eval.opponent"]
-    imports.use_working_folder(*map(command.value_of, opened))
+    opened = [path for key in ("resume", "weights", "eval.opponent") for path in command.values_of(key)]
+    imports.use_working_folder(*() if command.value_of("trust") is True else opened)
     if not command.trains:
         _show(command)
     elif command.multirun:
@@ -41,6 +42,7 @@ def train_command(argv: list[str]) -> None:
 
 
 def _show(command: Command) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
     if command.flags.get("cfg") == "job" and command.value_of("resume") not in (None, "", "auto"):
         print(yaml.safe_dump(_resume(command, Path(command.value_of("resume"))).settings(), sort_keys=False))
         return
@@ -69,7 +71,9 @@ def _start(command: Command) -> None:
     if automatic and (folder / "checkpoints/last.ckpt").is_file():
         resume = _resume(command, folder, composed.get("trust"))
     elif automatic and "${now:" in str(OmegaConf.to_container(composed.hydra.run)):
-        print("resume=auto finds a run only in a folder that stays the same: set hydra.run.dir.", file=sys.stderr)
+        raise SettingError(
+            "resume=auto would never find this run, whose folder is named by the time: set hydra.run.dir"
+        )
     _run(command, command.overrides, folder, composed.hydra.output_subdir, resume)
 
 

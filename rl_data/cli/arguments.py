@@ -11,7 +11,7 @@ from typing import Any, cast
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Transformer
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
@@ -71,6 +71,14 @@ class Command:
         """What was typed last for `key`, if anything."""
         given = [override for override in self.overrides if key_of(override) == key]
         return parse(given[-1]).value() if given else None
+
+    def values_of(self, key: str) -> list[str]:
+        """Every value that was typed for `key`, including each choice of a sweep."""
+        values: list[str] = []
+        for override in (parse(text) for text in self.overrides if key_of(text) == key):
+            is_sweep = override.is_discrete_sweep()
+            values += map(str, override.sweep_iterator(Transformer.encode) if is_sweep else [override.value()])
+        return values
 
 
 def read(argv: list[str]) -> Command:

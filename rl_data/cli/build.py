@@ -24,6 +24,7 @@ from rl_data.collect.envs.agent_groups import AgentGroups
 from rl_data.collect.multiagent.opponents import SelfPlay
 from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
+from rl_data.devices import checked_device
 from rl_data.loop import pairing
 from rl_data.returns import Estimator, TDLambda
 from rl_data.settings import SettingError, count
@@ -34,6 +35,7 @@ class Builder:
 
     Attributes:
         opponent: for evaluation. Where `eval.opponent` names a run, the caller puts its agent here.
+        left_out: the keys that were not passed on, being defaults for a class that the command line replaced.
         is_new: False for a saved run, which opens although it has a setting that is refused by now.
     """
 
@@ -42,6 +44,7 @@ class Builder:
         count("eval.episodes", config.eval.episodes, 1, MAX_EVAL_EPISODES)
         self.config = config
         self.typed_keys = set(typed_keys)
+        self.left_out: set[str] = set()
         self.is_new = config.resume is None
         self.opponent: L.LightningModule | Literal["random"] | None = None
         if config.eval.opponent == "random":
@@ -272,7 +275,8 @@ class Builder:
             if key in ("_target_", "_args_", "_partial_", "_convert_", "_recursive_"):
                 continue
             if key not in hints and f"{name}._target_" in self.typed_keys and place not in self.typed_keys:
-                continue  # A default meant for the class that the command line replaced.
+                self.left_out.add(place)
+                continue
             if key not in hints and not takes_more:
                 raise SettingError(unknown_key(place, [hint for hint in hints if hint not in offered]))
             keywords[key] = self._built(place, item, hints.get(key))
@@ -288,7 +292,7 @@ class Builder:
             value = {key: self._built(f"{name}.{key}", item) for key, item in value.items()}
         value = coerce(name, value, hint)  # First, so that a refusal shows no variable's value.
         if torch.device in get_args(hint) and value not in (None, "auto") and "${" not in str(value):
-            _check_device(name, value)
+            checked_device(name, value)
         return variables.read(name, value) if isinstance(value, str) else value
 
 
@@ -318,16 +322,6 @@ def _device_ids(trainer: Section) -> list[int]:
     """The GPUs that the Trainer will use, so that a simulator is built on the right one at once. Empty: any."""
     devices = None if trainer.get("accelerator") == "cpu" else trainer.get("devices")
     return devices if isinstance(devices, list) else list(range(devices)) if isinstance(devices, int) else []
-
-
-def _check_device(key: str, name: object) -> None:
-    """Torch would name no setting, and would find a missing device only at the first step."""
-    try:
-        device = torch.device(cast(str, name))
-    except (RuntimeError, TypeError):
-        raise SettingError(f"{key}={name} is no device of torch's: write cpu, cuda or cuda:<number>") from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise SettingError(f"{key}={name}, but this machine has {torch.cuda.device_count()} GPU(s): write cpu")
 
 
 def _named(error: SettingError, name: str, keys: Collection[str]) -> SettingError:

@@ -364,6 +364,12 @@ def map_texts(change: Callable[[str, str], str], value: Any, key: str = "") -> A
     return change(key, value) if isinstance(value, str) else value
 
 
+def without(config: Section, keys: Collection[str], prefix: str = "") -> Section:
+    """A copy of `config` that lacks these dotted `keys`."""
+    kept = {name: value for name, value in config.items() if f"{prefix}{name}" not in keys}
+    return {name: without(v, keys, f"{prefix}{name}.") if isinstance(v, dict) else v for name, v in kept.items()}
+
+
 def is_under(key: str, names: Collection[str]) -> bool:
     """Whether a dotted key is one of the `names`, or lies within one."""
     return any(f"{key}.".startswith(f"{name}.") for name in names)

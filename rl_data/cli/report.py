@@ -1,7 +1,6 @@
 """`rl-data report`: a table and curves of many runs, grouped by what differs between them."""
 
 import argparse
-import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ import yaml
 from rl_data.cli import curves
 from rl_data.cli.config import ONE_START_KEYS, flatten, steers
 from rl_data.cli.curves import Floats
-from rl_data.lightning.run.folder import CHANGES, EARLIER
+from rl_data.lightning.run.folder import CHANGES, EARLIER, RESULT, read_result
 from rl_data.lightning.run.table import Row, read_metrics, to_csv
 from rl_data.settings import SettingError, suggestion
 
@@ -85,10 +84,11 @@ def find_runs(folder: Path) -> list[Run]:
     for path in sorted(path.parent for path in folder.rglob("metrics.csv") if (path.parent / "config.yaml").is_file()):
         if EARLIER in path.relative_to(folder).parts:
             continue
+        if not (path / RESULT).is_file():
+            print(f"Left out {path}: it has not finished", file=sys.stderr)
+            continue
         try:
             runs.append(_read_run(path))
-        except FileNotFoundError:
-            print(f"Left out {path}: it has not finished", file=sys.stderr)
         except (ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
             print(f"Left out {path}: its files are damaged: {error}", file=sys.stderr)
     if not runs:
@@ -141,7 +141,8 @@ def plot(groups: dict[str, list[Run]], metric: str | None, axis: str, output: Pa
 
 
 def _read_run(folder: Path) -> Run:
-    final_return = json.loads((folder / "result.json").read_bytes())["eval_return"]
+    if (result := read_result(folder)) is None:
+        raise ValueError(f"{RESULT} cannot be read")
     settings = flatten(yaml.safe_load((folder / "config.yaml").read_bytes()))
     overrides = folder / ".hydra/overrides.yaml"
     typed = yaml.safe_load(overrides.read_bytes()) if overrides.is_file() else []
@@ -150,7 +151,7 @@ def _read_run(folder: Path) -> Run:
     for entry in yaml.safe_load((folder / CHANGES).read_bytes()) if (folder / CHANGES).is_file() else ():
         for key in filter(steers, entry["changed"]):
             settings[f"{key}(until {entry['env_steps'] or entry['updates']})"] = entry["changed"][key]["from"]
-    return Run(folder, _relevant(settings.items()), _relevant(pairs), final_return, read_metrics(folder))
+    return Run(folder, _relevant(settings.items()), _relevant(pairs), result.eval_return, read_metrics(folder))
 
 
 def _having(runs: list[Run], column: str) -> list[Run]:

@@ -5,7 +5,6 @@ with it and without it. All else keeps its saved value, whatever the defaults ar
 """
 
 import contextlib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from rl_data.cli.config import (
     to_plain,
 )
 from rl_data.cli.saved import read_run
+from rl_data.lightning.run.folder import read_result
 from rl_data.settings import SettingError
 
 _SINGLE_GROUPS = ("estimator", "trainer", "logger")
@@ -132,11 +132,10 @@ class Resume:
 
 def _has_reached(folder: Path, settings: Section) -> bool:
     """Whether the run there ended with all that `settings` ask for. A Trainer's limit also ends it with a result."""
-    try:
-        result = json.loads((folder / "result.json").read_bytes())
-    except (FileNotFoundError, ValueError):
+    result = read_result(folder)
+    if result is None:
         return False
-    return bool(result["env_steps"] >= settings["total_steps"] and result["updates"] >= settings["demos"]["updates"])
+    return bool(result.env_steps >= settings["total_steps"] and result.updates >= settings["demos"]["updates"])
 
 
 def _is_kept(override: str) -> bool:

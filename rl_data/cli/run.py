@@ -24,14 +24,14 @@ from rl_data.cli import saved, trust
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
 from rl_data.cli.changes import Changes, check_fixed
-from rl_data.cli.config import Config, Job, parameters_of, typed
+from rl_data.cli.config import Config, Job, parameters_of, typed, without
 from rl_data.cli.curves import plot_run
 from rl_data.cli.trainer import make_trainer
 from rl_data.cli.variables import VARIABLE
 from rl_data.collect.envs.pool import usable_cores
 from rl_data.datamodule import RLDataModule
 from rl_data.lightning import checkpoint, internals
-from rl_data.lightning.run.folder import RunFolder
+from rl_data.lightning.run.folder import RESULT, Result, RunFolder
 from rl_data.lightning.run.logger import RunLogger
 from rl_data.lightning.run.saver import Saver, Saving
 from rl_data.lightning.run.signals import Stopped
@@ -54,14 +54,14 @@ def train(job: Job) -> None:
     if earlier:
         check_fixed(earlier, job)
     builder = Builder(config, {key_of(override) for override in job.overrides})
-    saved.find_opponent(builder, config.eval.opponent, config.trust)
+    saved.find_opponent(builder, config.eval.opponent, config.trust, job.source_folder)
     data, agent = builder.run()
     folder = RunFolder(job.folder, source)
     record = _record(job, earlier)
     make_backend = partial(_make_backend, builder, folder.path, record["id"])
     make_backend(None)  # A wrong setting shows now.
     logger = RunLogger(folder.path, job.settings, make_backend)
-    texts = {**job.texts, "config.yaml": yaml.safe_dump(job.settings, sort_keys=False)}
+    texts = {**job.texts, "config.yaml": yaml.safe_dump(without(job.settings, builder.left_out), sort_keys=False)}
     saver = Saver(
         data, folder, Saving(**vars(config.checkpoint)), record, logger, texts, partial(plot_run, folder.path)
     )
@@ -94,9 +94,9 @@ def train(job: Job) -> None:
                 with suppress(psutil.Error):
                     rank.send_signal(signal.SIGKILL)
             raise
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and saver.result:
             _finish(folder, saver.result)
-            if hint := pool_hint(data, saver.result["seconds"] or 0.0):
+            if hint := pool_hint(data, saver.result.seconds):
                 print(hint)
 
 
@@ -200,12 +200,13 @@ def _exit_after_signal(trainer: L.Trainer, number: int, folder: RunFolder) -> No
     sys.exit(0 if _CHILD_RANK in HydraConfig.get().job.name else 128 + number)
 
 
-def _finish(folder: RunFolder, result: dict[str, float | None]) -> None:
-    checkpoint.write_atomically(folder.result, lambda file: file.write(json.dumps(result, indent=2).encode()))
+def _finish(folder: RunFolder, result: Result) -> None:
+    text = json.dumps(result._asdict(), indent=2)
+    checkpoint.write_atomically(folder.path / RESULT, lambda file: file.write(text.encode()))
     plot_run(folder.path)
-    score, best = result["eval_return"], result["best_eval_return"]
+    score, best = result.eval_return, result.best_eval_return
     outcome = "Finished" if score is None else f"Greedy return {score:.1f} (best {best:.1f})"
     print(
-        f"{outcome} after {result['env_steps']:,} steps and {result['updates']:,} updates, "
-        f"in {result['seconds']:.1f} s.\nFiles: {folder.path}"
+        f"{outcome} after {result.env_steps:,} steps and {result.updates:,} updates, "
+        f"in {result.seconds:.1f} s.\nFiles: {folder.path}"
     )

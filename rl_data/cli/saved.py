@@ -51,14 +51,14 @@ def load_agent(path: str | Path, *, trust: bool = False) -> Any:
     return _rebuild(Path(path), ("agent",), trust)[2]
 
 
-def find_opponent(builder: Builder, name: str | None, trust: bool) -> None:
+def find_opponent(builder: Builder, name: str | None, trust: bool, named_by: Path | None) -> None:
     """Give `builder` the opponent that is `random`, `none`, or the agent of the run or checkpoint of that `name`."""
     if name is None or name in _OPPONENTS:
         builder.opponent = "random" if name == "random" else None
     elif not Path(str(name)).expanduser().exists():
         raise SettingError(f"the opponent must be random, a run folder or a checkpoint, and {name} does not exist")
     else:
-        builder.opponent = load_agent(str(name), trust=trust)
+        builder.opponent = _rebuild(Path(name), ("agent",), trust, named_by=named_by)[2]
 
 
 def checkpoint_in(path: Path, default: str) -> Path:
@@ -82,12 +82,12 @@ class SavedRun:
     record: State
     trusted: bool
 
-    def import_from_config_dir(self) -> str | None:
+    def import_from_config_dir(self, named_by: Path | None = None) -> str | None:
         """Let modules be found in the run's `--config-dir`, and give that folder."""
         config_dir: str | None = self.record["config_dir"]
         if config_dir and config_dir not in sys.path:
             if not self.trusted:
-                checks.check_config_dir(config_dir, self.folder)
+                checks.check_config_dir(config_dir, self.folder, named_by)
             sys.path.append(config_dir)
         return config_dir
 
@@ -147,11 +147,11 @@ def eval_command(argv: list[str]) -> None:
     if args.video and args.video.suffix.lower() not in (".mp4", ".gif"):
         raise SettingError(f"--video must end in .mp4 or .gif; got {args.video}")
     use_working_folder(*() if args.trust else (args.run, args.opponent))
-    path, builder, agent = _rebuild(args.run, ("agent", "env"), args.trust, args.env)
+    run, builder, agent = _rebuild(args.run, ("agent", "env"), args.trust, args.env)
     if not builder.config.env.named:
         raise SettingError("this run had no environment: name one with --env")
     config = builder.config
-    find_opponent(builder, args.opponent or config.eval.opponent, args.trust)
+    find_opponent(builder, args.opponent or config.eval.opponent, args.trust, run.folder)
     rules = MultiAgentOptions(config.teams, config.sides, opponent=as_opponent(builder.opponent))
     num_envs = min(episodes, builder.config.num_envs or 1)
     with contextlib.closing(VectorEnvAdapter(builder.env(), num_envs, exact=False, info_keys=SUCCESS_KEYS)) as stepper:
@@ -167,7 +167,7 @@ def eval_command(argv: list[str]) -> None:
     rates = {name.removesuffix("_rate"): value for name, value in found.items() if name.endswith("_rate")}
     shares = "".join(f", {name.replace('_win', ' win')} rate {value:.1%}" for name, value in rates.items())
     print(
-        f"{path}: mean return {found['return']:.1f} over {episodes} episodes "
+        f"{run.path}: mean return {found['return']:.1f} over {episodes} episodes "
         f"(deviation {found['return_std']:.1f}, from {found['return_min']:.1f} to {found['return_max']:.1f}){shares}"
     )
     if args.video:
@@ -176,15 +176,15 @@ def eval_command(argv: list[str]) -> None:
 
 
 def _rebuild(
-    path: Path, built: Collection[str], trust: bool, env_id: str | None = None
-) -> tuple[Path, Builder, L.LightningModule]:
+    path: Path, built: Collection[str], trust: bool, env_id: str | None = None, named_by: Path | None = None
+) -> tuple[SavedRun, Builder, L.LightningModule]:
     """The checkpoint's file, a builder that may be asked for the sections in `built`, and the agent."""
     saved = read_run(path, "best.ckpt", trust)
     run = saved.record
     with contextlib.suppress(SettingError):  # It is left out. Only a module that is then missing is an error.
-        saved.import_from_config_dir()
+        saved.import_from_config_dir(named_by)
     if not trust:
-        checks.check_config(run["config"], saved.folder, built)
+        checks.check_config(run["config"], saved.folder, built, named_by=named_by)
     builder = Builder(typed(run["config"]), set(map(key_of, run["overrides"])))
     builder.is_new = False
     own_spaces = [spaces.from_plain(space) for space in nest.unpack(run["spaces"])]
@@ -192,7 +192,7 @@ def _rebuild(
         _give_env(builder, env_id, own_spaces)
     agent = builder.agent(*own_spaces)
     agent.load_state_dict(saved.weights)
-    return saved.path, builder, agent.eval()
+    return saved, builder, agent.eval()
 
 
 def _give_env(builder: Builder, env_id: str, own_spaces: list[gym.Space[Any]]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import math
 import multiprocessing
 import os
@@ -28,6 +27,7 @@ from omegaconf import DictConfig
 
 from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, quoted, unresolved
 from rl_data.cli.config import Config, explained, to_plain, typed
+from rl_data.lightning.run.folder import read_result
 from rl_data.lightning.run.signals import STOPS
 from rl_data.locks import sole_writer, try_lock
 from rl_data.settings import RunError, SettingError
@@ -76,14 +76,13 @@ def run_job(composed: DictConfig, command: Command) -> float:
     with _free_gpus(composed.trainer) as gpus:
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        argv = [sys.executable, "-m", "rl_data", *single.argv([*overrides, *own])]
+        # -P: the job itself decides whether the working folder may be imported from.
+        argv = [sys.executable, "-P", "-m", "rl_data", *single.argv([*overrides, *own])]
         code = subprocess.run(argv, env=environment, cwd=hydra.runtime.cwd, check=False).returncode
     if code:
         raise RunError(f"the job {' '.join(overrides)} failed with exit code {code}; see above. Its folder is {folder}")
-    if is_later_rank() and not (folder / "result.json").exists():  # The first rank is still writing it.
-        return math.nan
-    score = json.loads((folder / "result.json").read_bytes())["eval_return"]
-    return math.nan if score is None else float(score)  # A run with no environment has none.
+    result = read_result(folder)  # A later rank may come here before the first has written it.
+    return math.nan if result is None or result.eval_return is None else float(result.eval_return)
 
 
 def is_later_rank() -> bool:

@@ -4,12 +4,13 @@ Before a name is imported, it must lie outside the run's folder, the standard li
 After, it must be of the kind that belongs in its place. What its arguments may be then depends on whose code it is.
 """
 
+import ast
 import functools
 import inspect
 import os
-import re
 import sys
 import sysconfig
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -36,7 +37,7 @@ from rl_data.returns.transforms import Transform
 from rl_data.settings import SettingError
 
 _FRAMEWORKS = ("rl_data", "gymnasium", "lightning", "pytorch_lightning", "torch")
-_FIELD = "rl_data|gymnasium|lightning|pytorch_lightning|pettingzoo"
+_RL_PACKAGES = ("rl_data", "gymnasium", "lightning", "pytorch_lightning", "pettingzoo")
 _VALUES = ("pathlib.Path", "datetime.timedelta", "builtins.tuple")  # Of the standard library, but only data.
 _LOOKUPS = ("hydra.utils.get_class", "hydra.utils.get_method", "hydra.utils.get_object")  # They give their `path`.
 _ENVS = (gym.Env, gym.vector.VectorEnv)
@@ -46,7 +47,6 @@ _MAY_WRITE = (*_WRITERS, L.Callback, strategies.Strategy, gym.vector.VectorWrapp
 # The frameworks' arguments that say where to write, and Weights & Biases' that say where to send.
 _FOLDERS = {"default_root_dir", "dir", "directory", "dirpath", "exclude_batches_path", "save_dir", "video_folder"}
 _ELSEWHERE = {"_args_", "entity", "settings"}
-_LEAVES_FOLDER = re.compile(r"^[/~]|\.\.|:/|::")  # Of text that is joined to a folder's path.
 
 
 class _Origin(Enum):
@@ -99,7 +99,11 @@ _ARGUMENT = _Kind(
 
 
 def check_config(
-    config: Section, folder: Path | None = None, built: Collection[str] | None = None, given: Section | None = None
+    config: Section,
+    folder: Path | None = None,
+    built: Collection[str] | None = None,
+    given: Section | None = None,
+    named_by: Path | None = None,
 ) -> None:
     """Refuse a saved config that names what does not belong in it.
 
@@ -108,10 +112,11 @@ def check_config(
         folder: the run's, if the checkpoint came in one.
         built: the sections that will be built; by default, all. The others are checked without importing anything.
         given: what this command would set without the checkpoint. That is the user's own choice.
+        named_by: the folder of the untrusted run that names this one as its opponent.
     """
     chosen = dict(leaves(given or {}))
     for section, value in config.items():
-        review = _Review(folder, chosen, built is None or section in built)
+        review = _Review(folder, named_by, chosen, built is None or section in built)
         allowed = _Arguments.PLACES if section == "trainer" else _Arguments.ANY
         review.visit(section, value, _KINDS.get(section, _ARGUMENT), allowed)
     address = (config.get("ray") or {}).get("address")
@@ -122,10 +127,10 @@ def check_config(
         )
 
 
-def check_config_dir(config_dir: str, folder: Path | None) -> None:
+def check_config_dir(config_dir: str, *folders: Path | None) -> None:
     """Modules are imported from a saved `--config-dir`. A run saves its whole path, with no links in it."""
     place = Path(config_dir)
-    if place != place.resolve() or _came_along(place, folder):
+    if place != place.resolve() or any(_came_along(place, folder) for folder in folders):
         refuse(f"--config-dir {config_dir}", "may hold code that came with it")
 
 
@@ -147,7 +152,7 @@ def check_callback_states(states: State) -> None:
         if isinstance(state, dict) and "best_model_path" in state:
             paths = [*(value for key, value in state.items() if key.endswith("_path")), *state.get("best_k_models", ())]
             for path in paths:
-                if _LEAVES_FOLDER.search(str(path).lstrip("/")):
+                if _may_leave_folder(str(path).lstrip("/")):
                     refuse(f"a ModelCheckpoint that holds {path}", "may lie outside the run's folder")
 
 
@@ -164,6 +169,7 @@ class _Review:
     """Walks one section. If that is not `built`, nothing is imported, and only names are judged."""
 
     folder: Path | None
+    named_by: Path | None
     chosen: Section
     built: bool
 
@@ -214,10 +220,11 @@ class _Review:
             refuse(setting, "is not a public name")
         if _origin(package) is _Origin.STANDARD:
             refuse(setting, "is in the standard library")
-        if _origin(package) is _Origin.INSTALLED and not _package_imports(package, f"{_FIELD}|torch"):
+        if _origin(package) is _Origin.INSTALLED and not _package_imports(package, (*_RL_PACKAGES, "torch")):
             refuse(setting, "is in an unrelated package")
         is_new = self.built and package not in _FRAMEWORKS and name.rpartition(".")[0] not in sys.modules
-        if is_new and any(_came_along(place, self.folder) for place in places_of(package)):
+        folders = self.folder, self.named_by
+        if is_new and any(_came_along(place, folder) for place in places_of(package) for folder in folders):
             refuse(setting, "is code that came with the run")
 
     def _text(self, key: str, text: str, allowed: _Arguments) -> None:
@@ -234,11 +241,20 @@ class _Review:
             if parts & _FOLDERS:
                 stays = inside and "_args_" not in parts and ":" not in text
             else:
-                stays = not (parts & _ELSEWHERE or _LEAVES_FOLDER.search(text))
+                stays = not (parts & _ELSEWHERE or _may_leave_folder(text))
             if not stays or VARIABLE.search(text):
                 refuse(setting, "may write or send something outside the run's folder")
-        elif not VARIABLE.fullmatch(text) and (not re.fullmatch(r"[\w -]*", text) or os.path.lexists(text)):
+        elif not VARIABLE.fullmatch(text) and (not _is_plain_words(text) or os.path.lexists(text)):
             refuse(setting, "may name a file or a module to another package")
+
+
+def _may_leave_folder(text: str) -> bool:
+    """Whether a path or URL, when joined to a folder, may lead out of that folder."""
+    return text.startswith(("/", "~")) or any(part in text for part in ("..", ":/", "::"))
+
+
+def _is_plain_words(text: str) -> bool:
+    return all(letter.isalnum() or letter in "_ -" for letter in text)
 
 
 def _came_along(place: Path, folder: Path | None) -> bool:
@@ -264,7 +280,7 @@ def _belongs(target: Any, module: str, kind: _Kind) -> bool:
     if inspect.isclass(gives) and issubclass(gives, kind.bases):
         return True
     is_own = origin is _Origin.OWN
-    if not (is_own or _imports(Path(inspect.getfile(sys.modules[module])), _FIELD)):
+    if not (is_own or _imports(Path(inspect.getfile(sys.modules[module])), _RL_PACKAGES)):
         return False
     if inspect.isclass(target):
         return kind.method in dir(target)
@@ -283,19 +299,34 @@ def _origin(package: str) -> _Origin:
         return _Origin.FRAMEWORK
     places = places_of(package)
     if any({"site-packages", "dist-packages"} & {*place.parts} for place in places):
-        return _Origin.OWN if _package_imports(package, "rl_data") else _Origin.INSTALLED
+        return _Origin.OWN if _package_imports(package, ("rl_data",)) else _Origin.INSTALLED
     library = Path(sysconfig.get_path("stdlib")).resolve()
     if any(str(place) in ("built-in", "frozen") or place.resolve().is_relative_to(library) for place in places):
         return _Origin.STANDARD
     return _Origin.OWN
 
 
-def _package_imports(package: str, modules: str) -> bool:
-    return any(_imports(place, modules) for place in places_of(package))
+def _package_imports(package: str, wanted: tuple[str, ...]) -> bool:
+    return any(_imports(place, wanted) for place in places_of(package))
 
 
 @functools.cache
-def _imports(place: Path, modules: str) -> bool:
-    """Whether a file, or any in a folder, imports one of the `modules`. Parsing a large package would take seconds."""
-    statement = re.compile(rf"(?m)^[ \t]*(from|import) (.*, *)?({modules})\b".encode())
-    return any(statement.search(file.read_bytes()) for file in (place.rglob("*.py") if place.is_dir() else [place]))
+def _imports(place: Path, wanted: tuple[str, ...]) -> bool:
+    """Whether a source file, or any in a folder, imports one of the `wanted` packages. Nothing is run."""
+    for file in place.rglob("*.py") if place.is_dir() else [place]:
+        source = file.read_bytes()
+        # Parsing all of a large package would take seconds.
+        if any(name.encode() in source for name in wanted) and not _imported_packages(source).isdisjoint(wanted):
+            return True
+    return False
+
+
+def _imported_packages(source: bytes) -> set[str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return set()
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [str(node.module) for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {module.partition(".")[0] for module in modules}

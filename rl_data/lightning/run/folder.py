@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -15,8 +16,9 @@ from rl_data.settings import SettingError
 
 EARLIER = "earlier-runs"
 CHANGES = "config-changes.yaml"
+RESULT = "result.json"  # Only a finished run has one.
 # In the order of their move. After a kill in mid-move, `metrics.csv` still shows that the rest is a run's.
-_SUMMARIES = ("config.yaml", CHANGES, "result.json", "curve.png", "metrics.csv")
+_SUMMARIES = ("config.yaml", CHANGES, RESULT, "curve.png", "metrics.csv")
 _EXPORTS = ("policy.pt2", "policy.onnx", "policy-group-*.pt2", "policy-group-*.onnx")
 _REPLACED = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml", *_EXPORTS, *_SUMMARIES)
 _STEPS = "buffer/steps-*.bin"
@@ -35,6 +37,25 @@ def folder_of(checkpoint: Path) -> Path | None:
     return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else None
 
 
+class Result(NamedTuple):
+    """The content of `result.json`. The returns are None for a run with no environment."""
+
+    env_steps: int
+    updates: int
+    eval_return: float | None
+    best_eval_return: float | None
+    seconds: float
+
+
+def read_result(folder: Path) -> Result | None:
+    """The result of the run in `folder`. None if it has not finished, or the file is damaged."""
+    try:
+        content = json.loads((folder / RESULT).read_bytes())
+        return Result(*(content[name] for name in Result._fields))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
 class RunFolder:
     """The files of a run. `source` is the checkpoint that it goes on from."""
 
@@ -43,7 +64,6 @@ class RunFolder:
         self.source = source
         self.last = self.path / "checkpoints/last.ckpt"
         self.best = self.path / "checkpoints/best.ckpt"
-        self.result = self.path / "result.json"
         self._found: list[Path] = []
 
     @contextmanager
@@ -70,7 +90,7 @@ class RunFolder:
         elif self.source != self.last or self._finished_beyond(env_steps, updates):
             replaced = [file for file in self._matching(*_REPLACED) if file != self.source]
             self._set_aside(replaced, self._matching(_STEPS), "The run's state from after this checkpoint")
-        self.result.unlink(missing_ok=True)  # It marks a finished run.
+        (self.path / RESULT).unlink(missing_ok=True)
         (self.path / CHANGES).unlink(missing_ok=True)  # No checkpoint may have been saved since its last entry.
 
     def _holds_run(self) -> bool:
@@ -82,11 +102,8 @@ class RunFolder:
             return file.readline().startswith("env_steps,updates")
 
     def _finished_beyond(self, env_steps: int, updates: int) -> bool:
-        try:
-            result = json.loads(self.result.read_bytes())
-            return (result["env_steps"], result["updates"]) > (env_steps, updates)
-        except (FileNotFoundError, ValueError, KeyError):
-            return False
+        result = read_result(self.path)
+        return result is not None and (result.env_steps, result.updates) > (env_steps, updates)
 
     def _matching(self, *patterns: str) -> list[Path]:
         return [file for pattern in patterns for file in sorted(self.path.glob(pattern))]

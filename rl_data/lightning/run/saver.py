@@ -17,7 +17,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from rl_data.formats import FORMAT_VERSION
 from rl_data.lightning import checkpoint
 from rl_data.lightning.checkpoint import RUN_KEY
-from rl_data.lightning.run.folder import RunFolder, folder_of
+from rl_data.lightning.run.folder import Result, RunFolder, folder_of
 from rl_data.lightning.run.logger import RunLogger
 from rl_data.lightning.run.progress import ProgressBar
 from rl_data.lightning.run.signals import Signals, Stopped
@@ -79,10 +79,11 @@ class Saver(Callback):
         self.plot = plot
         self.signals = Signals(saving.grace)
         self.best_return = -math.inf
-        self.result: dict[str, float | None] = {}
+        self.result: Result | None = None
         self.began = time.perf_counter()
         self.moved_in = False
         self.in_own_save = False
+        self.check_due = False
         self.first_save_due = folder.source is None
         self.bar: ProgressBar | None = None
 
@@ -113,13 +114,8 @@ class Saver(Callback):
         if score is not None:
             self._offer_best(score)
             self.logger.log_metrics({"eval/final_return": score})
-        self.result = {
-            "env_steps": self.data.env_steps,
-            "updates": self.data.updates_done,
-            "eval_return": score,
-            "best_eval_return": None if score is None else self.best_return,
-            "seconds": seconds,
-        }
+        best = None if score is None else self.best_return
+        self.result = Result(self.data.env_steps, self.data.updates_done, score, best, seconds)
         if self.bar is not None:
             self.bar.close()
 
@@ -148,9 +144,12 @@ class Saver(Callback):
         batches_left = data.rounds.position.batches_left
         if batches_left or data.env_steps:
             self._move_in()
-        if batches_left and data.ranks.count > 1:
-            return
+        self.check_due |= not batches_left or data.ranks.count == 1  # Several ranks agree only once a round.
+        is_accumulating = (self.trainer.fit_loop.epoch_loop.batch_idx + 1) % self.trainer.accumulate_grad_batches
         self._keep_best()
+        if is_accumulating or not self.check_due:  # A checkpoint would lose the accumulated gradients.
+            return
+        self.check_due = False
         stop, overdue = data.ranks.largest(self.signals.received, time.perf_counter() > self.next_save)
         every = self.saving.every
         on_count = every and data.rounds.schedule.clock // every > self.saved_at // every
