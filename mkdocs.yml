@@ -25,36 +25,53 @@ plugins:
             members_order: source
             heading_level: 3
 nav:
-  - index.md
+  - Overview: index.md
   - Getting started:
+      - start/first-run.md
+      - start/own-environment.md
+      - start/own-agent.md
       - start/experiment.md
   - How-to guides:
+      - how-to/configure.md
+      - how-to/environments.md
+      - how-to/observations.md
       - how-to/simulators.md
       - how-to/multi-agent.md
-      - how-to/observations.md
-      - how-to/inspect.md
-      - how-to/export.md
-      - how-to/clusters.md
-      - how-to/migration.md
+      - how-to/agents.md
+      - how-to/estimators.md
       - how-to/draws.md
       - how-to/streams.md
-      - how-to/demonstrations.md
+      - how-to/goals.md
       - how-to/datasets.md
+      - how-to/resume.md
+      - how-to/results.md
+      - how-to/sweeps.md
+      - how-to/gpu.md
+      - how-to/clusters.md
+      - how-to/migration.md
   - Concepts:
+      - concepts/run.md
       - concepts/returns.md
+      - concepts/storage.md
       - concepts/sequences.md
+      - concepts/glossary.md
       - concepts/architecture.md
   - Reference:
+      - reference/commands.md
       - reference/config.md
-      - reference/environments.md
       - reference/metrics.md
       - reference/checkpoints.md
-      - reference/devices.md
+      - reference/environments.md
+      - reference/simulators.md
+      - reference/multi-agent.md
       - reference/agents.md
       - reference/algorithms.md
+      - reference/estimators.md
       - reference/buffers.md
-      - reference/scores.md
+      - reference/devices.md
+      - reference/actors.md
       - reference/performance.md
+      - reference/scores.md
       - reference/api/data.md
       - reference/api/returns.md
       - reference/api/agents.md

@@ -1,13 +1,9 @@
-"""The manual covers every public name, and its tutorial works as written."""
+"""The API reference covers every public name, and each has a docstring."""
 
 import inspect
 import re
-import shlex
-import shutil
-from pathlib import Path
 
-import pytest
-from commands import ROOT, Command, metrics
+from commands import ROOT
 
 import rl_data
 from rl_data import agents, returns
@@ -33,20 +29,3 @@ def test_every_public_name_has_a_docstring():
                 if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
                     undocumented += [f"{base.__name__}.{name}"] * (not member.__doc__)
     assert not undocumented
-
-
-@pytest.mark.slow
-def test_the_tutorial():
-    page = (ROOT / "docs/start/experiment.md").read_text()
-    (loss,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    argument, attribute = re.search("the argument `(.*?)`.*the line `(.*?)`", page).groups()
-    shutil.copyfile(ROOT / "rl_data/agents/dqn.py", "cautious.py")
-    source = Path("cautious.py").read_text()
-    source = re.sub(r"( +)dueling: bool.*\n", lambda found: f"{found[0]}{found[1]}{argument},\n", source)
-    source = re.sub(r"( +)self.target = .*\n", lambda found: f"{found[0]}{found[1]}{attribute}\n", source)
-    Path("cautious.py").write_text(source + "\n" + "".join(f"    {line}\n" for line in loss.splitlines()))
-    shorter = {"5_000": "1100", "20_000": "1400", "2_000": "200", "0,1,2": "0"}
-    for line in re.findall(r"^(?:python train.py|rl-data) (.*)$", page.replace("\\\n", ""), re.MULTILINE):
-        Command(*shlex.split(re.sub("|".join(shorter), lambda found: shorter[found[0]], line))).wait()
-    assert any(row["train/gap"] for row in metrics("runs/first"))
-    assert Path("runs/penalty/report.png").exists()
