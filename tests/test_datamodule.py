@@ -27,7 +27,9 @@ from rl_data import (
 )
 from rl_data.collect.envs import EnvRecipe
 
-modes = pytest.mark.parametrize("env", VECTORS.values(), ids=VECTORS)
+modes = pytest.mark.parametrize(
+    "env", [pytest.param(env, id=name, marks=[pytest.mark.slow] * ("async" in name)) for name, env in VECTORS.items()]
+)
 
 
 def replay(env=Counting, buffer=None, n=1, **options):

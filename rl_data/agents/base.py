@@ -173,7 +173,7 @@ class Agent(L.LightningModule):
         optimizer.register_load_state_dict_pre_hook(partial(saving.with_present_settings, self.trainer))
         return optimizer
 
-    def on_fit_start(self) -> None:
+    def setup(self, stage: str) -> None:
         """Silence Lightning's warning about modules in eval mode: target networks are in it on purpose."""
         if in_eval_mode := sum(not module.training for module in self.modules()):
             warnings.filterwarnings("ignore", rf"Found {in_eval_mode} module\(s\) in eval mode")

@@ -48,6 +48,7 @@ class DQfD(DQN):
 
     def setup(self, stage: str) -> None:
         """Refuse to train without demonstrations."""
+        super().setup(stage)
         if stage == "fit" and not (isinstance(self.data.buffer, Replay) and self.data.buffer.demos):
             raise SettingError("DQfD needs demonstrations: set demos.dataset, or call buffer.add_demonstrations")
 

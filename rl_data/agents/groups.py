@@ -98,6 +98,7 @@ class Groups(Agent):
 
     def setup(self, stage: str) -> None:
         """Call each member's `setup`."""
+        super().setup(stage)
         for agent in self.members.values():
             agent.setup(stage)
 

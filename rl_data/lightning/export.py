@@ -183,7 +183,8 @@ def _write_pt2(program: ExportedProgram, path: Path) -> GreedyPolicy:
 def _write_onnx(program: ExportedProgram, path: Path) -> GreedyPolicy:
     (example,), _ = program.example_inputs
     names = _output_names(example)
-    axes = ({name: {0: "batch"} for name in example},) if program.range_constraints else None
+    first = next(iter(example))  # All inputs share one batch axis, and torch warns if it is named twice.
+    axes = ({name: {0: "batch" if name == first else None} for name in example},) if program.range_constraints else None
     try:
         converted = torch.onnx.export(
             program, input_names=list(example), output_names=names, dynamic_shapes=axes, verbose=False

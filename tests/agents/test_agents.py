@@ -218,6 +218,7 @@ def test_policies_match_torch_distributions():
     torch.testing.assert_close((log_prob, *policy.score(out, None, action, True)), (expected[0], *expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", ["dqn", "ppo-rollout", "sac"])
 def test_compiling_changes_nothing(setup):
     graphs = []

@@ -188,12 +188,14 @@ def test_two_ranks_keep_the_same_weights(kind, tmp_path):
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_td3s_experiment():
     train("run", "experiment=td3_pendulum", "total_steps=20", "warmup_steps=10", "agent.policy_delay=5")
     assert result("run")["updates"] == 10
     assert sum(bool(row["train/actor_loss"]) for row in metrics("run")) == 2
 
 
+@pytest.mark.slow
 def test_iqls_experiment_goes_on_online(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     record_mixed.main(episodes=4)

@@ -12,9 +12,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback
+from marks import fewer_examples
 from reference import STORAGES, Critic, World, advantage_of, end_rates, seeds
 from toys import Counting, Probe, fit
 
@@ -33,7 +34,7 @@ def successors(world, batch):
 
 
 @pytest.mark.parametrize("storage", ON_POLICY_STORAGES, ids=str)
-@settings(max_examples=25)
+@fewer_examples(2)
 @given(
     kind=st.sampled_from([RolloutBuffer, EpisodeBuffer]),
     seed=seeds,

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from commands import SHORT, TINY, Command, assert_same_weights, checkpoint, metrics, refused, result, train
+from marks import slow_except
 from toys import fit
 
 from rl_data import load_agent
@@ -104,6 +105,7 @@ BAD_CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments, message", BAD_CASES)
 def test_bad_input_gets_one_clear_error(arguments, message):
     output = Command(*arguments.split()).wait(1)
@@ -146,6 +148,7 @@ def test_a_faulty_experiment_file_gets_one_line(content, message):
     assert "\n" not in str(error.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [1_200, 6_000])
 def test_a_disk_that_fills_gets_one_line(room):
     Path("fills.py").write_text(
@@ -157,6 +160,7 @@ def test_a_disk_that_fills_gets_one_line(room):
     assert str(Path("run").resolve()) in line and "File too large" in line
 
 
+@pytest.mark.slow
 def test_a_video_needs_an_environment_that_renders():
     train("run", "experiment=ppo_batched", "num_envs=2", "collect_steps=2", "batch_size=4", "total_steps=4")
     assert "cannot render" in refused("eval", "run", "--episodes", "1", "--video", "a.gif")
@@ -182,6 +186,7 @@ def test_help():
     assert "buffer=nstep gamma=0.99" in output and "buffer: episode, nstep, rollout, sequence" in output
 
 
+@pytest.mark.slow
 def test_importing_is_silent_and_light():
     code = "import rl_data, sys; assert 'torch' not in sys.modules; rl_data.NStepBuffer, rl_data.GAE; "
     code += "assert not {'lightning', 'gymnasium', 'hydra'} & set(sys.modules)"
@@ -194,7 +199,7 @@ CHOICES = [
 ]
 
 
-@pytest.mark.parametrize("choice", sorted(CHOICES))
+@pytest.mark.parametrize("choice", slow_except(sorted(CHOICES), [each for each in CHOICES if "cartpole" in each]))
 def test_every_experiment_and_transform_builds(choice):
     needs = {"atari": "ale_py", "mujoco": "mujoco", "tune": "optuna", "lunarlander": "Box2D", "minatar": "minatar"}
     needs |= {"gymnax": "gymnax"}

@@ -172,6 +172,7 @@ def dataset(tmp_path_factory):
     return str(folder / "mountaincar/scripted-v0")
 
 
+@pytest.mark.slow
 def test_every_key_has_a_case():
     elsewhere = set()
     for file, keys in ELSEWHERE.items():

@@ -15,6 +15,7 @@ TALK = ["experiment=mappo_speaker_listener", "env.max_cycles=7", "agent.normaliz
 FOUR = ["experiment=selfplay_connect_four", "self_play.every=32", "agent.final_lr=null", *SHORT]
 
 
+@pytest.mark.slow
 def test_a_run_of_two_groups_is_logged_inspected_scored_and_exported():
     train("run", *TALK, "total_steps=64", "eval.every=32")
     logged = {name for row in metrics("run") for name in row if row[name]}
@@ -75,6 +76,7 @@ def test_two_ranks_stay_in_step_and_resume_with_the_same_bits(arguments):
     assert_same_weights("whole", "part")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -95,6 +97,7 @@ def test_value_decomposition_sums_the_members_that_are_present(capsys):
     assert value_decomposition.team_q(lambda x: x, obs, torch.tensor([[1, 1, 0]])) == 502
 
 
+@pytest.mark.filterwarnings("ignore:The number of training batches")  # The run is shortened here.
 def test_the_manuals_program_prints_a_win_rate(capsys):
     program = re.search(r"```python\n(.*?)```", Path(ROOT, "docs/how-to/multi-agent.md").read_text(), re.S)[1]
     exec(re.sub(r"\d+_000", "256", program), {})

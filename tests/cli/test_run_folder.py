@@ -29,6 +29,7 @@ from rl_data.lightning.run.folder import RunFolder
 MEMMAP = "buffer.storage=memmap"
 
 
+@pytest.mark.slow
 def test_a_second_run_keeps_the_first_and_says_where():
     Path("run/checkpoints").mkdir(parents=True)
     Path("run/notes.txt").write_text("mine")
@@ -93,6 +94,7 @@ def test_checkpoints_may_be_linked_to_another_disk():
     assert metrics("run")[0]["time/seconds"] == first["time/seconds"] and not Path("run/earlier-runs").exists()
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_its_folder():
     Path("wait").touch()
     first = Command(*SHORT, *TINY, "callbacks.own._target_=run_toys.Waits", "hydra.run.dir=run")
@@ -131,6 +133,7 @@ def test_going_back_in_place_keeps_what_came_later():
     assert max(int(row["env_steps"]) for row in metrics("run")) == result("run")["env_steps"] == 48
 
 
+@pytest.mark.slow
 def test_resume_auto_starts_and_then_goes_on():
     train("run", *TINY, "resume=auto")
     first = checkpoint("run")["rl_data_run"]["id"]
@@ -221,6 +224,7 @@ def test_damage_is_refused_by_every_reader():
         load_agent("broken.ckpt")
 
 
+@pytest.mark.slow
 def test_metrics_are_numbers_and_their_names_are_text():
     train("run", *TINY, "callbacks.own._target_=run_toys.LogsOddly")
     Command("resume=run", "total_steps=80").wait()

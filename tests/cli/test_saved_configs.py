@@ -158,6 +158,7 @@ def test_an_installed_package_of_the_users_needs_no_trust(run, monkeypatch):
     assert not Path("x").exists()
 
 
+@pytest.mark.slow
 def test_a_users_own_parts_open_everywhere():
     optimizer = "agent.optimizer={_target_:torch.optim.SGD,_partial_:true}"
     parts = "env._target_=run_toys.make_env", "callbacks.own._target_=run_toys.KeepsEverydayValues"
@@ -193,6 +194,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", [pytest.param(setting, marks=[] if setting == "seed=1" else pytest.mark.slow) for setting in REFUSED]
 )
@@ -202,6 +204,7 @@ def test_a_setting_that_cannot_apply_is_refused(run, setting):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_typed_settings_apply(run):
     patience = "callbacks.early_stopping.patience=50"
     Command("resume=run", "total_steps=96", "gamma=0.5", "estimator=td_lambda", "updates=3", patience).wait()
@@ -237,6 +240,7 @@ def test_demonstration_settings_apply_or_are_refused(monkeypatch, tmp_path):
     assert saved["RLDataModule"]["ranks"][0]["buffer"]["demo"][0] == 0.1
 
 
+@pytest.mark.slow
 def test_a_resume_says_what_changed_and_when(run):
     assert "the run has finished" in refused("resume=run", "estimator.n=2")
     Command("resume=run", "estimator.n=2", "total_steps=80").wait()
@@ -350,6 +354,7 @@ def test_a_project_is_not_taken_for_a_strangers_run(run):
     assert str(Path("project").resolve()) not in sys.path
 
 
+@pytest.mark.slow
 def test_importing_load_agent_leaves_hydra_as_it_is():
     program = (
         "from rl_data import load_agent\n"

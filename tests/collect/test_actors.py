@@ -1,9 +1,11 @@
 """`actors=N` on a pretended Ray, whose clock makes every race repeatable. `test_ray.py` has the real one."""
 
 import random
+import re
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -139,6 +141,7 @@ def test_a_frame_travels_once_and_a_false_stack_is_refused():
 # Exact data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES, ids=lambda storage: storage["storage"])
 def test_every_row_is_exact_through_deaths_hangs_errors_and_a_slow_actor(ray, storage):
     faults = {6: "crawl", 14: "die", 27: "hang", 42: "fail"}
@@ -324,6 +327,7 @@ AGENTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:An evaluation episode was cut off after 30 steps")  # As this test asks.
 @pytest.mark.parametrize("kind, env, buffer, estimator", AGENTS.values(), ids=AGENTS)
 def test_the_reference_agents_evaluate_in_actors_as_in_the_learner(ray, kind, env, buffer, estimator):
     settings = {"total_steps": 96, "eval_every": 96, "eval_episodes": 6, "eval_max_steps": 30}
@@ -349,7 +353,8 @@ def test_batched_simulators_run_in_actors(ray, name):
 def test_each_environment_of_each_actor_has_its_own_epsilon(ray, kind, buffer):
     data = module(buffer(), NStep(1, 0.9), "CartPole-v1", total_steps=240, options={"max_lag": 0})
     fit(kind(data.observation_space, data.action_space, epsilon=0.4, epsilon_spread=5, exploration=0), data)
-    chances = data.buffer.read(np.arange(240), length=1 if kind is R2D2 else None)
+    with pytest.warns(UserWarning, match="kept no recurrent state") if kind is R2D2 else nullcontext():
+        chances = data.buffer.read(np.arange(240), length=1 if kind is R2D2 else None)
     chances = (chances.log_prob[0] if kind is R2D2 else chances.extras["log_prob"]).exp().reshape(40, 6)
     for lane in range(6):  # Of two actions, the greedy one has 1 - epsilon / 2.
         assert chances[:, lane].max() == pytest.approx(1 - 0.4 ** (1 + lane) / 2, rel=1e-5)
@@ -458,8 +463,12 @@ FAULTS = {
 def test_an_actor_that_keeps_failing_ends_the_run_with_its_own_error(ray, fault, buffer):
     env = partial(Diary, faults={10: fault}, always=True)
     data = module(buffer(), env=env, actors=1, num_envs=1, options={"timeout": 2, "restarts": 2})
-    with pytest.raises(FAULTS[fault][0], match=FAULTS[fault][1]), pytest.warns(UserWarning, match="restart 2 of 2"):
+    with (
+        pytest.raises(FAULTS[fault][0], match=FAULTS[fault][1]),
+        pytest.warns(UserWarning, match=r"restart \d of 2") as caught,
+    ):
         fit(Witness(), data)
+    assert re.findall(r"restart (\d) of 2", str([each.message for each in caught])) == ["1", "2"]
     assert ray.hired == 3 and data.env_steps == 3 * 8
 
 
@@ -512,6 +521,7 @@ class SavesAt(L.Callback):
             trainer.should_stop = True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES[:2], ids=lambda storage: storage["storage"])
 @pytest.mark.parametrize("before, after", [(3, 2), (2, 6), (3, 0), (0, 3)])
 def test_a_resume_may_have_another_number_of_actors(ray, before, after, storage):

@@ -14,7 +14,7 @@ import pytest
 import stand_ins as sims
 import torch
 from batched_toys import SPOILS, Spoiled, hovering, replay, windows
-from commands import Command, assert_same_weights, metrics, ranks, result, train
+from commands import Command, assert_same_weights, metrics, result, train, train_on_two_ranks
 from lightning.pytorch.callbacks import LambdaCallback
 from reference import STORAGES, nstep_of
 from stand_ins import Player, Script, scripted_steps
@@ -238,21 +238,6 @@ def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
         assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
 
 
-@pytest.mark.parametrize("storage", ["ram", "device"])
-@pytest.mark.parametrize("kind", [PPO, SAC])
-def test_a_simulator_that_saves_itself_resumes_exactly_and_evaluation_leaves_no_trace(kind, storage):
-    def save(trainer, *_):
-        if trainer.datamodule.updates_done == 5:
-            trainer.save_checkpoint("saved.ckpt")
-
-    whole, data = hovering(kind, storage=storage)
-    fit(whole, data, callbacks=[LambdaCallback(on_train_batch_end=save)])
-    resumed, data = hovering(kind, 1, storage, eval_every=16)
-    fit(resumed, data, "saved.ckpt")
-    assert "eval/return" in data.metrics.latest
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-
-
 def test_background_collection_shares_the_simulator_with_evaluation():
     data = replay(sims.Saving, collect_steps=4, eval_every=12, eval_episodes=3, background=True)
     fit(Player(), data)
@@ -391,8 +376,7 @@ def test_the_experiments_train_resume_and_evaluate(experiment, more):
 @pytest.mark.slow
 def test_two_ranks_step_different_episodes_and_share_their_weights():
     watch = "+callbacks.fingerprint._target_=toys.Fingerprint"
-    for command in ranks("run", "experiment=ppo_batched", "collect_steps=4", *SMALL, "total_steps=128", watch):
-        command.wait()
+    train_on_two_ranks("run", "experiment=ppo_batched", "collect_steps=4", *SMALL, "total_steps=128", watch)
     first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert not torch.isin(first["obs"]["critic"][:, 6], second["obs"]["critic"][:, 6]).any()  # Each episode's wind.

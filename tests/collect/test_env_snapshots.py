@@ -39,6 +39,7 @@ class Numbering(Probe):
         return {"action": torch.randint(4, (2,)), "place": torch.tensor([[self.steps, 0], [self.steps, 1]])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game, mode", [("Pong", "SameStep"), ("Breakout", "SameStep"), ("Breakout", "NextStep")])
 @pytest.mark.parametrize("kind", [NStepBuffer, partial(SequenceBuffer, length=5)], ids=["nstep", "sequence"])
 def test_served_stacks_are_those_that_atari_gave(game, mode, kind):

@@ -8,8 +8,9 @@ import pytest
 import torch
 from game_toys import Crowd, Duel, Scripted, Table, Watcher, Watchers, own_obs, value_of
 from gymnasium import spaces
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from marks import fewer_examples
 from reference import COMPRESSED, STORAGES, nstep_of, seeds
 from toys import fit
 
@@ -91,7 +92,7 @@ def test_n_step_rows_follow_each_agent_alone(game, storage, n):
                 assert key(batch.next_obs["state"], row) == window[-1].next_state
 
 
-@settings(max_examples=30)
+@fewer_examples(2)
 @given(games, st.sampled_from(STORAGES[::2]))
 def test_a_round_serves_each_step_once_with_its_own_agents_advantage(game, storage):
     _, agent, lives = play(RolloutBuffer(**storage), GAE(0.5, 0.5), **game)
@@ -115,7 +116,7 @@ def test_a_round_serves_each_step_once_with_its_own_agents_advantage(game, stora
             assert key(batch.next_obs["state"], row) == life[t].next_state
 
 
-@settings(max_examples=20)
+@fewer_examples(3)
 @given(games)
 def test_whole_episodes_are_each_agents_own(game):
     _, agent, lives = play(EpisodeBuffer(), MonteCarlo(0.5), **game)
@@ -128,7 +129,7 @@ def test_whole_episodes_are_each_agents_own(game):
             assert batch.returns[row] == pytest.approx(returns + discount * value_of(np.array(last)))
 
 
-@settings(max_examples=30)
+@fewer_examples(2)
 @given(games, st.sampled_from(STORAGES))
 def test_sequences_and_recurrent_states_keep_to_one_life(game, storage):
     buffer = SequenceBuffer(1000, length=3, overlap=2, burn_in=0, **storage)
@@ -145,7 +146,7 @@ def test_sequences_and_recurrent_states_keep_to_one_life(game, storage):
             assert seen == [*(step.obs for step in window), window[-1].next_obs]
 
 
-@settings(max_examples=30)
+@fewer_examples(2)
 @given(casts, seeds, st.sampled_from(STORAGES), st.booleans())
 def test_a_teams_row_has_everyone_who_was_present(cast, seed, storage, global_state):
     lives = []

@@ -58,6 +58,8 @@ POLES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*precision lowered by casting")  # Of the library's own spaces.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POLES)
 def test_every_stored_step_obeys_the_poles_physics(name):
     pytest.importorskip(name.partition("-")[0])
@@ -76,6 +78,8 @@ def test_every_stored_step_obeys_the_poles_physics(name):
     assert name == "envpool" or len(data.buffer) == 1200
 
 
+@pytest.mark.filterwarnings("ignore:.*precision lowered by casting")  # Of the library's own spaces.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gymnax", "envpool"])
 def test_each_seed_and_each_evaluation_has_episodes_of_its_own(name):
     pytest.importorskip(name)
@@ -101,6 +105,7 @@ def test_each_seed_and_each_evaluation_has_episodes_of_its_own(name):
     assert len({*first, *first_steps(2)}) == 6 and first_steps(1) == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gymnax", "envpool"])
 def test_check_env_passes_and_a_resume_is_exact(name):
     pytest.importorskip(name)
@@ -111,6 +116,7 @@ def test_check_env_passes_and_a_resume_is_exact(name):
         getattr(presets, name)("Cartpole-v1", **{"num_envs": 1} if name == "envpool" else {})
 
 
+@pytest.mark.slow
 def test_jax_arrays_cross_without_a_copy():
     pytest.importorskip("gymnax")
     with closing(VectorEnvAdapter(EnvRecipe(POLES["gymnax"]), 4)) as stepper:

@@ -529,6 +529,7 @@ def test_workers_check_their_environments_and_send_only_what_was_asked_for():
     assert [(step.reward.item(), step.info["t"].item()) for step in outcomes] == [(1.5, 1), (1.5, 2), (1.5, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"max_num_frames_per_episode": 400}, {"episodic_life": True}])
 def test_atari_gives_the_same_last_info_in_both_modes(options):
     pytest.importorskip("ale_py")

@@ -32,6 +32,7 @@ def test_my_agent_learns_to_balance(capsys):
     assert last_number(capsys.readouterr().out) > 80  # Random actions score about 22.
 
 
+@pytest.mark.slow
 def test_my_agent_trains_from_the_command_line():
     train("run", "agent._target_=examples.my_agent.MyAgent", "~agent.hidden", "total_steps=1100")
     weights = checkpoint("run")["state_dict"]
@@ -79,6 +80,7 @@ def test_the_curiosity_bonus_falls_with_visits_and_reaches_the_advantage():
     assert targets["advantage"][:, 0].tolist() == [1, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_curiosity_counts_every_step_of_a_run_over_a_resume():
     Path("counted.py").write_text(
         "from examples.curiosity import Curious\n"
@@ -119,6 +121,7 @@ def test_the_demonstrations_teach_dqfd_to_reach_the_goal(dataset, total_steps, u
     assert result("run")["eval_return"] > -170  # An episode that misses the goal scores -200.
 
 
+@pytest.mark.slow
 def test_the_demonstrations_are_refused_for_another_environment(dataset):
     output = train("run", "experiment=dqfd_mountaincar", f"demos.dataset={dataset}", "env.id=CartPole-v1", code=1)
     assert "spaces must match" in output

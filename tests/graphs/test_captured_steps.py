@@ -323,9 +323,8 @@ CHECKS = {
         )
     },
 }
-QUICK = ["same-own", "info_lives_and_figures_on_the_host", "hover_is_the_same_on_every_device"]
 
-test_captured_steps = simulated_checks.as_test(__file__, CHECKS, QUICK)
+test_captured_steps = simulated_checks.as_test(__file__, CHECKS)
 
 if __name__ == "__main__":
     simulated_checks.main(CHECKS)

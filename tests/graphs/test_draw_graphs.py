@@ -227,7 +227,7 @@ CHECKS = {
     **{f"changes-{group}": partial(changes_apply_at_once, group) for group in ("buffer", "sampler", "draw")},
     "bad_priorities": bad_priorities_are_found_in_a_replay,
 }
-test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS, ["replayed-sequences", "changes-sampler"])
+test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS)
 
 if __name__ == "__main__":
     simulated_checks.main(CHECKS)

@@ -434,7 +434,7 @@ CHECKS = {
         )
     },
 }
-QUICK = ["same-dqn", "same-ppo", "work_that_keeps_changing_stops_being_captured", "launches_are_counted"]
+QUICK = ["same-dqn", "same-ppo"]
 
 test_graphs = simulated_checks.as_test(__file__, CHECKS, QUICK)
 

@@ -249,8 +249,7 @@ CHECKS = {
         for env in ENVS
     },
 }
-QUICK = ["once_for_the_run-simulator", "a_batch_takes_three_launches-host", "statistics-5-10"]
-test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS, QUICK)
+test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS)
 
 if __name__ == "__main__":
     simulated_checks.main(CHECKS)

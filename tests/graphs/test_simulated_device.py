@@ -397,16 +397,6 @@ def all_checks():
 
 
 CHECKS = all_checks()
-QUICK = [
-    "warns-float32",
-    "mixed_devices_are_refused-float64",
-    "copies_and_waits_are_counted_by_line-float64",
-    "functions_agree_with_the_host-float32",
-    "statistics_keep_float64-float32",
-    "resumes-dqn_device-float32",
-    "resumes-ppo-float32",
-    *(f"round_wait-{name}-float64" for name in SIMULATOR_RUNS),
-]
 
 
 def run_check(name):
@@ -415,7 +405,7 @@ def run_check(name):
     check()
 
 
-test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS, QUICK)
+test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS)
 
 if __name__ == "__main__":
     simulated_checks.main({name: partial(run_check, name) for name in CHECKS})

@@ -41,7 +41,7 @@ AGENTS = {  # the agent, and the file's inputs
     "td3": (partial(TD3, GROUPS, BOX), ["obs.policy", "obs.secret"]),
     "iql": (partial(IQL, GROUPS, spaces.Box(-3, 3, (2,), np.int32), **ACTOR), ["obs.policy"]),
 }
-QUICK = {("r2d2", ".onnx"), ("ppo_lstm", ".pt2"), ("ppo", ".pt2")}
+QUICK = {("ppo", ".pt2")}
 
 
 def observations(space, rows):

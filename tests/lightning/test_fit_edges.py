@@ -167,7 +167,8 @@ def test_a_resume_around_a_users_validation_is_exact(when):
 
     whole = run(callbacks=[ModelCheckpoint("saves", "{step}", save_top_k=-1, **when)], enable_checkpointing=True)
     paths = sorted(Path("saves").iterdir())[:-1]
-    assert paths and [run(path) for path in paths] == [whole] * len(paths)
+    with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):
+        assert paths and [run(path) for path in paths] == [whole] * len(paths)
 
 
 def test_demonstrations_count_once_in_the_statistics_over_a_resume():

@@ -23,7 +23,7 @@ from rl_data import (
 )
 from rl_data.settings import SettingError
 
-QUICK = {"prioritized-ram", "td3-device", "sequences", "rollout", "streams-memmap", "deaths-ram", "offline-ram"}
+QUICK = {"prioritized-ram", "sequences", "rollout", "streams-memmap", "self_play_groups", "offline-device"}
 OTHER_GROUPS = {"few": ["agent_0"], "many": ["agent_2", "agent_1"]}
 pytestmark = pytest.mark.filterwarnings(
     "error:The environments could not be restored", "error:This resume is not exact"
@@ -93,7 +93,8 @@ def test_without_the_buffer_no_updates_pile_up():
     options = {"collect_steps": 4, "warmup_steps": 400, "save_buffer": False}
     fit(Probe(), counting(Counting, total_steps=420, **options)).save_checkpoint("light.ckpt")
     agent, data = Probe(), counting(Counting, total_steps=824, **options)
-    fit(agent, data, "light.ckpt")
+    with pytest.warns(UserWarning, match="The checkpoint holds no buffer"):
+        fit(agent, data, "light.ckpt")
     assert (len(agent.batches), len(data.buffer)) == (1, 404)
 
 

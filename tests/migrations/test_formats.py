@@ -55,6 +55,7 @@ def test_a_pickled_buffer_goes_on_with_the_same_rows(version, name):
     assert_serves_as_recorded(served, scripted.record_path(version, name))
 
 
+@pytest.mark.slow
 @every_run
 def test_a_run_goes_on_with_the_same_rows(version, name):
     if "demos.dataset" in scripted.RUNS[name].overrides:
@@ -104,6 +105,7 @@ def test_eval_and_weights_open_it(version, name):
             torch.testing.assert_close(weight, saved["state_dict"][key], msg=key)
 
 
+@pytest.mark.slow
 @every_version
 def test_report_reads_a_run_folder(version):
     scripted.copy_here(version, "folder")

@@ -42,6 +42,7 @@ def saved_bytes(buffer):
     return sum(leaf.nbytes for leaf in nest.leaves(buffer.state_dict()) if isinstance(leaf, torch.Tensor))
 
 
+@pytest.mark.slow
 @places
 @pytest.mark.parametrize("game", ["Pong", "Breakout"])
 def test_atari_frames_come_back_exactly_from_few_bytes(game, place):
@@ -172,6 +173,7 @@ def interrupted(call, lines):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 9], ids=["filling", "full"])
 def test_an_add_that_is_interrupted_at_any_line_is_made_wholly_or_not_at_all(steps, monkeypatch):
     monkeypatch.setattr(compressed, "SMALLEST_SEGMENT", 1)

@@ -96,6 +96,7 @@ class Uploading:
         self.add_to(None, *step, {})
 
 
+@pytest.mark.slow
 @simulated
 def test_steps_on_the_device_are_stored_as_on_the_host_without_a_wait(sim):
     for frames, ragged, end_rate in (1, False, 0.25), (3, True, 0.5), (1, True, 2.0):
@@ -117,6 +118,7 @@ def test_steps_on_the_device_are_stored_as_on_the_host_without_a_wait(sim):
             torch.testing.assert_close(list(device.episodes()), list(host.episodes()))
 
 
+@pytest.mark.slow
 @simulated
 def test_room_for_first_observations_stays_small_if_nobody_reads_the_checks(sim):
     buffer = NStepBuffer(2000, storage="device")

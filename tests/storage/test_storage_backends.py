@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from marks import slow_except
 from reference import World
 from simulated_fork import simulated, waits
 
@@ -36,7 +37,7 @@ def read(buffer, rng):
     return tuple(found)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", slow_except(range(24), range(4)))
 def test_both_backends_give_the_same_rows(seed):
     dice = np.random.default_rng(seed)
     lanes, length, frames = dice.integers(1, [4, 6, 4]).tolist()
@@ -105,6 +106,7 @@ def life(sim, make, capture, **options):
     return tensors(drawn), tensors(list(buffer.episodes()))
 
 
+@pytest.mark.slow
 @on_the_simulated_device
 @simulated
 def test_graphs_store_and_draw_what_eager_calls_do(sim):

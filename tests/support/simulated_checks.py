@@ -32,7 +32,7 @@ def main(checks):
     print(json.dumps(failures))
 
 
-def as_test(file, checks, quick):
+def as_test(file, checks, quick=()):
     """A test with a case for each check. Those that are not `quick` are slow. Each kind shares one subprocess."""
     slow = [name for name in checks if name not in quick]
 

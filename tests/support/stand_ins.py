@@ -41,7 +41,7 @@ class Player(Probe):
 
 
 class Script:
-    """The physics. Every result is one of its own tensors, which the next call overwrites."""
+    """The dynamics of all stand-ins. Like a real simulator, it returns tensors that the next call overwrites."""
 
     built = 0
     open = 0
@@ -86,6 +86,8 @@ class Script:
 
 
 class SameStep(Script, gym.Env):
+    """Resets within the step that ends an episode. With `final_obs`, its info has the final observation."""
+
     def __init__(self, num_envs=3, device="cpu", final_obs=True):
         super().__init__(num_envs, device)
         self.final_obs = final_obs
@@ -116,6 +118,8 @@ class Saving(SameStep):
 
 
 class Lonely(SameStep):
+    """A batched simulator of which only one may be open, as in Isaac Sim."""
+
     def __init__(self, num_envs=3):
         if Script.open:
             raise RuntimeError("Simulation context already exists")
@@ -140,6 +144,8 @@ class OnlyBatchedSpaces(SameStep):
 
 
 class NeverResets(Script):
+    """Resets only the environments of a `reset_mask`, when it is asked to."""
+
     def reset(self, *, seed=None, options=None):
         if options is None:
             return super().reset()
@@ -155,6 +161,8 @@ class NeverResets(Script):
 
 
 class NextStep(Script, gym.Env):
+    """Resets in the step after the one that ends an episode."""
+
     def reset(self, *, seed=None, options=None):
         self.ended = torch.zeros_like(self.terminated)
         return super().reset()

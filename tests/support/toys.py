@@ -128,6 +128,8 @@ def make_trainer(**options):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    if options.get("logger"):
+        quiet["log_every_n_steps"] = 1  # These runs are too short for the default of 50, and Lightning would say so.
     return L.Trainer(**{"max_epochs": -1, "accelerator": "cpu", "devices": 1, **quiet, **options})
 
 
