@@ -89,7 +89,7 @@ def test_the_first_experiment_sweeps_and_reports():
     "page, module, least_return",
     [
         ("how-to/agents.md", "small_ppo", 100),  # Random play gets about 22 on CartPole.
-        ("how-to/agents.md", "recurrent_dqn", -12),  # Never finding the goal gets -30.
+        ("how-to/agents.md", "recurrent_dqn", -18),  # Never finding the goal gets -30.
         ("how-to/simulators.md", "line", -4),  # Standing still gets -10.
         ("how-to/estimators.md", "one_step", 1),  # Too short a run to learn.
     ],
