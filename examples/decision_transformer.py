@@ -23,11 +23,11 @@ def record(episodes: int, seed: int):
     env = gym.make("CartPole-v1", max_episode_steps=LIMIT)
     rng = np.random.default_rng(seed)
     for _ in range(episodes):
-        careful = rng.random() < 0.05
+        skilled = rng.random() < 0.05
         observations = [env.reset(seed=int(rng.integers(2**31)))[0]]
         steps = []
         while not (steps and any(steps[-1][2:])):
-            action = int(observations[-1][2:].sum() > 0) if careful else int(rng.integers(2))
+            action = int(observations[-1][2:].sum() > 0) if skilled else int(rng.integers(2))
             obs, reward, terminated, truncated, _ = env.step(action)
             observations.append(obs)
             steps.append((action, reward, terminated, truncated))
@@ -69,14 +69,14 @@ class DecisionTransformer(L.LightningModule):
 
 @torch.no_grad()
 def play(model: DecisionTransformer, wanted: float, episodes: int = 20, seed: int = 0) -> float:
-    """The mean return when the model is asked for `wanted`. Each reward is taken off what is still to go."""
+    """The mean return when the model is asked for `wanted`. Each reward is subtracted from the return-to-go."""
     envs = gym.make_vec("CartPole-v1", episodes, max_episode_steps=LIMIT)
     obs, _ = envs.reset(seed=seed)
     earned = np.zeros(episodes, np.float32)
     playing = np.ones(episodes, bool)
     history = []
     for time in range(LIMIT):
-        action = np.zeros(episodes, np.int64)  # Not seen until it is chosen.
+        action = np.zeros(episodes, np.int64)  # A placeholder, which the causal mask hides.
         history.append((np.maximum(wanted - earned, 1), obs.copy(), action, np.full(episodes, time)))
         logits = model(*(torch.as_tensor(np.stack(rows)) for rows in zip(*history[-CONTEXT:], strict=True)))
         action[:] = torch.distributions.Categorical(logits=logits[-1]).sample()

@@ -19,7 +19,7 @@ def main(steps: int = 5_000) -> None:
     q = torch.ones(16, 4)
     obs, _ = env.reset(seed=0)
     for step in range(steps):
-        # A 2-step return pays for a random second action, so exploration must end and leave the buffer.
+        # A 2-step return is biased by a random second action, so exploration stops halfway and those steps age out.
         explores = step < steps / 2 and rng.random() < 0.2
         action = int(rng.integers(4) if explores else q[obs].argmax())
         next_obs, reward, terminated, truncated, _ = env.step(action)

@@ -1,7 +1,7 @@
 """PPO under a cost limit (Ray et al. 2019), with a proportional term on the multiplier (Stooke et al. 2020).
 
-A car earns its speed, and pays a cost for what it exceeds the road's changing speed limit by. The cost is a second
-reward stream, with a value of its own.
+A car's reward is its speed. Its cost grows with the excess over the road's changing speed limit. The cost is a second
+reward stream, with its own value function.
 
 python examples/ppo_lagrangian.py
 python examples/ppo_lagrangian.py --plain   # PPO, which ignores the cost
@@ -74,11 +74,11 @@ def main(seed: int = 0, plain: bool = False, total_steps: int = 96_000) -> None:
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = L.Trainer(max_epochs=-1, devices=1, **quiet)
     trainer.fit(LagrangianPPO(data.observation_space, data.action_space, constrained=not plain), data)
-    found = data.metrics.latest
+    metrics = data.metrics.latest
     print(f"limit: {COST_LIMIT:.2f}")
-    print(f"cost while exploring: {found['train/cost_return']:.2f}")
-    print(f"cost: {found['eval/cost_return']:.2f}")
-    print(f"return: {found['eval/return']:.2f}")
+    print(f"cost while exploring: {metrics['train/cost_return']:.2f}")
+    print(f"cost: {metrics['eval/cost_return']:.2f}")
+    print(f"return: {metrics['eval/return']:.2f}")
 
 
 if __name__ == "__main__":

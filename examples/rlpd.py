@@ -55,7 +55,7 @@ class RLPD(L.LightningModule):
         return self.sample(obs, explore)[0]
 
     def training_step(self, batch, batch_idx):
-        for_critics, for_actor = self.optimizers()
+        critic_optimizer, actor_optimizer = self.optimizers()
         alpha = self.log_alpha.detach().exp()
         steps = batch["critic"]  # Every field is [repeat, B, ...].
         with torch.no_grad():
@@ -65,18 +65,18 @@ class RLPD(L.LightningModule):
             next_value = next_q[torch.randperm(len(next_q))[:2]].amin(0) - alpha * next_log_pi[i]
             y = steps.returns[i] + steps.discount[i] * next_value
             critic_loss = (self.critics(steps.obs[i], steps.action[i]) - y).square().mean()
-            self.descend(for_critics, critic_loss)
-            for slow, fast in zip(self.target.parameters(), self.critics.parameters(), strict=True):
-                slow.lerp_(fast.detach(), 0.02)
+            self.optimize(critic_optimizer, critic_loss)
+            for target, online in zip(self.target.parameters(), self.critics.parameters(), strict=True):
+                target.lerp_(online.detach(), 0.02)
 
         obs = batch["actor"].obs
         action, log_pi = self.sample(obs)
         actor_loss = (alpha * log_pi - self.critics(obs, action).mean(0)).mean()
         alpha_loss = self.log_alpha * (self.actions / 2 - log_pi.detach().mean())
-        self.descend(for_actor, actor_loss + alpha_loss)
+        self.optimize(actor_optimizer, actor_loss + alpha_loss)
         return {"critic_loss": critic_loss.detach(), "actor_loss": actor_loss.detach()}
 
-    def descend(self, optimizer, loss):
+    def optimize(self, optimizer, loss):
         optimizer.zero_grad()
         self.manual_backward(loss)
         optimizer.step()

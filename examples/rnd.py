@@ -23,7 +23,7 @@ CODE = (2, 0, 3, 3, 1, 0, 2, 1, 3, 0, 0, 2)
 
 
 class Lock(gym.Env):
-    """A wrong digit ends the episode. Only the whole code pays."""
+    """A wrong digit ends the episode. Only the complete code is rewarded."""
 
     observation_space = gym.spaces.Box(0, 1, (len(CODE) + 1,))  # how many digits were right, one-hot
     action_space = gym.spaces.Discrete(4)
@@ -56,11 +56,11 @@ class RND(PPO):
         self.predictor = network(size, 16)
         self.novelty_critic = network(size, 1)
 
-    def surprise(self, obs):
+    def prediction_error(self, obs):
         return (self.predictor(obs) - self.target(obs)).square().sum(-1)
 
     def bonus(self, steps):
-        return self.surprise(steps.next_obs)
+        return self.prediction_error(steps.next_obs)
 
     def value(self, obs, state=None):
         return {"reward": super().value(obs, state), "novelty": self.novelty_critic(obs)[:, 0]}
@@ -69,13 +69,13 @@ class RND(PPO):
         novelty = batch.streams["novelty"]
         outputs = super().loss(replace(batch, advantage=2 * batch.advantage + self.weight * novelty.advantage))
         novelty_loss = nn.functional.mse_loss(self.novelty_critic(batch.obs)[:, 0], novelty.returns)
-        return outputs | {"loss": outputs["loss"] + 0.5 * novelty_loss + self.surprise(batch.next_obs).mean()}
+        return outputs | {"loss": outputs["loss"] + 0.5 * novelty_loss + self.prediction_error(batch.next_obs).mean()}
 
 
 def main(seed: int = 0, plain: bool = False, total_steps: int = 50_000) -> None:
     L.seed_everything(seed)
-    # The predictor's errors shrink a thousandfold, so each round's are standardised. With episodic=False, the mean
-    # that this takes off is no reason to end an episode, or to prolong one.
+    # The prediction errors shrink a thousandfold, so they are standardised in each round. With episodic=False,
+    # subtracting their mean gives the agent no incentive to end or prolong an episode.
     novelty = Stream(GAE(0.9, 0.95, [Normalize("reward")]), source="bonus", episodic=False)
     estimator = Streams(reward=GAE(0.99, 0.95), novelty=novelty)
     schedule = {"num_envs": 32, "collect_steps": 32, "batch_size": 256, "passes": 2, "total_steps": total_steps}

@@ -43,8 +43,8 @@ class VDN(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         with torch.no_grad():
-            for slow, fast in zip(self.target.parameters(), self.q.parameters(), strict=True):
-                slow.lerp_(fast, 0.02)
+            for target, online in zip(self.target.parameters(), self.q.parameters(), strict=True):
+                target.lerp_(online, 0.02)
             best = self.q(batch.next_obs["obs"]).argmax(-1)
             y = batch.returns + batch.discount * team_q(self.target, batch.next_obs, best)
         return nn.functional.mse_loss(team_q(self.q, batch.obs, batch.action), y)

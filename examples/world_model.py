@@ -1,9 +1,9 @@
-"""A small world model. It sees CartPole's positions but no velocities, and acts by planning in its imagination.
+"""A small world model. It sees CartPole's positions but no velocities, and acts by planning with the model.
 
 python examples/world_model.py
 
 Sequences run across episodes, so no row is padding, and an episode's last observation is a target like any other.
-Each starts from the recurrent state stored with its first step, which every update refreshes by write-back.
+Each sequence starts from the recurrent state that is stored with its first step. Updates write fresh states back.
 """
 
 import argparse
@@ -48,13 +48,13 @@ class WorldModel(L.LightningModule):
     def act(self, obs, state, explore):
         """The first action of the random plan that is least likely to end the episode."""
         plans = torch.randint(2, (self.horizon, len(obs) * self.plans), device=self.device)
-        dream = state.repeat_interleave(self.plans, 0)
-        seen = obs.repeat_interleave(self.plans, 0)
+        imagined_state = state.repeat_interleave(self.plans, 0)
+        imagined_obs = obs.repeat_interleave(self.plans, 0)
         risk = 0.0
         for action in plans:
-            dream = self.advance(dream, seen, action)
-            seen, falls = self.predict(dream, seen)
-            risk = risk + nn.functional.softplus(falls)
+            imagined_state = self.advance(imagined_state, imagined_obs, action)
+            imagined_obs, end_logit = self.predict(imagined_state, imagined_obs)
+            risk = risk + nn.functional.softplus(end_logit)
         action = plans[0].view(len(obs), -1).gather(1, risk.view(len(obs), -1).argmin(1, keepdim=True))[:, 0]
         if explore:
             action = torch.where(torch.rand_like(obs[:, 0]) < 0.3, torch.randint_like(action, 2), action)
@@ -68,10 +68,10 @@ class WorldModel(L.LightningModule):
             before.append(state.masked_fill(first[:, None], 0.0))
             state = self.advance(before[-1], obs, action)
             after.append(state)
-        next_obs, falls = self.predict(torch.stack(after), rows.obs)
+        next_obs, end_logit = self.predict(torch.stack(after), rows.obs)
         errors = ((next_obs[:-1] - rows.obs[1:]) / CHANGE).square().sum(-1)
-        surprise = nn.functional.binary_cross_entropy_with_logits(falls, rows.terminated.float(), reduction="none")
-        loss = errors[rows.mask[:-1]].mean() + surprise[rows.mask].mean()
+        end_loss = nn.functional.binary_cross_entropy_with_logits(end_logit, rows.terminated.float(), reduction="none")
+        loss = errors[rows.mask[:-1]].mean() + end_loss[rows.mask].mean()
         return {"loss": loss, "write": {"model": {"state": torch.stack(before)}}}
 
     def configure_optimizers(self):

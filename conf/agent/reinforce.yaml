@@ -5,4 +5,4 @@ beta: null
 lr: 2e-3
 final_lr: 0.0
 normalize_obs: true
-max_grad_norm: null  # the baseline's gradient would set the scale of both networks
+max_grad_norm: null  # the baseline's large gradient would scale down the actor's too

@@ -7,7 +7,7 @@ defaults:
   - override /transforms: scale_reward
 
 actors: 4
-gamma: 0.995  # With so long a view, and ten steps, the agent learns not to drift off the track.
+gamma: 0.995  # With this horizon and 10-step returns, the agent learns not to drift off the track.
 total_steps: 150_000
 num_envs: 32
 collect_steps: 32

@@ -21,7 +21,7 @@ self_play:
 agent:
   hidden: [256, 256]
   activation: relu
-  entropy_weight: 0.2  # A policy that stays varied meets the odd positions that random play leads to.
+  entropy_weight: 0.2  # High entropy makes self-play reach the unusual positions that random play leads to.
   normalize_obs: false
 eval:
   every: 100_000

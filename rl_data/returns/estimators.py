@@ -1,5 +1,6 @@
-"""The built-in estimators and their base class. Each docstring of `functions` has the formula and the paper."""
+"""The built-in estimators and their base class. The formulas and papers are in the docstrings of `functions`."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import ClassVar, Protocol, TypeGuard, runtime_checkable
@@ -21,7 +22,8 @@ from rl_data.settings import SettingError, choice, count, positive, within
 
 MAX_HORIZON = 1_000_000_000
 TIME = "_time"  # The target that becomes `batch.time`.
-_SETTINGS = ("gamma", "lam", "n", "horizon", "_critic", "one_step", "_schedules", "_changed")
+_COPIED = ("gamma", "lam", "n", "horizon", "clips", "_critic", "one_step", "_schedules", "_changed")
+_OF_SOME_ESTIMATORS = ("lam", "n", "critic", "one_step", "clip_rho", "clip_c", "clip_pg_rho")
 Targets = dict[str, Nest]
 Transforms = Iterable[Transform] | Mapping[str, Transform]
 
@@ -36,14 +38,14 @@ def _checked_transforms(name: str, transforms: Transforms) -> list[Transform]:
 
 
 class BuiltIn(Tunable):
-    """Runs the reward transforms, then `targets`, then the other transforms in their order.
+    """The base of the built-in estimators. It runs the reward transforms, then `targets`, then the other transforms.
 
-    A setting may be changed at any time, and so may the list `transforms`. It applies from the next call.
+    Any setting, and the list `transforms`, may be changed at any time. The change applies from the next call.
     `gamma`, `lam`, `n` and `horizon` also take a schedule: `Anneal`, or any function of the run's `Progress`.
 
     Args:
         gamma: the discount, from 0 to 1.
-        transforms: a list of them, or a mapping whose values they are.
+        transforms: a list of `Transform`s, or a mapping with them as values.
 
     Attributes:
         horizon: steps of look-ahead in replay. None: the whole rollout, episode or sequence.
@@ -62,9 +64,17 @@ class BuiltIn(Tunable):
         self.gamma = gamma  # type: ignore[assignment]
         self.transforms = list(_checked_transforms("transforms", transforms))
 
+    def __setattr__(self, name: str, value: object) -> None:
+        """Refuse a setting that only other estimators have, as nothing would read it. A subclass may add any."""
+        if name in _OF_SOME_ESTIMATORS and name not in self._checks and type(self) in _BUILT_INS:
+            arguments = inspect.signature(type(self)).parameters
+            if name not in arguments:
+                raise SettingError(f"{type(self).__name__} has no {name}: its settings are {', '.join(arguments)}")
+        super().__setattr__(name, value)
+
     @property
     def needs(self) -> tuple[str, ...]:
-        """The agent's methods that it calls, itself or through its transforms. A subclass may assign others."""
+        """The agent's methods that it or its transforms call. A subclass may assign its own tuple."""
         if "needs" in vars(self):
             return tuple(vars(self)["needs"])
         methods = self._own_needs
@@ -78,10 +88,10 @@ class BuiltIn(Tunable):
 
     @property
     def only_asks_for_values(self) -> bool:
-        """Whether observations go to `agent.value` and nowhere else, so that `steps` need not hold them.
+        """Whether observations are read only by `agent.value`, so that `steps` need not hold a copy of them.
 
-        Its class and its transforms' must each say `obs_through_critic = True` in their own body. That is not
-        inherited, since a subclass may read `steps.obs` itself.
+        The estimator's class and each transform's class must have `obs_through_critic = True` in its own body. The flag
+        is not inherited, because a subclass may read `steps.obs` directly.
         """
         for part in (self, *self.transforms):
             if not vars(type(part)).get("obs_through_critic"):
@@ -121,7 +131,7 @@ class BuiltIn(Tunable):
         return completed(targets, steps, critic)
 
     def state_dict(self) -> State:
-        """The running statistics of its transforms, and the settings that changed since it was built."""
+        """The running statistics of its transforms, and the settings that have changed since it was built."""
         transforms = [transform.state_dict() for transform in self.transforms]
         return {"transforms": transforms, "settings": self._saved_settings()}
 
@@ -145,7 +155,7 @@ class _Follows(Protocol):
 
 
 def follow(estimator: object, progress: Progress) -> None:
-    """Bring the scheduled settings of any estimator up to `progress`."""
+    """Update the scheduled settings of any estimator to their values at `progress`."""
     if isinstance(estimator, BuiltIn) and type(estimator).follow is Tunable.follow and not estimator._schedules:
         return
     if estimator is not None and isinstance(estimator, (Tunable, _Follows)):
@@ -153,29 +163,29 @@ def follow(estimator: object, progress: Progress) -> None:
 
 
 def tuning(estimator: object) -> tuple[object, ...]:
-    """Plain values that differ once batches drawn under the earlier settings are out of date."""
+    """The estimator's current settings as plain values. When they change, targets computed earlier are out of date."""
     return (type(estimator).__name__, *estimator._tuning()) if isinstance(estimator, Tunable) else ()
 
 
-def adopt(own: BuiltIn, original: BuiltIn) -> None:
-    """Give `own`, a copy of `original`, what a run may have set on that since, apart from the transforms."""
-    vars(own).update({name: value for name, value in vars(original).items() if name in _SETTINGS})
+def adopt(copy: BuiltIn, original: BuiltIn) -> None:
+    """Give `copy` the current settings and schedules of `original`. The transforms are not copied."""
+    vars(copy).update({name: value for name, value in vars(original).items() if name in _COPIED})
 
 
 def closed(steps: Steps) -> Steps:
-    """`steps`, truncated wherever padding follows an open episode, so that no sum runs into the padding."""
+    """`steps`, marked as truncated wherever padding follows an unfinished episode, so that no sum runs into it."""
     truncated = steps.truncated.clone()
     truncated[:-1] |= (steps.valid[:-1] > steps.valid[1:]) > steps.terminated[:-1]
     return replace(steps, truncated=truncated)
 
 
 def bootstrap(targets: Targets, next_value: Tensor) -> None:
-    """Fold `discount` and `span` into `returns`, with `next_value` `[T, B]`."""
+    """Add the bootstrap from `next_value`, `[T, B]`, to `returns`, and remove `discount` and `span`."""
     targets["returns"] = bootstrapped(targets["returns"], targets.pop("discount"), targets.pop("span"), next_value)
 
 
 def completed(targets: Targets, steps: Steps, critic: Critic) -> Targets:
-    """An on-policy agent does not bootstrap, so it gets whole `returns`, and an `advantage`."""
+    """On-policy agents do not bootstrap, so complete their `returns` here, and add an `advantage`."""
     if steps.on_policy:
         if "discount" in targets:
             bootstrap(targets, critic.next_value)
@@ -194,10 +204,10 @@ def _look_ahead(name: str, value: object) -> int:
 
 
 class ReturnToGo(BuiltIn):
-    """The rewards from each step to its episode's end, however few steps the batch has. It never bootstraps.
+    """The discounted sum of rewards from each step to its episode's end, even beyond the batch. It never bootstraps.
 
-    The batch also gets `time`, and `extras["ended"]`: False where the episode's end is not held yet, so that the sum
-    is only of the rewards so far. On-policy, `advantage` is the return itself, unless a `Baseline` is subtracted.
+    The batch also gets `time` and `extras["ended"]`. `ended` is False if the buffer does not hold the episode's end
+    yet; the sum then covers only the rewards so far. On-policy, `advantage` is the return minus any `Baseline`.
 
     Args:
         gamma: the discount, from 0 to 1.
@@ -206,19 +216,19 @@ class ReturnToGo(BuiltIn):
 
     capturable = True
     obs_through_critic = True
-    horizon = 1  # Buffers read on to the episode's end by themselves.
+    horizon = 1  # Buffers know that this estimator reads to the episode's end.
     _own_needs = ()
 
     def __init__(self, gamma: float | Schedule = 1.0, transforms: Transforms = ()) -> None:
         super().__init__(gamma, transforms)
 
     def __call__(self, steps: Steps, agent: object = None, source: ObservationSource | None = None) -> Targets:
-        """As any estimator. No value is asked for or subtracted unless a transform needs one."""
+        """The targets, `[T, B]` each. Values are neither computed nor subtracted, unless a transform needs them."""
         return super().__call__(steps, agent, source) if self.needs else super().__call__(replace(steps, value=None))
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`. With `steps.around`, also the time and `ended`."""
-        reward = torch.where(steps.valid, steps.reward, 0.0)  # A transform may have paid the padding.
+        reward = torch.where(steps.valid, steps.reward, 0.0)  # A transform may have made the padding nonzero.
         targets = {"returns": functions.discounted(reward, steps.terminated, steps.truncated, gamma=self.gamma)}
         if steps.around and "time" in steps.around:
             ended = functions.discounted(steps.around["ends"].float(), steps.terminated, steps.truncated, gamma=1.0)
@@ -255,7 +265,7 @@ class NStep(BuiltIn):
         n: the most steps to sum, up to a billion.
         gamma: the discount, from 0 to 1.
         transforms: of the rewards, the returns or the advantage.
-        critic: bootstrap here instead, from `"v"`, V(s), or from `"q"`, Q(s, a) of the next action taken.
+        critic: bootstrap in the estimator instead, from `"v"`, V(s), or from `"q"`, Q(s, a) of the next action taken.
         one_step: also serve `one_step_returns`, `one_step_discount` and `one_step_next_obs` in `batch.extras`.
     """
 
@@ -297,16 +307,16 @@ class NStep(BuiltIn):
 
     @property
     def only_asks_for_values(self) -> bool:
-        """See `BuiltIn`. With `one_step`, it serves observations."""
+        """See `BuiltIn`. False with `one_step`, which puts observations into the batch."""
         return not self.one_step and super().only_asks_for_values
 
     @property
     def fusable(self) -> bool:  # type: ignore[override]
-        """Whether it gives the plain sums and nothing else."""
+        """Whether its targets are plain n-step sums, which a store can compute while it gathers the batch."""
         return type(self) is NStep and not (self.transforms or self.one_step or self._critic)
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
-        """`returns`, `[T, B]`; in replay without a `critic`, also `discount` and `span`."""
+        """`returns`, `[T, B]`. In replay without a `critic`, also `discount` and `span`."""
         returns, discount, span = window_sums(
             steps.reward, steps.terminated, steps.truncated, steps.valid, self.gamma, self.n
         )
@@ -330,7 +340,7 @@ def fusable(estimator: object) -> TypeGuard[NStep]:
 
 
 class Traced(BuiltIn):
-    """An estimator with a trace, which decays by `lam` at each step."""
+    """An estimator with an eligibility trace, which decays by `lam` at each step."""
 
     _checks: ClassVar[Checks] = BuiltIn._checks | {"lam": within}
     lam: float
@@ -345,7 +355,7 @@ def _horizon(name: str, value: object) -> int | None:
 
 
 class Windowed(Traced):
-    """An estimator with a trace, which replay cuts after `horizon` steps."""
+    """An estimator with an eligibility trace, which in replay is cut off after `horizon` steps."""
 
     _checks: ClassVar[Checks] = Traced._checks | {"horizon": _horizon}
 
@@ -426,12 +436,21 @@ class GAE(Traced):
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns` and `advantage`, `[T, B]`."""
-        given = steps.reward, critic.value, critic.next_value, steps.terminated, steps.truncated
-        if given[0].dtype is given[1].dtype is torch.float32 and given[0].ndim == 2 and not given[0].requires_grad:
-            advantage, returns = td_scan(*given, self.gamma, self.lam)  # As from any buffer: nothing is left to check.
+        inputs = steps.reward, critic.value, critic.next_value, steps.terminated, steps.truncated
+        if inputs[0].dtype is inputs[1].dtype is torch.float32 and inputs[0].ndim == 2 and not inputs[0].requires_grad:
+            advantage, returns = td_scan(*inputs, self.gamma, self.lam)  # A buffer's tensors need no conversion.
         else:
-            advantage, returns = functions.gae(*given, gamma=self.gamma, lam=self.lam)
+            advantage, returns = functions.gae(*inputs, gamma=self.gamma, lam=self.lam)
         return {"returns": returns, "advantage": advantage}
+
+
+def _clip_setting(name: str) -> property:
+    """One entry of `VTrace.clips`, as an attribute."""
+
+    def assign(estimator: "VTrace", clip: float) -> None:
+        estimator.clips = {**estimator.clips, name: positive(name, clip)}
+
+    return property(lambda estimator: estimator.clips[name], assign, doc=f"The entry `{name}` of `clips`.")
 
 
 class VTrace(Traced):
@@ -444,15 +463,18 @@ class VTrace(Traced):
         lam: 0 gives one-step targets, and 1 the longest traces.
         transforms: of the rewards, the returns or the advantage.
         clip_rho: the largest importance ratio on a TD error.
-        clip_c: the largest in the trace.
-        clip_pg_rho: the largest on the advantage.
+        clip_c: the largest importance ratio in the trace.
+        clip_pg_rho: the largest importance ratio on the advantage.
 
     Attributes:
-        clips: those three, by name.
+        clips: the three clips, by name.
     """
 
     capturable = True
     corrects_lag = True
+    clip_rho = _clip_setting("clip_rho")
+    clip_c = _clip_setting("clip_c")
+    clip_pg_rho = _clip_setting("clip_pg_rho")
     _own_needs = ("evaluate",)
 
     def __init__(
@@ -466,8 +488,10 @@ class VTrace(Traced):
         clip_pg_rho: float = 1.0,
     ) -> None:
         super().__init__(gamma, lam, transforms)
-        clips = {"clip_rho": clip_rho, "clip_c": clip_c, "clip_pg_rho": clip_pg_rho}
-        self.clips = {name: positive(name, clip) for name, clip in clips.items()}
+        self.clips: dict[str, float] = {}
+        self.clip_rho = clip_rho
+        self.clip_c = clip_c
+        self.clip_pg_rho = clip_pg_rho
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, a target for V(s), and `advantage`; in replay also `q_returns`, for Q(s, a). Each `[T, B]`."""
@@ -486,7 +510,10 @@ class VTrace(Traced):
         )
         targets = {"returns": returns, "advantage": advantage}
         if not steps.on_policy:
-            later = (returns - value).roll(-1, 0).masked_fill(critic.cut, 0.0)
-            ahead = torch.where(bootstraps(steps.terminated), next_value, 0.0) + self.lam * later
-            targets["q_returns"] = steps.reward + self.gamma * ahead
+            next_error = (returns - value).roll(-1, 0).masked_fill(critic.cut, 0.0)
+            next_target = torch.where(bootstraps(steps.terminated), next_value, 0.0) + self.lam * next_error
+            targets["q_returns"] = steps.reward + self.gamma * next_target
         return targets
+
+
+_BUILT_INS = ReturnToGo, MonteCarlo, NStep, TDLambda, Retrace, GAE, VTrace

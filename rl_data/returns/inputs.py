@@ -1,4 +1,4 @@
-"""Checks and tidies the arguments of the pure functions, so that each of them is only its formula."""
+"""Checks and converts the arguments of the pure functions, so that each function's body is only its formula."""
 
 import functools
 import inspect
@@ -27,26 +27,26 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     """Refuse bad settings and unequal shapes, and hand `function` contiguous `[T, B]` tensors of one float dtype."""
     parameters = inspect.signature(function).parameters.values()
     positional = [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
-    tidy_dtypes = [[_dtype_for(name, real) for name in positional] for real in (torch.float32, torch.float64)]
+    ready_dtypes = [[_dtype_for(name, dtype) for name in positional] for dtype in (torch.float32, torch.float64)]
     run: Callable[..., Any] = function
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.keys() <= _SETTINGS.keys() and _plain_dtypes(args) in tidy_dtypes:
+        if kwargs.keys() <= _SETTINGS.keys() and _dtypes_if_ready(args) in ready_dtypes:
             return run(*args, **{name: _SETTINGS[name](name, value) for name, value in kwargs.items()})
         if len(args) > len(positional) or not kwargs.keys().isdisjoint(positional[: len(args)]):
             return run(*args, **kwargs)  # Raises Python's own TypeError.
-        return _run_tidied(run, dict(zip(positional, args, strict=False), **kwargs))
+        return _run_converted(run, dict(zip(positional, args, strict=False), **kwargs))
 
     return call
 
 
-def _dtype_for(name: str, real: torch.dtype) -> torch.dtype:
-    return torch.bool if name in _FLAGS else real
+def _dtype_for(name: str, float_dtype: torch.dtype) -> torch.dtype:
+    return torch.bool if name in _FLAGS else float_dtype
 
 
-def _plain_dtypes(args: tuple[object, ...]) -> list[torch.dtype]:
-    """Empty unless all are contiguous `[T, B]` tensors of one shape, with no gradient."""
+def _dtypes_if_ready(args: tuple[object, ...]) -> list[torch.dtype]:
+    """The dtypes of `args`, if all are contiguous `[T, B]` tensors of one shape, with no gradient. Otherwise empty."""
     if not args or type(args[0]) is not Tensor or args[0].ndim != 2:
         return []
     shape = args[0].shape
@@ -58,16 +58,16 @@ def _plain_dtypes(args: tuple[object, ...]) -> list[torch.dtype]:
     return dtypes
 
 
-def _run_tidied(function: Callable[..., Any], given: dict[str, Any]) -> Tensor | tuple[Tensor, ...]:
+def _run_converted(function: Callable[..., Any], given: dict[str, Any]) -> Tensor | tuple[Tensor, ...]:
     """Computes in float32 or float64, and gives results in the shape and float dtype of the input."""
     tensors = {name: value for name, value in given.items() if name not in _SETTINGS and value is not None}
     shape = _common_shape(tensors)
-    reals = [value.dtype for name, value in tensors.items() if name not in _FLAGS]
-    dtype = functools.reduce(torch.promote_types, reals)
+    float_dtypes = [value.dtype for name, value in tensors.items() if name not in _FLAGS]
+    dtype = functools.reduce(torch.promote_types, float_dtypes)
     working = torch.float64 if dtype == torch.float64 else torch.float32
     for name, value in tensors.items():
-        tidy = value.detach().to(_dtype_for(name, working)).contiguous()
-        given[name] = tidy if len(shape) == 2 else tidy[:, None]
+        converted = value.detach().to(_dtype_for(name, working)).contiguous()
+        given[name] = converted if len(shape) == 2 else converted[:, None]
     for name in _SETTINGS.keys() & given.keys():
         given[name] = _SETTINGS[name](name, given[name])
     result = function(**given)

@@ -1,4 +1,4 @@
-"""What an estimator is, and how buffers call one."""
+"""The `Estimator` protocol, and `estimate`, through which buffers call any estimator."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from rl_data.settings import SettingError
 
 __all__ = ["Composite", "Estimator", "Stateful", "Targets", "estimate", "parts_of", "running_transforms"]
 
-_REAL_TARGETS = ("returns", "advantage", "discount")
+_FLOAT_TARGETS = ("returns", "advantage", "discount")
 
 
 @runtime_checkable
@@ -38,7 +38,7 @@ class Estimator(Protocol):
 
 @runtime_checkable
 class Stateful(Protocol):
-    """An estimator or a sampler whose state checkpoints hold."""
+    """An estimator or a sampler whose state is saved in checkpoints."""
 
     def state_dict(self) -> State:
         """Tensors, arrays and plain values."""
@@ -48,16 +48,16 @@ class Stateful(Protocol):
 
 
 class Composite(Tunable):
-    """An estimator that runs others through `estimate`, so that its targets need no further check."""
+    """An estimator made of others. It runs them through `estimate`, so its targets are already checked."""
 
     @property
     def parts(self) -> list[Estimator]:
-        """The estimators within it, the one that gives the batch's own fields first."""
+        """The estimators within it. The first one gives the batch's own fields."""
         raise NotImplementedError
 
     @property
     def horizon(self) -> int | None:
-        """The longest of its parts'."""
+        """The longest horizon of its parts."""
         horizons = [part.horizon for part in self.parts]
         return None if None in horizons else max(filter(None, horizons))
 
@@ -77,21 +77,21 @@ class Composite(Tunable):
 
 
 def parts_of(estimator: Estimator) -> list[Estimator]:
-    """The estimators within it, or else itself."""
+    """The parts of a `Composite`, or else the estimator alone."""
     return estimator.parts if isinstance(estimator, Composite) else [estimator]
 
 
 def running_transforms(estimator: Estimator) -> list[Transform]:
-    """Those of its transforms that gather statistics from call to call."""
+    """The estimator's transforms that keep statistics from call to call."""
     transforms = estimator.transforms if isinstance(estimator, BuiltIn) else []
-    kept = [each for each in transforms if isinstance(each, Running)]
-    return [each for each in kept if not isinstance(each, Normalize) or each.running]
+    stateful = [each for each in transforms if isinstance(each, Running)]
+    return [each for each in stateful if not isinstance(each, Normalize) or each.running]
 
 
 def estimate(estimator: Estimator, steps: Steps, agent: object) -> Targets:
-    """Run any estimator on the agent's device, check its `[T, B]` targets, and bring them back beside the steps.
+    """Run any estimator on the agent's device, check its `[T, B]` targets, and return them on the steps' device.
 
-    A vector reward is estimated part by part, and its targets are `[T, B, K]`.
+    A vector reward is estimated entry by entry, and its targets are `[T, B, K]`.
     """
     vector = steps.extras.get(VECTOR_REWARD)
     graphs.uses(estimator)
@@ -99,29 +99,29 @@ def estimate(estimator: Estimator, steps: Steps, agent: object) -> Targets:
         uses_agent(agent)
     if isinstance(estimator, BuiltIn) and estimator.fusable and not steps.on_policy and vector is None:
         return estimator.targets(steps, Critic(steps, None))  # Plain sums need no agent, and no check.
-    home = steps.reward.device
-    device = device_of(agent, home)
-    steps = closed(steps if device == home else steps.to(device))
+    steps_device = steps.reward.device
+    device = device_of(agent, steps_device)
+    steps = closed(steps if device == steps_device else steps.to(device))
     with torch.no_grad():
         if isinstance(estimator, Composite):
             targets = estimator(steps, agent)
         elif isinstance(steps.value, Mapping) and steps.on_policy:
             raise SettingError(f"act() gave a value for each of {list(steps.value)}, which needs Streams(...)")
         else:
-            targets = (_of_one if vector is None else _of_vector)(estimator, steps, agent)
-    return {key: nest.apply(lambda leaf: leaf.to(home), target) for key, target in targets.items()}
+            targets = (_estimate_scalar if vector is None else _estimate_vector)(estimator, steps, agent)
+    return {key: nest.apply(lambda leaf: leaf.to(steps_device), target) for key, target in targets.items()}
 
 
-def _of_one(estimator: Estimator, steps: Steps, agent: object) -> Targets:
+def _estimate_scalar(estimator: Estimator, steps: Steps, agent: object) -> Targets:
     targets = dict(estimator(steps, agent))
-    _check(type(estimator).__name__, targets, steps)
+    _check_targets(type(estimator).__name__, targets, steps)
     targets = completed(targets, steps, Critic(steps, agent))
-    for key in targets.keys() & _REAL_TARGETS:
+    for key in targets.keys() & _FLOAT_TARGETS:
         targets[key] = targets[key].float()
     return targets
 
 
-def _of_vector(estimator: Estimator, steps: Steps, agent: object) -> Targets:
+def _estimate_vector(estimator: Estimator, steps: Steps, agent: object) -> Targets:
     for transform in running_transforms(estimator):
         raise SettingError(
             f"{type(transform).__name__} keeps the statistics of one reward, and this is a vector. Give each entry a "
@@ -134,27 +134,27 @@ def _of_vector(estimator: Estimator, steps: Steps, agent: object) -> Targets:
         which = part, len(rewards)
         stored = None if steps.value is None or not steps.on_policy else part_of("act()'s value", steps.value, *which)
         own = replace(steps, reward=reward.contiguous(), value=stored)
-        each.append(_of_one(estimator, own, None if agent is None else Head(agent, which, steps)))
-    # Spans, flags and observations are the same for all parts.
-    real = [key for key, target in each[0].items() if _is_amount(target) and not key.endswith("next_obs")]
-    return each[0] | {key: torch.stack([targets[key] for targets in each], 2) for key in real}
+        each.append(_estimate_scalar(estimator, own, None if agent is None else Head(agent, which, steps)))
+    # Spans, flags and observations are the same for all entries.
+    stacked = [key for key, target in each[0].items() if _is_float(target) and not key.endswith("next_obs")]
+    return each[0] | {key: torch.stack([targets[key] for targets in each], 2) for key in stacked}
 
 
-def _is_amount(target: object) -> bool:
+def _is_float(target: object) -> bool:
     return isinstance(target, torch.Tensor) and target.is_floating_point()
 
 
-def _check(name: str, targets: Targets, steps: Steps) -> None:
+def _check_targets(name: str, targets: Targets, steps: Steps) -> None:
     if "returns" not in targets or ("discount" in targets) != ("span" in targets):
         raise ValueError(f"{name} must give 'returns', and 'discount' only with 'span'; got {list(targets)}")
     for key, leaf in nest.named_leaves(targets):
-        shape = leaf.shape if key in _REAL_TARGETS or key == "span" else leaf.shape[:2]
+        shape = leaf.shape if key in _FLOAT_TARGETS or key == "span" else leaf.shape[:2]
         if shape != steps.reward.shape:
             raise ValueError(f"{name} gave {key} of shape {list(leaf.shape)}; expected {list(steps.reward.shape)}")
     if "span" not in targets:
         return
     span = targets["span"] = torch.where(steps.valid, targets["span"].long(), 0)
-    if span.is_cpu:  # Elsewhere this check would wait for the device.
+    if span.is_cpu:  # On a GPU this check would be a sync.
         room = steps.valid.flip(0).cumsum(0).flip(0)
         if (steps.valid & ((span < 1) | (span > room))).any():
             raise ValueError(f"{name} gave a span that is below 1 or runs past the last valid row")

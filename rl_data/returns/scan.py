@@ -1,6 +1,6 @@
 """The two computations behind every return: one reverse scan, and n-step window sums.
 
-Each is a numba kernel on the CPU and a few torch calls elsewhere. Inputs are checked and detached by the caller.
+Each is a numba kernel on the CPU, and a few torch calls on other devices. The caller checks and detaches the inputs.
 """
 
 import numpy as np
@@ -48,9 +48,9 @@ def _td_scan(
     trace: np.ndarray | None,
     out: np.ndarray,
 ) -> None:
-    """Short loops with selects and no branches, which become vector instructions, over chunks that stay in cache."""
+    """Works on chunks that fit in the cache, in short branch-free loops that the compiler vectorises."""
     rows, columns = reward.shape
-    zero, discount, kept = np.array((0.0, gamma, decay)).astype(reward.dtype)
+    zero, discount, full_decay = np.array((0.0, gamma, decay)).astype(reward.dtype)
     chunk = max(_CHUNK // max(columns, 1), 1)
     decays = np.empty(chunk * columns, reward.dtype)
     all_errors = out[0].ravel()
@@ -58,15 +58,15 @@ def _td_scan(
         part = slice(max(high - chunk, 0), high)
         r = reward[part].ravel()
         v = value[part].ravel()
-        ahead = next_value[part].ravel()
+        next_v = next_value[part].ravel()
         ended = terminated[part].ravel()
         cut = truncated[part].ravel()
         errors = all_errors[part.start * columns :]
         targets = out[1][part].ravel()
         for i in range(len(r)):
-            bootstrap = discount * ahead[i]
+            bootstrap = discount * next_v[i]
             errors[i] = r[i] - v[i] + (bootstrap if bootstraps(ended[i]) else zero)
-            decays[i] = zero if ends(ended[i], cut[i]) else kept
+            decays[i] = zero if ends(ended[i], cut[i]) else full_decay
         if trace is not None:
             for i, factor in enumerate(trace[part].ravel()):
                 decays[i] = decays[i] * factor if decays[i] != 0 else zero
@@ -91,16 +91,16 @@ def td_scan_torch(
     lam: float,
     trace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Doubles its reach at each pass, so it launches O(log T) kernels."""
+    """The scan by recursive doubling, which launches O(log T) kernels."""
     errors = reward - value + gamma * torch.where(bootstraps(terminated), next_value, 0.0)
     decay = gamma * lam * (torch.ones_like(reward) if trace is None else trace)
     decay = decay.masked_fill(cuts(terminated, truncated), 0.0)
-    reach = 1
-    while reach < len(reward):
-        near = decay[:-reach]
-        errors[:-reach] += torch.where(near != 0, near * errors[reach:], 0.0)
-        decay[:-reach] = near * decay[reach:]
-        reach *= 2
+    distance = 1
+    while distance < len(reward):
+        near = decay[:-distance]
+        errors[:-distance] += torch.where(near != 0, near * errors[distance:], 0.0)
+        decay[:-distance] = near * decay[distance:]
+        distance *= 2
     return errors, errors + value
 
 
@@ -110,9 +110,9 @@ def window_sums(
     """`(returns, discount, span)`, `[T, B]`, of the window of up to `n` steps that starts at each row; 0 on padding."""
     if not reward.is_cpu:
         return window_sums_torch(reward, terminated, truncated, valid, gamma, n)
-    rewards, ended, cut, held = (tensor.contiguous().numpy() for tensor in (reward, terminated, truncated, valid))
+    rewards, ended, cut, is_valid = (tensor.contiguous().numpy() for tensor in (reward, terminated, truncated, valid))
     n = min(n, len(reward))
-    sums = (_short_window_sums if n <= _SHORT else _window_sums)(rewards, ended, cut, held, gamma, n)
+    sums = (_short_window_sums if n <= _SHORT else _window_sums)(rewards, ended, cut, is_valid, gamma, n)
     returns, discount, span = map(torch.from_numpy, sums)
     return returns, discount, span
 
@@ -121,27 +121,27 @@ def window_sums(
 def _short_window_sums(
     reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, valid: np.ndarray, gamma: float, n: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One pass of vector instructions for each of a window's `n` steps."""
+    """One vectorised pass over all rows for each of a window's `n` steps."""
     total = np.zeros(reward.size)
     discount = np.zeros(reward.size, reward.dtype)
     span = np.zeros(reward.size, np.int64)
-    going = np.ones(reward.size, np.bool_)
+    is_open = np.ones(reward.size, np.bool_)
     weight = 1.0
     for k in range(n):
         r = reward[k:].ravel()
         ended = terminated[k:].ravel()
         cut = truncated[k:].ravel()
-        held = valid[k:].ravel()
+        is_valid = valid[k:].ravel()
         for i in range(len(r)):
-            counts = going[i] & held[i]
-            # Both sides of each choice are worked out first: a load inside a branch keeps the loop scalar.
-            paid = weight * r[i]
+            included = is_open[i] & is_valid[i]
+            # Both sides of each select are computed first, because a load inside a branch prevents vectorisation.
+            term = weight * r[i]
             so_far = discount[i]
-            reached = weight * gamma if bootstraps(ended[i]) else 0.0
-            total[i] += paid if counts else 0.0
-            discount[i] = reached if counts else so_far
-            span[i] += counts
-            going[i] = counts & ~ends(ended[i], cut[i])
+            next_discount = weight * gamma if bootstraps(ended[i]) else 0.0
+            total[i] += term if included else 0.0
+            discount[i] = next_discount if included else so_far
+            span[i] += included
+            is_open[i] = included & ~ends(ended[i], cut[i])
         weight *= gamma
     return total.astype(reward.dtype).reshape(reward.shape), discount.reshape(reward.shape), span.reshape(reward.shape)
 
@@ -150,9 +150,9 @@ def _short_window_sums(
 def _window_sums(
     reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, valid: np.ndarray, gamma: float, n: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cuts time into blocks of `n` rows. A window is the tail of one block and the head of the next.
+    """Splits time into blocks of `n` rows, so that each window is the tail of one block plus the head of the next.
 
-    So the work is linear in the rows whatever `n` is, and nothing is subtracted, which would lose precision.
+    The work is linear in the rows for any `n`. Differences of cumulative sums would be too, but they lose precision.
     """
     rows, columns = reward.shape
     powers = np.ones(n + 1)
@@ -160,7 +160,7 @@ def _window_sums(
         powers[k + 1] = powers[k] * gamma
     total = np.empty(columns)
     length = np.empty(columns, np.int64)
-    going = np.empty(columns, np.bool_)
+    is_open = np.empty(columns, np.bool_)
 
     head = np.empty((rows, columns))
     head_span = np.empty((rows, columns), np.int64)
@@ -168,13 +168,13 @@ def _window_sums(
         if t % n == 0:
             total[:] = 0.0
             length[:] = 0
-            going[:] = True
+            is_open[:] = True
         weight = powers[t % n]
         for b in range(columns):
-            counts = going[b] & valid[t, b]
-            total[b] += weight * reward[t, b] if counts else 0.0
-            length[b] += counts
-            going[b] = counts & ~ends(terminated[t, b], truncated[t, b])
+            included = is_open[b] & valid[t, b]
+            total[b] += weight * reward[t, b] if included else 0.0
+            length[b] += included
+            is_open[b] = included & ~ends(terminated[t, b], truncated[t, b])
             head[t, b] = total[b]
             head_span[t, b] = length[b]
 
@@ -185,15 +185,15 @@ def _window_sums(
         if t % n == n - 1 or t == rows - 1:
             total[:] = 0.0
             length[:] = 0
-            going[:] = True
+            is_open[:] = True
         last = min(t + n, rows) - 1
-        spills = last // n > t // n
+        crosses_block = last // n > t // n
         for b in range(columns):
-            goes_on = valid[t, b] & ~ends(terminated[t, b], truncated[t, b])
-            total[b] = (reward[t, b] if valid[t, b] else 0.0) + (gamma * total[b] if goes_on else 0.0)
-            length[b] = valid[t, b] + (length[b] if goes_on else 0)
-            going[b] &= goes_on
-            joins = spills & going[b]
+            continues = valid[t, b] & ~ends(terminated[t, b], truncated[t, b])
+            total[b] = (reward[t, b] if valid[t, b] else 0.0) + (gamma * total[b] if continues else 0.0)
+            length[b] = valid[t, b] + (length[b] if continues else 0)
+            is_open[b] &= continues
+            joins = crosses_block & is_open[b]
             returns[t, b] = total[b] + (powers[length[b]] * head[last, b] if joins else 0.0)
             steps = length[b] + (head_span[last, b] if joins else 0)
             span[t, b] = steps
@@ -209,26 +209,26 @@ def window_sums_torch(
     windows = single
     length = 1
     for digit in f"{min(n, len(reward)):b}"[1:]:
-        windows = _lengthened(windows, windows, length, gamma)
+        windows = _concatenated(windows, windows, length, gamma)
         length *= 2
         if digit == "1":
-            windows = _lengthened(windows, single, length, gamma)
+            windows = _concatenated(windows, single, length, gamma)
             length += 1
     returns, span, _ = windows
     alive = valid & bootstraps(terminated).gather(0, window_ends(span))
     return returns, torch.where(alive, gamma ** span.to(reward.dtype), 0.0), span
 
 
-def _lengthened(
+def _concatenated(
     near: tuple[Tensor, Tensor, Tensor], far: tuple[Tensor, Tensor, Tensor], length: int, gamma: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Windows `(sum, span, goes on)`: each of `near`, which are `length` rows long, then the one of `far` after it."""
-    total, span, going = (part.clone() for part in near)
+    """Append to each `near` window of `length` rows the `far` window after it. A window is `(sum, span, is open)`."""
+    total, span, is_open = (part.clone() for part in near)
     joins = near[2][:-length]
     total[:-length] += torch.where(joins, gamma**length * far[0][length:], 0.0)
     span[:-length] += joins * far[1][length:]
-    going[:-length] &= far[2][length:]
-    return total, span, going
+    is_open[:-length] &= far[2][length:]
+    return total, span, is_open
 
 
 def window_ends(span: Tensor) -> Tensor:

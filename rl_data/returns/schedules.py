@@ -1,7 +1,6 @@
-"""An estimator's numbers during a run: checked whenever they are set, led by schedules, and saved."""
+"""An estimator's numeric settings, which are checked when assigned, can follow schedules, and are checkpointed."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -11,8 +10,8 @@ from rl_data.settings import SettingError, count, within
 
 Schedule = Callable[[Progress], float]
 Checks = dict[str, Callable[[str, Any], object]]
-_WHOLE = ("n", "horizon")
-_NUMBERS = ("gamma", "lam", *_WHOLE)
+_INTEGERS = ("n", "horizon")
+_SCHEDULABLE = ("gamma", "lam", *_INTEGERS)
 _FUNCTION = "a function"
 
 
@@ -23,8 +22,8 @@ class Anneal:
     Args:
         start: the value for the first batch.
         end: the value once `updates` batches have been learned from.
-        updates: counted on one rank.
-        period: begin again at `start` after this many updates.
+        updates: the length of the ramp, in updates of one rank.
+        period: restart at `start` after this many updates.
     """
 
     start: float
@@ -45,7 +44,7 @@ class Anneal:
         return self.end if done >= self.updates else self.start + (self.end - self.start) * done / self.updates
 
 
-class _Beginning(NamedTuple):
+class _StartOfRun(NamedTuple):
     env_steps: int = 0
     updates_done: int = 0
     progress: float = 0.0
@@ -53,52 +52,57 @@ class _Beginning(NamedTuple):
 
 
 class Tunable:
-    """Checks each setting as it is assigned. `gamma`, `lam`, `n` and `horizon` take a number or a schedule."""
+    """Checks each setting when it is assigned. `gamma`, `lam`, `n` and `horizon` take a number or a schedule."""
 
     _checks: ClassVar[Checks] = {}
-    # Replaced and never changed in place, so that a copy of an estimator goes its own way.
-    _built_with: Mapping[str, object] = {}
+    # These are replaced, never modified in place, so that a shallow copy of an estimator is independent.
+    _built_with: Mapping[str, object] = {}  # What the constructor was given.
     _schedules: Mapping[str, Schedule] = {}
-    _changed: frozenset[str] = frozenset()
+    _changed: frozenset[str] = frozenset()  # The settings that were assigned after the constructor.
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._checks.get(name)
-        if check is None or name not in _NUMBERS:
+        if check is None or name not in _SCHEDULABLE:
             return super().__setattr__(name, value if check is None else check(name, value))
         schedules = {other: schedule for other, schedule in self._schedules.items() if other != name}
         if callable(value):
             schedules[name] = value
             if isinstance(value, Anneal):
                 check(name, _rounded(name, value.end))
-            value = _rounded(name, value(_Beginning()))
+            value = _rounded(name, value(_StartOfRun()))
         value = check(name, value)
         if name not in self._built_with:
-            self._built_with = {**self._built_with, name: _described(schedules.get(name, value))}
+            self._built_with = {**self._built_with, name: _as_plain(schedules.get(name, value))}
         elif name not in self._changed and (value != vars(self)[name] or schedules != self._schedules):
             self._changed |= {name}
         super().__setattr__(name, value)
         self._schedules = schedules
 
     def follow(self, progress: Progress) -> None:
-        """Give each setting that has a schedule its value at `progress`. `RLDataModule` does this by itself."""
+        """Give each setting that has a schedule its value at `progress`. `RLDataModule` calls this."""
         for name, schedule in self._schedules.items():
+            if schedule is _unsaved_function:
+                raise SettingError(
+                    f"{name} followed a function that was assigned during the run, which a checkpoint cannot hold. "
+                    f"Assign it to estimator.{name} again, before the fit or in on_train_start"
+                )
             try:
-                self._move(name, _rounded(name, schedule(progress)))
+                self._set_scheduled_value(name, _rounded(name, schedule(progress)))
             except SettingError as error:
                 raise SettingError(f"{error}, from its schedule at update {progress.updates_done:,}") from None
 
     def _tuning(self) -> tuple[object, ...]:
         raise NotImplementedError
 
-    def _move(self, name: str, value: object) -> None:
+    def _set_scheduled_value(self, name: str, value: object) -> None:
         schedules = self._schedules
         setattr(self, name, value)
         self._schedules = schedules
 
     def _saved_settings(self) -> State:
-        """The numbers that are no longer simply what the constructor was given."""
+        """The settings that have a schedule, or that were assigned after the constructor."""
         return {
-            name: {"built_with": built, "value": vars(self)[name], "schedule": _described(self._schedules.get(name))}
+            name: {"built_with": built, "value": vars(self)[name], "schedule": _as_plain(self._schedules.get(name))}
             for name, built in self._built_with.items()
             if name in self._changed or name in self._schedules
         }
@@ -106,29 +110,29 @@ class Tunable:
     def _load_settings(self, settings: State) -> None:
         for name, saved in settings.items():
             if saved["built_with"] != self._built_with.get(name, ...):
-                continue  # The run goes on with a new setting, which saved state must not overrule.
+                continue  # The resumed run was built with another value, which takes precedence.
             schedule = Anneal(**saved["schedule"]) if isinstance(saved["schedule"], dict) else None
-            if saved["schedule"] == _FUNCTION and _described(self._schedules.get(name)) != _FUNCTION:
-                warnings.warn(
-                    f"{name} followed a function that was assigned during the run, which a checkpoint cannot hold. "
-                    f"It stays {saved['value']} until the function is assigned again.",
-                    stacklevel=1,
-                )
-                setattr(self, name, saved["value"])
+            if saved["schedule"] == _FUNCTION and _as_plain(self._schedules.get(name)) != _FUNCTION:
+                self._schedules = {**self._schedules, name: _unsaved_function}
             elif saved["schedule"] != _FUNCTION:
                 setattr(self, name, schedule or saved["value"])
-            self._move(name, saved["value"])
+            self._set_scheduled_value(name, saved["value"])
             self._changed |= {name}
 
 
+def _unsaved_function(progress: Progress) -> float:
+    """Marks a schedule that a checkpoint could not hold, until it is assigned again."""
+    raise NotImplementedError
+
+
 def _rounded(name: str, value: object) -> object:
-    """A schedule may give a fraction of a step. What is no finite number is left to the setting's own check."""
-    if name in _WHOLE and isinstance(value, float) and math.isfinite(value):
+    """Round a schedule's value for an integer setting. Anything but a finite float is left to the setting's check."""
+    if name in _INTEGERS and isinstance(value, float) and math.isfinite(value):
         return math.floor(value + 0.5)
     return value
 
 
-def _described(setting: object) -> object:
+def _as_plain(setting: object) -> object:
     if isinstance(setting, Anneal) and type(setting) is Anneal:
         return {name: None if value is None else float(value) for name, value in asdict(setting).items()}
     return _FUNCTION if callable(setting) else setting

@@ -1,4 +1,4 @@
-"""Small parts for an estimator's `transforms=`. Each maps one `[T, B]` tensor; the store never changes."""
+"""Transforms for an estimator's `transforms=`. Each maps one `[T, B]` tensor. The stored steps are never changed."""
 
 import math
 
@@ -20,10 +20,10 @@ BUFFER_KINDS = ("nstep", "sequence", *ON_POLICY)
 
 
 class Transform:
-    """The base of all transforms. A subclass supplies `__call__`.
+    """The base of all transforms. A subclass implements `__call__`.
 
     Args:
-        key: what it reads: `"reward"`, before the estimator, or `"returns"` or `"advantage"`, after it.
+        key: the tensor to transform: `"reward"`, before the estimator, or `"returns"` or `"advantage"`, after it.
 
     Attributes:
         needs: the agent's methods that it calls.
@@ -47,11 +47,11 @@ class Transform:
         self._output = name
 
     def __call__(self, values: Tensor, steps: Steps, critic: Critic) -> Tensor:
-        """A new `[T, B]` tensor from `values`, `[T, B]`. `critic.value` and `critic.next_value` ask the agent."""
+        """A new `[T, B]` tensor from `values`, `[T, B]`. `critic` has the agent's `value` and `next_value`."""
         raise NotImplementedError
 
     def state_dict(self) -> State:
-        """What a checkpoint keeps of it: tensors and plain values."""
+        """The state to save in a checkpoint: tensors and plain values."""
         return {}
 
     def load_state_dict(self, state: State) -> None:
@@ -59,14 +59,14 @@ class Transform:
 
 
 class Running(Transform):
-    """A transform that keeps the mean and variance of all that it has seen, over all ranks."""
+    """A transform that keeps the running mean and variance of its inputs, over all ranks."""
 
     def __init__(self, key: str) -> None:
         super().__init__(key)
         self.moments = Moments()
 
     def observe(self, values: Tensor, steps: Steps) -> None:
-        """Add the valid rows of `values`, `[T, B]`."""
+        """Add the valid rows of `values`, `[T, B]`, to the statistics."""
         self.moments.to(values.device).update(values.flatten(), steps.valid.flatten())
 
     def state_dict(self) -> State:
@@ -110,12 +110,12 @@ class Clip(Transform):
 
 
 class Normalize(Running):
-    """`(x - mean) / std`, by default of the valid steps of this round or draw.
+    """`(x - mean) / std`, by default with the statistics of the valid steps of this round or draw.
 
     Args:
         key: `"reward"`, `"returns"` or `"advantage"`.
         mean: a fixed mean. If only `std` is given, 0.
-        std: a fixed deviation. If only `mean` is given, 1.
+        std: a fixed standard deviation. If only `mean` is given, 1.
         running: use the statistics of all steps so far.
     """
 
@@ -131,7 +131,7 @@ class Normalize(Running):
         if mean is not None or std is not None:
             if running:
                 raise SettingError("running=True cannot be combined with a given mean or std")
-            self.given = mean or 0.0, positive("std", 1.0 if std is None else std)
+            self.given = within("mean", mean or 0.0, -1e38, 1e38), positive("std", 1.0 if std is None else std)
 
     def __call__(self, values: Tensor, steps: Steps, critic: Critic) -> Tensor:
         """The standardised `values`, `[T, B]`."""
@@ -152,7 +152,7 @@ class Normalize(Running):
 
 
 class ScaleByReturn(Running):
-    """Divides rewards by the deviation of `R = gamma * R + reward`, which restarts with each episode.
+    """Divides rewards by the running standard deviation of `R = gamma * R + reward`, which restarts with each episode.
 
     Args:
         gamma: the discount, from 0 to 1.
@@ -172,7 +172,7 @@ class ScaleByReturn(Running):
     def __call__(self, values: Tensor, steps: Steps, critic: Critic) -> Tensor:
         """The scaled rewards, `[T, B]`."""
         if not steps.replayed:
-            self._follow_returns(values, steps)
+            self._update_statistics(values, steps)
         _, scale = self.moments.to(values.device).mean_and_scale()
         return (values * scale).clamp(-self.clip, self.clip).to(values.dtype)
 
@@ -185,10 +185,10 @@ class ScaleByReturn(Running):
         super().load_state_dict(state["moments"])
         self.carried = state["carried"].clone()
 
-    def _follow_returns(self, rewards: Tensor, steps: Steps) -> None:
+    def _update_statistics(self, rewards: Tensor, steps: Steps) -> None:
         dtype = widest_float(rewards.device)
         if self.carried.device != rewards.device or self.carried.shape != rewards.shape[1:]:
-            with torch.inference_mode(False):  # Or it could not be changed in place outside that mode.
+            with torch.inference_mode(False):  # An inference tensor cannot be updated in place outside that mode.
                 self.carried = (
                     nest.to_device(self.carried.cpu().to(dtype), rewards.device).expand_as(rewards[0]).clone()
                 )

@@ -322,7 +322,7 @@ def test_spaces_that_are_given_are_compared_and_missing_ones_are_asked_for(tmp_p
     with pytest.raises(SettingError, match="the spaces differ"):
         DQN.load_from_checkpoint(path, action_space=shifted)
     saved = torch.load(path)
-    torch.save({key: value for key, value in saved.items() if key not in ("rl_data_spaces", "RLDataModule")}, path)
+    torch.save({key: saved[key] for key in ("state_dict", "hyper_parameters", "pytorch-lightning_version")}, path)
     with pytest.raises(SettingError, match="holds no spaces"):
         DQN.load_from_checkpoint(path)
     assert DQN.load_from_checkpoint(path, observation_space=data.observation_space, action_space=shifted).actions == 2

@@ -153,7 +153,7 @@ def test_every_logger_has_one_rising_axis():
 
 def test_time_is_split_by_where_it_went(monkeypatch):
     now = [0.0]
-    for module in ("collect.local", "loop.rounds", "loop.metrics"):
+    for module in ("collect.collector", "loop.rounds", "loop.metrics"):
         monkeypatch.setattr(f"rl_data.{module}.perf_counter", lambda: now[0])
 
     def costing(seconds, function):

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback
-from stream_toys import Toll, falling, three_streams
+from stream_toys import Toll, three_streams
 from toys import Counting, Probe, fit
 
 from examples import ppo_lagrangian, rnd
@@ -29,6 +29,7 @@ from rl_data import (
     SettingError,
     Stream,
     Streams,
+    VTrace,
 )
 from rl_data.agents import DQN, PPO
 
@@ -107,16 +108,34 @@ def test_a_new_setting_wins_over_the_saved_one_and_over_the_batch_in_hand():
 
 
 def test_a_schedule_that_was_assigned_is_saved_unless_it_is_a_function():
-    for schedule in (Anneal(0.5, 0.9, 10), falling):
+    run = type("Run", (), {"updates_done": 5})
+    for schedule in (Anneal(0.5, 0.9, 10), lambda run: 0.5 + 0.04 * run.updates_done):
         estimator, loaded = NStep(3, 0.99), NStep(3, 0.99)
         estimator.gamma = schedule
-        if schedule is falling:
-            with pytest.warns(UserWarning, match="cannot hold"):
-                loaded.load_state_dict(estimator.state_dict())
-        else:
-            loaded.load_state_dict(estimator.state_dict())
-        loaded.follow(type("Run", (), {"updates_done": 5}))
-        assert loaded.gamma == pytest.approx(0.9 if schedule is falling else 0.7)
+        loaded.load_state_dict(estimator.state_dict())
+        if not isinstance(schedule, Anneal):
+            with pytest.raises(SettingError, match="a checkpoint cannot hold"):
+                loaded.follow(run)
+            loaded.gamma = schedule
+        loaded.follow(run)
+        assert loaded.gamma == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize("name", ["lam", "clip_rho"])
+def test_a_setting_of_another_estimator_is_refused(name):
+    with pytest.raises(SettingError, match=f"NStep has no {name}"):
+        setattr(NStep(3, 0.9), name, 0.5)
+    own = type("Own", (NStep,), {})(3, 0.9)
+    setattr(own, name, 0.5)
+    assert getattr(own, name) == 0.5
+
+
+def test_a_clip_of_vtrace_can_be_assigned():
+    estimator = VTrace(0.9, 0.9)
+    estimator.clip_c = 2
+    assert estimator.clips == {"clip_rho": 1, "clip_c": 2, "clip_pg_rho": 1}
+    with pytest.raises(SettingError, match="clip_rho must be a number above 0"):
+        estimator.clip_rho = 0
 
 
 @pytest.mark.parametrize("name, value", [("n", 9), ("gamma", 0.5), ("lam", 0.5), ("transforms", [])])
