@@ -109,7 +109,7 @@ def pool_hint(data: RLDataModule, seconds: float) -> str | None:
         return None
     return (
         f"The environments took {in_environments / seconds:.0%} of the time, on one of {cores} cores. "
-        "env.vector=pool runs them on all cores, with the same results."
+        "env.vector=pool runs them on all cores."
     )
 
 

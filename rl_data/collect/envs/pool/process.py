@@ -38,7 +38,7 @@ class WorkerProcess:
     def __init__(self, lanes: range, memory: int, progress: np.ndarray, threads: int, timeout: float) -> None:
         self.lanes = lanes
         self._progress = progress
-        self._timeout = timeout
+        self.timeout = timeout
         progress[LANE] = NO_LANE
         with contextlib.ExitStack() as owned, contextlib.ExitStack() as temporary:
             self._socket, worker_socket = socket.socketpair()
@@ -81,9 +81,9 @@ class WorkerProcess:
                 self._raise_death()
             idle_seconds = idle_seconds + _CHECK_SECONDS if progress == self._progress.tobytes() else 0.0
             progress = self._progress.tobytes()
-            if idle_seconds >= self._timeout:
+            if idle_seconds >= self.timeout:
                 raise RunError(
-                    f"{self._name()} hangs: it made no progress for {self._timeout:g} seconds. If it is only slow, "
+                    f"{self._name()} hangs: it made no progress for {self.timeout:g} seconds. If it is only slow, "
                     "raise env.worker_timeout"
                 )
         try:
