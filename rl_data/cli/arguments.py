@@ -1,4 +1,4 @@
-"""Reads the command line as people type it, and hands Hydra what it expects."""
+"""Parses the command line, normalises its overrides for Hydra, and composes configs before the app starts."""
 
 import argparse
 import sys
@@ -20,9 +20,9 @@ from rl_data.cli.config import Section, check_key, explained
 from rl_data.settings import SettingError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# An editable install also has a copy inside the package, which goes stale.
+# Prefer the checkout's `conf/`: an editable install's copy inside the package goes stale.
 CONF = _PACKAGE.parent / "conf" if (_PACKAGE.parent / "conf/schedule").is_dir() else _PACKAGE / "conf"
-# Their keys are a constructor's arguments, checked against it later, so none needs Hydra's leading `+`.
+# Keys in these sections are constructor arguments, which are checked later. So none needs Hydra's leading `+`.
 OPEN_SECTIONS = ("agent", "buffer", "callbacks", "env", "estimator", "logger", "sampler", "trainer", "transforms")
 _PATH_KEYS = (
     "resume",
@@ -33,12 +33,12 @@ _PATH_KEYS = (
     "hydra.run.dir",
     "hydra.sweep.dir",
 )
-# Hydra's own flags. They are read here to tell them from overrides, and passed on.
+# Hydra's own flags. They are parsed here only to tell them from overrides, and are passed on.
 _SWITCHES = ("--help -h", "--hydra-help", "--version", "--resolve", "--run -r", "--multirun -m")
 _OPTIONS = ("--cfg -c", "--package -p", "--config-path -cp", "--config-name -cn", "--config-dir -cd")
 _ONLY_SHOW = ("help", "hydra_help", "version", "cfg", "info", "shell_completion")
 
-# A YAML file reads these as true or false. Hydra's command line reads them as text, which Python takes for true.
+# YAML reads these words as booleans, but Hydra's command line reads them as strings, which are all truthy.
 _YAML_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 Compose = Callable[[Sequence[str]], DictConfig]
@@ -46,7 +46,7 @@ Compose = Callable[[Sequence[str]], DictConfig]
 
 @dataclass
 class Command:
-    """A command line. `flags` are Hydra's, by their names in `argparse`."""
+    """A parsed command line. `flags` holds Hydra's own flags, under their `argparse` names."""
 
     overrides: list[str]
     config_dir: str | None
@@ -59,7 +59,7 @@ class Command:
         return not any(name in self.flags for name in _ONLY_SHOW)
 
     def argv(self, overrides: Sequence[str]) -> list[str]:
-        """The flags, followed by these overrides."""
+        """The arguments of this command, with `overrides` instead of its own."""
         words = ["--config-dir", self.config_dir] if self.config_dir else []
         for name, value in self.flags.items():
             words.append(f"--{name.replace('_', '-')}")
@@ -68,7 +68,7 @@ class Command:
         return [*words, *overrides]
 
     def value_of(self, key: str) -> Any:
-        """What was typed last for `key`, if anything."""
+        """The last value that was typed for `key`, or None."""
         given = [override for override in self.overrides if key_of(override) == key]
         return parse(given[-1]).value() if given else None
 
@@ -82,7 +82,7 @@ class Command:
 
 
 def read(argv: list[str]) -> Command:
-    """The command in `argv`, with each override as Hydra wants it spelt. Modules are found in its `--config-dir`."""
+    """Parse `argv`, normalise its overrides, and add its `--config-dir` to `sys.path`."""
     parser = argparse.ArgumentParser("rl-data", add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--info", "-i", nargs="?", const="all")
@@ -101,35 +101,35 @@ def read(argv: list[str]) -> Command:
     if config_dir:
         sys.path.append(config_dir)
     multirun = "multirun" in flags or "hydra.mode=MULTIRUN" in overrides
-    return Command([_tidy(override, multirun) for override in overrides], config_dir, flags, multirun)
+    return Command([_normalized(override, multirun) for override in overrides], config_dir, flags, multirun)
 
 
 def key_of(override: str) -> str:
-    """`agent.lr` of `++agent.lr=1`."""
+    """The key of an override: `agent.lr` for `++agent.lr=1`."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def is_for_hydra(override: str) -> bool:
-    """Whether it sets one of Hydra's own keys or groups."""
+    """Whether an override sets one of Hydra's own keys or groups."""
     return key_of(override).replace("/", ".").replace("@", ".").partition(".")[0] == "hydra"
 
 
 def parse(override: str) -> Override:
-    """By Hydra's grammar."""
+    """Parse one override by Hydra's grammar."""
     return OverridesParser.create().parse_override(override)
 
 
 def quoted(path: str | Path) -> str:
-    """As the value of an override."""
+    """`path`, quoted so that it can be the value of an override."""
     return "'" + str(path).replace("'", "\\'") + "'"
 
 
 @contextmanager
 def composer(config_dir: str | None, command: Command | None = None, with_hydra: bool = False) -> Iterator[Compose]:
-    """Gives a function from overrides to a config, for use before the app starts.
+    """Yield a function that composes a config from overrides, for use before the app starts.
 
     Args:
-        config_dir: more config files.
+        config_dir: a folder with more config files.
         command: its `--config-path`, `--config-name` and `hydra.searchpath` are obeyed.
         with_hydra: keep Hydra's own settings in the config.
     """
@@ -152,18 +152,18 @@ def composer(config_dir: str | None, command: Command | None = None, with_hydra:
                 _name_unknown_key(overrides, by_hydra)
                 raise
 
-    sources.install()  # Not on import, which would reach into a Hydra app that calls `load_agent`.
+    sources.install()  # Not at import time, which would affect a user's Hydra app that calls `load_agent`.
     with initialize_config_dir(str(Path(str(flags.get("config_path", CONF))).resolve()), version_base="1.3"):
         yield composed
 
 
 def unresolved(config: DictConfig) -> Section:
-    """Dicts and lists, with each interpolation as it was written."""
+    """`config` as plain dicts and lists, with its interpolations left unresolved."""
     return cast(Section, OmegaConf.to_container(config))
 
 
 def _name_unknown_key(overrides: Sequence[str], compose: Compose) -> None:
-    """Hydra's error has the override at fault only in its text, so each is tried beside those that work."""
+    """Find the override that Hydra rejected, by composing each in turn. Hydra's error has no field for it."""
     groups = GlobalHydra.instance().config_loader().list_groups("")
     chosen = [text for text in overrides if key_of(text) in groups or text.startswith("+")]
     config = unresolved(compose(chosen))
@@ -176,7 +176,7 @@ def _name_unknown_key(overrides: Sequence[str], compose: Compose) -> None:
                 raise SettingError(f"the config has no {key_of(text)}: to add it, write +{text}") from None
 
 
-def _tidy(override: str, multirun: bool) -> str:
+def _normalized(override: str, multirun: bool) -> str:
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
         raise SettingError(f"cannot read {override!r}: write settings as key=value, with no spaces around the =")
@@ -189,9 +189,9 @@ def _tidy(override: str, multirun: bool) -> str:
             raise SettingError(f"{override} is ambiguous: write {meant}, or \"{key}='{word}'\" for that text")
     if "." in key and key.partition(".")[0] in OPEN_SECTIONS:
         key = f"++{key}"
-    tidy = f"{key}{equals}{value}"
+    normalized = f"{key}{equals}{value}"
     try:
-        sweeps = parse(tidy).is_sweep_override()
+        sweeps = parse(normalized).is_sweep_override()
     except HydraException:
         raise SettingError(f"cannot read {override!r}: put quotes around the value, like \"{key}='...'\"") from None
     if sweeps and not multirun:
@@ -199,4 +199,4 @@ def _tidy(override: str, multirun: bool) -> str:
             f"{override} gives several values. Write decimals with a point (0.99), large numbers as 10_000 or 1e4, "
             "and lists in brackets ([64,64]); or add -m to run a sweep"
         )
-    return tidy
+    return normalized

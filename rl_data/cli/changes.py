@@ -1,6 +1,6 @@
-"""A setting that differs from the checkpoint's is applied or refused. Saved state never overrules it silently.
+"""Applies or refuses each setting that a resume changes, so that loading the checkpoint never silently undoes one.
 
-The DataModule and its buffer refuse what would change the meaning of saved steps. This covers the rest.
+The DataModule and its buffer refuse changes to the meaning of saved steps. This module covers all other settings.
 """
 
 from dataclasses import replace
@@ -29,19 +29,19 @@ _FIXED_GROUPS = ("buffer", "agent", "env", "sampler", "experiment")
 
 
 def check_fixed(earlier: State, job: Job) -> None:
-    """Refuse another value of what saved state stands in for, or depends on. `earlier` is the checkpoint's record."""
+    """Refuse a change to a setting that the saved state replaces or depends on. `earlier` is the saved record."""
     saved = typed(earlier["config"])
     check_same(_fixed(saved, earlier["choices"], saved), _fixed(typed(job.settings), job.choices, saved))
 
 
 class Changes(L.Callback):
-    """Goes first among the callbacks of a resumed run.
+    """Applies changed settings after the checkpoint is loaded. It is the first callback of a resumed run.
 
     Args:
         earlier: the checkpoint's record of its run.
-        job, builder: have the config to go on with.
+        job, builder: hold the resumed run's config.
         saver: keeps the list of all changes, in the folder and in each checkpoint.
-        callbacks: those of the config, before the checkpoint is loaded.
+        callbacks: the config's callbacks, before the checkpoint is loaded.
     """
 
     def __init__(self, earlier: State, job: Job, builder: Builder, saver: Saver, callbacks: list[L.Callback]) -> None:
@@ -72,7 +72,7 @@ class Changes(L.Callback):
             self.optimizer_settings = self._changed_in_optimizers(trainer, before, after)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """The checkpoint has been loaded: refuse what comes too late, and put back what it overwrote."""
+        """Refuse changes that come too late, and apply again those that loading the checkpoint overwrote."""
         saved = self.saved
         config = self.config
         if config.total_steps < min(saved.total_steps, self.data.env_steps):
@@ -102,7 +102,7 @@ class Changes(L.Callback):
         return ", ".join(f"{key}={self.changed[key][1]}" for key in keys)
 
     def _settings_in_state(self, callbacks: list[L.Callback]) -> list[tuple[L.Callback, Section]]:
-        """What a callback's changed arguments put into its state, such as early stopping's patience."""
+        """The entries of each callback's state that its changed arguments set, such as early stopping's patience."""
         found = []
         earlier = members("callbacks", self.saved.callbacks)
         for key, callback in zip(members("callbacks", self.config.callbacks), callbacks, strict=True):
@@ -124,7 +124,7 @@ class Changes(L.Callback):
         return builder.agent(self.data.observation_space, self.data.action_space)
 
     def _check_saved(self, name: str, section: Section) -> None:
-        """What the run goes on with has passed already."""
+        """Check a saved section before it is built for comparison. Only the new config has been checked so far."""
         if not self.config.trust:
             group, _, member = name.partition(".")
             saved = {group: {member: section} if member else section}
@@ -156,7 +156,7 @@ def _fixed(config: Config, choices: Section, saved: Config) -> dict[str, Any]:
     fixed = {group: choices.get(group) for group in _FIXED_GROUPS}
     may_change = ("vector", "workers", "worker_timeout", "autoreset")
     fixed |= {f"env.{key}": value for key, value in vars(config.env).items() if key not in may_change}
-    if not saved.env.named:  # A run that had none can go on in any.
+    if not saved.env.named:  # A run that had no environment can continue in any.
         fixed = {key: value for key, value in fixed.items() if not is_under(key, ["env"])}
     fixed["seed"] = config.seed
     fixed["buffer.seed"] = config.buffer.get("seed")
@@ -165,7 +165,7 @@ def _fixed(config: Config, choices: Section, saved: Config) -> dict[str, Any]:
         target = str(estimator.get("_target_", "rl_data."))
         fixed[f"{prefix}estimator._target_"] = "a built-in one" if target.startswith("rl_data.") else target
         transforms = [*members("transforms", config.transforms).values(), *(estimator.get("transforms") or [])]
-        identity = ("_target_", "key", "running")  # What a transform's saved statistics are of.
+        identity = ("_target_", "key", "running")  # These decide what a transform's saved statistics mean.
         fixed[f"{prefix}transforms"] = [{key: each[key] for key in identity if key in each} for each in transforms]
     if saved.checkpoint.buffer:  # Without its buffer, a run warms up again.
         fixed["warmup_steps"] = config.warmup_steps if saved.total_steps else None

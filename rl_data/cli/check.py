@@ -1,4 +1,4 @@
-"""`rl-data check`: the environment of a training command, checked instead of trained on."""
+"""`rl-data check`: checks the environment of a training command, and does not train."""
 
 import sys
 
@@ -25,6 +25,7 @@ def check_command(argv: list[str]) -> None:
     with arguments.composer(command.config_dir, command) as compose:
         settings = config.typed(config.to_plain(compose(command.overrides)))
 
+    print("Checking the environment", flush=True)  # The imports that follow take seconds.
     from rl_data.cli.build import Builder
     from rl_data.collect.envs.check import NUM_ENVS, STEPS, check_env
 

@@ -28,12 +28,12 @@ _LOSS_CURVES = {"train/loss": ("training", "-"), "val/loss": ("held-out episodes
 
 
 def default_axis(rows: list[Row]) -> str:
-    """A run that never collects is measured in updates."""
+    """Steps, or updates for a run that never collects."""
     return "steps" if any(row.get("env_steps") for row in rows) else "updates"
 
 
 def curve(rows: list[Row], metric: str, axis: str) -> tuple[Floats, Floats]:
-    """The x and y of each point. A row without a time has that of the row before."""
+    """The x and y of each point. A row without an x takes that of the row before."""
     column = AXES[axis][0]
     points = []
     x = None
@@ -59,7 +59,7 @@ def new_axes(axis: str, ylabel: str) -> "Axes":
 
 
 def plain_text(label: str) -> str:
-    """Matplotlib would read what lies between two dollar signs as a formula."""
+    """Escape dollar signs, which Matplotlib would read as the ends of a formula."""
     return label.replace("$", r"\$")
 
 
@@ -72,7 +72,7 @@ def save(axes: "Axes", path: Path) -> None:
 
 
 def unlinked(path: Path) -> Path:
-    """A file of ours in a run's folder, where a link of that name would lead the write elsewhere."""
+    """Remove `path` if it is a symbolic link, so that writing it cannot change a file elsewhere. Returns `path`."""
     if path.is_symlink():
         path.unlink()
     return path

@@ -1,4 +1,4 @@
-"""`rl-data export`."""
+"""`rl-data export`: writes a checkpoint's policy as torch and ONNX files."""
 
 import argparse
 import logging
@@ -19,15 +19,8 @@ from rl_data.lightning.run.folder import folder_of
 from rl_data.settings import SettingError, choice
 
 
-def export_command(argv: list[str]) -> None:
-    """Write a run's greedy policy, and list what the files take."""
-    parser = argparse.ArgumentParser("rl-data export", description="Write a run's greedy policy for deployment.")
-    parser.add_argument("run", type=Path, help="a checkpoint, or a run folder (its best.ckpt)")
-    parser.add_argument("files", type=Path, nargs="*", help="default: policy[-<group>].pt2 and .onnx in its folder")
-    parser.add_argument("--batch-size", type=int, help="the only one that the files take; default: any")
-    parser.add_argument("--group", help="whose policy, of a run with several groups of agents")
-    parser.add_argument("--trust", action="store_true", help="let the checkpoint run any code")
-    args = parser.parse_intermixed_args(argv)
+def export_command(args: argparse.Namespace) -> None:
+    """Write a run's greedy policy, and list the files' inputs."""
     use_working_folder(None if args.trust else args.run)
     saved = read_run(args.run, "best.ckpt", args.trust)
     path = saved.path
@@ -39,8 +32,8 @@ def export_command(argv: list[str]) -> None:
         observation_space, action_space = observation_space[group], action_space[group]
     elif args.group:
         raise SettingError("--group is for a run with several groups of agents")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
-    warnings.simplefilter("ignore", FutureWarning)  # Of torch, about its own code.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It would list torchvision's missing operators.
+    warnings.simplefilter("ignore", FutureWarning)  # Torch warns about its own code.
     for file in args.files or _default_files(folder_of(path) or path.parent, args.group):
         inputs = export_policy(agent, file, observation_space, action_space, batch_size=args.batch_size)
         print(f"Wrote {file}, which acts as {path} does. It takes:")

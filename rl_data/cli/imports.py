@@ -17,9 +17,9 @@ logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # `get_object` woul
 
 
 def use_working_folder(*untrusted: str | Path | None) -> None:
-    """Import from it, as under `python train.py`, unless it lies in one of these runs.
+    """Add the working folder to `sys.path`, as `python train.py` does, unless it lies in one of these untrusted runs.
 
-    Libraries try optional imports all the time, so a run's `triton.py` would need no config to name it.
+    Libraries try optional imports, so a `triton.py` in such a run would be imported although no config names it.
     """
     paths = [Path(str(path)).expanduser().resolve() for path in untrusted if path]
     folders = [folder_of(path) or folder_of(path / "last.ckpt") or path for path in paths]
@@ -28,7 +28,7 @@ def use_working_folder(*untrusted: str | Path | None) -> None:
 
 
 def offer(name: str) -> None:
-    """Let a dotted `name` that was typed, or has passed the checks of trust, be found in the working folder."""
+    """Add the working folder to `sys.path` if it has the module of `name`, which must be typed or already checked."""
     package = name.partition(".")[0]
     if package.isidentifier() and package not in sys.modules and not find_spec(package) and places_of(package):
         sys.path.append(os.getcwd())
@@ -44,7 +44,10 @@ def places_of(package: str) -> list[Path]:
 
 
 def locate(key: str, path: object) -> Any:
-    """A name that does not exist is a wrong setting. An error inside the user's module keeps its traceback."""
+    """Import the object at the dotted `path`, for the setting `key`.
+
+    A name that does not exist raises `SettingError`. An error inside the user's module keeps its traceback.
+    """
     offer(str(path))
     try:
         return get_object(str(path))

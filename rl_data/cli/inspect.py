@@ -17,11 +17,9 @@ from rl_data.storage.index import Index
 from rl_data.storage.layout import Schema
 
 
-def inspect_command(argv: list[str]) -> None:
+def inspect_command(args: argparse.Namespace) -> None:
     """Print the summary of each rank's buffer."""
-    parser = argparse.ArgumentParser("rl-data inspect", description="Summarise the buffer that a checkpoint holds.")
-    parser.add_argument("run", type=Path, help="a checkpoint, or a run folder (its last.ckpt)")
-    path = checkpoint_in(parser.parse_args(argv).run, "last.ckpt")
+    path = checkpoint_in(args.run, "last.ckpt")
     state = _run_state(path)
     check_version(state[VERSION_KEY])
     try:
@@ -31,7 +29,7 @@ def inspect_command(argv: list[str]) -> None:
 
 
 def _run_state(path: Path) -> State:
-    """The DataModule's state. A live run may replace the file between its several openings, so that is checked."""
+    """The DataModule's state. Reading opens the file several times, so it is repeated if a live run replaced it."""
     while True:
         before = _version(path)
         try:
@@ -49,7 +47,7 @@ def _version(path: Path) -> tuple[int, int] | None:
 
 
 def _read(path: Path) -> State:
-    # Under its usual name, the state can be read whatever the other entries hold.
+    # Try the state's usual key first, so that unsafe objects in other entries do not matter.
     for entries in (("state_dict", "RLDataModule"), None):
         for state in filter(checkpoint.is_run_state, checkpoint.read(path, entries).values()):
             return dict(state)

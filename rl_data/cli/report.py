@@ -19,6 +19,7 @@ from rl_data.lightning.run.table import Row, read_metrics, to_csv
 from rl_data.settings import SettingError, suggestion
 
 RESAMPLES = 2000
+MIN_RUNS_FOR_INTERVAL = 5  # A bootstrap over fewer runs is far too narrow, so their range is shown.
 _IGNORED = ("seed", "checkpoint", "logger", *ONE_START_KEYS)
 
 
@@ -40,7 +41,7 @@ class Run:
 
 
 class Line(NamedTuple):
-    """A group's line in the table. One run gives no interval."""
+    """A group's line in the table. `low` and `high` are of the kind that `spread_name` gives; None for one run."""
 
     settings: str
     runs: int
@@ -49,16 +50,8 @@ class Line(NamedTuple):
     high: float | None
 
 
-def report_command(argv: list[str]) -> None:
-    """`rl-data report`."""
-    parser = argparse.ArgumentParser("rl-data report", description="A table and curves of many runs.")
-    parser.add_argument("folder", type=Path, help="holds run folders, at any depth")
-    parser.add_argument("--metric", help="a column of metrics.csv (default: the return)")
-    parser.add_argument("--x", choices=curves.AXES, help="the curves' axis (default: steps)")
-    parser.add_argument("--each", action="store_true", help="also print each run's score, and draw its curve")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="the plot (default: report.png in the folder)")
-    parser.add_argument("--table", type=Path, metavar="FILE", help="the table (default: the plot's name, with .csv)")
-    args = parser.parse_args(argv)
+def report_command(args: argparse.Namespace) -> None:
+    """Print the table, and write it and the plot to files."""
     runs = find_runs(args.folder.expanduser())
     if args.metric or any(run.final_return is None for run in runs):
         runs = _having(runs, args.metric or "eval/final_return")
@@ -74,7 +67,8 @@ def report_command(argv: list[str]) -> None:
     table = (args.table or curves.unlinked(output.with_suffix(".csv"))).expanduser()
     table.parent.mkdir(parents=True, exist_ok=True)
     metric = args.metric or "eval/final_return"
-    table.write_bytes(to_csv([[*Line._fields, "metric"], *([*line, metric] for line in lines)]))
+    cells = [[*line, metric, spread_name(line.runs) if line.runs > 1 else None] for line in lines]
+    table.write_bytes(to_csv([[*Line._fields, "metric", "spread"], *cells]))
     print(f"Curves: {output}\nTable: {table}")
 
 
@@ -97,7 +91,7 @@ def find_runs(folder: Path) -> list[Run]:
 
 
 def group(runs: list[Run]) -> dict[str, list[Run]]:
-    """Runs belong together if their resolved settings agree. Labels use what was typed, if that tells them apart."""
+    """Group runs with equal resolved settings. Labels show the typed overrides, if those tell the groups apart."""
     by_settings = defaultdict(list)
     for run in runs:
         by_settings[tuple(sorted(run.settings.items()))].append(run)
@@ -116,24 +110,35 @@ def interquartile_mean(values: Floats) -> Floats:
 
 
 def summarise(values: Floats) -> Floats:
-    """From `[runs, points]` to `[3, points]`: the interquartile mean, and its 95% percentile bootstrap interval."""
+    """From `[runs, points]` to `[3, points]`: the interquartile mean, and the low and high end of the spread.
+
+    The spread is a 95% percentile bootstrap interval, or for few runs their range.
+    """
+    if len(values) < MIN_RUNS_FOR_INTERVAL:
+        return np.vstack([interquartile_mean(values), values.min(0), values.max(0)])
     resampled = values[np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))]
     return np.vstack([interquartile_mean(values), np.percentile(interquartile_mean(resampled), [2.5, 97.5], axis=0)])
 
 
+def spread_name(runs: int) -> str:
+    """What `summarise` gives as the spread of this many runs."""
+    return "range" if runs < MIN_RUNS_FOR_INTERVAL else "95% interval"
+
+
 def plot(groups: dict[str, list[Run]], metric: str | None, axis: str, output: Path, each: bool = False) -> None:
-    """Each group's curve, over the range that all its runs cover. With `each`, also every run's own."""
+    """Plot each group's curve, over the steps that all its runs cover. With `each`, also plot every run."""
     if metric is None:
         runs = [run for members in groups.values() for run in members]
         evaluated = all(sum("eval/return" in row for row in run.rows) > 1 for run in runs)
         metric = "eval/return" if evaluated else "train/return"
-    axes = curves.new_axes(axis, f"{metric} (IQM, 95% interval)")
+    axes = curves.new_axes(axis, f"{metric} (IQM)")
     for label, members in groups.items():
         found = [(x, y) for x, y in (curves.curve(run.rows, metric, axis) for run in members) if len(x)]
         if found:
             shared = np.linspace(max(x[0] for x, _ in found), min(x[-1] for x, _ in found), 100)
             middle, low, high = summarise(np.array([np.interp(shared, x, y) for x, y in found]))
-            (line,) = axes.plot(shared, middle, label=curves.plain_text(label))
+            band = f"{len(found)} runs, {spread_name(len(found))}" if len(found) > 1 else "1 run"
+            (line,) = axes.plot(shared, middle, label=curves.plain_text(f"{label} ({band})"))
             axes.fill_between(shared, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
             for x, y in found if each else ():
                 axes.plot(x, y, color=line.get_color(), alpha=0.5, linewidth=0.5)
@@ -147,7 +152,7 @@ def _read_run(folder: Path) -> Run:
     overrides = folder / ".hydra/overrides.yaml"
     typed = yaml.safe_load(overrides.read_bytes()) if overrides.is_file() else []
     pairs = [text.lstrip("+").partition("=")[::2] for text in typed]
-    # A run whose settings changed on the way is no seed of one that had them from its start.
+    # A run whose settings changed at a resume must not be grouped with runs that always had the new ones.
     for entry in yaml.safe_load((folder / CHANGES).read_bytes()) if (folder / CHANGES).is_file() else ():
         for key in filter(steers, entry["changed"]):
             settings[f"{key}(until {entry['env_steps'] or entry['updates']})"] = entry["changed"][key]["from"]
@@ -175,10 +180,12 @@ def _print_table(lines: list[Line], metric: str | None) -> None:
     width = max(len("settings"), *(len(line.settings) for line in lines))
     heading = f"final {metric or 'return'} (IQM)"
     digits = ".4g" if metric else ".1f"
-    print(f"{'settings':<{width}}  runs  {heading}  95% interval")
+    print(f"{'settings':<{width}}  runs  {heading}  spread")
     for line in lines:
-        interval = "needs 2 seeds" if line.low is None else f"{line.low:{digits}} to {line.high:{digits}}"
-        print(f"{line.settings:<{width}}  {line.runs:>4}  {line.iqm:>{len(heading)}{digits}}  {interval}")
+        spread = "needs 2 seeds"
+        if line.low is not None:
+            spread = f"{line.low:{digits}} to {line.high:{digits}} ({spread_name(line.runs)})"
+        print(f"{line.settings:<{width}}  {line.runs:>4}  {line.iqm:>{len(heading)}{digits}}  {spread}")
 
 
 def _print_runs(groups: dict[str, list[Run]], metric: str | None) -> None:

@@ -1,7 +1,8 @@
-"""`resume=` starts from the checkpoint's own settings; the command line changes them.
+"""Works out the config of a resumed run: the checkpoint's settings, changed by the overrides that are typed.
 
-What a typed setting changes, through interpolations and groups, is the difference between the run's overrides composed
-with it and without it. All else keeps its saved value, whatever the defaults are today.
+One override can change many keys, through interpolations and groups. To find them, the run's overrides are composed
+twice: `unchanged` without the new ones, and `changed` with them. Keys that differ take the new value. All others keep
+their saved value, even if the defaults have changed since.
 """
 
 import contextlib
@@ -50,29 +51,29 @@ class Resume:
         typed = [override for override in command.overrides if _is_kept(override)]
         self.typed = {key_of(override) for override in typed}
         self.choices = record["choices"] | {name: command.value_of(name) for name in self.typed & {*record["choices"]}}
-        # The settings of a part that is replaced go with it.
+        # Choosing another estimator, trainer or logger drops the earlier overrides for the old one.
         earlier = [override for override in record["overrides"] if _is_kept(override)]
         replaced = [group for group in _SINGLE_GROUPS if self.choices.get(group) != record["choices"].get(group)]
         kept = [text for text in earlier if key_of(text) not in self.typed and not is_under(key_of(text), replaced)]
         self.overrides = [*kept, *typed]
         with composer(self.config_dir, command) as compose:
-            # These two need what an earlier override has added.
+            # `draws.*` and `~key` can be composed only after the earlier override that added the key.
             self.given = compose([text for text in typed if not text.startswith(("draws.", "~"))])
             self.unchanged = compose([*filter(_can_repeat, earlier)]) if typed else OmegaConf.create()
             self.changed = compose([*filter(_can_repeat, kept), *typed]) if typed else OmegaConf.create()
         self._pin_resolved(earlier, kept)
 
     def is_other_run(self, job: Job, in_sweep: bool) -> bool:
-        """Whether `job`, which the command describes in full, would be reported with what the saved run learned.
+        """For `resume=auto`: whether `job` is a different experiment from the saved run, and so must start anew.
 
-        A single run that has steps left takes changed settings. A sweep's folders are only numbered, so there another
-        job takes the place of a finished one, and is refused in the place of one that would lose its progress.
+        A single run with steps left resumes, and takes the changed settings. A sweep's folders are only numbered, so
+        there a different job replaces a finished one, and is refused if it would replace an unfinished one.
         """
         if not in_sweep and not _has_reached(job.folder, job.settings):
             return False
         record = self.run.record
         keys = self.typed | ({*map(key_of, record["overrides"])} if in_sweep else set())
-        groups = keys & record["choices"].keys() - {"transforms", "callbacks"}  # Of a list, Hydra keeps one choice.
+        groups = keys & record["choices"].keys() - {"transforms", "callbacks"}  # Hydra records only one of a list.
         regrouped = [group for group in groups if job.choices.get(group) != record["choices"][group]]
         changed = differences(map_texts(variables.read, self.saved), map_texts(variables.read, job.settings))
         steering = [*filter(steers, [*regrouped, *(key for key in changed if is_under(key, keys - groups))])]
@@ -84,7 +85,7 @@ class Resume:
         return bool(steering)
 
     def settings(self) -> Section:
-        """The resolved config to go on with."""
+        """The resolved config of the resumed run."""
         settings: Section = self._merged(self.saved, to_plain(self.unchanged), to_plain(self.changed), "")
         if not self.run.trusted:
             given = unresolved(self.given)
@@ -94,11 +95,11 @@ class Resume:
         return {**settings, "resume": str(self.run.path), "weights": None, "trust": self.run.trusted}
 
     def as_config(self) -> DictConfig:
-        """The settings, for a `hydra.run.dir` that is named after some."""
+        """The settings as a config, to resolve a `hydra.run.dir` that refers to them."""
         return self.changed or OmegaConf.create(_escaped(self.saved))
 
     def _pin_resolved(self, earlier: list[str], kept: list[str]) -> None:
-        """What a resolver gave when the run began stays, and the resolver is not called again."""
+        """Replace each call of a resolver by its saved result, so that no resolver is called again."""
         before = flatten(unresolved(self.unchanged))
         after = flatten(unresolved(self.changed))
         in_files = [key for key, value in before.items() if _CALLS_RESOLVER.search(str(value))]
@@ -131,7 +132,7 @@ class Resume:
 
 
 def _has_reached(folder: Path, settings: Section) -> bool:
-    """Whether the run there ended with all that `settings` ask for. A Trainer's limit also ends it with a result."""
+    """Whether the run in `folder` has all the steps that `settings` ask for. A Trainer's limit may end it sooner."""
     result = read_result(folder)
     if result is None:
         return False
@@ -143,7 +144,7 @@ def _is_kept(override: str) -> bool:
 
 
 def _can_repeat(override: str) -> bool:
-    """Earlier releases saved `${estimator}` as the text of its value, which Hydra cannot read."""
+    """Whether a saved override can be composed again. Some that formats 1 and 2 hold cannot be parsed."""
     try:
         parse(override)
     except HydraException:
@@ -152,5 +153,5 @@ def _can_repeat(override: str) -> bool:
 
 
 def _escaped(value: Any) -> Any:
-    """Saved text is final, so OmegaConf must not interpolate it."""
+    """Escape `${` in saved strings, which are already resolved."""
     return map_texts(lambda key, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), value)

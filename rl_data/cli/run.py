@@ -1,4 +1,4 @@
-"""One training run."""
+"""Carries out one training run: builds its parts, fits, and writes its result."""
 
 import json
 import logging
@@ -33,13 +33,13 @@ from rl_data.datamodule import RLDataModule
 from rl_data.lightning import checkpoint, internals
 from rl_data.lightning.run.folder import RESULT, Result, RunFolder
 from rl_data.lightning.run.logger import RunLogger
-from rl_data.lightning.run.saver import Saver, Saving
+from rl_data.lightning.run.saver import Saver, SaveSettings
 from rl_data.lightning.run.signals import Stopped
 from rl_data.protocols import State
 from rl_data.settings import SettingError, require
 
 _LOGGER_EXTRAS = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb"}
-_CHILD_RANK = "train_ddp_process"  # In the job name that Lightning gives the ranks which it starts.
+_CHILD_RANK = "train_ddp_process"  # Part of the Hydra job name of each rank that Lightning launches.
 
 
 def train(job: Job) -> None:
@@ -59,11 +59,11 @@ def train(job: Job) -> None:
     folder = RunFolder(job.folder, source)
     record = _record(job, earlier)
     make_backend = partial(_make_backend, builder, folder.path, record["id"])
-    make_backend(None)  # A wrong setting shows now.
+    make_backend(None)  # Fail on a wrong logger setting now, before the folder is touched.
     logger = RunLogger(folder.path, job.settings, make_backend)
     texts = {**job.texts, "config.yaml": yaml.safe_dump(without(job.settings, builder.left_out), sort_keys=False)}
     saver = Saver(
-        data, folder, Saving(**vars(config.checkpoint)), record, logger, texts, partial(plot_run, folder.path)
+        data, folder, SaveSettings(**vars(config.checkpoint)), record, logger, texts, partial(plot_run, folder.path)
     )
     callbacks = builder.several("callbacks", config.callbacks)
     saver.shows_progress = config.trainer.get("enable_progress_bar", True)
@@ -123,7 +123,7 @@ def quieten() -> None:
 
 
 def _record(job: Job, earlier: State | None) -> State:
-    """What each checkpoint says about its run."""
+    """The record of the run that goes into each checkpoint. `earlier` is that of the checkpoint being resumed."""
     so_far = earlier or {"id": os.urandom(4).hex(), "seconds": 0.0, "best_return": None}
     if not str(so_far["id"]).isalnum():  # A logger names a folder after it.
         raise SettingError(f"the checkpoint is damaged: its run's id is {so_far['id']!r}")
@@ -139,7 +139,7 @@ def _record(job: Job, earlier: State | None) -> State:
 
 
 def _annotate(saver: Saver, config: Config, state: State) -> None:
-    """`save_hyperparameters()` keeps the agent's arguments, of which a variable's value must not be written."""
+    """Add the run's record to a checkpoint, and take secrets out of what `save_hyperparameters()` put there."""
     saver.annotate(state)
     kept = state.get("hyper_parameters", {})
     if secret := {key: value for key, value in config.agent.items() if key in kept and VARIABLE.search(str(value))}:
@@ -159,7 +159,7 @@ def _make_backend(builder: Builder, folder: Path, run_id: str, first_new_step: i
     extra = _LOGGER_EXTRAS.get(str(section.get("_target_")).rpartition(".")[2])
     if extra:
         require(extra, extra)
-    if extra == "tensorboard" and first_new_step:  # It then hides what a kill left from there on.
+    if extra == "tensorboard" and first_new_step:  # Hide what a killed run logged after its last checkpoint.
         section = {**section, "purge_step": first_new_step}
         builder = Builder(builder.config, {*builder.typed_keys, "logger.purge_step"})
     return cast(Logger | None, builder.make("logger", section, save_dir=str(folder), id=run_id))
@@ -192,7 +192,7 @@ def _ranks_started_here() -> list[psutil.Process]:
 def _exit_after_signal(trainer: L.Trainer, number: int, folder: RunFolder) -> NoReturn:
     if trainer.is_global_zero:
         print(f"Stopped and saved. Go on with resume={folder.last}", file=sys.stderr)
-    # NCCL's ranks leave their group together. At exit would be too late: the first rank waits for the others'.
+    # NCCL's ranks must leave their group together. Leaving at exit would hang, as rank 0 waits for the others to exit.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     psutil.wait_procs(_ranks_started_here())

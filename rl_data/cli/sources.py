@@ -1,4 +1,4 @@
-"""Reads config files as editors save them. Hydra's own reader misses a header below a comment, `---` or a BOM."""
+"""Reads config files. Hydra's own reader misses a `@package` header that follows a comment, `---` or a BOM."""
 
 import re
 from pathlib import Path
@@ -14,10 +14,10 @@ _HEADER = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Has the name of the class that it replaces, or Hydra's registry would refuse it."""
+    """Replaces Hydra's class of this name. Hydra's registry would refuse a class with another name."""
 
     def load_config(self, config_path: str) -> ConfigResult:
-        """An experiment sets top-level keys, so it needs no header."""
+        """Read one file. An experiment file sets top-level keys, even without a header."""
         path = Path(self.path, self._normalize_file_name(config_path))
         try:
             with path.open(encoding="utf-8-sig") as file:
@@ -33,5 +33,5 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
 
 def install() -> None:
-    """Have Hydra read every file this way."""
+    """Make Hydra read every config file with `FileConfigSource`."""
     SourcesRegistry.instance().types["file"] = FileConfigSource

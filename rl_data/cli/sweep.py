@@ -34,7 +34,7 @@ from rl_data.settings import RunError, SettingError
 
 _PLUGINS = {"joblib": "hydra_joblib_launcher", "optuna": "hydra_optuna_sweeper"}
 JOB_MARK = "hydra.job.name=sweep_job"
-_held = contextlib.ExitStack()  # Not in the callback, which launchers pickle.
+_held = contextlib.ExitStack()  # Holds the sweep's lock. The callback cannot, because launchers pickle it.
 
 
 class OwnFolder(Callback):
@@ -53,7 +53,7 @@ class OwnFolder(Callback):
 
 @contextlib.contextmanager
 def prepared(command: Command) -> Iterator[list[str]]:
-    """Check every job before any starts, and pass signals on to the jobs. Gives the overrides for Hydra."""
+    """Check every job before any starts, and pass signals on to the jobs. Yields the overrides for Hydra."""
     for extra in (command.value_of("hydra/launcher"), command.value_of("hydra/sweeper")):
         if extra in _PLUGINS and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{_PLUGINS[extra]}")):
             raise SettingError(f'the {extra} extra is not installed. From the checkout: pip install ".[{extra}]"')
@@ -65,10 +65,10 @@ def prepared(command: Command) -> Iterator[list[str]]:
 
 
 def run_job(composed: DictConfig, command: Command) -> float:
-    """Gives the run's score, for sweepers."""
+    """Run one job in a new process, and return its score for the sweeper. NaN if it has none."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
-    overrides = unresolved(cast(DictConfig, hydra.overrides))["task"]  # Reading one would resolve it.
+    overrides = unresolved(cast(DictConfig, hydra.overrides))["task"]
     single = replace(command, flags={name: value for name, value in command.flags.items() if name != "multirun"})
     own = [f"hydra.run.dir={quoted(folder)}", "hydra.mode=RUN", JOB_MARK]
     paths = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -114,7 +114,7 @@ def _try_to_build(config: Config, typed_keys: set[str], runs_here: bool) -> None
     from rl_data.collect import envs
 
     data, _ = Builder(config, typed_keys).run()
-    if data.has_env:  # One that showed its spaces is still open, and is handed over here.
+    if data.has_env:  # Close the simulator that was built to read the spaces.
         envs.close(data.recipe.build(1, exact=False, in_process=True))
     if runs_here:
         check_devices(config.trainer)
@@ -167,7 +167,7 @@ def _stop_jobs(number: int, frame: FrameType | None) -> None:
             if JOB_MARK in process.cmdline():
                 process.terminate()
                 jobs.append(process)
-            elif "popen_loky" in " ".join(process.cmdline()):  # Or it would start the next job.
+            elif "popen_loky" in " ".join(process.cmdline()):  # A joblib worker, which would start the next job.
                 process.kill()
     for job in jobs:
         with contextlib.suppress(psutil.Error):

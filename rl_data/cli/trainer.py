@@ -1,4 +1,4 @@
-"""The Trainer of a run, on the devices that were asked for and no fewer."""
+"""Builds a run's Trainer, and refuses to run on fewer devices than were asked for."""
 
 import os
 from pathlib import Path
@@ -22,13 +22,13 @@ from rl_data.settings import SettingError
 def make_trainer(
     builder: Builder, folder: Path, logger: Logger, callbacks: list[L.Callback], writer: CheckpointIO
 ) -> L.Trainer:
-    """`trainer.callbacks` and `trainer.plugins` add to the run's own, without which it could not be opened again."""
+    """Build the Trainer. The config's `trainer.callbacks` and `trainer.plugins` add to `callbacks` and `writer`."""
     section = {"_target_": "lightning.Trainer", **builder.config.trainer, "enable_progress_bar": False}
     check_devices(section)
     callbacks = [*builder.listed("trainer.callbacks", section.pop("callbacks", None)), *callbacks]
     plugins = [*builder.listed("trainer.plugins", section.pop("plugins", None)), writer]
     if _alone_under_slurm(section) and not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
-        plugins.append(LightningEnvironment())  # Or Lightning would leave starting the other ranks to Slurm.
+        plugins.append(LightningEnvironment())  # Otherwise Lightning expects Slurm to start the other ranks.
     try:
         trainer: L.Trainer = builder.make(
             "trainer",
@@ -72,6 +72,6 @@ def check_devices(trainer: Section) -> None:
 
 
 def _alone_under_slurm(trainer: Section) -> bool:
-    """Whether Slurm started one task for what may be several devices of one node."""
+    """Whether Slurm started a single task, although the run may use several devices of one node."""
     several = trainer.get("devices", "auto") != 1 and trainer.get("num_nodes", 1) == 1
     return several and os.environ.get("SLURM_NTASKS") == "1" and not TorchElasticEnvironment.detect()

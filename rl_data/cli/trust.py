@@ -1,7 +1,10 @@
-"""What a saved config may do. A checkpoint can come from anyone, and its config names things to import and call.
+"""Limits what an untrusted checkpoint's config may import and call.
 
-Before a name is imported, it must lie outside the run's folder, the standard library and packages of other fields.
-After, it must be of the kind that belongs in its place. What its arguments may be then depends on whose code it is.
+Each `_target_` passes three checks:
+
+1. Before it is imported, its package must not be in the run's folder, the standard library, or unrelated to RL.
+2. After the import, it must be of the kind that belongs there, such as a LightningModule for `agent`.
+3. Its string arguments must be harmless for the code that gets them: see `_Arguments`.
 """
 
 import ast
@@ -38,18 +41,20 @@ from rl_data.settings import SettingError
 
 _FRAMEWORKS = ("rl_data", "gymnasium", "lightning", "pytorch_lightning", "torch")
 _RL_PACKAGES = ("rl_data", "gymnasium", "lightning", "pytorch_lightning", "pettingzoo")
-_VALUES = ("pathlib.Path", "datetime.timedelta", "builtins.tuple")  # Of the standard library, but only data.
-_LOOKUPS = ("hydra.utils.get_class", "hydra.utils.get_method", "hydra.utils.get_object")  # They give their `path`.
+_VALUES = ("pathlib.Path", "datetime.timedelta", "builtins.tuple")  # In the standard library, but only data.
+_LOOKUPS = ("hydra.utils.get_class", "hydra.utils.get_method", "hydra.utils.get_object")  # They import their `path`.
 _ENVS = (gym.Env, gym.vector.VectorEnv)
 _LOGGERS = (loggers.CSVLogger, loggers.TensorBoardLogger, loggers.WandbLogger)  # The others take a server's address.
 _WRITERS = (*_LOGGERS, ModelCheckpoint, profilers.Profiler, L.Trainer, Buffer, gym.wrappers.RecordVideo)
-_MAY_WRITE = (*_WRITERS, L.Callback, strategies.Strategy, gym.vector.VectorWrapper)  # Of the frameworks' own classes.
-# The frameworks' arguments that say where to write, and Weights & Biases' that say where to send.
+_MAY_WRITE = (*_WRITERS, L.Callback, strategies.Strategy, gym.vector.VectorWrapper)  # If a framework defines them.
+# Arguments that name a folder to write to; and those that may send data elsewhere, such as Weights & Biases'.
 _FOLDERS = {"default_root_dir", "dir", "directory", "dirpath", "exclude_batches_path", "save_dir", "video_folder"}
 _ELSEWHERE = {"_args_", "entity", "settings"}
 
 
 class _Origin(Enum):
+    """Whose code a package is."""
+
     STANDARD = auto()
     FRAMEWORK = auto()
     INSTALLED = auto()
@@ -57,16 +62,16 @@ class _Origin(Enum):
 
 
 class _Arguments(Enum):
-    """What text a saved config may pass to some code."""
+    """Which strings a saved config may pass to a `_target_`."""
 
-    ANY = auto()  # The user's own code, and the frameworks' that writes no files.
-    PLACES = auto()  # Code that writes files: paths within the run's folder.
-    WORDS = auto()  # Another package's: nothing that could name a file or a module.
+    ANY = auto()  # For the user's own code, and for framework code that writes no files.
+    PATHS_IN_RUN = auto()  # For code that writes files: only paths within the run's folder.
+    WORDS = auto()  # For other packages: nothing that could name a file or a module.
 
 
 @dataclass(frozen=True)
 class _Kind:
-    """What belongs in a place: a subclass of one of the `bases`, or a user's class with that `method`."""
+    """What a config section may build: a subclass of one of the `bases`, or a user's class with that `method`."""
 
     name: str
     bases: tuple[type, ...]
@@ -116,9 +121,9 @@ def check_config(
     """
     chosen = dict(leaves(given or {}))
     for section, value in config.items():
-        review = _Review(folder, named_by, chosen, built is None or section in built)
-        allowed = _Arguments.PLACES if section == "trainer" else _Arguments.ANY
-        review.visit(section, value, _KINDS.get(section, _ARGUMENT), allowed)
+        check = _SectionCheck(folder, named_by, chosen, built is None or section in built)
+        allowed = _Arguments.PATHS_IN_RUN if section == "trainer" else _Arguments.ANY
+        check.visit(section, value, _KINDS.get(section, _ARGUMENT), allowed)
     address = (config.get("ray") or {}).get("address")
     if built is None and config.get("actors") and address not in (None, chosen.get("ray.address")):
         raise SettingError(
@@ -128,14 +133,14 @@ def check_config(
 
 
 def check_config_dir(config_dir: str, *folders: Path | None) -> None:
-    """Modules are imported from a saved `--config-dir`. A run saves its whole path, with no links in it."""
+    """Refuse a saved `--config-dir` that may hold a stranger's modules. An honest run saves a resolved path."""
     place = Path(config_dir)
-    if place != place.resolve() or any(_came_along(place, folder) for folder in folders):
+    if place != place.resolve() or any(_came_with_run(place, folder) for folder in folders):
         refuse(f"--config-dir {config_dir}", "may hold code that came with it")
 
 
 def check_links(folder: Path) -> None:
-    """A run that goes on in its folder would write through them. Its checkpoints may lie on another disk."""
+    """Refuse links out of `folder`, which a resume would write through. Only `checkpoints` may be such a link."""
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *files)):
             renewed = path.match("wandb/*/logs/*")  # Each start makes such a folder anew.
@@ -147,7 +152,7 @@ def check_links(folder: Path) -> None:
 
 
 def check_callback_states(states: State) -> None:
-    """A `ModelCheckpoint` deletes the files that its saved state names, if they seem to lie in its folder."""
+    """Refuse paths with `..` in a `ModelCheckpoint`'s saved state, since it deletes the files that they name."""
     for state in states.values():
         if isinstance(state, dict) and "best_model_path" in state:
             paths = [*(value for key, value in state.items() if key.endswith("_path")), *state.get("best_k_models", ())]
@@ -157,7 +162,7 @@ def check_callback_states(states: State) -> None:
 
 
 def refuse(setting: str, reason: str) -> NoReturn:
-    """Raise the error that names the way out."""
+    """Refuse a saved `setting`, and say how to allow it."""
     raise SettingError(
         f"the saved config has {setting}, which {reason}. Give that setting again with resume=, or add trust=true "
         "(--trust for eval and export, trust=True for load_agent), which lets a checkpoint run any code"
@@ -165,8 +170,8 @@ def refuse(setting: str, reason: str) -> NoReturn:
 
 
 @dataclass
-class _Review:
-    """Walks one section. If that is not `built`, nothing is imported, and only names are judged."""
+class _SectionCheck:
+    """Checks one config section. If it will not be `built`, only names are checked and nothing is imported."""
 
     folder: Path | None
     named_by: Path | None
@@ -174,47 +179,47 @@ class _Review:
     built: bool
 
     def visit(self, key: str, value: Any, kind: _Kind, allowed: _Arguments) -> None:
-        """Judge all under `key`. `allowed` is what the code that gets it may be passed."""
+        """Check `value` and all within it. `allowed` says which strings the enclosing `_target_` may get."""
         if key == "env.wrappers":
             kind = _KINDS[key]
         elif isinstance(value, str) and kind is _KINDS["env.wrappers"]:
-            self._target(key, value, kind)
+            self._check_target(key, value, kind)
         if isinstance(value, str) and self.chosen.get(key) != value:
-            self._text(key, value, allowed)
+            self._check_text(key, value, allowed)
         if isinstance(value, list):
             value = dict(enumerate(value))
         if not isinstance(value, dict):
             return
         name = value.get("_target_")
         if name in _LOOKUPS and kind is _ARGUMENT and "_args_" not in value:
-            self._target(f"{key}.path", str(value.get("path")), kind)
+            self._check_target(f"{key}.path", str(value.get("path")), kind)
             return
         if name and not (name in _VALUES and kind is _ARGUMENT):
-            allowed = self._target(f"{key}._target_", str(name), kind)
+            allowed = self._check_target(f"{key}._target_", str(name), kind)
         is_list = not name and key in ("callbacks", "transforms", "env.wrappers")
         for inner, item in value.items():
             if inner != "_target_":
                 self.visit(f"{key}.{inner}", item, kind if is_list else _ARGUMENT, allowed)
 
-    def _target(self, key: str, name: str, kind: _Kind) -> _Arguments:
+    def _check_target(self, key: str, name: str, kind: _Kind) -> _Arguments:
         is_saved = self.chosen.get(key) != name
         if is_saved:
-            self._name(f"{key}={name}", name)
+            self._check_name(f"{key}={name}", name)
         if not self.built:
             return _Arguments.ANY
         target = locate(key, name)
         while isinstance(target, functools.partial):
             target = target.func
-        home = inspect.getmodule(target) or inspect.getmodule(type(target))  # Its name may lead through an import.
+        home = inspect.getmodule(target) or inspect.getmodule(type(target))  # The name may be a re-export.
         module = home.__name__ if home else "builtins"
         if is_saved and not _belongs(target, module, kind):
             refuse(f"{key}={name}", f"is not {kind.name}")
         origin = _origin(module.partition(".")[0])
         if inspect.isclass(target) and issubclass(target, _MAY_WRITE if origin is _Origin.FRAMEWORK else _WRITERS):
-            return _Arguments.PLACES
+            return _Arguments.PATHS_IN_RUN
         return _Arguments.WORDS if origin is _Origin.INSTALLED else _Arguments.ANY
 
-    def _name(self, setting: str, name: str) -> None:
+    def _check_name(self, setting: str, name: str) -> None:
         package, *rest = name.split(".")
         if not package.isidentifier() or any(part.startswith("__") for part in rest):
             refuse(setting, "is not a public name")
@@ -224,19 +229,19 @@ class _Review:
             refuse(setting, "is in an unrelated package")
         is_new = self.built and package not in _FRAMEWORKS and name.rpartition(".")[0] not in sys.modules
         folders = self.folder, self.named_by
-        if is_new and any(_came_along(place, folder) for place in places_of(package) for folder in folders):
+        if is_new and any(_came_with_run(place, folder) for place in places_of(package) for folder in folders):
             refuse(setting, "is code that came with the run")
 
-    def _text(self, key: str, text: str, allowed: _Arguments) -> None:
+    def _check_text(self, key: str, text: str, allowed: _Arguments) -> None:
         setting = f"{key}={text}"
         parts = set(key.split("."))
         if "${" in VARIABLE.sub("", text):
             refuse(setting, "is an interpolation")
         if ":" in text and parts & {"id", "_args_"} and key.startswith("env."):  # Gymnasium imports that module.
-            self._name(setting, f"{text.rpartition(':')[0]}.id")
+            self._check_name(setting, f"{text.rpartition(':')[0]}.id")
         if not self.built or allowed is _Arguments.ANY or key == "env.id":
             return
-        if allowed is _Arguments.PLACES:
+        if allowed is _Arguments.PATHS_IN_RUN:
             inside = self.folder is not None and Path(text).expanduser().resolve().is_relative_to(self.folder)
             if parts & _FOLDERS:
                 stays = inside and "_args_" not in parts and ":" not in text
@@ -257,8 +262,8 @@ def _is_plain_words(text: str) -> bool:
     return all(letter.isalnum() or letter in "_ -" for letter in text)
 
 
-def _came_along(place: Path, folder: Path | None) -> bool:
-    """Whether this module or package lies in the run's folder, or in one around it that is not being worked in."""
+def _came_with_run(place: Path, folder: Path | None) -> bool:
+    """Whether this module lies in the run's folder, or is a package around it, outside the user's own project."""
     place = place.resolve()
     if folder is None or place.is_relative_to(Path(sys.prefix).resolve()):
         return False
@@ -289,7 +294,7 @@ def _belongs(target: Any, module: str, kind: _Kind) -> bool:
 
 def _only_computes(target: object, module: str) -> bool:
     """Whether it is one of torch's activations, losses, initialisers or dtypes."""
-    # The native ones, such as gelu, are defined in another module than the one that offers them.
+    # Native functions, such as gelu, are defined in `torch._C` and only re-exported.
     native = (*filter(inspect.isbuiltin, vars(torch.nn.functional).values()), torch.relu, torch.sigmoid, torch.tanh)
     return module in ("torch.nn.functional", "torch.nn.init") or target in native or isinstance(target, torch.dtype)
 

@@ -1,4 +1,4 @@
-"""Text from `${oc.env:NAME}` may be a secret. As a constructor's argument it stays a name until that is called."""
+"""Keeps secrets out of files: in a constructor's argument, `${oc.env:NAME}` is resolved only at the call."""
 
 import os
 import re
@@ -15,7 +15,7 @@ VARIABLE = re.compile(r"\$\{oc\.env:([\w.-]+)\}")
 
 @contextmanager
 def unread() -> Iterator[None]:
-    """Meanwhile a variable that is set resolves to its own interpolation."""
+    """Within this block, `${oc.env:NAME}` resolves to that same text if the variable is set."""
 
     def as_name(name: str, *default: object) -> str | None:
         return f"${{oc.env:{name}}}" if name in os.environ else oc.env(name, *default)
@@ -28,7 +28,7 @@ def unread() -> Iterator[None]:
 
 
 def read(key: str, text: str) -> str:
-    """The setting `key` with the value of each variable that its `text` names."""
+    """`text` with each `${oc.env:NAME}` replaced by the variable's value. `key` names the setting in an error."""
     try:
         return VARIABLE.sub(lambda found: os.environ[found[1]], text)
     except KeyError as error:

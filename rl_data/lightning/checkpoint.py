@@ -32,19 +32,21 @@ SPACES_DIFFER = (
     "The weights would not give the same policy. Train in the same spaces (an offline run can be given its "
     "environment, or spaces=), or copy the weights yourself with load_state_dict"
 )
-_HELD_LOCKS = 16  # Each is an open file, and a run may give every checkpoint a new name.
+_HELD_LOCKS = 16  # A limit, since each lock is an open file and a run may give every checkpoint a new name.
 _CHUNK_BYTES = 1 << 22
 
 checkpoint_objects.allow_plain_data()
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Saves with no copy in memory. Until the fit ends, no other process may write the files that it has saved.
+    """Saves checkpoints atomically, with no copy in memory, and verifies their checksums when loading.
+
+    A saved file stays locked against other processes until the fit ends.
 
     A remote checkpoint passes through a temporary file, and so gets the same checks. It is not locked.
 
     Attributes:
-        before_save, after_load: may change the checkpoint.
+        before_save, after_load: hooks that get the checkpoint, and may change it.
     """
 
     def __init__(self) -> None:
@@ -94,7 +96,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             self._locks.pop(file).close()
 
     def teardown(self) -> None:
-        """Free the files for other processes."""
+        """Release the locks."""
         self._fitting = False
         self._keep_locks(0)
 
@@ -122,7 +124,7 @@ def is_run_state(entry: object) -> bool:
 
 
 def find_state(checkpoint: State) -> State:
-    """The DataModule's state. Lightning files it under the class's name, which a subclass or a rename changes."""
+    """Find the DataModule's state by its content. Its key is the class's name, which differs for a subclass."""
     for entry in checkpoint.values():
         if is_run_state(entry):
             return dict(entry)
@@ -160,7 +162,7 @@ def check_spaces(checkpoint: State, present: spaces.Spaces) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Stream to a neighbour, then rename, so that no link is written through. A neighbour that a kill left goes."""
+    """Call `write` on a temporary file next to `path`, then rename it. A link at `path` is not followed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -181,11 +183,11 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
 
 
 def read(path: Path, entries: Collection[str] | None = None, trust: bool = False, name: object = None) -> State:
-    """The checkpoint in a file, once every byte has passed its checksum.
+    """Verify a checkpoint's checksums, and load it.
 
     Args:
         path: the file.
-        entries: all that the caller needs. Other entries may hold anything.
+        entries: the keys that the caller needs. Unsafe objects under other keys are then no error.
         trust: also open objects that may run code.
         name: what errors call the file, if `path` is a copy.
     """
@@ -226,7 +228,10 @@ def _write(checkpoint: State, file: Path) -> None:
 
 @functools.lru_cache(maxsize=8)
 def _damage(path: Path, version: tuple[int, ...]) -> str | None:
-    """Torch writes a checksum for each record, and does not read it. One start opens a `version` several times."""
+    """Why the file fails its checksums, or None. Torch writes them but never verifies them.
+
+    `version` identifies the content for the cache, since one command opens a file several times.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             for record in archive.infolist():

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-# Nothing is rebuilt from these entries when a run goes on, so one that cannot be opened is left out.
+# A resume does not use these entries, so one that holds unsafe objects is dropped.
 _HYPERPARAMETERS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
 # Plain data that is allowed only while `load` runs, by the names that a pickle gives.
 _DATA_MODULES = ("omegaconf.base", "omegaconf.dictconfig", "omegaconf.listconfig", "omegaconf.nodes")
@@ -29,7 +29,7 @@ class UnsafeObjectError(Exception):
 def allow_plain_data() -> None:
     """Let `torch.load` open spaces, NumPy values and paths anywhere in this process.
 
-    `load_from_checkpoint` calls it with no hook between, and `save_hyperparameters()` saves the spaces.
+    `save_hyperparameters()` saves the spaces, and `load_from_checkpoint` calls `torch.load` with no hook before it.
     """
     generator = np.random.default_rng(0)  # A space that has been sampled holds one.
     examples = [np.zeros(1), np.float64(0), generator, generator.bit_generator, generator.bit_generator.seed_seq]
@@ -48,7 +48,7 @@ def allow_plain_data() -> None:
 
 
 def load(path: pathlib.Path, entries: Collection[str] | None = None) -> Any:
-    """What the file holds, or just these `entries` of it. Tensors are mapped, so a buffer is not held twice."""
+    """Load the file, or just these `entries`. Tensors are memory-mapped, so that a buffer is not in memory twice."""
     containers = _Containers()
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
@@ -70,7 +70,7 @@ def load(path: pathlib.Path, entries: Collection[str] | None = None) -> Any:
 
 
 class _Unopened:
-    """Takes the place of a class or function that is not known to be plain data, and does nothing."""
+    """An inert placeholder for a class or function that is not known to be plain data."""
 
     name: str
 
@@ -82,13 +82,13 @@ class _Unopened:
 
 
 class _Containers:
-    """Torch fills only lists and dicts, so other containers are read as those, and converted afterwards."""
+    """Torch's safe loader fills only lists and dicts. Other containers are loaded as those, and converted later."""
 
     def __init__(self) -> None:
         self.pending: dict[int, tuple[object, Callable[[Any], Any]]] = {}
 
     def stand_in(self, name: str) -> Any:
-        """What the loader gets for the global `name`."""
+        """The object that the loader uses for the pickled global `name`."""
         module = name.rpartition(".")[0]
         if name in _DATA_NAMES or (module in _DATA_MODULES and name.endswith(_DATA_CLASSES)):
             return pkgutil.resolve_name(name)
@@ -99,7 +99,7 @@ class _Containers:
         return type("Unopened", (_Unopened,), {"name": name})
 
     def finish(self, value: Any, place: str) -> Any:
-        """`value` with its true containers. Raises if something in it was left unopened."""
+        """Convert the containers in `value` back. Raises `UnsafeObjectError` if it holds a placeholder."""
         if isinstance(value, _Unopened) or (isinstance(value, type) and issubclass(value, _Unopened)):
             raise UnsafeObjectError(f"{value.name} in {place}")
         if type(value) in (tuple, set, frozenset):

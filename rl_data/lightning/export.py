@@ -27,7 +27,7 @@ Tensors = dict[str, Tensor]  # By names such as `obs.policy`, `state.0`, `action
 GreedyPolicy = Callable[[Tensors], Tensors]
 
 ONNX_MODULES = ("onnxscript", "onnxruntime")
-TOLERANCE = 1e-4  # Of an output's largest value, or of 1.
+TOLERANCE = 1e-4  # Relative to an output's largest value, or to 1 if that is larger.
 CHECKED_ROWS = (1, 64)
 CHECKED_STEPS = 3
 
@@ -40,7 +40,7 @@ def export_policy(
     *,
     batch_size: int | None = None,
 ) -> dict[str, Tensor]:
-    """Write what `agent.act` does without exploring, with its normaliser, and its actions kept within the space.
+    """Export `agent.act(explore=False)` to a file, with its normaliser, and with actions clipped to their space.
 
     The file takes the leaves of `obs` and `state` that the actions depend on, each `[B, ...]`, by their dotted names.
     It gives `action` and `next_state`. It is written only if it agrees with the agent on random observations.
@@ -48,9 +48,9 @@ def export_policy(
     Args:
         agent: any module with `act`. A recurrent one must start from a state of zeros.
         path: ends in `.pt2` for `torch.export.load`, or in `.onnx`, which needs the onnx extra.
-        observation_space: of one environment.
-        action_space: of one environment.
-        batch_size: the only `B` that the file takes. None is any.
+        observation_space: one environment's.
+        action_space: one environment's.
+        batch_size: the only `B` that the file accepts. None accepts any.
 
     Returns:
         An example of each input, by name.
@@ -81,7 +81,7 @@ def export_policy(
 
 
 class _Greedy(nn.Module):
-    """A copy of the agent as a `GreedyPolicy`. It is no submodule, or a file would get all its weights, used or not."""
+    """A `GreedyPolicy` around a copy of the agent, which is not a submodule, so unused weights are not exported."""
 
     def __init__(self, agent: LightningModule, observation_space: Space[Any], action_space: Space[Any]) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class _Greedy(nn.Module):
         return torch.from_numpy(values.astype(space.dtype))
 
     def _as_taken(self, action: Tensor) -> Tensor:
-        """What the collector gives the environment."""
+        """Clip, round and cast `action`, as the collector does before it steps the environment."""
         low, high = (torch.tensor(bound.astype(self.action_space.dtype)) for bound in bounds(self.action_space))
         if isinstance(self.action_space, Box):
             action = action.clamp(low.to(action.dtype), high.to(action.dtype))
@@ -141,10 +141,10 @@ def _traced(greedy: _Greedy, example: Tensors, rows: int | None) -> ExportedProg
     batch = Dim("batch")
     shapes = None if rows else ({name: {0: batch} for name in example},)
     try:
-        # A distribution checks its arguments by a branch on their values. Torch prints the graph beside an error.
+        # A distribution's argument checks branch on values, which cannot be traced. On an error torch prints the graph.
         with patch.object(Distribution, "_validate_args", False), redirect_stderr(io.StringIO()):
             program = torch.export.export(greedy, (example,), dynamic_shapes=shapes, strict=False)
-        # Decomposing removes writes in place, and then whatever no output depends on.
+        # Decomposing removes in-place writes, and then all nodes that no output depends on.
         return cast(ExportedProgram, program.run_decompositions({}))
     except Exception as error:  # It runs the user's code, on tensors without values.
         raise SettingError(
@@ -154,7 +154,7 @@ def _traced(greedy: _Greedy, example: Tensors, rows: int | None) -> ExportedProg
 
 
 def _needed_inputs(program: ExportedProgram) -> set[str]:
-    """Those that reach the action, at once or through the state. So a critic's keys and state are left out."""
+    """The inputs that the action depends on, directly or through the state. A critic's inputs are not among them."""
     (example,), _ = program.example_inputs
     names = dict(zip(program.graph_signature.user_inputs, example, strict=True))
     sources: dict[object, set[str]] = {}
@@ -206,7 +206,7 @@ def _write_onnx(program: ExportedProgram, path: Path) -> GreedyPolicy:
 
 
 def _check(written: GreedyPolicy, greedy: _Greedy, needed: Collection[str], rows: int) -> None:
-    """The agent also gets the inputs that the file does without, so this shows that they do not matter."""
+    """Compare the file with the agent. The agent also gets the dropped inputs, which shows that they are unused."""
     state: Tensors = {}
     for _ in range(CHECKED_STEPS):
         inputs = greedy.start(rows) | state

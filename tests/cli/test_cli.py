@@ -156,7 +156,7 @@ def test_a_disk_that_fills_gets_one_line(room):
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {resource.RLIM_INFINITY}))\n"
     )
     arguments = "callbacks.own._target_=fills.Callback", "trainer.enable_progress_bar=false", "hydra.run.dir=run"
-    (line,) = refused(*SHORT, *TINY, *arguments).splitlines()
+    _, line = refused(*SHORT, *TINY, *arguments).splitlines()
     assert str(Path("run").resolve()) in line and "File too large" in line
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import lightning as L
@@ -37,7 +38,7 @@ def saved(buffer, estimator=None, path="run.ckpt", agent=None, module=RLDataModu
 def shown(capsys):
     def show(path):
         capsys.readouterr()
-        inspect.inspect_command([str(path)])
+        inspect.inspect_command(Namespace(run=Path(path)))
         return re.sub(" +", " ", capsys.readouterr().out)
 
     return show

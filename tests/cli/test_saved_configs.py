@@ -13,8 +13,9 @@ import yaml
 from commands import SHORT, TINY, Command, checkpoint, contents, refused, result, train
 
 from rl_data import load_agent
+from rl_data.cli import dispatch
 from rl_data.cli.report import _read_run
-from rl_data.cli.saved import eval_command, read_run
+from rl_data.cli.saved import read_run
 from rl_data.cli.trust import check_callback_states, check_config
 
 OWN_AGENT = "agent._target_=run_toys.Habitual", "~agent.hidden"
@@ -100,15 +101,15 @@ def test_of_torchs_own_names_only_those_that_compute_need_no_trust(name):
 def test_a_wrapper_may_take_a_tuple(run, capsys):
     shape = {"_target_": "builtins.tuple", "_args_": [[4]]}
     edit(run, {"env.wrappers": [{"_target_": "gymnasium.wrappers.ReshapeObservation", "shape": shape}]})
-    eval_command(["edited.ckpt", "--episodes", "1"])
+    dispatch(["eval", "edited.ckpt", "--episodes", "1"])
     assert "mean return" in capsys.readouterr().out
 
 
 def test_eval_prints_the_spread_and_any_success_rate(run, capsys):
-    eval_command(["run", "--episodes", "2"])
+    dispatch(["eval", "run", "--episodes", "2"])
     assert re.search(r"over 2 episodes \(deviation [\d.]+, from [\d.]+ to [\d.]+\)$", capsys.readouterr().out)
     edit(run, {"env._target_": "run_toys.succeeds_once"})
-    eval_command(["edited.ckpt", "--episodes", "4"])
+    dispatch(["eval", "edited.ckpt", "--episodes", "4"])
     assert (
         "mean return 1.0 over 4 episodes (deviation 0.0, from 1.0 to 1.0), success rate 50.0%"
         in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""A run's folder: who may write it, and what becomes of the run that was there before."""
+"""A run's folder: its lock, its result, and moving an earlier run's files to `earlier-runs`."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ from rl_data.settings import SettingError
 EARLIER = "earlier-runs"
 CHANGES = "config-changes.yaml"
 RESULT = "result.json"  # Only a finished run has one.
-# In the order of their move. After a kill in mid-move, `metrics.csv` still shows that the rest is a run's.
+# Moved in this order, so that after a kill in mid-move `metrics.csv` still marks the folder as a run's.
 _SUMMARIES = ("config.yaml", CHANGES, RESULT, "curve.png", "metrics.csv")
 _EXPORTS = ("policy.pt2", "policy.onnx", "policy-group-*.pt2", "policy-group-*.onnx")
 _REPLACED = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", ".hydra/*.yaml", *_EXPORTS, *_SUMMARIES)
@@ -57,7 +57,7 @@ def read_result(folder: Path) -> Result | None:
 
 
 class RunFolder:
-    """The files of a run. `source` is the checkpoint that it goes on from."""
+    """The files of a run. `source` is the checkpoint that it resumes from."""
 
     def __init__(self, path: Path, source: Path | None = None) -> None:
         self.path = path.resolve()
@@ -68,7 +68,7 @@ class RunFolder:
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """Be the only process that writes here. Nothing in the folder changes until `make_room`."""
+        """Lock the folder against other processes. No file in it changes until `make_room`."""
         with sole_writer(self.path, self.path / ".run.lock", "choose another hydra.run.dir"):
             if self._holds_run():
                 self._found = self._matching(*_REPLACED, _STEPS, *_OTHERS)  # Now, before this run adds its own.
@@ -80,9 +80,9 @@ class RunFolder:
             yield
 
     def make_room(self, env_steps: int, updates: int) -> None:
-        """Set aside what a run that starts from these counts would destroy, and say where."""
+        """Move to `earlier-runs` the files that a run starting at these counts would overwrite, and print where."""
         if self.source is None or self.path not in (folder_of(self.source), self.source.parent):
-            # A checkpoint that lies elsewhere may still name steps in this folder.
+            # Memmap files that this run has open are copied: a checkpoint from elsewhere may name them.
             in_use = [file for file in self._found if file.suffix == ".bin" and is_held(file.with_suffix(".lock"))]
             left = {*in_use, *(file.with_suffix(".lock") for file in in_use)}
             moved = [file for file in self._found if file not in left and file.exists()]
@@ -91,7 +91,7 @@ class RunFolder:
             replaced = [file for file in self._matching(*_REPLACED) if file != self.source]
             self._set_aside(replaced, self._matching(_STEPS), "The run's state from after this checkpoint")
         (self.path / RESULT).unlink(missing_ok=True)
-        (self.path / CHANGES).unlink(missing_ok=True)  # No checkpoint may have been saved since its last entry.
+        (self.path / CHANGES).unlink(missing_ok=True)  # It is written anew from the checkpoint's record.
 
     def _holds_run(self) -> bool:
         if self.last.is_file() or self.best.is_file():

@@ -1,4 +1,4 @@
-"""`metrics.csv`, and optionally a second logger. Whoever logs, the axis is environment steps."""
+"""Writes `metrics.csv`, and forwards to an optional second logger. The x axis is always environment steps."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 
 class RunLogger(Logger):
-    """Writes nothing until `start`, which only the first rank calls.
+    """The logger of a command-line run. It writes nothing until `start`, which only the first rank calls.
 
     Args:
-        folder: the run's.
+        folder: the run's folder.
         settings: the resolved config, for the second logger.
-        make_backend: gives that logger, if any. After a resume it is told the first step that will be logged anew.
+        make_backend: builds the second logger, if any. After a resume it gets the first step that is logged again.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class RunLogger(Logger):
 
     @property
     def experiment(self) -> Any:
-        """That of the second logger, such as TensorBoard's writer."""
+        """The second logger's `experiment`, such as TensorBoard's writer."""
         self._before_writing()
         return getattr(self._backend, "experiment", None)  # Lightning's base class does not declare it.
 
@@ -72,7 +72,7 @@ class RunLogger(Logger):
             self._backend.log_hyperparams(self._settings)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Nothing: the resolved config covers them."""
+        """Do nothing: the resolved config holds the hyperparameters."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Add a row of numbers, which may be tensors or arrays of one element."""
@@ -87,7 +87,7 @@ class RunLogger(Logger):
             try:
                 with path.open("ab") as file:
                     file.write(to_csv([[row.get(name) for name in self._columns]]))
-            except OSError as error:  # That of a write names no file.
+            except OSError as error:  # Add the path, which a failed write does not report.
                 raise OSError(error.errno, error.strerror, str(path)) from None
         else:
             self._rewrite([*read_metrics(self._folder), row])

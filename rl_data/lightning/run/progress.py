@@ -12,7 +12,7 @@ _SHOWN = {"return": "train/return", "eval": "eval/return"}
 
 
 class ProgressBar:
-    """Shows the steps so far, and the latest returns. It is no callback: each costs a small update 2% of its time."""
+    """Shows the steps so far, and the latest returns. It is not a callback, since each slows a small update by 2%."""
 
     def __init__(self, data: "RLDataModule") -> None:
         self.data = data

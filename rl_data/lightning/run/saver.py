@@ -1,4 +1,4 @@
-"""The run's checkpoints and its result."""
+"""The callback that saves a command-line run's checkpoints, stops it on a signal, and computes its result."""
 
 import math
 import shutil
@@ -33,8 +33,8 @@ PLOT_SECONDS = 120  # A plot takes a few tenths of a second.
 
 
 @dataclass
-class Saving:
-    """When to save: after `seconds`, and `every` so many steps; whether with the `buffer`; and a stop's `grace`."""
+class SaveSettings:
+    """The config's `checkpoint` section."""
 
     seconds: float
     every: int
@@ -52,7 +52,7 @@ class Saver(Callback):
         record: goes into each checkpoint under `RUN_KEY`. It has the run's `id`, `seconds` and `best_return` so far.
         logger: the Trainer's.
         texts: files that describe the run, by their path in the folder.
-        plot: draws the folder's curve, which is done now and then so that a killed run has one too.
+        plot: draws `curve.png`. It is called every few minutes, so that a killed run has a curve too.
 
     Attributes:
         shows_progress: whether the first rank has a progress bar.
@@ -64,7 +64,7 @@ class Saver(Callback):
         self,
         data: "RLDataModule",
         folder: RunFolder,
-        saving: Saving,
+        saving: SaveSettings,
         record: State,
         logger: RunLogger,
         texts: dict[str, str],
@@ -81,23 +81,23 @@ class Saver(Callback):
         self.best_return = -math.inf
         self.result: Result | None = None
         self.began = time.perf_counter()
-        self.moved_in = False
+        self.has_folder = False
         self.in_own_save = False
         self.check_due = False
         self.first_save_due = folder.source is None
         self.bar: ProgressBar | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Start to watch the run."""
+        """Start the timers, the signal handlers and the progress bar."""
         self.trainer = trainer
         self.saved_at = self.data.rounds.schedule.clock
         self.seen_evaluations = self.data.metrics.evaluations
         self.next_save = time.perf_counter() + self.saving.seconds
         self.next_plot = time.perf_counter() + PLOT_SECONDS
         if trainer.is_global_zero:
-            self.logger.start(self.data, self._move_in)
-        if self.folder.source:  # A resume has passed its checks. A new run has more to pass in its first steps.
-            self._move_in()
+            self.logger.start(self.data, self._take_over_folder)
+        if self.folder.source:  # A new run waits, because its first steps may still be refused.
+            self._take_over_folder()
         self.best_return = self.data.ranks.gather(self.best_return)[0]
         self.data.rounds.listeners.append(self._between_batches)
         self.signals.listen()
@@ -107,12 +107,12 @@ class Saver(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save, then evaluate the final weights, if there is an environment."""
         seconds = self._seconds()
-        self._keep_best()
+        self._check_new_evaluation()
         self._save_last()
         self.signals.stop_listening()
         score = self.data.evaluate(pl_module, final=True) if self.data.has_env else None
         if score is not None:
-            self._offer_best(score)
+            self._save_if_best(score)
             self.logger.log_metrics({"eval/final_return": score})
         best = None if score is None else self.best_return
         self.result = Result(self.data.env_steps, self.data.updates_done, score, best, seconds)
@@ -123,13 +123,13 @@ class Saver(Callback):
         """Close the bar before the error is shown, and plot the run so far."""
         if self.bar is not None:
             self.bar.close()
-        if self.moved_in:
+        if self.has_folder:
             with suppress(OSError):  # A full disk must not hide the first error.
                 self.plot()
 
     def annotate(self, saved: State) -> None:
-        """Add what `resume=`, `eval` and `load_agent` need to rebuild the run. The file is written next."""
-        self._move_in()
+        """Add what `resume=`, `eval` and `load_agent` need to rebuild the run. Called before each save."""
+        self._take_over_folder()
         self.signals.writing = self.in_own_save
         saved[RUN_KEY] = {
             **self.record,
@@ -143,20 +143,20 @@ class Saver(Callback):
         data = self.data
         batches_left = data.rounds.position.batches_left
         if batches_left or data.env_steps:
-            self._move_in()
+            self._take_over_folder()
         self.check_due |= not batches_left or data.ranks.count == 1  # Several ranks agree only once a round.
         is_accumulating = (self.trainer.fit_loop.epoch_loop.batch_idx + 1) % self.trainer.accumulate_grad_batches
-        self._keep_best()
+        self._check_new_evaluation()
         if is_accumulating or not self.check_due:  # A checkpoint would lose the accumulated gradients.
             return
         self.check_due = False
         stop, overdue = data.ranks.largest(self.signals.received, time.perf_counter() > self.next_save)
         every = self.saving.every
         on_count = every and data.rounds.schedule.clock // every > self.saved_at // every
-        first = self.first_save_due and data.updates_done  # What cannot be saved shows now, and not at the end.
+        first = self.first_save_due and data.updates_done  # Save early, so that a failure to save shows early.
         if stop or overdue or on_count or first:
             self._save_last()
-        if overdue and self.moved_in and time.perf_counter() > self.next_plot:
+        if overdue and self.has_folder and time.perf_counter() > self.next_plot:
             self.plot()
             self.next_plot = time.perf_counter() + PLOT_SECONDS
         if stop:
@@ -165,17 +165,17 @@ class Saver(Callback):
     def _seconds(self) -> float:
         return float(self.record["seconds"]) + time.perf_counter() - self.began
 
-    def _move_in(self) -> None:
-        """Take over the folder, with the metrics and the best weights that a resumed run has had so far."""
-        if self.moved_in or not self.trainer.is_global_zero:
+    def _take_over_folder(self) -> None:
+        """Start writing to the folder. A resumed run brings along its earlier metrics and best weights."""
+        if self.has_folder or not self.trainer.is_global_zero:
             return
-        self.moved_in = True
+        self.has_folder = True
         source = self.folder.source
         earlier = folder_of(source) if source else None
         rows = self._rows_so_far(earlier) if earlier else []
         best = earlier / "checkpoints/best.ckpt" if earlier else None
         carried = self.folder.best.with_name(".best.ckpt.carried")
-        carries = best is not None and self._inherits(best)
+        carries = best is not None and self._adopt_best(best)
         if best and carries:
             carried.parent.mkdir(exist_ok=True)
             carried.unlink(missing_ok=True)
@@ -192,8 +192,8 @@ class Saver(Callback):
         reached = self.data.env_steps, self.data.updates_done
         return [row for row in rows if (row.get("env_steps", math.inf), row.get("updates", 0)) <= reached]
 
-    def _inherits(self, best: Path) -> bool:
-        """Whether these weights are this run's best so far. If so, their score is the one to beat."""
+    def _adopt_best(self, best: Path) -> bool:
+        """Whether the checkpoint `best` is this run's best so far. If so, its score becomes `best_return`."""
         if not best.is_file():
             return False
         try:
@@ -207,12 +207,12 @@ class Saver(Callback):
         self.best_return = run["best_return"]
         return True
 
-    def _keep_best(self) -> None:
+    def _check_new_evaluation(self) -> None:
         if self.data.has_env and self.data.metrics.evaluations != self.seen_evaluations:
             self.seen_evaluations = self.data.metrics.evaluations
-            self._offer_best(self.data.metrics.latest["eval/return"])
+            self._save_if_best(self.data.metrics.latest["eval/return"])
 
-    def _offer_best(self, score: float) -> None:
+    def _save_if_best(self, score: float) -> None:
         if score >= self.best_return:
             self.best_return = score
             self._save(self.folder.best, weights_only=True)
@@ -229,7 +229,7 @@ class Saver(Callback):
     def _save(self, path: Path, weights_only: bool) -> None:
         if not all(torch.isfinite(parameter).all() for parameter in self.trainer.lightning_module.parameters()):
             raise RunError("the weights are NaN or infinite. The run stops, and no checkpoint is replaced")
-        self.data.save_buffer = self.saving.buffer and not weights_only  # Or ranks would send theirs.
+        self.data.save_buffer = self.saving.buffer and not weights_only  # Or ranks would gather their buffers.
         self.in_own_save = True
         try:
             self.trainer.save_checkpoint(path, weights_only=weights_only)

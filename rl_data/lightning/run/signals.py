@@ -1,4 +1,4 @@
-"""SIGTERM, SIGUSR1 and Ctrl-C. They only set a flag, so that the run can stop where a checkpoint is exact."""
+"""Handles SIGTERM, SIGUSR1 and Ctrl-C. A handler only sets a flag, and the run stops where a checkpoint is exact."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ class Signals:
     Attributes:
         received: the signal's number, or 0.
         save_seconds: how long the last save took.
-        writing: whether a checkpoint is being written, which is never cut short.
+        writing: whether a checkpoint is being written. The process is never ended during that.
     """
 
     def __init__(self, grace: float) -> None:
@@ -41,7 +41,7 @@ class Signals:
         self._interrupt_handler = signal.signal(signal.SIGINT, self._note)
         for stop in STOPS:
             signal.signal(stop, self._note)
-        # Handlers wait while native code runs, but this pipe is written at once.
+        # Python's handlers cannot run during native code, but the wakeup pipe is written at once.
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -49,7 +49,7 @@ class Signals:
         threading.Thread(target=self._watch, args=(reader,), name="stop-deadline", daemon=True).start()
 
     def stop_listening(self) -> None:
-        """With nothing left to save, a signal ends the process at once."""
+        """Let a signal end the process at once, as nothing is left to save."""
         signal.signal(signal.SIGINT, self._interrupt_handler)
         for stop in STOPS:
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))

@@ -1,4 +1,4 @@
-"""CSV files in which a spreadsheet shows text as text."""
+"""Reads and writes CSV files, escaping text that a spreadsheet would run as a formula."""
 
 import csv
 import io
