@@ -1,4 +1,4 @@
-"""The environments that we vectorise: each is checked before its results are cast, and replays its open episode."""
+"""`Lane` wraps each single environment of a vector: it checks the results, and logs the actions for a resume."""
 
 import math
 import tempfile
@@ -24,10 +24,10 @@ Env = gym.Env[Any, Any]
 Info = dict[str, Any]
 Step = tuple[Nest, float, bool, bool, Info]
 
-# These bound a log's memory, and the time that a resume spends replaying it.
+# Limits of an action log. They bound its memory, and the time that a resume spends replaying it.
 MAX_ACTIONS = 2_000_000
 MAX_BYTES = 64 << 20
-BYTES_IN_MEMORY = 1 << 16  # Of a whole run's log.
+BYTES_IN_MEMORY = 1 << 16  # An `ActionLog` moves older actions to a file.
 SAME_OBJECT = (
     "env gave the same object for several of the {} environments, which would step each other's episodes. Make the "
     "function build a new environment at each call"
@@ -37,11 +37,12 @@ _FLAGS = frozenset((bool, np.bool_))
 
 
 class Lane(gym.Wrapper[Any, Any, Any, Any]):
-    """`env`, with results that can be stacked without loss.
+    """Checks the results of `env` before a vector environment casts and stacks them, which could hide a fault.
 
     Args:
-        replays: keep the generator's state from the episode's start, and the actions since.
-        stacks_vectors: the vector environment takes a reward that is a vector as it is, as MO-Gymnasium's do.
+        lane: the environment's number in its vector.
+        replays: log what replays the open episode: the state of `np_random` at its start, and its actions.
+        stacks_vectors: the vector environment can stack vector rewards, as MO-Gymnasium's can.
     """
 
     def __init__(self, env: Env, lane: int, replays: bool = True, stacks_vectors: bool = False) -> None:
@@ -52,18 +53,18 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         self.episode_to_replay: State | None = None
         self._replays = replays
         self._stacks_vectors = stacks_vectors
-        self._step = env.step  # Bound now, since `VectorEnvPatch` may put ours in their place.
+        self._step = env.step  # Bound here, because `VectorEnvPatch` may replace `env.step` with `self.step`.
         self._reset = env.reset
-        self._parts = spaces.leaf_spaces(env.observation_space)
+        self._leaf_spaces = spaces.leaf_spaces(env.observation_space)
         self._shape = env.observation_space.shape
         self._dtype = env.observation_space.dtype
-        self._whole_numbers = (int, np.int64) if self._shape == () and self._dtype == np.int64 else ()
+        self._integer_types = (int, np.int64) if self._shape == () and self._dtype == np.int64 else ()
         self._action_dtype = np.dtype(env.action_space.dtype)
         self._limit = _log_limit(env.action_space.shape or (), self._action_dtype)
-        self._actions: bytearray | None = None  # Also once the episode has outgrown the limit.
+        self._actions: bytearray | None = None  # None if nothing is logged, or the log has passed its limit.
         self._first_seed: int | None = None
         self._generator: State | None = None
-        self._paid = 0.0
+        self._episode_return = 0.0
 
     def step(self, action: object) -> Step:
         """As `gymnasium.Env.step`."""
@@ -71,12 +72,12 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
 
     @staticmethod
     def step_all(
-        lanes: "Iterable[Lane]", actions: Any, hear: Callable[[Info, int], object] | None = None
+        lanes: "Iterable[Lane]", actions: Any, on_info: Callable[[Info, int], object] | None = None
     ) -> list[Step]:
-        """Step each lane with its action. Each test lets the usual case through without a call.
+        """Step each lane with its action. The checks are inlined, so that the usual case makes no function call.
 
         Args:
-            hear: takes each `info` that is not empty, and its lane, before the next environment can change it.
+            on_info: called at once with each non-empty `info` and its index, since environments may reuse the dict.
         """
         steps = []
         for number, lane in enumerate(lanes):
@@ -84,7 +85,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             log = lane._actions
             if log is not None:
                 dtype: Any = lane._action_dtype
-                # A NumPy scalar, as a vector hands a discrete action to one environment, is its own bytes.
+                # A discrete action comes as a NumPy scalar, whose bytes `extend` reads directly.
                 log.extend(action if type(action) is dtype.type else np.asarray(action, dtype).tobytes())
                 if len(log) > lane._limit:
                     lane._actions = None
@@ -97,8 +98,8 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
                 result = intake.unpack_step(result)
             obs, reward, terminated, truncated, info = result
             fits = type(obs) is np.ndarray and obs.dtype is lane._dtype and obs.shape == lane._shape
-            if not fits and type(obs) not in lane._whole_numbers:
-                obs = intake.fit_observation(lane._parts, obs, (), lane.lane)
+            if not fits and type(obs) not in lane._integer_types:
+                obs = intake.fit_observation(lane._leaf_spaces, obs, (), lane.lane)
             if type(reward) not in _NUMBERS:
                 reward, info = lane._reward(reward, info)
             if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
@@ -109,17 +110,17 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             if terminated or truncated:
                 obs = obs.copy() if fits else nest.copy(obs)  # The reset may reuse its array.
             if lane._replays:
-                lane._paid += reward
-            if info and hear:
-                hear(info, number)
+                lane._episode_return += reward
+            if info and on_info:
+                on_info(info, number)
             steps.append((obs, reward, terminated, truncated, info))
         return steps
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, Info]:
-        """As `gymnasium.Env.reset`. If `episode_to_replay` is set, it goes to that episode's newest step instead."""
+        """As `gymnasium.Env.reset`. If `episode_to_replay` is set, replay that episode to its latest step."""
         if self.episode_to_replay is not None:
             return self._replay(self.episode_to_replay)
-        self._paid = 0.0
+        self._episode_return = 0.0
         if self._replays:
             self._actions = bytearray()
             self._generator = _generator_state(self.np_random) if seed is None else None
@@ -133,16 +134,16 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             result = intake.unpack_reset(result)[0], self._info(result[1])
         obs, info = result
         if type(obs) is not np.ndarray or obs.dtype is not self._dtype or obs.shape != self._shape:
-            obs = intake.fit_observation(self._parts, obs, (), self.lane)
+            obs = intake.fit_observation(self._leaf_spaces, obs, (), self.lane)
         return obs, info
 
     def saved_episode(self) -> State:
-        """What replays the open episode, and the `marks` that a faithful replay leaves again."""
+        """The seed, generator state and actions of the open episode, and checksums (`marks`) to verify a replay."""
         actions = None
         if self._actions is not None:
             shape = self.action_space.shape or ()
             actions = np.frombuffer(self._actions.copy(), self._action_dtype).reshape(-1, *shape)
-        marks = {"the episode's rewards": float(self._paid), **fingerprints(self.env)}
+        marks = {"the episode's rewards": float(self._episode_return), **fingerprints(self.env)}
         return {"seed": self._first_seed, "generator": self._generator, "actions": actions, "marks": marks}
 
     def _replay(self, episode: State) -> tuple[Nest, Info]:
@@ -167,7 +168,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         return (vector, info) if self._stacks_vectors else (float(vector.sum()), {**self._info(info), CARRIED: vector})
 
     def _flag(self, name: str, flag: object) -> bool:
-        # None is what `limit and steps >= limit` gives without a limit.
+        # None counts as False: `limit and steps >= limit` gives None when there is no limit.
         return flag is not None and bool(intake.fit(name, flag, (), intake.BOOL, self.lane))
 
     def _info(self, info: object) -> Info:
@@ -181,7 +182,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class SerialLanes:
-    """Steps `lanes` in turn, without the general loop of `SyncVectorEnv`. Their observations are arrays of `dtype`."""
+    """A faster `SyncVectorEnv.step`, for `lanes` whose observations are single arrays of `dtype`."""
 
     def __init__(self, lanes: list[Lane], dtype: np.dtype, merger: InfoMerger) -> None:
         self._lanes = lanes
@@ -201,7 +202,7 @@ class SerialLanes:
         return stacked, np.array(rewards, np.float64), np.array(terminated, bool), np.array(truncated, bool), info
 
     def restarted(self, obs: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """Reset where `ended`, `[num_envs]`, is set. Gives a copy of `obs` with those first observations."""
+        """Reset the lanes that `ended`, bool `[num_envs]`. Returns a copy of `obs` with their first observations."""
         obs = obs.copy()
         for number in ended.nonzero()[0].tolist():
             obs[number], info = self._lanes[number].reset()
@@ -210,9 +211,9 @@ class SerialLanes:
 
 
 class ActionLog:
-    """A whole run's actions, of one `shape` and `dtype`. Past its limit it holds nothing.
+    """All actions of a run, each of one `shape` and `dtype`. A log that passes its limit is discarded.
 
-    All but the newest lie in a file without a name, so that memory does not creep.
+    Older actions move to a temporary file, so that memory use does not grow.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -226,11 +227,11 @@ class ActionLog:
         """Add one action, which has the log's dtype."""
         if self.data is not None:
             self.data += action.tobytes()
-            if len(self.data) > self._room:
+            if len(self.data) > self._spill_above:
                 self._spill(self.data)
 
     def actions(self) -> np.ndarray | None:
-        """`[steps, *shape]`, or None past the limit. Those in the file are mapped, not copied."""
+        """`[steps, *shape]`, or None if the log was discarded. The file is memory-mapped, not copied."""
         if self._file and self.data:
             self._spill(self.data)
         if self.data is None:
@@ -241,22 +242,22 @@ class ActionLog:
         return np.asarray(mapped).reshape(-1, *self.shape)
 
     def load(self, actions: np.ndarray | None) -> None:
-        """The inverse of `actions`. What that gave before stays as it is."""
+        """Replace the log with `actions`. Arrays that `actions()` returned earlier stay valid."""
         if self._file:
             self._file.close()
         self._file = None
         self._written = 0
-        self._room = min(self.limit, BYTES_IN_MEMORY)
+        self._spill_above = min(self.limit, BYTES_IN_MEMORY)
         self.data: bytearray | None = None if actions is None else bytearray(actions.tobytes())
 
     def _spill(self, data: bytearray) -> None:
-        with suppress(OSError):  # A full disk ends the log, as the limit does, and not the run.
+        with suppress(OSError):  # On a full disk the log is discarded, and the run goes on.
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             if self._written + len(data) <= self.limit and self._file.write(data) == len(data):
                 self._written += len(data)
-                self._room = min(self.limit - self._written, BYTES_IN_MEMORY)
+                self._spill_above = min(self.limit - self._written, BYTES_IN_MEMORY)
                 data.clear()
                 return
         self.load(None)
@@ -267,7 +268,7 @@ def _log_limit(shape: tuple[int, ...], dtype: np.dtype) -> int:
 
 
 def _generator_state(generator: object) -> State:
-    """The state of an environment's `np_random`. Empty for other kinds than NumPy's two."""
+    """The state of an environment's `np_random`. Empty unless that is a NumPy `Generator` or `RandomState`."""
     if isinstance(generator, np.random.Generator):
         return dict(generator.bit_generator.state)
     if isinstance(generator, np.random.RandomState):
@@ -276,7 +277,7 @@ def _generator_state(generator: object) -> State:
 
 
 def _set_generator_state(generator: object, state: Any) -> None:
-    """The inverse of `_generator_state`. Another kind of generator is left alone, for the replay's check to notice."""
+    """The inverse of `_generator_state`. A generator of another kind is skipped; the replay's check reports it."""
     if _generator_state(generator).get("bit_generator") != state.get("bit_generator"):
         return
     if isinstance(generator, np.random.Generator):

@@ -29,7 +29,7 @@ MAX_ENVS = 2**20
 MAX_WORKERS = 1_024
 WORKER_TIMEOUT = 300.0
 
-_WRAPS_ONE_AGENT = (
+_SINGLE_AGENT_WRAPPER = (
     "env has several agents, and a wrapper failed on it. Gymnasium's wrappers, frame_stack and env.action_mask are for "
     "one agent: use PettingZoo's or SuperSuit's wrappers. Action masks need no setting"
 )
@@ -38,23 +38,23 @@ Wrap = Callable[[Any], Any]
 Space = gym.Space[Any]
 
 
-class _Spare(NamedTuple):
-    """A ready vector that was built to show its spaces, and waits for its run."""
+class _Probed(NamedTuple):
+    """A vector environment that `probe` built, kept so that `build` need not start a simulator a second time."""
 
     recipe: "EnvRecipe"
-    identity: dict[str, int]  # What its factory was told, apart from the size.
+    arguments: dict[str, int]  # The `seed` and `rank` that its factory was given.
     envs: Vector
     device: str  # What `auto` meant when it was built.
 
     def is_misplaced(self, rank: int) -> bool:
-        """Whether it is a simulator on a GPU that, now that the Trainer's devices are known, is not the rank's."""
+        """Whether it was built on another GPU than the one that the Trainer has since given to `rank`."""
         inner = self.envs.unwrapped
         device = attribute(inner, "device") or attribute(getattr(inner, "simulator", None), "device")
         return str(device) == self.device != str(placement.device_for("auto", rank))
 
 
-# At most one for each process id: it may be a simulator that allows no other, and a fork cannot use its parent's.
-_SPARES: dict[int, _Spare] = {}
+# By process id, because a forked child cannot use its parent's. Only one each: some simulators allow one instance.
+_PROBED: dict[int, _Probed] = {}
 
 
 @dataclass
@@ -62,14 +62,14 @@ class EnvRecipe:
     """How to build environments.
 
     Attributes:
-        source: a Gymnasium id, or a function that returns a new `Env`, `VectorEnv` or batched simulator. One with
-            a parameter `num_envs` gets the run's, and also its `seed` and `rank` if it has such parameters.
+        source: a Gymnasium id, or a function that returns a new `Env`, `VectorEnv` or batched simulator. If the
+            function has a parameter `num_envs`, it gets the run's, and also `seed` and `rank` if it takes them.
         kwargs: the arguments of `source`.
         wrappers: applied in turn to what `source` returns.
         vector: `sync` runs the environments one after another in this process, `pool` in `workers` processes, `async`
             in a process each, and `native` in the id's own vector class.
-        autoreset: `next_step`, `same_step` or `disabled`. None leaves it to a ready vector environment to declare.
-        lineup: for an environment of several agents. `RLDataModule` fills it in.
+        autoreset: `next_step`, `same_step` or `disabled`. With None, a vector environment must declare its mode.
+        lineup: the groups of a multi-agent environment. `RLDataModule` sets it.
         workers: for `pool`. The default is one for each usable core; ranks on one machine share the cores.
         worker_timeout: for `pool` and `async`: the run ends if building, resetting or stepping one environment takes
             more seconds than this.
@@ -120,34 +120,42 @@ class EnvRecipe:
         return replace(self, workers=self.workers or cores) if self.vector == "pool" else self
 
     def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0, copies: int = 1) -> tuple[int, Space, Space]:
-        """A ready vector's size, or else `copies`, and one environment's spaces. The next `build` takes a ready one."""
+        """Build the environments in this process, and return their number and the spaces of one.
+
+        The number is that of the vector which `source` returns, or `copies` if `source` returns one environment.
+        A batched simulator stays open for the next `build`.
+        """
         envs = self._build(copies, num_envs, 0, seed, rank)
         if isinstance(envs.unwrapped, STOCK) or self.vector == "native" or is_held(envs):
             close(envs)
         else:
-            _SPARES[os.getpid()] = _Spare(
-                self, self._told(None, seed, rank), envs, str(placement.device_for("auto", rank))
+            _PROBED[os.getpid()] = _Probed(
+                self, self._factory_arguments(None, seed, rank), envs, str(placement.device_for("auto", rank))
             )
         return envs.num_envs, envs.single_observation_space, envs.single_action_space
 
     def build(
         self, num_envs: int, exact: bool = True, in_process: bool = False, seed: int = 0, rank: int = 0
     ) -> Vector:
-        """A vector of `num_envs` environments, to be given to `close` afterwards.
+        """A vector of `num_envs` environments. Release it with this module's `close`.
 
         Args:
-            exact: False lets a ready vector environment have another size.
+            exact: False accepts a vector environment of another size from `source`.
             in_process: True starts no workers, whatever `vector` is.
-            seed, rank: for a factory that asks for them.
+            seed, rank: passed to `source` if it takes them.
         """
         num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if self.vector == "async" else MAX_ENVS)
         workers = 0
         if self.uses_workers and not in_process:
             workers = num_envs if self.vector == "async" else self.workers or usable_cores()
-        spare = _SPARES.get(os.getpid())
-        suits = spare and spare.envs.num_envs == num_envs and spare.identity == self._told(None, seed, rank)
-        if spare and spare.recipe is self and (suits or not exact) and not spare.is_misplaced(rank):
-            return _SPARES.pop(os.getpid()).envs
+        probed = _PROBED.get(os.getpid())
+        matches = (
+            probed
+            and probed.envs.num_envs == num_envs
+            and probed.arguments == self._factory_arguments(None, seed, rank)
+        )
+        if probed and probed.recipe is self and (matches or not exact) and not probed.is_misplaced(rank):
+            return _PROBED.pop(os.getpid()).envs
         envs = self._build(num_envs, num_envs, workers, seed, rank)
         if exact and num_envs != envs.num_envs:
             close(envs)
@@ -155,13 +163,13 @@ class EnvRecipe:
         return envs
 
     def _build(self, copies: int, size: int | None, workers: int, seed: int, rank: int) -> Vector:
-        """`copies` of a single environment, or one ready vector, whose `size` None leaves to the factory."""
-        if spare := _SPARES.pop(os.getpid(), None):
-            close(spare.envs)
+        """Vectorise `copies` of a single environment, or build a vector of `size` (None: the factory's default)."""
+        if probed := _PROBED.pop(os.getpid(), None):
+            close(probed.envs)
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
-        kwargs = self.kwargs | self._told(size, seed, rank)
+        kwargs = self.kwargs | self._factory_arguments(size, seed, rank)
         make = partial(_make, source, kwargs, self.wrappers, self.lineup)
-        # A vector class that writes to the metadata it inherits would declare its mode for all other classes too.
+        # Some vector classes, such as ALE's, write their autoreset mode into the metadata that all others inherit.
         with patch.dict(VectorEnv.metadata, clear=True), placement.building_for(rank):
             made = self._native(source, copies) if self.vector == "native" else make()
             if isinstance(made, VectorEnv) and made.unwrapped.metadata is VectorEnv.metadata and VectorEnv.metadata:
@@ -169,29 +177,31 @@ class EnvRecipe:
         made = libraries.adapt(made, size, self.autoreset, rank)
         _check_class(made)
         self.can_use_pool = not isinstance(made, VectorEnv)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(close if isinstance(made, VectorEnv) else type(made).close, made)
-            if not isinstance(made, VectorEnv):
-                spaces.check(made.observation_space, made.action_space)
-            elif self.uses_workers:
-                raise SettingError(
-                    f"env.vector={self.vector} needs an env that returns a single environment, but it returned a "
-                    "vector environment or a batched simulator, which steps its own. Set env.vector=sync"
-                )
-            else:
-                spaces.check(made.single_observation_space, made.single_action_space)
-            on_failure.pop_all()
         if isinstance(made, VectorEnv):
-            return made
+            return self._checked_vector(made)
         if not workers:
             return self._sync(made, make, copies)
         with contextlib.closing(made):
+            spaces.check(made.observation_space, made.action_space)
             pool = WorkerPool(self._worker_factory(source, kwargs, made), made, copies, workers, self.worker_timeout)
         pool.start(seed)  # Only after `made` is closed, since it may hold a port or a licence that a worker needs.
         return pool
 
-    def _told(self, num_envs: int | None, seed: int, rank: int) -> dict[str, int]:
-        """Those of the three that the factory asks for. A single environment's `seed` keeps its default."""
+    def _checked_vector(self, envs: Vector) -> Vector:
+        try:
+            if self.uses_workers:
+                raise SettingError(
+                    f"env.vector={self.vector} needs an env that returns a single environment, but it returned a "
+                    "vector environment or a batched simulator. Set env.vector=sync"
+                )
+            spaces.check(envs.single_observation_space, envs.single_action_space)
+        except SettingError:
+            close(envs)
+            raise
+        return envs
+
+    def _factory_arguments(self, num_envs: int | None, seed: int, rank: int) -> dict[str, int]:
+        """Those of these arguments that `source` takes. A factory of one environment gets only required ones."""
         try:
             parameters = {} if isinstance(self.source, str) else inspect.signature(self.source).parameters
         except ValueError:  # A compiled function may have no signature.
@@ -216,6 +226,7 @@ class EnvRecipe:
     def _sync(self, first: Env, make: Callable[[], Any], num_envs: int) -> Vector:
         with contextlib.ExitStack() as on_failure:
             made = [on_failure.enter_context(contextlib.closing(first))]
+            spaces.check(first.observation_space, first.action_space)
             for _ in range(num_envs - 1):
                 made.append(on_failure.enter_context(contextlib.closing(make())))
             lanes = [partial(Lane, env, lane) for lane, env in enumerate(made)]
@@ -247,7 +258,7 @@ def method_of(envs: Vector, name: str) -> Callable[..., Any] | None:
 
 
 def close(envs: Vector) -> None:
-    """Close, and leave no worker behind even if one is stuck or dead. What a stepper still steps stays open."""
+    """Close `envs`, unless an adapter is using it. Kills the hung workers of a user's `AsyncVectorEnv`."""
     inner = envs.unwrapped
     if is_held(envs):
         return
@@ -255,7 +266,7 @@ def close(envs: Vector) -> None:
         envs.close()
         return
     try:
-        # In the middle of a call, Gymnasium's own close would wait for the workers' answers.
+        # While a call is pending, Gymnasium's `close` would wait for its replies for ever.
         if all(process.is_alive() for process in inner.processes) and inner._state.value == "default":
             envs.close()
     except (EOFError, OSError):
@@ -268,13 +279,14 @@ def close(envs: Vector) -> None:
 
 
 def _make(source: EnvSource, kwargs: dict[str, Any], wrappers: Sequence[Wrap], lineup: AgentGroups) -> Any:
+    """One result of `source`, wrapped. A multi-agent environment also gets its adapter."""
     env = create(source, kwargs)
     for wrap in wrappers:
         try:
             env = wrap(env)
         except (AssertionError, TypeError, AttributeError) as error:
             if libraries.has_agents(env):
-                raise SettingError(_WRAPS_ONE_AGENT) from error
+                raise SettingError(_SINGLE_AGENT_WRAPPER) from error
             _check_class(env, "for its wrappers, ")
             raise
     return libraries.with_reports(env, lineup)
