@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rl_data.cli import arguments, imports, sources, sweep
 from rl_data.cli.arguments import CONF, Command, composer, is_for_hydra, key_of, quoted, unresolved
-from rl_data.cli.config import ONE_START_KEYS, Job, coerce, explained, to_plain, typed
+from rl_data.cli.config import PER_COMMAND_KEYS, Job, coerce, explained, to_plain, typed
 from rl_data.lightning.run.folder import folder_of
 from rl_data.settings import SettingError
 
@@ -118,7 +118,7 @@ def _run(command: Command, overrides: list[str], folder: Path, subdir: str | Non
         sys.argv[1:] = command.argv(command.overrides)  # Lightning launches the other ranks with `sys.argv`.
         hydra_settings = HydraConfig.get()
         as_typed = unresolved(cast(DictConfig, hydra_settings.overrides))["task"]
-        kept = [override for override in as_typed if key_of(override) not in ONE_START_KEYS]
+        kept = [override for override in as_typed if key_of(override) not in PER_COMMAND_KEYS]
         job = Job(to_plain(composed), kept, dict(hydra_settings.runtime.choices), command.config_dir, folder)
         automatic = job.settings.get("resume") == "auto"
         if resume and not (automatic and resume.is_other_run(job, sweep.JOB_MARK in command.overrides)):

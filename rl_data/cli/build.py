@@ -1,4 +1,4 @@
-"""From a config to the DataModule and the agent. Each section is checked against its constructor, and built."""
+"""Builds the DataModule and the agent from a config. Each section is checked against its constructor first."""
 
 import contextlib
 import inspect
@@ -16,7 +16,7 @@ from rl_data.agents import Agent, Groups
 from rl_data.buffers.base import MAX_FRAME_STACK
 from rl_data.buffers.draw import Draw
 from rl_data.cli import variables
-from rl_data.cli.config import Config, Section, coerce, is_built, parameters_of, unknown_key
+from rl_data.cli.config import Config, Section, coerce, has_target, parameters_of, unknown_key
 from rl_data.cli.imports import locate, offer
 from rl_data.collect import placement, presets, seeds
 from rl_data.collect.envs import EnvRecipe
@@ -34,9 +34,9 @@ class Builder:
     """Builds the parts of a run. `typed_keys` are those given on the command line.
 
     Attributes:
-        opponent: for evaluation. Where `eval.opponent` names a run, the caller puts its agent here.
+        opponent: the evaluation's opponent. If `eval.opponent` names a run, the caller sets its agent here.
         left_out: the keys that were not passed on, being defaults for a class that the command line replaced.
-        is_new: False for a saved run, which opens although it has a setting that is refused by now.
+        is_new: False for a saved run, which must open even if a new run would refuse one of its settings.
     """
 
     def __init__(self, config: Config, typed_keys: Collection[str] = ()) -> None:
@@ -51,7 +51,7 @@ class Builder:
             self.opponent = "random"
 
     def make(self, name: str, section: Section | None, **offered: Any) -> Any:
-        """Call the section's `_target_` with its keys, and with those `offered` that it takes."""
+        """Call the section's `_target_` with its keys, and with each `offered` argument that it takes."""
         if not isinstance(section, dict):
             return None
         if not section.get("_target_"):
@@ -63,14 +63,14 @@ class Builder:
         try:
             return function()
         except SettingError as error:
-            raise _named(error, name, function.keywords) from None
+            raise _with_section_name(error, name, function.keywords) from None
 
     def several(self, name: str, sections: Section | None) -> list[Any]:
-        """The objects of a group that takes a list, such as `callbacks`."""
+        """Build the objects of a group that takes a list, such as `callbacks`."""
         return [self.make(key, section) for key, section in members(name, sections).items()]
 
     def listed(self, name: str, value: Section | list[Section] | None) -> list[Any]:
-        """The objects of an argument that takes one or a list, such as `trainer.plugins`."""
+        """Build the objects of an argument that takes one or a list, such as `trainer.plugins`."""
         sections = [value] if isinstance(value, dict) else value or []
         return [self.make(f"{name}.{number}", section) for number, section in enumerate(sections)]
 
@@ -92,9 +92,9 @@ class Builder:
         if not self.is_new and source in (presets.envpool, presets.vmas):  # They refuse a seed, which had no effect.
             kwargs = {key: item for key, item in kwargs.items() if key not in presets.SEED_KEYS}
         hints = parameters_of(source)[0] if callable(source) and self.is_new else {}
-        # Environments annotate loosely, so only switches are held to their hint: any text would turn one on.
+        # Environments' type hints are often loose, so only booleans are checked: any string would count as true.
         switches = {key: hint for key, hint in hints.items() if hint in (bool, bool | None)}
-        kwargs = {key: self._built(f"env.kwargs.{key}", item, switches.get(key)) for key, item in kwargs.items()}
+        kwargs = {key: self._argument(f"env.kwargs.{key}", item, switches.get(key)) for key, item in kwargs.items()}
         lineup = AgentGroups(self.config.groups, self.config.global_state)
         recipe = EnvRecipe(source, kwargs | more_kwargs, self._wrappers(), env.vector, env.autoreset, lineup)
         # A saved run may go on under another `env.vector`, to which its workers' settings do not apply.
@@ -103,7 +103,7 @@ class Builder:
         return replace(recipe, workers=workers, worker_timeout=timeout)
 
     def estimator(self, name: str, section: Section | None) -> Estimator | None:
-        """An estimator, which gets `gamma` unless it has its own, and a set of the config's `transforms`."""
+        """An estimator, with the top-level `gamma` unless it has its own, and with new copies of the `transforms`."""
         transforms = self.several("transforms", self.config.transforms)
         estimator: Estimator | None = self.make(name, section, gamma=self.config.gamma, transforms=transforms)
         if transforms and getattr(estimator, "transforms", None) != transforms:
@@ -131,12 +131,12 @@ class Builder:
         """The DataModule, with its buffer, estimator and demonstrations."""
         config = self.config
         sampler = self.make("sampler", config.sampler)
-        frames = 1 if config.env.action_mask else config.frame_stack  # A mask is not stacked, so stacks are held whole.
+        frames = 1 if config.env.action_mask else config.frame_stack  # With a mask, stacks are stored whole.
         section = config.buffer | {"frame_stack": frames} if "frame_stack" in config.buffer else config.buffer
         buffer = self.make("buffer", section, sampler=sampler, frame_stack=frames)
         draws = self.draws()
         estimator = None if draws else self.estimator("estimator", config.estimator)
-        scheduled = not draws and is_built(config.estimator.get("gamma"))
+        scheduled = not draws and has_target(config.estimator.get("gamma"))
         if scheduled and "gamma" in self.typed_keys and not members("transforms", config.transforms):
             raise SettingError("gamma has no effect beside the schedule in estimator.gamma: change that")
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
@@ -188,7 +188,7 @@ class Builder:
         return data
 
     def agent(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> L.LightningModule:
-        """The agent, with the first weights that the global generators give. Each group gets its own `Agent`."""
+        """The agent, initialised from the global random generators. With several groups, an `Agent` for each."""
         target = self.config.agent.get("_target_")
         kind = target and locate("agent._target_", target)
         if isinstance(action_space, gym.spaces.Dict) and inspect.isclass(kind) and issubclass(kind, Agent):
@@ -206,12 +206,12 @@ class Builder:
         return agent
 
     def run(self) -> tuple[RLDataModule, L.LightningModule]:
-        """A DataModule and an agent that can work together."""
+        """Build the DataModule and the agent, and check that they can work together."""
         with placement.using_devices(_device_ids(self.config.trainer)):
             data = self.datamodule()
             spaces = data.observation_space, data.action_space
         seeds.seed_globals(self.config.seed % 2**32)
-        if target := self.config.agent.get("_target_"):  # First, or the agent would complain about the actions.
+        if target := self.config.agent.get("_target_"):  # Before the agent's own, less helpful, errors.
             pairing.check_kind(data.buffer, locate("agent._target_", target))
         agent = self.agent(*spaces)
         data.check(agent)
@@ -222,14 +222,14 @@ class Builder:
         try:
             self_play = SelfPlay(**settings)
         except SettingError as error:
-            raise _named(error, "self_play", settings) from None
+            raise _with_section_name(error, "self_play", settings) from None
         if not self_play.pool and (unused := {"self_play.every", "self_play.latest"} & self.typed_keys):
             raise SettingError(f"{min(unused)} has no effect without self_play.pool")
         return self_play if self_play.pool else None
 
     def _draw(self, name: str, section: Section) -> Draw:
         for key in ("estimator", "sampler"):
-            if section.get(key) is not None and not is_built(section[key]):
+            if section.get(key) is not None and not has_target(section[key]):
                 raise SettingError(f"{name}.{key} needs a _target_, or is ${{{key}}} for the one chosen with {key}=")
         own = {"_target_": "rl_data.Draw", "size": self.config.batch_size, **section}
         estimator = own.pop("estimator", None)
@@ -243,7 +243,7 @@ class Builder:
         wrappers: list[Callable[[Any], Any]] = []
         for number, wrapper in enumerate(env.wrappers):
             section = {"_target_": wrapper} if isinstance(wrapper, str) else wrapper
-            if not is_built(section):
+            if not has_target(section):
                 raise SettingError(f"env.wrappers.{number} needs a _target_; got {wrapper!r}")
             wrappers.append(self._partial(f"env.wrappers.{number}", section, {}, "the environment"))
         if frames > 1 and env.vector != "native":
@@ -253,17 +253,17 @@ class Builder:
         return wrappers
 
     def _partial(self, name: str, section: Section, offered: Section, *later: object) -> "partial[Any]":
-        """The `_target_` with its arguments, except the `later` ones that it takes by position."""
+        """The `_target_` bound to its arguments. Checks that none is missing, but for the `later` positional ones."""
         function = self._with_arguments(name, section, offered)
         try:
-            with contextlib.suppress(ValueError):  # Native code need not say what it takes.
+            with contextlib.suppress(ValueError):  # Native code may have no signature.
                 inspect.signature(function.func).bind(*function.args, *later, **function.keywords)
         except TypeError as error:
             raise SettingError(f"{name}: {section['_target_']} is {error}; give it beside the _target_") from None
         return function
 
     def _with_arguments(self, name: str, section: Section, offered: Section) -> "partial[Any]":
-        """The `_target_` gets only keys that it takes, of the types that it asks for."""
+        """The `_target_` bound to the section's keys, which must be its parameters and have their types."""
         target = locate(f"{name}._target_", section["_target_"])
         if not callable(target):
             raise SettingError(f"{name}._target_={section['_target_']} is neither a class nor a function")
@@ -279,17 +279,17 @@ class Builder:
                 continue
             if key not in hints and not takes_more:
                 raise SettingError(unknown_key(place, [hint for hint in hints if hint not in offered]))
-            keywords[key] = self._built(place, item, hints.get(key))
-        return partial(target, *self._built(f"{name}._args_", section.get("_args_", [])), **keywords)
+            keywords[key] = self._argument(place, item, hints.get(key))
+        return partial(target, *self._argument(f"{name}._args_", section.get("_args_", [])), **keywords)
 
-    def _built(self, name: str, value: Any, hint: Any = None) -> Any:
-        """An argument, with an object for each `_target_` in it, and with its environment variables read."""
-        if is_built(value):
+    def _argument(self, name: str, value: Any, hint: Any = None) -> Any:
+        """An argument's value, with each nested `_target_` built and each environment variable read."""
+        if has_target(value):
             return self._with_arguments(name, value, {}) if value.get("_partial_") else self.make(name, value)
         if isinstance(value, list):
-            value = [self._built(f"{name}.{number}", item) for number, item in enumerate(value)]
+            value = [self._argument(f"{name}.{number}", item) for number, item in enumerate(value)]
         elif isinstance(value, dict):
-            value = {key: self._built(f"{name}.{key}", item) for key, item in value.items()}
+            value = {key: self._argument(f"{name}.{key}", item) for key, item in value.items()}
         value = coerce(name, value, hint)  # First, so that a refusal shows no variable's value.
         if torch.device in get_args(hint) and value not in (None, "auto") and "${" not in str(value):
             checked_device(name, value)
@@ -302,7 +302,7 @@ def members(name: str, sections: Section | None) -> dict[str, Section]:
         return {name: sections}
     found = {f"{name}.{key}": section for key, section in (sections or {}).items() if section is not None}
     for key, section in found.items():
-        if not is_built(section):
+        if not has_target(section):
             raise SettingError(f"{key} needs a _target_: choose it with {name}=<name>, or give one")
     return found
 
@@ -324,7 +324,7 @@ def _device_ids(trainer: Section) -> list[int]:
     return devices if isinstance(devices, list) else list(range(devices)) if isinstance(devices, int) else []
 
 
-def _named(error: SettingError, name: str, keys: Collection[str]) -> SettingError:
-    """A constructor's message that begins with one of its arguments gets that argument's whole key."""
+def _with_section_name(error: SettingError, name: str, keys: Collection[str]) -> SettingError:
+    """Prefix the section's `name` to a constructor's error that begins with one of its argument names."""
     first_word = re.split("[ =]", str(error))[0]
     return SettingError(f"{name}.{error}") if first_word in keys else error

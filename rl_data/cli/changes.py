@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from rl_data.agents import Agent, Groups
 from rl_data.cli import trust
 from rl_data.cli.build import Builder, draw_sections, members
-from rl_data.cli.config import Config, Job, Section, differences, is_under, steers, typed
+from rl_data.cli.config import Config, Job, Section, affects_learning, differences, is_under, typed
 from rl_data.collect import seeds
 from rl_data.formats import check_same
 from rl_data.lightning.run.folder import CHANGES
@@ -80,9 +80,11 @@ class Changes(L.Callback):
         too_late = self.data.env_steps or config.demos.updates < self.data.updates_done
         if config.demos.updates != saved.demos.updates and too_late:
             _refuse(f"demos.updates={config.demos.updates:,}", "the run is past that point")
-        steering = [key for key in self.changed if steers(key) and key != "agent._target_"]
-        if steering and self.data.rounds.schedule.finished:
-            _refuse(self._shown(steering), "the run has finished, and only a larger total_steps would learn with it")
+        learning_keys = [key for key in self.changed if affects_learning(key) and key != "agent._target_"]
+        if learning_keys and self.data.rounds.schedule.finished:
+            _refuse(
+                self._shown(learning_keys), "the run has finished, and only a larger total_steps would learn with it"
+            )
         self._keep_history()
         for optimizer, groups in zip(trainer.optimizers, self.optimizer_settings, strict=False):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):

@@ -1,4 +1,4 @@
-"""The typed config, and the checks that turn a misspelt key or a wrong type into one clear line."""
+"""The config's schema, its validation, and helpers for nested settings with dotted keys."""
 
 import collections.abc
 import dataclasses
@@ -23,15 +23,15 @@ from rl_data.collect.actors.options import RayOptions
 from rl_data.settings import SettingError, count, suggestion, within
 
 Section = dict[str, Any]
-EITHER_OR = "resume and weights exclude each other: resume goes on with a run, weights starts a new one"
-ONE_START_KEYS = ("resume", "weights", "trust")  # They concern one command, so a checkpoint does not keep them.
-# How long, where and how visibly a run goes. Any other setting steers what it learns.
-_CONDUCT = (
+RESUME_OR_WEIGHTS = "resume and weights exclude each other: resume goes on with a run, weights starts a new one"
+PER_COMMAND_KEYS = ("resume", "weights", "trust")  # These apply to one command, so a checkpoint does not keep them.
+# Settings for a run's length, placement and logging. Every other setting affects what it learns.
+_OPERATIONAL = (
     *("total_steps", "demos.updates", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
     *("actors", "ray", "threads", "compile", "buffer.directory", "buffer.device"),
     *("env.vector", "env.workers", "env.worker_timeout"),
     *("trainer.accelerator", "trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.profiler"),
-    *("eval", "checkpoint", "logger", *ONE_START_KEYS),
+    *("eval", "checkpoint", "logger", *PER_COMMAND_KEYS),
 )
 _MAY_BE_SECRET = ("agent", "callbacks", "env", "estimator", "logger", "sampler", "transforms")
 MAX_THREADS = 4_096
@@ -45,10 +45,10 @@ class Job:
 
     Attributes:
         settings: the resolved config.
-        overrides, choices, config_dir: what it was composed from, for a later resume.
-        folder: where it writes.
-        texts: Hydra's records of the command, by their path in the folder.
-        source_folder: holds all that came with the checkpoint that it goes on from.
+        overrides, choices, config_dir: what the config was composed from, which a later resume needs.
+        folder: the run's folder.
+        texts: the content of the files in `.hydra/`, by their path in the folder.
+        source_folder: the folder that came with the checkpoint being resumed.
     """
 
     settings: Section
@@ -166,7 +166,7 @@ class Config:
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Around composition: Hydra's error becomes a `SettingError`, without its search path and with a way out."""
+    """Turn the errors of Hydra, OmegaConf and YAML in this block into one-line `SettingError`s."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
@@ -174,7 +174,7 @@ def explained() -> Iterator[None]:
 
 
 def to_plain(composed: DictConfig) -> Section:
-    """Dicts and lists, with every interpolation resolved but the `variables` in a constructor's text arguments."""
+    """`composed` as resolved dicts and lists. `${oc.env:NAME}` in a constructor's arguments is left unresolved."""
     with explained():
         plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         with variables.unread():
@@ -186,14 +186,14 @@ def to_plain(composed: DictConfig) -> Section:
         is_argument = section in _MAY_BE_SECRET and inner and not is_ours and inner[-1] != "_target_"
         return named[key] if is_argument and variables.VARIABLE.search(str(named.get(key))) else text
 
-    return typing.cast(Section, map_texts(hidden, plain))
+    return typing.cast(Section, map_strings(hidden, plain))
 
 
 def typed(plain: Section) -> Config:
-    """The config, once its keys, types and ranges have been checked."""
+    """Check a plain config's keys, types and ranges, and convert it to a `Config`."""
     for key, _ in leaves(plain):
         check_key(key, plain)
-    if is_built(plain.get("gamma")):
+    if has_target(plain.get("gamma")):
         raise SettingError("gamma must be a number: give its schedule as estimator.gamma")
     env = dict(coerce("env", plain["env"], Section))
     if env.get("_target_"):  # Keys beside a `_target_` are its arguments.
@@ -214,23 +214,23 @@ def typed(plain: Section) -> Config:
         if type(config.trainer.get(key)) in (int, float):
             count(f"trainer.{key}", config.trainer[key], -1, limit)
     own_gamma = config.estimator.get("gamma", config.gamma)
-    if own_gamma != config.gamma and not is_built(own_gamma):
+    if own_gamma != config.gamma and not has_target(own_gamma):
         raise SettingError(f"set gamma={own_gamma}, not estimator.gamma: it is set in one place")
     if (frames := config.buffer.get("frame_stack", config.frame_stack)) != config.frame_stack:
         raise SettingError(f"set frame_stack={frames}, not buffer.frame_stack: it also stacks the observations")
     if config.resume and config.resume != "auto" and config.weights:
-        raise SettingError(EITHER_OR)
+        raise SettingError(RESUME_OR_WEIGHTS)
     return config
 
 
-def is_built(setting: object) -> bool:
-    """Whether a setting is an object to build, such as a schedule in the place of a number."""
+def has_target(setting: object) -> bool:
+    """Whether a setting is an object to build, such as a schedule instead of a number."""
     return isinstance(setting, dict) and "_target_" in setting
 
 
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
-    """Each argument's type hint, following `**options` up the base classes; and whether any other is taken."""
-    from lightning import LightningModule  # Not above, as `--help` must not wait for it.
+    """Each argument's type hint, following `**options` up the base classes; and whether it takes any keyword."""
+    from lightning import LightningModule  # Imported late, so that `--help` is quick.
     from torch import nn
 
     found: dict[str, Any] = {}
@@ -241,7 +241,7 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
             break
         try:
             parameters = inspect.signature(function).parameters.values()
-        except ValueError:  # Native code need not say what it takes.
+        except ValueError:  # Native code may have no signature.
             return found, True
         for parameter in parameters:
             if parameter.name != "self" and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
@@ -253,7 +253,7 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
 
 
 def coerce(key: str, value: Any, hint: Any) -> Any:
-    """`value` as the hinted type. Hints other than numbers, text and lists of them let anything through."""
+    """Convert `value` to the hinted type, or refuse it. Only numbers, booleans, strings and lists are checked."""
     options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
     number = isinstance(value, (int, float)) and not isinstance(value, bool)
     for option in options:
@@ -278,7 +278,7 @@ def coerce(key: str, value: Any, hint: Any) -> Any:
 
 
 def check_key(key: str, config: Section) -> None:
-    """Refuse a dotted `key` that `Config` lacks. `config` has the groups' keys, among which it may have been meant."""
+    """Refuse a dotted `key` that `Config` lacks. The error suggests a key of `config` that may have been meant."""
     kind: Any = Config
     parts = key.split(".")
     for depth, name in enumerate(parts):
@@ -313,7 +313,7 @@ def _explain(error: Exception) -> str:
         elif "." in name:
             hint += f" For a class, write {group}._target_={name}."
         return f"{group}={name} does not exist.{hint} Choices: {', '.join(error.options)}"
-    if isinstance(error, MissingConfigException):  # Its text goes on with the whole search path.
+    if isinstance(error, MissingConfigException):  # Its own text includes the whole search path.
         return f"the config file {error.missing_cfg_file} does not exist: give its folder with --config-dir"
     return " ".join(str(error).split())
 
@@ -354,13 +354,13 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def map_texts(change: Callable[[str, str], str], value: Any, key: str = "") -> Any:
-    """A copy of `value` with `change(dotted key, text)` in the place of each text."""
+def map_strings(change: Callable[[str, str], str], value: Any, key: str = "") -> Any:
+    """A copy of the nested `value`, with each string replaced by `change(dotted key, string)`."""
     prefix = f"{key}." if key else ""
     if isinstance(value, dict):
-        return {name: map_texts(change, item, f"{prefix}{name}") for name, item in value.items()}
+        return {name: map_strings(change, item, f"{prefix}{name}") for name, item in value.items()}
     if isinstance(value, list):
-        return [map_texts(change, item, f"{prefix}{number}") for number, item in enumerate(value)]
+        return [map_strings(change, item, f"{prefix}{number}") for number, item in enumerate(value)]
     return change(key, value) if isinstance(value, str) else value
 
 
@@ -379,9 +379,9 @@ def differences(saved: Section, now: Section) -> dict[str, tuple[Any, Any]]:
     """The saved and the present value of each dotted key that has changed. A missing one is None."""
     before, after = flatten(saved), flatten(now)
     changed = (key for key in before | after if before.get(key) != after.get(key))
-    return {key: (before.get(key), after.get(key)) for key in changed if key not in ONE_START_KEYS}
+    return {key: (before.get(key), after.get(key)) for key in changed if key not in PER_COMMAND_KEYS}
 
 
-def steers(key: str) -> bool:
-    """Whether a run with another value of this setting learns something else."""
-    return not is_under(key, _CONDUCT)
+def affects_learning(key: str) -> bool:
+    """Whether another value of this setting changes what a run learns."""
+    return not is_under(key, _OPERATIONAL)

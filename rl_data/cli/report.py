@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 
 from rl_data.cli import curves
-from rl_data.cli.config import ONE_START_KEYS, flatten, steers
+from rl_data.cli.config import PER_COMMAND_KEYS, affects_learning, flatten
 from rl_data.cli.curves import Floats
 from rl_data.lightning.run.folder import CHANGES, EARLIER, RESULT, read_result
 from rl_data.lightning.run.table import Row, read_metrics, to_csv
@@ -20,7 +20,7 @@ from rl_data.settings import SettingError, suggestion
 
 RESAMPLES = 2000
 MIN_RUNS_FOR_INTERVAL = 5  # A bootstrap over fewer runs is far too narrow, so their range is shown.
-_IGNORED = ("seed", "checkpoint", "logger", *ONE_START_KEYS)
+_IGNORED = ("seed", "checkpoint", "logger", *PER_COMMAND_KEYS)
 
 
 @dataclass
@@ -154,7 +154,7 @@ def _read_run(folder: Path) -> Run:
     pairs = [text.lstrip("+").partition("=")[::2] for text in typed]
     # A run whose settings changed at a resume must not be grouped with runs that always had the new ones.
     for entry in yaml.safe_load((folder / CHANGES).read_bytes()) if (folder / CHANGES).is_file() else ():
-        for key in filter(steers, entry["changed"]):
+        for key in filter(affects_learning, entry["changed"]):
             settings[f"{key}(until {entry['env_steps'] or entry['updates']})"] = entry["changed"][key]["from"]
     return Run(folder, _relevant(settings.items()), _relevant(pairs), result.eval_return, read_metrics(folder))
 

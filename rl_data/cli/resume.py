@@ -16,16 +16,16 @@ from omegaconf import DictConfig, OmegaConf
 from rl_data.cli import trust, variables
 from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, parse, unresolved
 from rl_data.cli.config import (
-    EITHER_OR,
-    ONE_START_KEYS,
+    PER_COMMAND_KEYS,
+    RESUME_OR_WEIGHTS,
     Job,
     Section,
+    affects_learning,
     differences,
     explained,
     flatten,
     is_under,
-    map_texts,
-    steers,
+    map_strings,
     to_plain,
 )
 from rl_data.cli.saved import read_run
@@ -41,7 +41,7 @@ class Resume:
 
     def __init__(self, command: Command, path: Path, trusted: bool) -> None:
         if command.value_of("weights") and command.value_of("resume") not in (None, "auto"):
-            raise SettingError(EITHER_OR)
+            raise SettingError(RESUME_OR_WEIGHTS)
         self.run = read_run(path, "last.ckpt", trusted)
         record = self.run.record
         self.saved: Section = record["config"]
@@ -75,14 +75,14 @@ class Resume:
         keys = self.typed | ({*map(key_of, record["overrides"])} if in_sweep else set())
         groups = keys & record["choices"].keys() - {"transforms", "callbacks"}  # Hydra records only one of a list.
         regrouped = [group for group in groups if job.choices.get(group) != record["choices"][group]]
-        changed = differences(map_texts(variables.read, self.saved), map_texts(variables.read, job.settings))
-        steering = [*filter(steers, [*regrouped, *(key for key in changed if is_under(key, keys - groups))])]
-        if steering and in_sweep and not _has_reached(job.folder, self.saved):
+        changed = differences(map_strings(variables.read, self.saved), map_strings(variables.read, job.settings))
+        relevant = [*filter(affects_learning, [*regrouped, *(key for key in changed if is_under(key, keys - groups))])]
+        if relevant and in_sweep and not _has_reached(job.folder, self.saved):
             raise SettingError(
-                f"{job.folder} holds an unfinished job with another {', '.join(steering)}. Repeat the sweep as it was, "
+                f"{job.folder} holds an unfinished job with another {', '.join(relevant)}. Repeat the sweep as it was, "
                 f"choose another hydra.sweep.dir, or change that job with resume={job.folder}"
             )
-        return bool(steering)
+        return bool(relevant)
 
     def settings(self) -> Section:
         """The resolved config of the resumed run."""
@@ -140,7 +140,7 @@ def _has_reached(folder: Path, settings: Section) -> bool:
 
 
 def _is_kept(override: str) -> bool:
-    return key_of(override) not in ONE_START_KEYS and not is_for_hydra(override)
+    return key_of(override) not in PER_COMMAND_KEYS and not is_for_hydra(override)
 
 
 def _can_repeat(override: str) -> bool:
@@ -154,4 +154,4 @@ def _can_repeat(override: str) -> bool:
 
 def _escaped(value: Any) -> Any:
     """Escape `${` in saved strings, which are already resolved."""
-    return map_texts(lambda key, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), value)
+    return map_strings(lambda key, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), value)
