@@ -52,6 +52,7 @@ from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
 from rl_data.loop.schedule import Schedule
 from rl_data.migrations import format1
+from rl_data.nest import Nest
 from rl_data.protocols import Policy, State
 from rl_data.returns import Estimator
 from rl_data.returns.streams import info_defaults
@@ -193,7 +194,14 @@ class RLDataModule(L.LightningDataModule):
         self._requested_envs = None if num_envs is None else _envs_in_one_process(num_envs, self.actors)
         self.num_envs = (self._requested_envs or (self._probe[0] if self.has_env else 1)) * (self.actors or 1)
         averages = Averages()
-        self._make_feed = partial(make_feed, ranks=self.ranks, updates=updates, passes=passes, averages=averages)
+        self._make_feed = partial(
+            make_feed,
+            ranks=self.ranks,
+            updates=updates,
+            passes=passes,
+            averages=averages,
+            upcoming_obs=self._upcoming_obs,
+        )
         self._feed = self._feed_of((buffer, estimator, draws), self.num_envs)
         self.batch_size = self._feed.batch_size
         self.passes = 1 if passes is None else int(passes)
@@ -209,7 +217,7 @@ class RLDataModule(L.LightningDataModule):
             warmup_steps=self.warmup_steps,
             eval_every=count("eval_every", eval_every, 0, MAX_STEPS),
             collect_steps=self.collect_steps,
-            batches_per_round=self._feed.batches_per_round,
+            batches_per_round=self._feed.most_batches_per_round,
             envs=self.num_envs,
         )
         estimators = self._feed.estimators.values()
@@ -518,7 +526,7 @@ class RLDataModule(L.LightningDataModule):
             original=partial(ModuleLearnerPolicy, progress=self._schedule),
             takes_lag=self._tolerates_lag,
             replays=not self.buffer.on_policy,
-            updates_per_round=self._feed.batches_per_round,
+            updates_per_round=partial(getattr, self._feed, "batches_per_round"),
             frame_stack=self.buffer.frame_stack,
             averages=self.metrics.averages,
         )
@@ -627,8 +635,11 @@ class RLDataModule(L.LightningDataModule):
         self._source.task = grouping.task
         self._feed = grouping.feeds.first
         self.rounds.feed = grouping.feeds
-        self._schedule.batches_per_round = grouping.feeds.batches_per_round
+        self._schedule.batches_per_round = self._feed.most_batches_per_round
         return grouping
+
+    def _upcoming_obs(self) -> Nest:
+        return self._source.upcoming_obs()
 
     def _feed_of(self, parts: Parts, rows: int) -> Member:
         buffer, estimator, draws = parts

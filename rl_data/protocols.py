@@ -17,7 +17,6 @@ from rl_data.transfer import PendingRead
 Array = np.ndarray | Tensor
 State = dict[str, Any]  # What a part saves: tensors, arrays and plain values.
 Outputs = Mapping[str, object]  # What `training_step` returned.
-DeviceWork = Callable[[], None]  # Also a nest of the tensors that it reads, so that it can be a graph's input.
 Log = Mapping[str, float | Tensor]  # Metrics that a simulator reports. A tensor is a scalar, and a copy.
 Seconds = dict[str, float]  # Host wall time for each part of a run, such as "acting".
 Seeds = Callable[[int], list[int]]  # From a number of environments to a seed for each.
@@ -178,8 +177,21 @@ class Sink(Protocol):
         """Add the metrics that a simulator logged at one step."""
 
 
+class Feedback(Protocol):
+    """Priorities or written values that are still to be applied. It is a nest, so it can be a graph's input."""
+
+    on_device: bool  # Whether a graph may apply it.
+
+    def __call__(self) -> None:
+        """Apply it to the buffer."""
+
+
 class Feed(Protocol):
     """Turns steps into batches. Replay and on-policy learning differ here, and nowhere else in the loop."""
+
+    @property
+    def batches_per_round(self) -> int:
+        """The number of batches in the round that was just collected."""
 
     def before_collecting(self, actor: Policy) -> None:
         """Called at the start of a round."""
@@ -199,8 +211,8 @@ class Feed(Protocol):
     def next_batch(self, actor: Policy, progress: Progress) -> Served:
         """The next update's batch. If `feedback` is not called for it, the same batch is served again."""
 
-    def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
-        """Apply the priorities and writes in `outputs`. Returns the remaining device work, for the caller to run."""
+    def feedback(self, outputs: Outputs) -> Sequence[Feedback]:
+        """Queue the priorities and writes in `outputs`, and return them. The caller must call each one."""
 
     def deferred(self, round_over: bool) -> list[PendingRead]:
         """The pending device reads. Those that change later draws are included only if `round_over`."""

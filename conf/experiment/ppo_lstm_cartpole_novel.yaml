@@ -9,7 +9,7 @@ gamma: 0.99
 total_steps: 500_000
 num_envs: 16
 collect_steps: 32
-batch_size: 16  # sequences
+batch_size: 24  # at most this many sequences, so a pass usually has two batches
 passes: 8
 buffer:
   length: 16

@@ -1,5 +1,5 @@
-"""Ways of reading the store."""
+"""The buffers. Each one is a way of reading the steps in a store."""
 
 from rl_data.migrations import pickles
 
-pickles.stand_in_for_retired_classes()  # A pickle names its buffer's class first, and so imports this.
+pickles.stand_in_for_retired_classes()  # Unpickling any buffer imports this package first.

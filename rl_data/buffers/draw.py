@@ -1,4 +1,4 @@
-"""One way of reading a replay buffer, and what a buffer keeps for those that it is told of."""
+"""`Draw` describes one batch of an update. `DrawRequirements` is what a buffer must keep to serve its draws."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -8,26 +8,26 @@ from rl_data.buffers.partition import ItemSpec
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.samplers import Recent, Sampler, TracksSteps, checked_sampler
 from rl_data.returns.protocol import Estimator, Stateful
-from rl_data.settings import SettingError, count, within
+from rl_data.settings import SettingError, count, switch, within
 
 MAX_BATCH_SIZE = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
 class Draw:
-    """A batch that each update gets. Any number of draws read the same stored steps.
+    """Describes a batch that each update gets. Any number of draws read the same stored steps.
 
     Args:
         size: steps or sequences in the batch, `B`.
-        estimator: gives the targets. None serves raw steps: `returns` is the reward, and `discount` is 0 or 1.
+        estimator: computes the targets. None serves raw steps: `returns` is the reward, and `discount` is 0 or 1.
         sampler: chooses the steps. Default: the buffer's.
-        share: this part of the batch is demonstrations. Default: the one given with them.
-        length: serve `Sequences` with this many rows to learn from, which start at any step. Default: what the buffer
-            itself serves.
+        share: the fraction of the batch that is demonstrations, on average. Default: the share given with them.
+        length: serve `Sequences` with this many rows to learn from. They may start at any step. Default: what the
+            buffer itself serves.
         repeat: serve this many batches at once, along a new first axis of every field.
-        every: serve only at every so many updates, from the first on. At the others the batch is None.
+        every: serve at updates 0, `every`, `2 * every` and so on. At the other updates the batch is None.
         cross_episodes: the sequences have no padding, and `first` marks where an episode starts.
-        last_obs: across episodes, each one's last observation is a row of its own, which `mask` leaves out.
+        last_obs: with `cross_episodes`, give each episode's last observation a row of its own, where `mask` is False.
     """
 
     size: int
@@ -49,6 +49,8 @@ class Draw:
             length=None if self.length is None else count("length", self.length, maximum=MAX_LENGTH),
             repeat=None if self.repeat is None else count("repeat", self.repeat, maximum=MAX_BATCH_SIZE),
             every=count("every", self.every),
+            cross_episodes=switch("cross_episodes", self.cross_episodes),
+            last_obs=switch("last_obs", self.last_obs),
         )
         if isinstance(self.estimator, type):
             raise SettingError(f"estimator must be an object, not its class: write {self.estimator.__name__}(...)")
@@ -60,29 +62,29 @@ class Draw:
             raise SettingError("last_obs needs cross_episodes: within an episode, the last valid row always holds it")
 
 
-def starts_of(draw: Draw, own: ItemSpec) -> ItemSpec:
-    """Which steps it can serve or start at, on a buffer that draws `own`."""
+def items_of(draw: Draw, own: ItemSpec) -> ItemSpec:
+    """The items that `draw` chooses from, in a buffer whose `own` items are its default."""
     if draw.length is None:
         return own
-    # With `last_obs`, the newest step's next observation makes a row.
-    return ItemSpec(0, max(draw.length - bool(draw.last_obs), 1), 1, True) if draw.cross_episodes else ItemSpec()
+    # With `last_obs`, the newest step's `next_obs` can fill the last row, so one step fewer is needed.
+    return ItemSpec(0, max(draw.length - draw.last_obs, 1), 1, True) if draw.cross_episodes else ItemSpec()
 
 
 class DrawRequirements:
-    """What a buffer with `sampler` and `items` must keep for `draws`. Its own sampler has the name "".
+    """What a buffer with its own `sampler` and `items` must keep to serve `draws`. Its own sampler is named "".
 
     Attributes:
-        trees: the name of the priorities of each `Prioritized`, for each kind of item that it draws.
-        stateful: the samplers that have a state.
-        listeners: those that hear of every step.
-        all_states: whether a sequence can start at any step, and so needs every recurrent state.
-        longest: the most steps that a lane must hold before a draw can be served.
+        trees: the name of the sum tree for each pair of a `Prioritized` and the items that it draws.
+        stateful: the samplers that have a `state_dict`, by name.
+        listeners: the samplers that have an `added` method.
+        all_states: whether a sequence can start at any step, so that every recurrent state must be kept.
+        min_lane_steps: how many steps a lane must hold before every draw can be served.
     """
 
     def __init__(self, sampler: Sampler | None, items: ItemSpec, draws: Mapping[str, Draw]) -> None:
         self.draws = dict(draws)
         uses = [("", sampler, items)]
-        uses += [(name, draw.sampler or sampler, starts_of(draw, items)) for name, draw in draws.items()]
+        uses += [(name, draw.sampler or sampler, items_of(draw, items)) for name, draw in draws.items()]
         self.trees: dict[tuple[Prioritized, ItemSpec], str] = {}
         samplers: dict[str, Sampler] = {}
         for name, used, starts in uses:
@@ -93,15 +95,15 @@ class DrawRequirements:
         self.stateful = {name: each for name, each in samplers.items() if isinstance(each, Stateful)}
         self.listeners = [each for each in samplers.values() if isinstance(each, TracksSteps)]
         self.all_states = any(draw.length for draw in draws.values())
-        self.longest = max(starts.burn_in + starts.length for _, _, starts in uses)
+        self.min_lane_steps = max(starts.burn_in + starts.length for _, _, starts in uses)
 
-    def serves(self, sampler: Sampler) -> bool:
-        """Whether a draw may use `sampler`: it needs nothing from the buffer, or gets it."""
+    def supports(self, sampler: Sampler) -> bool:
+        """Whether a draw may use `sampler`: it is registered here, or it needs nothing from the buffer."""
         known = any(sampler is each for each in (*self.stateful.values(), *self.listeners))
         return known or type(sampler) is Recent or not isinstance(sampler, (Stateful, TracksSteps))
 
     def settings(self) -> dict[str, object]:
-        """What must match for saved priorities and states to mean the same."""
+        """The settings that must be equal in a buffer that loads these priorities and sampler states."""
         found = {name: type(sampler).__name__ for name, sampler in self.stateful.items()}
         for (sampler, starts), name in self.trees.items():
             steps = f" for runs of {starts.length} steps" if name and starts.across else ""

@@ -1,4 +1,4 @@
-"""What a step may carry beside its six arrays, and how that meets an estimator's targets in a batch."""
+"""Validates a step's extras: what it carries in addition to its six arrays."""
 
 from collections.abc import Mapping
 
@@ -11,13 +11,13 @@ from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import Field, as_array, no_rows, on_accelerator
 
 _SCALARS = {name: Field(name, (), np.float32) for name in ("log_prob", "value", "weight")}
-JUDGED = frozenset(("action", "weight", "action_mask"))  # For any other extra, the checks of a store are enough.
+ALWAYS_CHECKED = frozenset(("action", "weight", "action_mask"))  # For other extras, the store's checks are enough.
 
 
 def checked_extras(
     given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, error_flags: ErrorFlags
 ) -> dict[str, Nest]:
-    """The extras that are not None. Those that mean something to a buffer are checked, in the rows that it takes."""
+    """The extras that are not None. Those with a special meaning are validated, except in rows that `targets` skips."""
     extras = {name: value for name, value in given.items() if value is not None}
     rows = lanes if targets is None else len(targets)
     if "action" in extras:
@@ -59,7 +59,7 @@ def _conformed(field: Field, value: Nest, rows: int, error_flags: ErrorFlags) ->
 
 
 def with_targets(extras: Mapping[str, Nest], targets: Mapping[str, Nest]) -> dict[str, Nest]:
-    """A batch's `extras`: the stored ones, and the targets that have no field of their own. None replaces another."""
+    """A batch's `extras`: the stored ones, and the targets that have no field of their own. Names must not collide."""
     for name in extras.keys() & targets.keys():
         raise SettingError(
             f"the steps have an extra named {name!r}, and so has the estimator a target: rename the extra"

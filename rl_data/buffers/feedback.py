@@ -1,4 +1,4 @@
-"""What comes back to a replay buffer by a step's index: priorities, and new values for what is stored."""
+"""Applies what a learner sends back to a replay buffer: new priorities, and new values for stored fields."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -12,18 +12,18 @@ from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.index_sampler import IndexSampler
 from rl_data.buffers.partition import Partition
 from rl_data.buffers.prioritized import ETA, Prioritized
-from rl_data.buffers.reading import SequenceSpec
 from rl_data.buffers.samplers import TracksErrors
+from rl_data.buffers.windows import SequenceSpec
 from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.settings import suggestion
 from rl_data.storage.store import Store
 
-_FIXED = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
+_READ_ONLY = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
 
 
 def set_priorities(
-    chooser: IndexSampler,
+    index_sampler: IndexSampler,
     index: Nest,
     errors: Nest,
     mask: Nest,
@@ -31,20 +31,20 @@ def set_priorities(
     repeated: bool,
     bonus: float,
 ) -> Tensor | None:
-    """Hand `errors` to the sampler that drew `index`. On a device, gives how many were not finite, and so skipped."""
-    live, demos, _, name, sampler, *_ = chooser
-    part = live or demos
-    if part is None or sampler is None or not isinstance(sampler, (Prioritized, TracksErrors)):
+    """Pass `errors` to the sampler that drew `index`. On a device, returns how many were skipped as not finite."""
+    live, demos, _, name, sampler, *_ = index_sampler
+    some = live or demos
+    if some is None or sampler is None or not isinstance(sampler, (Prioritized, TracksErrors)):
         return None
-    store = part.store
-    chosen: Rows = _as_tensor(index, (torch.int64,), store)
-    values: Rows = _as_tensor(errors, (widest_float(store.device), torch.float32), store)
+    store = some.store
+    chosen: Rows = _on_store_device(index, (torch.int64,), store)
+    values: Rows = _on_store_device(errors, (widest_float(store.device), torch.float32), store)
     if repeated and values.ndim > 1 and (len(values), values.shape[-1]) == chosen.shape:
         chosen = chosen.flatten()
         values = values.movedim(0, -2).flatten(-2)
     if spec is not None and values.ndim == 2 and values.shape[1:] == chosen.shape:
-        rows = None if mask is None else _as_tensor(mask, (torch.bool,), store).movedim(-2, 0).flatten(1)
-        values = _of_sequences(chooser, chosen, values, rows, spec)
+        rows = None if mask is None else _on_store_device(mask, (torch.bool,), store).movedim(-2, 0).flatten(1)
+        values = _sequence_errors(index_sampler, chosen, values, rows, spec)
     if chosen.ndim != 1 or values.shape != chosen.shape:
         raise ValueError(f"priorities have shape {list(values.shape)}, but index has {list(chosen.shape)}")
     skipped = None
@@ -56,7 +56,7 @@ def set_priorities(
     else:
         skipped = (~values.isfinite()).sum()
     if not isinstance(sampler, Prioritized):
-        graphs.refuse(f"{type(sampler).__name__} hears of errors on the host")
+        graphs.refuse(f"{type(sampler).__name__}.update runs on the host")
         sampler.update(nest.as_tensor(chosen), nest.as_tensor(values))
     elif name is not None:
         if live is not None:
@@ -68,15 +68,15 @@ def set_priorities(
 
 
 def write_back(
-    parts: Mapping[str, Partition], step_index: Nest, values: Mapping[str, Nest], mask: Nest
+    partitions: Mapping[str, Partition], step_index: Nest, values: Mapping[str, Nest], mask: Nest
 ) -> dict[str, int | Tensor]:
-    """As `Replay.write`. Gives the number of steps written in each of the `parts` that has one of the `values`."""
+    """See `Replay.write`. Returns the number of steps written in each partition that stores one of the `values`."""
     if not isinstance(values, Mapping):
         raise ValueError(f"what is written must be a dict by name; got {type(values).__name__}")
-    stored = {name: _writable(part) for name, part in parts.items()}
+    stored = {name: _writable_fields(partition) for name, partition in partitions.items()}
     known = sorted(set().union(*stored.values()))
     for name in values.keys() - set(known):
-        if name in _FIXED:
+        if name in _READ_ONLY:
             raise ValueError(f"{name!r} cannot be written: observations, actions, rewards and flags stay as they came")
         raise ValueError(
             f"{name!r} cannot be written, since the steps were not added with it.{suggestion(str(name), known)} They "
@@ -89,75 +89,77 @@ def write_back(
     whole = not (index.is_floating_point() or index.dtype == torch.bool)
     if not whole or wanted.dtype != torch.bool or wanted.shape != index.shape:
         raise ValueError(f"step_index must be whole numbers, and mask bool of the same shape, {list(index.shape)}")
-    rows = {name: nest.apply(partial(_flat, name, index.shape), value) for name, value in values.items()}
+    rows = {name: nest.apply(partial(_flattened, name, index.shape), value) for name, value in values.items()}
     writes = []
-    for name, part in parts.items():
+    for name, partition in partitions.items():
         if own := {key: rows[key] for key in rows if key in stored[name]}:
-            store = part.store
+            store = partition.store
             steps, taken = (nest.to_device(each.flatten(), store.device) for each in (index.long(), wanted))
             slots = torch.where(taken, store.index.slots_of(~steps if name == "demos" else steps), -1)
-            state = own.pop("state") if part.states is not None and "state" in own else None
-            for field, leaf in store.schema.columns.paired(own):  # So that no part is written if another refuses.
+            state = own.pop("state") if partition.states is not None and "state" in own else None
+            for field, leaf in store.schema.columns.paired(own):  # Validate all before writing any.
                 field.as_tensor(leaf, len(slots), store.error_flags)
-            if part.states is not None and not own:  # A step that keeps no state takes none, and is not counted.
-                slots = torch.where(part.states.places[slots] > 0, slots, -1)
-            writes.append((name, part, slots, state, own))
-    for _, part, slots, state, extras in writes:
-        if part.states is not None and state is not None:
-            part.states.overwrite(slots, state, part.store.error_flags)
-        part.store.overwrite(slots, extras)
-    return {name: _distinct(slots) for name, _, slots, _, _ in writes}
+            if partition.states is not None and not own:  # Do not count the steps that keep no state.
+                slots = torch.where(partition.states.places[slots] > 0, slots, -1)
+            writes.append((name, partition, slots, state, own))
+    for _, partition, slots, state, extras in writes:
+        if partition.states is not None and state is not None:
+            partition.states.overwrite(slots, state, partition.store.error_flags)
+        partition.store.overwrite(slots, extras)
+    return {name: _count_distinct(slots) for name, _, slots, _, _ in writes}
 
 
 def held_index(index: Nest, live: Partition | None, demos: Partition | None) -> Tensor:
-    """int64 `[B]`: `index` beside the steps, or a `ValueError` if one of them is not held."""
+    """`index` as int64 `[B]` on the store's device. Raises `ValueError` if one of the steps is not held."""
     given = nest.to_numpy(index)
     if given.ndim != 1 or not len(given) or given.dtype.kind not in "iu":
         raise ValueError(f"index must be whole numbers of shape [B]; got {given.dtype} of shape {list(given.shape)}")
     given = given.astype(np.int64)
     held = np.zeros(len(given), bool)
-    for part, own in ((live, given), (demos, ~given)):
-        if part is not None:
-            held |= part.store.index.host_slots(own) >= 0
+    for partition, own in ((live, given), (demos, ~given)):
+        if partition is not None:
+            held |= partition.store.index.host_slots(own) >= 0
     some = live or demos
     if some is None or not held.all():
         raise ValueError(f"step {given[held.argmin()]} is not held: it has been overwritten, or was never added")
     return nest.to_device(given, some.store.device)
 
 
-def _of_sequences(
-    chooser: IndexSampler, index: Tensor, errors: Tensor, served: Tensor | None, spec: SequenceSpec
+def _sequence_errors(
+    index_sampler: IndexSampler, index: Tensor, errors: Tensor, served: Tensor | None, spec: SequenceSpec
 ) -> Tensor:
-    """`[B]` from errors that are `[T, B]`, like the batch, or `[length, B]`, the learning part alone."""
+    """One error for each sequence, `[B]`, from `errors` for all rows, `[T, B]`, or the learning part, `[length, B]`."""
     if len(errors) != spec.length:
         errors = errors[spec.burn_in : spec.burn_in + spec.length]
     if len(errors) != spec.length:
         raise ValueError(f"priorities must have the batch's rows, or the {spec.length} of its learning part")
     mask = torch.zeros_like(errors, dtype=torch.bool)
-    for part, own in ((chooser.live, index), (chooser.demos, ~index)):
-        if part:
-            valid = spec._replace(burn_in=0).window(part.store.index, own).valid[: spec.length]
-            mask |= valid & (part.store.index.slots_of(own) >= 0)
+    for partition, own in ((index_sampler.live, index), (index_sampler.demos, ~index)):
+        if partition:
+            valid = spec._replace(burn_in=0).window(partition.store.index, own).valid[: spec.length]
+            mask |= valid & (partition.store.index.slots_of(own) >= 0)
     if served is not None:
         mask &= served[spec.burn_in : spec.burn_in + spec.length]
     errors = torch.where(mask, errors.abs(), 0.0)
-    eta = chooser.sampler.eta if isinstance(chooser.sampler, Prioritized) else ETA
+    eta = index_sampler.sampler.eta if isinstance(index_sampler.sampler, Prioritized) else ETA
     return eta * errors.amax(0) + (1 - eta) * errors.sum(0) / mask.sum(0).clamp(min=1)
 
 
-def _writable(part: Partition) -> set[str]:
-    return (set(part.store.schema.columns.template) - {"action", VECTOR_REWARD}) | ({"state"} if part.states else set())
+def _writable_fields(partition: Partition) -> set[str]:
+    return (set(partition.store.schema.columns.template) - {"action", VECTOR_REWARD}) | (
+        {"state"} if partition.states else set()
+    )
 
 
-def _flat(name: str, shape: torch.Size, leaf: Nest) -> Tensor:
+def _flattened(name: str, shape: torch.Size, leaf: Nest) -> Tensor:
     tensor = _tensor(leaf).detach()
     if tensor.shape[: len(shape)] != shape:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, which must begin like step_index: {list(shape)}")
     return tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
 
 
-def _distinct(slots: Tensor) -> int | Tensor:
-    """How many different slots there are, beside -1."""
+def _count_distinct(slots: Tensor) -> int | Tensor:
+    """The number of different slots, not counting -1."""
     found = (slots.sort().values.diff(prepend=slots.new_full((1,), -1)) > 0).sum()
     return int(found) if found.is_cpu else found
 
@@ -166,7 +168,7 @@ def _tensor(values: Nest) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
-def _as_tensor(values: Nest, dtypes: tuple[torch.dtype, ...], store: Store) -> Tensor:
+def _on_store_device(values: Nest, dtypes: tuple[torch.dtype, ...], store: Store) -> Tensor:
     tensor = _tensor(values)
     if tensor.requires_grad or not (store.on_host and tensor.is_cpu):
         tensor = nest.to_device(tensor.detach(), store.device)

@@ -10,17 +10,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rl_data import graphs, nest
+from rl_data.attributes import guard_arguments
 from rl_data.batch import Steps
 from rl_data.boundary import ends
-from rl_data.buffers.assembly import cut_to, with_last_obs
+from rl_data.buffers.assembly import masked, rows_with_obs
 from rl_data.nest import Nest
-from rl_data.settings import SettingError, choice, within
+from rl_data.settings import SettingError, choice, switch, within
 from rl_data.storage.kernels import episode_bounds
 from rl_data.storage.layout import Field
 from rl_data.storage.store import Store
 
 GOAL_KEYS = ("achieved_goal", "desired_goal")
-_OF_A_STEP = ("action", "reward", "next_obs", "terminated", "truncated", "first", "extras", "log_prob", "value")
+_STEP_FIELDS = ("action", "reward", "next_obs", "terminated", "truncated", "first", "extras", "log_prob", "value")
+_ROUNDING = 1e-4  # A bound on the relative error that storing goals and rewards as float32 causes.
 GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, np.ndarray]], ArrayLike]
 
 
@@ -29,16 +31,23 @@ class _HasKeys(Protocol):
     def keys(self) -> Iterable[str]: ...
 
 
+@guard_arguments("strategy", "share", "compute_reward", "compute_terminated", "additive")
 class Hindsight:
-    """Gives a `share` of the drawn windows or sequences a goal that their episode reached, and new rewards and ends.
+    """Replaces the goal of some drawn rows by one that their episode reached, and recomputes their rewards and ends.
+
+    A stored reward must equal what `compute_reward` gives for the real goal. If it does not, as with a reward wrapper
+    or a crash penalty, relabelled rows would be paid by another rule than the rest, so the draw is refused.
 
     Args:
-        strategy: the goal is reached by this step or a later one (`future`), by the episode's newest step (`final`),
-            or by any of its held steps (`episode`).
-        share: of the drawn windows.
+        strategy: the new goal was reached by this step or a later one (`future`), by the episode's newest step
+            (`final`), or by any held step of the episode (`episode`).
+        share: the fraction of drawn steps or sequences that is relabelled.
         compute_reward: gives `[N]` from `(achieved_goal, desired_goal, info)`, each with `N` rows; `info` holds the
-            stored extras. `RLDataModule` takes it from the environment.
-        compute_terminated: likewise. Without it, an episode's end does not depend on its goal.
+            stored extras. If it is None, `RLDataModule` takes it from the environment.
+        compute_terminated: has the same signature. Without it, an episode's end does not depend on its goal.
+            `RLDataModule` takes a missing one from the environment whenever it takes `compute_reward`.
+        additive: declares that the stored reward is `compute_reward` plus terms that do not depend on the goal, such
+            as a constant or a crash penalty. Relabelled rows keep those terms. This is wrong for a scaled reward.
     """
 
     def __init__(
@@ -47,14 +56,20 @@ class Hindsight:
         share: float = 0.8,
         compute_reward: GoalFunction | None = None,
         compute_terminated: GoalFunction | None = None,
+        *,
+        additive: bool = False,
     ) -> None:
         self.strategy = choice("strategy", strategy, ("future", "final", "episode"))
         self.share = within("share", share)
         self.compute_reward = compute_reward
         self.compute_terminated = compute_terminated
+        self.additive = switch("additive", additive)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"additive": False} | state)  # Older pickles lack it.
 
     def check(self, obs: object) -> GoalFunction:
-        """Refuse observations, or their space, without the goals, and a missing `compute_reward`. Gives the latter."""
+        """Return `compute_reward`. Refuse if it is missing, or if `obs`, an observation or a space, has no goals."""
         keys = set(obs.keys()) if isinstance(obs, (dict, _HasKeys)) else set()
         for key in GOAL_KEYS:
             if key not in keys:
@@ -66,45 +81,60 @@ class Hindsight:
     def relabel(
         self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, burn_in: int | None
     ) -> Steps:
-        """Relabel some of the windows `steps`, `[T, B]`, which start at `index` `[B]` of `store`. Changes `steps`.
+        """Relabel some columns of `steps`, `[T, B]`, in place. All rows of a column get the same goal.
 
-        With a `burn_in` they are sequences, and that row is the step `index`. All rows of one get the same goal.
-        Reaching it ends a sequence, except in its burn-in. The rows after that end become padding.
+        Reaching the new goal ends a column, except during its burn-in. The rows after that end become padding.
+
+        Args:
+            index: `[B]`: the steps of `store` that were drawn.
+            burn_in: for sequences, the row of those steps. None for the windows of single steps.
         """
         if burn_in is None:
             return self._relabel(steps, store, index, rng, steps.valid, 0)
-        steps = self._relabel(steps, store, index, rng, with_last_obs(steps.valid), burn_in)
-        fields = {name: value for name, value in vars(steps).items() if name in _OF_A_STEP}
-        return replace(steps, **cut_to(fields, steps.valid), obs=cut_to(steps.obs, with_last_obs(steps.valid)))
+        steps = self._relabel(steps, store, index, rng, rows_with_obs(steps.valid), burn_in)
+        fields = {name: value for name, value in vars(steps).items() if name in _STEP_FIELDS}
+        return replace(steps, **masked(fields, steps.valid), obs=masked(steps.obs, rows_with_obs(steps.valid)))
 
     def _relabel(
         self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, has_obs: Tensor, burn_in: int
     ) -> Steps:
         graphs.refuse("hindsight computes rewards on the host")
         compute_reward = self.check(steps.obs)
+        device = store.device
         goals = self._choose_goals(store, index, rng)
-        relabelled = nest.to_device(rng.random(len(index)) < self.share, store.device)
+        relabelled = nest.to_device(rng.random(len(index)) < self.share, device)
         rows = (steps.valid & relabelled).nonzero(as_tuple=True)
         if not len(rows[0]):
             return steps
-        old_goal = steps.next_obs["desired_goal"][rows]
-        goal = goals[rows[1]]
-        achieved = steps.next_obs["achieved_goal"][rows]
-        info = nest.apply(itemgetter(rows), steps.extras)
-        seen = (has_obs & relabelled).nonzero(as_tuple=True)
-        steps.obs["desired_goal"][seen] = goals[seen[1]]
-        steps.next_obs["desired_goal"][rows] = goal
-        steps.reward[rows] = _call(compute_reward, "compute_reward", achieved, goal, info)
+        needed = *map(steps.next_obs.get, GOAL_KEYS), steps.obs["desired_goal"], steps.reward, steps.extras
+        achieved, old_goal, goal_before, stored, info = nest.apply(lambda leaf: nest.to_numpy(leaf[rows]), needed)
+        new_goal = nest.to_numpy(goals[rows[1]])
+        offset = _unexplained_reward(compute_reward, stored, achieved, old_goal, goal_before, info)
+        if offset.any() and not self.additive:
+            row = np.abs(offset).argmax()
+            raise SettingError(
+                f"hindsight cannot relabel a step that was paid {stored[row]:g}, where compute_reward gives "
+                f"{stored[row] - offset[row]:g} for its goal. If the difference is a constant or a penalty that does "
+                "not depend on the goal, set buffer.hindsight.additive=true. Otherwise remove the reward wrapper, or "
+                "give Hindsight a compute_reward that includes it"
+            )
+        obs_rows = (has_obs & relabelled).nonzero(as_tuple=True)
+        steps.obs["desired_goal"][obs_rows] = goals[obs_rows[1]]
+        steps.next_obs["desired_goal"][rows] = goals[rows[1]]
+        reward = _call(compute_reward, "compute_reward", achieved, new_goal, info) + offset
+        steps.reward[rows] = nest.to_device(reward, device)
         if self.compute_terminated is None:
             return steps
-        succeeded = _call(self.compute_terminated, "compute_terminated", achieved, old_goal, info).bool()
-        succeeds = _call(self.compute_terminated, "compute_terminated", achieved, goal, info).bool()
-        # Reaching the old goal no longer ends the episode; the data merely stops there. Any other end still counts.
+        reached_old, reached_new = (
+            nest.to_device(_call(self.compute_terminated, "compute_terminated", achieved, goal, info) != 0, device)
+            for goal in (old_goal, new_goal)
+        )
+        # Under the new goal, reaching the old one is only a truncation. Any other termination still counts.
         was_terminal = steps.terminated[rows]
-        steps.terminated[rows] = (succeeds & (rows[0] >= burn_in)) | (was_terminal & ~succeeded)
+        steps.terminated[rows] = (reached_new & (rows[0] >= burn_in)) | (was_terminal & ~reached_old)
         steps.truncated[rows] |= was_terminal & ~steps.terminated[rows]
-        stops = ends(steps.terminated, steps.truncated).long()
-        return replace(steps, valid=steps.valid & (stops.cumsum(0) == stops))
+        is_end = ends(steps.terminated, steps.truncated).long()
+        return replace(steps, valid=steps.valid & (is_end.cumsum(0) == is_end))
 
     def _choose_goals(self, store: Store, index: Tensor, rng: np.random.Generator) -> Tensor:
         """`[B, ...]`: for each step, a goal that its episode achieved, in the dtype of the desired goals."""
@@ -119,18 +149,55 @@ class Hindsight:
         achieved = nest.to_numpy(goals)
         with np.errstate(invalid="ignore", over="ignore"):
             cast = achieved.astype(desired.dtype)
-        # Whole numbers may be achieved as floats and desired as integers.
+        # An environment may report whole numbers as floats when achieved, and as integers when desired.
         return nest.to_device(cast if np.array_equal(cast, achieved) else desired.cast(achieved, "goal"), store.device)
 
 
-def _call(function: GoalFunction, name: str, achieved: Tensor, goal: Tensor, info: dict[str, Nest]) -> Tensor:
-    """float32 `[N]`: `function` of N rows."""
-    arguments = nest.apply(nest.to_numpy, (achieved, goal, info))
-    result = np.array(function(*arguments))
-    if not result.ndim:  # One answer for all rows, as from Gymnasium-Robotics' compute_terminated, proves nothing.
-        result = np.array([function(*nest.apply(itemgetter(row), arguments)) for row in range(len(goal))])
+def checked_hindsight(hindsight: object, cross_episodes: bool = False) -> Hindsight | None:
+    """`hindsight`, if it is None, or a `Hindsight` for a buffer whose sequences do not `cross_episodes`."""
+    if hindsight is not None and not isinstance(hindsight, Hindsight):
+        raise SettingError(f"hindsight must be Hindsight(...) or None; got {hindsight!r}")
+    if hindsight is not None and cross_episodes:
+        raise SettingError("hindsight gives a sequence one goal of its episode, so it excludes cross_episodes")
+    return hindsight
+
+
+def _unexplained_reward(
+    compute_reward: GoalFunction,
+    stored: np.ndarray,
+    achieved: np.ndarray,
+    goal: np.ndarray,
+    goal_before: np.ndarray,
+    info: dict[str, Nest],
+) -> np.ndarray:
+    """float32 `[N]`: the `stored` rewards minus what `compute_reward` gives for the real `goal`, or 0 where they agree.
+
+    They also agree if the step was paid for `goal_before`, the goal in its `obs`, or if rounding has moved a goal
+    across the threshold of a sparse reward.
+    """
+    alternatives = [(achieved, goal_before)]
+    if achieved.dtype.kind == "f" and achieved.shape == goal.shape:
+        alternatives += [(achieved + step * (achieved - goal), goal) for step in (-_ROUNDING, _ROUNDING)]
+    offset: np.ndarray = stored - _call(compute_reward, "compute_reward", achieved, goal, info)
+    tolerance = _ROUNDING * (1 + np.abs(stored))
+    offset[np.abs(offset) <= tolerance] = 0
+    for goals in alternatives:
+        if len(rows := np.flatnonzero(offset)):
+            computed = _call(compute_reward, "compute_reward", *nest.apply(itemgetter(rows), (*goals, info)))
+            offset[rows[np.abs(stored[rows] - computed) <= tolerance[rows]]] = 0
+    return offset
+
+
+def _call(
+    function: GoalFunction, name: str, achieved: np.ndarray, goal: np.ndarray, info: dict[str, Nest]
+) -> np.ndarray:
+    """float32 `[N]`: `function` of N rows. It gets copies, so it may work in place."""
+    arguments = achieved, goal, info
+    result = np.array(function(*nest.copy(arguments)))
+    if not result.ndim:  # Not vectorised, like Gymnasium-Robotics' compute_terminated, so call it row by row.
+        result = np.array([function(*nest.copy(nest.apply(itemgetter(row), arguments))) for row in range(len(goal))])
     with np.errstate(over="ignore"):
         result = result.astype(np.float32)
     if result.shape != (len(goal),) or not np.isfinite(result).all():
         raise ValueError(f"{name} must give one finite float32 for each of {len(goal)} rows; got {list(result.shape)}")
-    return nest.to_device(result, goal.device)
+    return result

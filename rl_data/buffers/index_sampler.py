@@ -1,5 +1,6 @@
-"""Chooses the steps of a batch: how many are demonstrations, which they are, and in what order."""
+"""Chooses the steps of a batch: how many are demonstrations, which steps, and in what order."""
 
+import math
 from functools import partial
 from typing import NamedTuple, TypeGuard
 
@@ -10,48 +11,58 @@ from torch import Tensor
 from rl_data import graphs, nest
 from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.samplers import Held, Recent, Sampler, uniformly
+from rl_data.buffers.samplers import Held, Recent, Sampler, draw_uniformly
 from rl_data.nest import Rows
 from rl_data.storage.kernels import COUNT, OLDEST
+from rl_data.storage.store import Store
+
+Drawn = tuple[Rows, Tensor | None]  # `batch.index` of some rows, and their weights if those are not all 1.
 
 
 class SampledIndices(NamedTuple):
-    """The steps of a batch, each field `[B]` in the batch's order, but `parts`.
+    """The steps of a batch.
 
     Attributes:
-        parts: the indices in each part's own ring, demonstrations first.
-        order: where each of the batch's rows lies among those of `parts`, side by side. None for a single part.
-        index: `batch.index`.
-        weight: None if all are 1.
+        by_partition: the indices to read from each partition's own store, demonstrations first.
+        order: `[B]`: the position of each batch row among those indices, concatenated. None for a single partition.
+        index: `[B]`: `batch.index`.
+        weight: `[B]`, or None if all weights are 1.
     """
 
-    parts: list[tuple[Partition, Rows]]
+    by_partition: list[tuple[Partition, Rows]]
     order: Tensor | None
     index: Rows
     weight: Tensor | None
 
     @classmethod
     def of(
-        cls, index: Rows, shown: int, live: Partition | None, demos: Partition | None, weight: Tensor | None = None
+        cls, index: Rows, num_demos: int, live: Partition | None, demos: Partition | None, weight: Tensor | None = None
     ) -> "SampledIndices":
-        """The steps at `index`, `[B]`, of which `shown` are demonstrations."""
-        if live is None or demos is None or shown in (0, len(index)):
-            part = demos if shown else live
-            assert part is not None
-            return cls([(part, ~index if shown else index)], None, index, weight)
-        by_part = (index >= 0).argsort(stable=True)
-        own = index[by_part]
-        return cls([(demos, ~own[:shown]), (live, own[shown:])], by_part.argsort(), index, weight)
+        """The steps at `index`, `[B]`, of which `num_demos` are demonstrations."""
+        if live is None or demos is None or num_demos in (0, len(index)):
+            partition = demos if num_demos else live
+            assert partition is not None
+            return cls([(partition, ~index if num_demos else index)], None, index, weight)
+        demos_first = (index >= 0).argsort(stable=True)
+        grouped = index[demos_first]
+        return cls([(demos, ~grouped[:num_demos]), (live, grouped[num_demos:])], demos_first.argsort(), index, weight)
+
+    def await_next_episode(self) -> Tensor:
+        """bool `[B]`: see `Partition.awaits_next_episode`."""
+        waits = torch.cat([each.awaits_next_episode(nest.as_tensor(index)) for each, index in self.by_partition])
+        return waits if self.order is None else waits[self.order]
 
 
 class IndexSampler(NamedTuple):
-    """How one draw chooses. Its random numbers come from the host, so every storage serves the same rows.
+    """Chooses indices for one draw. The random numbers come from the host, so every storage serves the same rows.
 
     Attributes:
-        items: which steps it can serve, or start at.
-        tree: the name of the parts' tree that knows those, and their priorities; None if it needs none.
-        replace: whether a step may come twice in a batch, where there is no sampler.
+        items: which steps can be served, or can start a sequence.
+        tree: the name of the partitions' sum tree that knows those steps and their priorities. None if none is needed.
+        share: the fraction of a batch that is demonstrations. None draws them like any other step.
+        replace: whether uniform draws may repeat a step within a batch.
         shuffles: False puts the demonstrations first.
+        needs_next_episode: whether to avoid an episode's last step until the next episode's first step is stored.
     """
 
     live: Partition | None
@@ -62,136 +73,185 @@ class IndexSampler(NamedTuple):
     share: float | None
     replace: bool
     shuffles: bool
+    needs_next_episode: bool
 
     def can_serve(self, size: int) -> bool:
-        """Whether `choose(size, ...)` would give a batch now."""
+        """Whether `choose(size, ...)` would succeed now."""
+        if self.needs_next_episode and self.lacks_second_step():
+            return False
         if self.replace:
             return self._has_any(self.live) or self._has_any(self.demos)
-        sizes = [len(self._held(part)) if part and self._has_any(part) else 0 for part in (self.demos, self.live)]
-        if not all(sizes) or self.share is None:
-            return sum(sizes) >= size
-        shown = round(self.share * size)
-        return shown <= sizes[0] and size - shown <= sizes[1]
+        held = [len(self._held(each)) if each and self._has_any(each) else 0 for each in (self.demos, self.live)]
+        if not all(held) or self.share is None:
+            return sum(held) >= size
+        num_demos, num_live = _split_by_share(self.share, size)
+        return num_demos <= held[0] and num_live <= held[1]
 
-    def choose(self, size: int, rng: np.random.Generator, batches: int) -> SampledIndices:
-        """`batches` batches of `size`, one after the other. Each is mixed and weighted by itself."""
+    def lacks_second_step(self) -> bool:
+        """Whether some lane's only step awaits the next episode, so that no earlier step can be served for it."""
+        rings = [each.store.index for each in (self.live, self.demos) if each and self.needs_next_episode]
+        # `open_steps` forces a GPU sync, so it is called only while a lane has exactly one step.
+        return any((ring.held == 1).any() and not ring.open_steps()[ring.held == 1].all() for ring in rings)
+
+    def choose(self, size: int, rng: np.random.Generator, repeat: int) -> SampledIndices:
+        """`repeat` batches of `size` rows, concatenated. Each has its own share and its own importance weights."""
         live, demos, *_ = self
-        part = live or demos
-        assert part is not None
-        if not (live and demos) and (batches == 1 or (self.sampler is None and self.replace)):
-            index, weight = self._draw(part, batches * size, rng)
-            return SampledIndices.of(index, 0 if live else len(index), live, demos, weight)
-        drawn: list[tuple[Rows, Tensor | None]] = []
-        places = []
-        shown = 0
-        for number in range(batches):
-            own = self._count_demos(size, rng)
-            shown += own
-            wanted = [(each, rows) for each, rows in ((demos, own), (live, size - own)) if each and rows]
-            drawn += self._draw_together(wanted, rng)
-            shuffler = rng if self.shuffles and len(wanted) > 1 else None
-            places.append(graphs.from_host(partial(_places, number * size, size, shuffler), part.store.device))
-        index = torch.cat([nest.as_tensor(rows) for rows, _ in drawn])
-        weight = torch.cat([ones_if_none(weights, rows) for rows, weights in drawn])
-        parts, order, *_ = SampledIndices.of(index, shown, live, demos)
-        shuffled = torch.cat(places)
-        return SampledIndices(parts, None if order is None else order[shuffled], index[shuffled], weight[shuffled])
+        some = live or demos
+        assert some is not None
+        if not (live and demos) and (repeat == 1 or (self.sampler is None and self.replace)):
+            index, weight = self._draw(some, repeat * size, rng)
+            return SampledIndices.of(self._servable(some, index), 0 if live else len(index), live, demos, weight)
+        indices: list[Tensor] = []
+        weights = []
+        positions = []
+        total = total_demos = 0
+        for _ in range(repeat):
+            num_demos, num_live = self._split(size, rng)
+            wanted = [(each, rows) for each, rows in ((demos, num_demos), (live, num_live)) if each and rows]
+            for (partition, _), (index, weight) in zip(wanted, self._draw_together(wanted, rng), strict=True):
+                indices.append(nest.as_tensor(self._servable(partition, index)))
+                weights.append(ones_if_none(weight, index))
+            arrange = partial(self._arrange, total, size, num_demos, num_live, rng)
+            positions.append(graphs.from_host(arrange, some.store.device))
+            total += num_demos + num_live
+            total_demos += num_demos
+        index = torch.cat(indices)
+        by_partition, order, *_ = SampledIndices.of(index, total_demos, live, demos)
+        kept = torch.cat(positions)
+        weight = torch.cat(weights)[kept]
+        if total > len(kept) and _is_prioritized(self.sampler):  # A dropped row may have had its batch's weight of 1.
+            by_batch = weight.view(repeat, size)
+            weight = (by_batch / by_batch.amax(1, keepdim=True)).flatten()
+        return SampledIndices(by_partition, None if order is None else order[kept], index[kept], weight)
 
-    def _count_demos(self, size: int, rng: np.random.Generator) -> int:
+    def _split(self, size: int, rng: np.random.Generator) -> tuple[int, int]:
+        """How many demonstrations and live steps to draw for one batch. See `_split_by_share` for their sum."""
         has_demos, has_live = graphs.depends_on(lambda: (self._has_any(self.demos), self._has_any(self.live)))
         if not (self.demos and self.live and has_demos and has_live):
-            return size if has_demos else 0
+            return (size, 0) if has_demos else (0, size)
         if self.share is not None:
-            return round(self.share * size)
+            return _split_by_share(self.share, size)
         graphs.refuse("without a fixed share, the number of demonstrations in a batch varies")
-        shown = self._mass(self.demos)
-        lived = self._mass(self.live)
+        demo_mass = self._mass(self.demos)
+        live_mass = self._mass(self.live)
         if self.replace:
-            return int(rng.binomial(size, shown / (shown + lived)))
-        return int(rng.hypergeometric(int(shown), int(lived), size))
+            num_demos = int(rng.binomial(size, demo_mass / (demo_mass + live_mass)))
+        else:
+            num_demos = int(rng.hypergeometric(int(demo_mass), int(live_mass), size))
+        return num_demos, size - num_demos
 
-    def _draw(self, part: Partition, size: int, rng: np.random.Generator) -> tuple[Rows, Tensor | None]:
-        """The `batch.index` of `size` steps of `part`, and their weights."""
-        held = self._held(part)
-        if _follows_priorities(self.sampler) or type(self.sampler) is Recent:  # Ours need no check.
+    def _arrange(self, first: int, size: int, num_demos: int, num_live: int, rng: np.random.Generator) -> np.ndarray:
+        """`[size]`: the positions of one batch's rows among all that were drawn. This batch's begin at `first`."""
+        positions = np.arange(first, first + num_demos + num_live)
+        if self.share is not None and len(positions) > size:
+            rounds_up = rng.random() < self.share * size % 1
+            positions = np.delete(positions, -1 if rounds_up else num_demos - 1)
+        if self.shuffles and num_demos and num_live:
+            # A separate generator, so that shuffling does not change which steps later batches hold.
+            np.random.Generator(rng.bit_generator.jumped()).shuffle(positions)  # type: ignore[attr-defined]
+        return positions
+
+    def _draw(self, partition: Partition, size: int, rng: np.random.Generator) -> Drawn:
+        held = self._held(partition)
+        if _is_prioritized(self.sampler) or type(self.sampler) is Recent:  # The built-in samplers need no check.
             return self.sampler.draw(held, size, rng)
         if self.sampler is not None:
             graphs.refuse(f"{type(self.sampler).__name__} chooses on the host")
-            return _checked(type(self.sampler).__name__, self.sampler.draw(held, size, rng), held, part, size)
+            return _checked(type(self.sampler).__name__, self.sampler.draw(held, size, rng), held, partition, size)
         if self.tree is not None:
             return held.by_priority(held.fractions(size, rng))[0], None
         if self.replace:
-            return uniformly(held, size, rng), None
+            return draw_uniformly(held, size, rng), None
         graphs.refuse("with replace=False it chooses on the host")
         return held.at((rng.choice(len(held), size, replace=False) + 0.5) / len(held)), None
 
-    def _draw_together(
-        self, wanted: list[tuple[Partition, int]], rng: np.random.Generator
-    ) -> list[tuple[Rows, Tensor | None]]:
-        """`_draw` of each part of one batch. The weights of priorities compare the rows of both."""
-        if len(wanted) == 1 or self.tree is None or not _follows_priorities(self.sampler):
-            return [self._draw(part, size, rng) for part, size in wanted]
+    def _draw_together(self, wanted: list[tuple[Partition, int]], rng: np.random.Generator) -> list[Drawn]:
+        """`_draw` from each partition of one batch. Importance weights are normalised over the rows of both."""
+        if len(wanted) == 1 or self.tree is None or not _is_prioritized(self.sampler):
+            return [self._draw(partition, size, rng) for partition, size in wanted]
         indices = []
         all_masses = []
-        for part, size in wanted:
-            held = self._held(part)
+        for partition, size in wanted:
+            held = self._held(partition)
             index, masses = held.by_priority(held.fractions(size, rng))
-            if self.share is not None:  # Weights correct the priorities within each part. A fixed share is not undone.
-                cursor = part.store.index.device_cursor
-                masses = masses * ((cursor[COUNT] - cursor[OLDEST]).sum() / part.tree_named(self.tree).total)
+            if self.share is not None:  # Correct for the priorities within each partition, but not for the share.
+                cursor = partition.store.index.device_cursor
+                masses = masses * ((cursor[COUNT] - cursor[OLDEST]).sum() / partition.tree_named(self.tree).total)
             indices.append(index)
             all_masses.append(nest.as_tensor(masses))
         weights = self.sampler.weights(torch.cat(all_masses)).split_with_sizes([size for _, size in wanted])
         return list(zip(indices, weights, strict=True))
 
-    def _held(self, part: Partition) -> Held:
-        tree = None if self.tree is None else part.tree_named(self.tree)
-        return Held(part is self.demos, part.store.index, self.items, tree)
+    def _servable(self, partition: Partition, index: Rows) -> Rows:
+        """`index`, `[B]`. With `needs_next_episode`, a step that awaits one is replaced by the step before it."""
+        if not self.needs_next_episode:
+            return index
+        own = nest.as_tensor(~index if partition is self.demos else index)
+        own = own - partition.store.lanes * partition.awaits_next_episode(own)
+        return ~own if partition is self.demos else own
 
-    def _mass(self, part: Partition) -> float:
-        """Its weight against the other part. A tree on a device is waited for."""
+    def _held(self, partition: Partition) -> Held:
+        tree = None if self.tree is None else partition.tree_named(self.tree)
+        return Held(partition is self.demos, partition.store.index, self.items, tree)
+
+    def _mass(self, partition: Partition) -> float:
+        """The partition's total sampling mass. Reading that of a tree on a device forces a sync."""
         if self.tree is None or not (self.sampler is None or isinstance(self.sampler, Prioritized)):
-            return len(self._held(part))
-        return float(part.tree_named(self.tree).total)
+            return len(self._held(partition))
+        return float(partition.tree_named(self.tree).total)
 
-    def _has_any(self, part: Partition | None) -> bool:
-        if part is None:
+    def _has_any(self, partition: Partition | None) -> bool:
+        if partition is None:
             return False
         if self.tree is not None:
-            return not part.tree_named(self.tree).empty
-        return part.store.index.any_held() if self.items.length == 1 else len(self._held(part)) > 0
+            return not partition.tree_named(self.tree).empty
+        return partition.store.index.any_held() if self.items.length == 1 else len(self._held(partition)) > 0
 
 
 def ones_if_none(weight: Tensor | None, index: Rows) -> Tensor:
-    """float32 `[B]`: `weight`, or ones beside `index`."""
+    """float32 `[B]`: `weight`, or ones on the device of `index`."""
     return torch.ones_like(nest.as_tensor(index), dtype=torch.float32) if weight is None else weight
 
 
-def _follows_priorities(sampler: Sampler | None) -> TypeGuard[Prioritized]:
+def _split_by_share(share: float, size: int) -> tuple[int, int]:
+    """The numbers of demonstrations and live steps to draw for a batch of `size`.
+
+    If `share * size` is not whole, both are rounded up and `_arrange` drops one row at random. The share is then
+    right on average, and the shapes stay fixed, as a graph needs.
+    """
+    expected = round(share * size, 9)  # In floating point, 0.1 * 30 is not quite 3.
+    return math.ceil(expected), size - math.floor(expected)
+
+
+def _is_prioritized(sampler: Sampler | None) -> TypeGuard[Prioritized]:
+    """Whether `sampler` draws exactly as `Prioritized` does."""
     return isinstance(sampler, Prioritized) and type(sampler).draw is Prioritized.draw
 
 
-def _places(first: int, size: int, rng: np.random.Generator | None) -> np.ndarray:
-    """`size` numbers from `first` on. A copy of `rng` shuffles them, so that later batches hold the same steps."""
-    places = np.arange(first, first + size)
-    if rng is not None:
-        np.random.Generator(rng.bit_generator.jumped()).shuffle(places)  # type: ignore[attr-defined]
-    return places
-
-
-def _checked(name: str, drawn: object, held: Held, part: Partition, size: int) -> tuple[Tensor, Tensor | None]:
-    """What a sampler gave, as tensors beside the steps. On a device, looking at the values would wait."""
+def _checked(name: str, drawn: object, held: Held, partition: Partition, size: int) -> Drawn:
+    """What a user's sampler returned, validated and on the store's device. There, bad values raise later."""
     if not (isinstance(drawn, (tuple, list)) and len(drawn) == 2):
         raise ValueError(f"{name}.draw must give a pair: the indices, and their weights or None")
-    index, weight = drawn
-    device = part.store.device
-    chosen = torch.as_tensor(index)
-    weights = None if weight is None else torch.as_tensor(weight).float()
-    if chosen.shape != (size,) or chosen.is_floating_point() or (weights is not None and weights.shape != (size,)):
+    store = partition.store
+    index = torch.as_tensor(drawn[0])
+    weight = None if drawn[1] is None else torch.as_tensor(drawn[1]).float()
+    if index.shape != (size,) or index.is_floating_point() or (weight is not None and weight.shape != (size,)):
         raise ValueError(f"{name}.draw must give {size} whole numbers, and as many weights or None")
-    chosen = nest.to_device(chosen.long().contiguous(), device)
-    if chosen.is_cpu and not (known := held.has(chosen)).all():
-        raise ValueError(f"{name}.draw gave the index {chosen[~known][0]}, which is not among those held: see held.has")
-    if weights is not None and weights.is_cpu and not (sound := weights.isfinite() & (weights >= 0)).all():
-        raise ValueError(f"{name}.draw gave the weight {weights[~sound][0]}; each must be finite, and 0 or more")
-    return chosen, None if weights is None else nest.to_device(weights, device).clone()
+    index = nest.to_device(index.long().contiguous(), store.device)
+    is_held = nest.as_tensor(held.has(index))
+    _refuse_rows(
+        store, ~is_held, index, f"{name}.draw gave the index {{}}, which is not among those held: see held.has"
+    )
+    if weight is None:
+        return index, None
+    is_sound = weight.isfinite() & (weight >= 0)
+    _refuse_rows(store, ~is_sound, weight, f"{name}.draw gave the weight {{}}; each must be finite, and 0 or more")
+    return index, nest.to_device(weight, store.device).clone()
+
+
+def _refuse_rows(store: Store, bad: Tensor, values: Tensor, message: str) -> None:
+    """Raise `message` with the first bad one of `values`, `[B]`. On an accelerator, set an error flag for its row."""
+    if not bad.is_cpu:
+        store.error_flags.check(bad, message.format("in row {row}"))
+    elif bad.any():
+        raise ValueError(message.format(values[bad][0].item()))

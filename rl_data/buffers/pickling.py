@@ -8,54 +8,57 @@ from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_version
 from rl_data.migrations import pickles
 from rl_data.protocols import State
 
-# What a run has told the buffer, which neither its arguments nor its state hold.
-_FROM_A_RUN = {
+# Attributes that a run sets. They are pickled too, because neither the arguments nor the state hold them.
+_SET_BY_A_RUN = {
     "demos_stand_in",
     "resumed_from",
     "shares_state",
-    "_offered",
-    "_planned",
+    "_run_accelerator",
+    "_planned_steps",
     "_run_directory",
-    "_took_offer",
+    "_auto_on_device",
 }
 
 
 class PicklesByState:
-    """The base of `Buffer`. As is usual, unpickling calls no subclass's constructor, and restores its attributes."""
+    """The base class of `Buffer`. As usual, unpickling restores a subclass's attributes and skips its constructor."""
 
     def __getstate__(self: Any) -> State:
-        ours = _our_class(self)
-        bases = [base for base in ours.__mro__ if issubclass(base, PicklesByState)]
+        built_in = _built_in_class(self)
+        bases = [base for base in built_in.__mro__ if issubclass(base, PicklesByState)]
         parameters = [name for base in bases for name in inspect.signature(base).parameters if name != "options"]
         arguments = {name: getattr(self, "serve_steps" if name == "steps" else name) for name in parameters}
-        internal = set(dir(ours(**arguments))) - _FROM_A_RUN
-        attributes = {name: value for name, value in vars(self).items() if name not in internal}
         if self.storage == "device" and all(store.on_host for store in self._stores()):
-            arguments["storage"], attributes["storage"] = "ram", "device"  # No run has chosen the device yet.
+            arguments["storage"] = "ram"  # No run has chosen the device yet, and unpickling must not choose one.
+        internal = set(dir(built_in(**arguments))) - _SET_BY_A_RUN
+        attributes = {name: value for name, value in vars(self).items() if name not in internal}
+        attributes |= {"storage": self.storage, "device": self.device}
         whole = copy.copy(self)
         whole.demos_stand_in = None
-        if self.storage == "memmap":  # Its state would only name the file, which goes on changing.
-            whole.storage = "ram"
-            whole._settle()
+        if self.storage == "memmap":  # Its state would only refer to the file, which keeps changing.
+            vars(whole).update(storage="ram")
+            whole._relocate()
         return {
             VERSION_KEY: FORMAT_VERSION,
             "arguments": arguments,
-            "draws": {} if self.on_policy else self._needs.draws,
-            "state": ours.state_dict(whole) | {"samplers": None},  # They come along as they are.
+            "draws": {} if self.on_policy else self._requirements.draws,
+            "state": built_in.state_dict(whole) | {"samplers": None},  # The sampler objects are pickled.
             "attributes": attributes,
         }
 
     def __setstate__(self: Any, pickled: State) -> None:
         pickled = pickled if VERSION_KEY in pickled else pickles.upgrade(pickled)
         check_version(pickled[VERSION_KEY])
-        ours = _our_class(self)
-        ours.__init__(self, **pickled["arguments"])
+        built_in = _built_in_class(self)
+        arguments = pickled["arguments"]
+        # The constructor would take a `device` to mean storage=device.
+        built_in.__init__(self, **arguments | ({} if arguments["storage"] == "device" else {"device": None}))
         storage = pickled["attributes"].pop("storage", self.storage)
         vars(self).update(pickled["attributes"])
         if pickled["draws"]:
             self.set_draws(pickled["draws"])
-        ours.load_state_dict(self, pickled["state"])
-        self.storage = storage
+        built_in.load_state_dict(self, pickled["state"])
+        vars(self).update(storage=storage)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -63,12 +66,12 @@ class PicklesByState:
         return twin
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        """Without the way through the host's memory that a state takes."""
+        """Copies the attributes directly, so that steps on a device do not pass through host memory."""
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
 
-def _our_class(buffer: object) -> Any:
-    """The one of the four that it is, or derives from."""
+def _built_in_class(buffer: object) -> Any:
+    """The one of the four built-in buffer classes that `buffer` is an instance of."""
     return next(base for base in reversed(type(buffer).__mro__) if "kind" in vars(base))

@@ -1,4 +1,4 @@
-"""The sampler of prioritized replay. The buffer keeps the priorities, beside its steps."""
+"""The sampler for prioritized replay. The priorities themselves are stored in the buffer's sum trees."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs
+from rl_data.attributes import guard_arguments
 from rl_data.buffers.samplers import Held
 from rl_data.nest import Rows
 from rl_data.settings import positive, within
@@ -14,6 +15,7 @@ from rl_data.settings import positive, within
 ETA = 0.9
 
 
+@guard_arguments("alpha", "final_beta", "eps", "eta")
 class Prioritized:
     """Prioritized replay (Schaul et al. 2016, "Prioritized Experience Replay").
 
@@ -37,7 +39,7 @@ class Prioritized:
 
     @property
     def beta(self) -> float:
-        """The exponent at the present `progress`."""
+        """The importance-sampling exponent at the current `progress`."""
         return self.first_beta + self.progress * (self.final_beta - self.first_beta)
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
@@ -46,7 +48,7 @@ class Prioritized:
         return index, self.weights(masses)
 
     def weights(self, masses: Rows) -> Tensor:
-        """float32 `[B]`: the importance weights of rows drawn with `masses` `[B]`."""
+        """float32 `[B]`: the importance weights of rows whose priorities are `masses`, `[B]`."""
         if not isinstance(masses, Tensor):
             return torch.from_numpy(((masses[masses.argmin()] / masses) ** self.beta).astype(np.float32))
         dtype = np.float64 if masses.dtype == torch.float64 else np.float32

@@ -1,4 +1,4 @@
-"""What a sampler is, what it chooses from, and the sampler of recent steps."""
+"""The `Sampler` protocol, the `Held` steps that a sampler chooses from, and the `Recent` sampler."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol, Self, runtime_checkable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs, nest
+from rl_data.attributes import guard_arguments
 from rl_data.buffers.partition import ItemSpec
 from rl_data.nest import Rows
 from rl_data.settings import SettingError, count
@@ -18,9 +19,9 @@ from rl_data.storage.tree import SumTree
 
 @dataclass(slots=True)
 class Held:
-    """The steps that a draw can serve, or start a sequence at: live ones, or else demonstrations.
+    """The steps that a draw can serve, or start a sequence at: either the live ones or the demonstrations.
 
-    They are known by their `batch.index`, which comes as an array, or as a tensor with `storage=device`.
+    Steps are identified by their `batch.index`. Indices are arrays, or tensors with `storage=device`.
 
     Attributes:
         demonstrations: whether these are the demonstrations, whose indices are negative.
@@ -30,67 +31,70 @@ class Held:
     _index: Index
     _items: ItemSpec
     _tree: SumTree | None
-    _newest: int | None = None  # in each lane
+    _newest: int | None = None  # If set, only this many of each lane's newest steps count.
 
     def __len__(self) -> int:
-        return int(self._candidates()[1].sum()) if self._on_grid else self._count_spanned()
+        return int(self._candidates()[1].sum()) if self._is_strided else self._count_spanned()
 
     def at(self, fractions: np.ndarray) -> Rows:
-        """int64 `[B]`: the step at each of `fractions`, `[B]` in [0, 1), of all. Uniform fractions draw uniformly."""
+        """int64 `[B]`: the steps at these `fractions`, `[B]` in [0, 1), of the way through all of them.
+
+        Uniform random fractions give a uniform sample.
+        """
         given = np.asarray(fractions, np.float64)
-        # The kernel trusts its input: it would read outside the cursor, or serve the newest step for every rank.
+        # The kernel does no bounds checks.
         if given.ndim != 1 or not ((given >= 0) & (given < 1)).all():
             raise ValueError(f"held.at takes fractions in [0, 1) of shape [B], such as rng.random(n); got {fractions}")
         return self._at(given)
 
     def _at(self, fractions: Rows) -> Rows:
-        """`at`, for `fractions` that are known to be good: a float64 array, or what `fractions` gave."""
+        """`at` without validation, for a float64 array or the result of the method `fractions`."""
         index = self._index
         if self._newest is None and self._items == _SINGLE_STEPS:
             return self._signed(index.draw(fractions))
-        if not self._on_grid:
+        if not self._is_strided:
             spans = graphs.from_host(self._spans, index.device) if isinstance(fractions, Tensor) else self._spans()
             return self._signed(index.draw(fractions, spans))
         steps, drawable = self._candidates()
         through = drawable.cumsum(0)
         ranks = nest.to_device(fractions, index.device) * through[-1]
         found = torch.searchsorted(through, torch.minimum(ranks.long(), through[-1] - 1), right=True)
-        return self._signed(self._placed(steps[found]))
+        return self._signed(self._as_rows(steps[found]))
 
     def fractions(self, n: int, rng: np.random.Generator) -> Rows:
-        """`rng.random(n)` beside the steps, for `by_priority`. A graph gets new numbers at each replay."""
+        """`rng.random(n)`, `[n]`, on the store's device, for `by_priority`. A graph gets new numbers at each replay."""
         return self._index.fractions(rng, n)
 
     def newest(self, steps: int) -> Self:
-        """Only those among the newest `steps`, which are shared evenly between the environments."""
+        """Only the newest `steps` of these steps, split evenly over the environments."""
         items = self._items
-        fewest = items.burn_in + items.length + items.stride if self._on_grid else 1  # So that one of them is a start.
+        fewest = items.burn_in + items.length + items.stride if self._is_strided else 1  # Include at least one start.
         newest = max(-(-steps // self._index.lanes), fewest)
         return replace(self, _newest=min(newest, self._newest or newest))
 
     def has(self, index: Rows) -> Rows:
-        """bool `[B]`: whether each of `index`, `[B]`, is among them."""
+        """bool `[B]`: whether each of `index`, `[B]`, is one of these steps."""
         own = nest.to_device(torch.as_tensor(self._signed(index)), self._index.device)
         ends, starts = nest.to_device(self._spans(), own.device)[:, own % self._index.lanes]
         step = own // self._index.lanes
-        return self._placed((starts <= step) & (step < ends) & self._drawable(own))
+        return self._as_rows((starts <= step) & (step < ends) & self._drawable(own))
 
     def by_priority(self, fractions: Rows) -> tuple[Rows, Rows]:
-        """Like `at`, by the priorities that the buffer keeps for a `Prioritized`. Also gives each step's, `[B]`."""
+        """Like `at`, but weighted by the priorities of a `Prioritized`. Also returns the steps' priorities, `[B]`."""
         assert self._tree is not None
         slots, masses = self._tree.find(fractions)
         return self._signed(self._index.index_of(slots)), masses
 
     @property
-    def _on_grid(self) -> bool:
-        """Whether only the tree knows where sequences start."""
+    def _is_strided(self) -> bool:
+        """Whether sequences start at only some steps, which the tree records."""
         items = self._items
         return items.burn_in > 0 or items.stride > 1 or (items.length > 1 and not items.across)
 
     def _spans(self) -> np.ndarray:
-        """`[2, lanes]`, as the first two rows of a cursor: where each lane's starts end, and where they begin."""
+        """`[2, lanes]`: the end and the beginning of each lane's possible starts, like a cursor's first two rows."""
         spans: np.ndarray = self._index.cursor[:2].copy()
-        if not self._on_grid:
+        if not self._is_strided:
             spans[COUNT] = np.maximum(spans[COUNT] - (self._items.length - 1), spans[OLDEST])
         if self._newest is not None:
             spans[OLDEST] = np.maximum(spans[OLDEST], spans[COUNT] - self._newest)
@@ -120,15 +124,15 @@ class Held:
     def _signed(self, index: Rows) -> Rows:
         return ~index if self.demonstrations else index
 
-    def _placed(self, rows: Tensor) -> Rows:
+    def _as_rows(self, rows: Tensor) -> Rows:
         return rows.numpy() if self._index.on_host else rows
 
 
 _SINGLE_STEPS = ItemSpec()
 
 
-def uniformly(held: Held, n: int, rng: np.random.Generator) -> Rows:
-    """int64 `[n]`: steps of `held`, without the time that `at` takes for its check."""
+def draw_uniformly(held: Held, n: int, rng: np.random.Generator) -> Rows:
+    """int64 `[n]`: a uniform sample of `held`. It skips the validation in `Held.at`."""
     return held._at(held.fractions(n, rng))
 
 
@@ -136,8 +140,8 @@ def uniformly(held: Held, n: int, rng: np.random.Generator) -> Rows:
 class Sampler(Protocol):
     """Chooses the steps of a batch. Any object with `draw` is one. It may also have these methods:
 
-    - `added(index)`: hears of the steps that were stored, as an int64 array `[N]`.
-    - `update(index, errors)`: hears of the errors of those that it drew, as tensors `[B]`.
+    - `added(index)`: is called with the steps that were stored, as an int64 array `[N]`.
+    - `update(index, errors)`: is called with the errors of the steps that it drew, as tensors `[B]`.
     - `state_dict()` and `load_state_dict(state)`: checkpoints then hold its state.
     """
 
@@ -150,7 +154,7 @@ class Sampler(Protocol):
 
 @runtime_checkable
 class TracksSteps(Protocol):
-    """A sampler that follows what is stored."""
+    """A sampler that is told of every step that is stored."""
 
     def added(self, index: np.ndarray, /) -> None:
         """The steps at `index`, `[N]`, have been stored."""
@@ -158,12 +162,13 @@ class TracksSteps(Protocol):
 
 @runtime_checkable
 class TracksErrors(Protocol):
-    """A sampler that follows what is learned."""
+    """A sampler that is told the errors of the steps that it drew."""
 
     def update(self, index: Tensor, errors: Tensor, /) -> None:
         """The steps at `index` had these `errors`, both `[B]`."""
 
 
+@guard_arguments("window")
 class Recent:
     """Draws uniformly from the newest steps. Demonstrations have no age, so it draws from all of them.
 
@@ -178,11 +183,11 @@ class Recent:
 
     def draw(self, held: Held, n: int, rng: np.random.Generator) -> tuple[Rows, Rows | None]:
         """`n` indices, `[n]`, drawn uniformly from the newest steps, and no weights."""
-        return uniformly(held if held.demonstrations else held.newest(self.window), n, rng), None
+        return draw_uniformly(held if held.demonstrations else held.newest(self.window), n, rng), None
 
 
 def checked_sampler(sampler: object) -> Sampler | None:
-    """`sampler`, if it is one, or None."""
+    """`sampler`, if it is a `Sampler` or None."""
     if sampler is None or (isinstance(sampler, Sampler) and not isinstance(sampler, type)):
         return sampler
     raise SettingError(

@@ -1,4 +1,4 @@
-"""Describes held steps from their index alone, so no observation is read."""
+"""Summarises the held steps for `rl-data inspect`. It reads only the index, and no observations."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ QUANTILES = {"min": 0.0, "10%": 0.1, "median": 0.5, "90%": 0.9, "max": 1.0}
 
 
 def summarise(index: Index, schema: Schema) -> State:
-    """Plain values: counts of `episodes` by how they end, `spreads` of their figures, and the bytes of `fields`.
+    """Plain values: the number of `episodes` by how they end, the `spreads` of statistics, and the bytes of `fields`.
 
     Returns and lengths are those of whole episodes. A step's age counts the later steps of its environment.
     """

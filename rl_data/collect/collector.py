@@ -271,6 +271,17 @@ class Source:
         self.whole = True
         return experience
 
+    def upcoming_obs(self) -> Nest:
+        """What the environments will act on next, `[num_envs, ...]`.
+
+        None if that is not known here: with several agents, with Ray actors, or while a reset step is still to come.
+        """
+        if self.collector is None or self.collector.match is not None:
+            return None
+        if self.ready:
+            return self.ready[0].obs if self.ready[0].lanes is None else None
+        return None if self.collector.envs.awaits_reset_step else self.collector.envs.obs
+
     def expect(self, actor: Policy, steps: int, updates_done: int) -> None:
         """`steps` more will be asked for after this round's updates. A subclass may start on them now."""
 

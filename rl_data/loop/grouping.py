@@ -16,7 +16,7 @@ from rl_data.collect.multiagent.view import spaces_of, views_of
 from rl_data.collect.task import Task
 from rl_data.loop import pairing
 from rl_data.loop.feeds import Draws, Member, OnPolicyFeed, ReplayFeed, by_name
-from rl_data.protocols import DeviceWork, Experience, Outputs, Policy, Progress, State
+from rl_data.protocols import Experience, Feedback, Outputs, Policy, Progress, State
 from rl_data.returns import Estimator
 from rl_data.returns.estimators import BuiltIn, adopt
 from rl_data.returns.protocol import parts_of
@@ -136,14 +136,16 @@ class GroupFeeds:
         self.first, *others = feeds.values()
         self.mirrors = [SettingsMirror(feed, self.first) for feed in others]
         self.idle_steps = dict.fromkeys(feeds, 0)
-        smallest = min(feeds.values(), key=lambda feed: feed.batches_per_round)
-        self.batches_per_round = smallest.batches_per_round
         for name, feed in feeds.items():
-            feed.batches_per_round = smallest.batches_per_round
             if isinstance(feed, ReplayFeed):
                 feed.label = f"{name}/" * self.several
-            elif isinstance(smallest, OnPolicyFeed):
-                feed.batches_per_pass = smallest.batches_per_pass
+            else:
+                feed.peers = [peer for peer in feeds.values() if isinstance(peer, OnPolicyFeed)]
+
+    @property
+    def batches_per_round(self) -> int:
+        """See `Feed.batches_per_round`. All groups have the same number."""
+        return self.first.batches_per_round
 
     def members(self, actor: Policy) -> list[tuple[Member, Policy]]:
         """Each group's feed, with the first feed's current settings, and that group's policy."""
@@ -191,13 +193,13 @@ class GroupFeeds:
         served = [feed.next_batch(member, progress) for feed, member in self.members(actor)]
         return dict(zip(self.feeds, served, strict=True)) if self.several else served[0]  # type: ignore[arg-type]
 
-    def feedback(self, outputs: Outputs) -> Sequence[DeviceWork]:
+    def feedback(self, outputs: Outputs) -> Sequence[Feedback]:
         """With several groups, `priority` and `write` are dicts by group."""
         if not self.several:
             return self.first.feedback(outputs)
         keys = [key for key in ("priority", "write") if outputs.get(key) is not None]
         given = {key: by_name(key, outputs[key], self.feeds, "group") for key in keys}
-        work: list[DeviceWork] = []
+        work: list[Feedback] = []
         for name, feed in self.feeds.items():
             work += feed.feedback({key: values.get(name) for key, values in given.items()})
         return work

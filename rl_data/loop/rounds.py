@@ -16,7 +16,7 @@ from rl_data.collect import seeds
 from rl_data.collect.collector import Source
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
-from rl_data.protocols import DeviceWork, Experience, Feed, Log, Outputs, Policy, State
+from rl_data.protocols import Experience, Feed, Feedback, Log, Outputs, Policy, State
 from rl_data.settings import SettingError
 from rl_data.transfer import PendingRead
 
@@ -72,6 +72,7 @@ class Rounds:
         position = self.schedule.position
         learned = perf_counter()
         metrics.parts["learning"] += learned - self.served_at
+        feedback = self.feed.feedback(outputs)  # Queued first, so that a checkpoint after Ctrl-C holds it.
         self.served_at = None
         position.updates_done += 1
         position.batches_left -= 1
@@ -85,7 +86,12 @@ class Rounds:
             metrics.averages.observe(on_host)
             if not math.isfinite(metrics.averages.sums.get("train/loss", (0.0,))[0]):
                 metrics.check_loss()
-        work = self.feed.feedback(outputs)
+        work = []
+        for each in feedback:
+            if each.on_device:
+                work.append(each)
+            else:
+                each()
         if on_device or work:
             graphs.run("feedback", self._take_on_device, on_device, work)
         metrics.parts["drawing"] += perf_counter() - learned
@@ -199,7 +205,7 @@ class Rounds:
         self.feed.add(experience)
         self.metrics.episodes.add(experience)
 
-    def _take_on_device(self, outputs: Outputs, work: Sequence[DeviceWork]) -> None:
+    def _take_on_device(self, outputs: Outputs, work: Sequence[Feedback]) -> None:
         self.metrics.averages.observe(outputs)
         for each in work:
             each()
@@ -236,7 +242,7 @@ class Rounds:
         self.source.expect(actor, 0 if is_last else schedule.collect_steps, schedule.position.updates_done)
         self.metrics.lag = self.source.lag
         if schedule.warm and self.feed.ready():
-            return schedule.batches_per_round
+            return self.feed.batches_per_round
         self.sync_pending()
         self._report(evaluate=is_last and schedule.evaluation_due)
         schedule.position.evaluated_at = schedule.clock

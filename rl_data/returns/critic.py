@@ -1,6 +1,7 @@
 """Asks the agent for the values behind some steps, as few as it can, and picks one stream's out of several."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol, cast
 
@@ -123,7 +124,8 @@ class Critic:
                 f"the estimator needs {key!r} from {type(self.agent).__name__}.evaluate(), "
                 f"which gave only {', '.join(self._evaluation)}"
             )
-        return self._clean(f"evaluate()[{key!r}]", self._evaluation[key])
+        name = f"evaluate()[{key!r}]"
+        return self._clean(name, _stream_value(name, self._evaluation[key], MAIN))
 
     @cached_property
     def _evaluation(self) -> dict[str, Tensor]:
@@ -149,7 +151,8 @@ class Critic:
             rows = min(size, total - start)
             part = slice(start, start + rows) if places is None else places[start : start + rows]
             obs = source.observations(part, successors) if source else _rows(own, part)
-            parts.append(cast(HasValue, self.agent).value(obs, None if state is None else _rows(state, part)))
+            given = cast(HasValue, self.agent).value(obs, None if state is None else _rows(state, part))
+            parts.append(_stream_value("agent.value", given, MAIN))
             if parts[-1].shape != (rows,):
                 raise ValueError(f"agent.value must give shape [{rows}]; got {list(parts[-1].shape)}")
         values = torch.cat(parts).to(reward)
@@ -214,14 +217,14 @@ class Head(AgentProxy):
     Args:
         which: a stream's name, or `(k, K)` for a part of a vector reward.
         steps: what `evaluate` gets in place of the estimator's steps, whose rewards and flags are the stream's.
-        joins: `[T, B]`, episode ends whose next value is the next row's, which a recurrent agent starts afresh for.
+        resets: `[T, B]`, where `next_obs` begins a new episode, so that a recurrent agent values it from a fresh state.
     """
 
-    def __init__(self, agent: object, which: str | tuple[int, int], steps: Steps, joins: Tensor | None = None) -> None:
+    def __init__(self, agent: object, which: str | tuple[int, int], steps: Steps, resets: Tensor | None = None) -> None:
         super().__init__(agent)
         self._which = which
         self._steps = steps
-        self._joins = joins
+        self._resets = resets
 
     def _value(self, obs: Nest, state: Nest = None) -> Tensor:
         return self._picked("agent.value", super()._value(obs, state))
@@ -229,20 +232,27 @@ class Head(AgentProxy):
     def _evaluate(self, steps: Steps) -> dict[str, Nest]:
         given = super()._evaluate(self._steps if steps.obs is self._steps.obs else steps)
         own = given | {key: self._picked(f"evaluate()[{key!r}]", given[key]) for key in _VALUES if key in given}
-        if self._joins is not None and "next_value" in own:
+        if self._resets is not None and "next_value" in own:
             if "value" not in own:
                 raise SettingError("with episodic=False, a recurrent agent's evaluate() must also give 'value'")
-            own["next_value"] = torch.where(self._joins, own["value"].roll(-1, 0), own["next_value"])
+            starts = replace(self._steps, obs=self._steps.next_obs, first=torch.ones_like(self._resets))
+            fresh = self._picked("evaluate()['value']", super()._evaluate(starts)["value"])
+            own["next_value"] = torch.where(self._resets, fresh, own["next_value"])
         return own
 
     def _picked(self, name: str, values: Nest) -> Tensor:
         if not isinstance(self._which, str):
             return part_of(name, values, *self._which)
-        own = of_stream(values, self._which)
-        if own is None:
-            gave = f"only {list(values)}" if isinstance(values, Mapping) else f"one tensor, which is for {MAIN!r}"
-            raise SettingError(f"{name} must give a dict by stream, with {self._which!r}; it gave {gave}")
-        return own
+        return _stream_value(name, values, self._which)
+
+
+def _stream_value(name: str, values: Nest, stream: str) -> Tensor:
+    """`of_stream`, or an error if the entry is missing. `name` says where `values` came from."""
+    own = of_stream(values, stream)
+    if own is None:
+        gave = f"only {list(values)}" if isinstance(values, Mapping) else f"one tensor, which is for {MAIN!r}"
+        raise SettingError(f"{name} must give a dict by stream, with {stream!r}; it gave {gave}")
+    return own
 
 
 def of_stream(values: Nest, name: str) -> Tensor | None:

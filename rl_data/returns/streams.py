@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from operator import itemgetter
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.boundary import ends
 from rl_data.nest import Nest
-from rl_data.protocols import State
+from rl_data.protocols import Recurrent, State
 from rl_data.returns.critic import MAIN, Head, of_stream, remembering, uses_agent
 from rl_data.returns.estimators import TIME, ReturnToGo, closed
 from rl_data.returns.protocol import Composite, Estimator, Stateful, Targets, estimate, running_transforms
@@ -118,16 +119,18 @@ class Stream(Composite):
         extras = {name: extra for name, extra in steps.extras.items() if name != VECTOR_REWARD}
         if paid.ndim == 3:
             extras[VECTOR_REWARD] = paid
-        joins = None
+        resets = None
         if not self.episodic:
-            known = steps.around or {}
-            steps = replace(steps, next_obs=known["successor"] if "successor" in known else successors(steps))
-            joins = None if steps.state is None else _joins(steps)
+            known = (steps if "successor" in (steps.around or {}) else with_successors(steps)).around or {}
+            steps = replace(steps, next_obs=known["successor"])
+            resets = None if steps.state is None else known["resets"]
+        if resets is not None and "next_state" in extras and hasattr(agent, "initial_state"):
+            extras["next_state"] = _restarted(extras["next_state"], resets, agent)
         own = replace(steps, reward=paid.sum(2) if paid.ndim == 3 else paid, value=stored, extras=extras)
         if not self.episodic:
             never = torch.zeros_like(steps.valid)
             own = closed(replace(own, terminated=never, truncated=never, first=never))
-        targets = estimate(self.estimator, own, None if agent is None else Head(agent, self.name, steps, joins))
+        targets = estimate(self.estimator, own, None if agent is None else Head(agent, self.name, steps, resets))
         kept = {"span": steps.valid.long(), **targets, "value": stored, "reward": paid}
         kept.pop(TIME, None)
         if not self.episodic and not steps.on_policy:
@@ -252,18 +255,31 @@ def merged(each: list[Targets]) -> Targets:
     return {**each[0], **dict(time), STREAMS: streams}
 
 
-def successors(steps: Steps) -> Nest:
-    """`next_obs`, `[T, B, ...]`, with the next episode's first observation at each end that a valid row follows."""
-    joins = _joins(steps)
-    return nest.apply(
-        lambda obs, last: torch.where(_rows(joins, obs), obs.roll(-1, 0), last), steps.obs, steps.next_obs
-    )
+def with_successors(steps: Steps, following: tuple[Nest, Tensor] | None = None) -> Steps:
+    """`steps` with what a stream with `episodic=False` needs, in `around`.
+
+    `successor`, `[T, B, ...]`, is `next_obs`, but at an episode's end the next episode's first observation. `resets`,
+    bool `[T, B]`, marks those ends.
+
+    Args:
+        following: the `obs` after each column's last valid row, `[B, ...]`, and whether it is known, bool `[B]`.
+    """
+    is_end = ends(steps.terminated, steps.truncated) & steps.valid
+    has_next = steps.valid.roll(-1, 0)
+    has_next[-1].fill_(False)
+    next_row = nest.apply(lambda obs: obs.roll(-1, 0), steps.obs)
+    if following is not None:
+        next_row = nest.apply(lambda row, last: torch.where(_rows(has_next, row), row, last), next_row, following[0])
+        has_next = has_next | following[1]
+    resets = is_end & has_next
+    successor = nest.apply(lambda first, last: torch.where(_rows(resets, last), first, last), next_row, steps.next_obs)
+    return replace(steps, around=(steps.around or {}) | {"successor": successor, "resets": resets})
 
 
-def _joins(steps: Steps) -> Tensor:
-    joins: Tensor = ends(steps.terminated, steps.truncated) & steps.valid.roll(-1, 0)
-    joins[-1].fill_(False)
-    return joins
+def _restarted(states: Nest, resets: Tensor, agent: object) -> Nest:
+    """`states`, `[T, B, ...]`, with the agent's initial state where `resets`, `[T, B]`, is set."""
+    initial = cast(Recurrent, agent).initial_state(resets.shape[1])
+    return nest.apply(lambda state, start: torch.where(_rows(resets, state), start.to(state), state), states, initial)
 
 
 def _rows(mask: Tensor, like: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from rl_data import GAE, Draw, NStep, NStepBuffer, Prioritized, Recent, Sequence
 from rl_data.returns.transforms import Scale
 
 every_storage = pytest.mark.parametrize("storage", STORAGES, ids=str)
-some_lack_a_state = pytest.mark.filterwarnings("ignore:Some sequences begin at a step that kept no")
 worlds = {
     "seed": seeds,
     "keep": st.integers(5, 12),
@@ -37,6 +36,7 @@ EPISODE = {
 
 def make_world(storage, seed, keep, steps, end_rate, ragged, frames, kind=NStepBuffer, draw=None):
     buffer = kind(2 * keep, seed=seed, frame_stack=frames, **storage)
+    buffer.set_draws({"keeps_states": Draw(1, length=1)} if draw and draw.length else {})
     world = World(buffer, 2, seed, end_rate, frames, ragged, state=True).run(steps // 2)
     buffer.set_draws({"draw": draw} if draw else {})  # With steps both before and after.
     return world.run(steps - steps // 2)
@@ -74,7 +74,6 @@ def test_raw_steps(storage, **shape):
             assert np.array_equal(batch.obs[row], step.obs) and np.array_equal(batch.next_obs[row], step.next_obs)
 
 
-@some_lack_a_state
 @every_storage
 @given(**worlds, **sums, length=st.integers(1, 5), kind=st.sampled_from(KINDS), by_priority=st.booleans())
 def test_sequences_within_an_episode(storage, n, gamma, length, by_priority, **shape):
@@ -148,14 +147,13 @@ def test_the_last_observation_is_a_row_of_its_own():
 
 
 @every_storage
-def test_a_state_that_was_not_kept_is_mentioned(storage, recwarn):
+def test_a_sequence_whose_state_was_not_kept_is_refused(storage):
     buffer = feed(SequenceBuffer(20, 4, 1, seed=0, **storage), [0] * 12, state=np.arange(1.0, 13))
-    assert buffer.read([0, 4, 8]).state.tolist() == [1, 4, 8] and not recwarn
-    with pytest.warns(UserWarning, match="kept no recurrent state"):
-        assert buffer.read([4, 6]).state.tolist() == [4, 0]
-    if buffer.device is None:
-        with pytest.warns(UserWarning, match="kept no recurrent state"):
-            buffer.draw(Draw(50, length=2))
+    assert buffer.read([0, 4, 8]).state.tolist() == [1, 4, 8]
+    with pytest.raises(ValueError, match="sequence 1 of the batch begins at a step that kept no recurrent state"):
+        buffer.read([4, 6])
+    with pytest.raises(ValueError, match="set_draws first"):
+        buffer.draw(Draw(50, length=2))
 
 
 def test_a_draw_with_a_length_makes_a_sequence_buffer_keep_every_state():
@@ -165,19 +163,19 @@ def test_a_draw_with_a_length_makes_a_sequence_buffer_keep_every_state():
     assert torch.equal(batch.state[0].long(), batch.action[0])
 
 
-@some_lack_a_state
 @every_storage
 @given(**worlds, **sums, kind=st.sampled_from(KINDS), length=st.sampled_from([None, 3]), demos=st.booleans())
 def test_reading_by_index_gives_the_batch_that_was_drawn(storage, kind, n, gamma, length, demos, **shape):
     def make(capacity, **options):
         buffer = kind(capacity + 20 * demos, **options)
+        buffer.set_draws({"draw": draw})
         if demos:
             source = World(NStepBuffer(10, frame_stack=shape["frames"]), 1, 1, frames=shape["frames"]).run(10).buffer
             buffer.add_demonstrations(source.episodes())
         return buffer
 
-    buffer = make_world(storage, **shape, kind=make).buffer
     draw = Draw(16, NStep(n, gamma), length=length)
+    buffer = make_world(storage, **shape, kind=make, draw=draw).buffer
     if buffer.can_serve(draw):
         drawn = buffer.draw(draw)
         torch.testing.assert_close(vars(buffer.read(drawn.index, NStep(n, gamma), length)), vars(drawn), rtol=0, atol=0)

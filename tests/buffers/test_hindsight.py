@@ -31,7 +31,8 @@ def filled(episodes, strategy, capacity=20, goal=99, terminates=False, kind=NSte
         states = [{"achieved_goal": [[place]], "desired_goal": [[goal]]} for place in reached]
         for t in range(len(reached) - 1):
             last = t == len(reached) - 2
-            buffer.add(states[t], [0], [-1], states[t + 1], [last and terminates], [last and not terminates])
+            reward = [(reached[t + 1] == goal) - 1]
+            buffer.add(states[t], [0], reward, states[t + 1], [last and terminates], [last and not terminates])
     return buffer
 
 

@@ -48,7 +48,9 @@ def test_each_step_once_a_pass(storage, kind, seed, end_rate, rounds, batch_size
             batch = batch.to("cpu")
             rows = batch.mask if length else slice(None)
             seen += batch.action[rows].tolist()
-            assert length or len(batch.action) > 1 or len(due) == 1
+            size = batch.action.shape[-1]
+            assert size <= batch_size + (batch_size == 2 and not length)
+            assert length or size > 1 or 1 in (len(due), batch_size)
             for id, advantage, obs in zip(
                 batch.action[rows].tolist(), batch.advantage[rows], batch.obs[rows], strict=True
             ):

@@ -115,9 +115,9 @@ CAPTURED = {  # What makes the buffer, and the estimator or the draws.
 
 
 class Doubling(NStepBuffer):
-    def sample(self, batch_size, estimator, agent=None):
+    def draw(self, draw, agent=None):
         self.calls = vars(self).get("calls", 0) + 1
-        return super().sample(batch_size + self.calls // 20, estimator, agent)
+        return self.sample(draw.size + self.calls // 20, draw.estimator, agent)
 
 
 class Newest:
@@ -182,7 +182,7 @@ def runs_eagerly(name):
 def changes_apply_at_once(group):
     def one_row_more(data):
         sample = data.buffer.sample
-        data.buffer.sample = lambda size, *others: sample(size + 1, *others)
+        data.buffer.draw = lambda draw, agent: sample(draw.size + 1, draw.estimator, agent)
 
     changes = {
         "buffer": [

@@ -166,7 +166,7 @@ def test_time_is_split_by_where_it_went(monkeypatch):
     env = type("Slow", (Counting,), {"step": costing(1, Counting.step)})
     agent = type("Slow", (Probe,), {"act": costing(10, Probe.act), "training_step": costing(100, Probe.training_step)})
     data = replay(env, total_steps=4)
-    data.buffer.sample = costing(1000, data.buffer.sample)
+    data.buffer.draw = costing(1000, data.buffer.draw)
     metrics = fit(agent(), data).callback_metrics
     expected = {"environment": 4, "acting": 40, "learning": 400, "drawing": 4000, "seconds": 4444}
     assert {name: metrics[f"time/{name}"] for name in expected} == expected

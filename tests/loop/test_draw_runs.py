@@ -98,14 +98,16 @@ def test_a_new_estimator_or_batch_size_applies_to_the_next_update(reading):
     assert served == [(6, 0.5), (40, 0.5)] + [(40, 0.25)] * 16
 
 
-def test_the_sample_and_the_priorities_of_a_subclass_are_called():
+def test_the_draw_and_the_priorities_of_a_subclass_are_called():
     class Doubling(NStepBuffer):
-        def sample(self, batch_size, estimator, agent=None):
-            return super().sample(2 * batch_size, estimator, agent)
+        def draw(self, draw, agent=None):
+            return self.sample(2 * draw.size, draw.estimator, agent)
 
-        def update_priorities(self, index, errors):
+        def update_priorities(self, index, errors, draw=None, mask=None):
             heard.append(len(index))
 
+    with pytest.raises(SettingError, match="override draw"):
+        counting(Draw(3), type("Own", (NStepBuffer,), {"sample": None})())
     heard = []
     data = counting(None, Doubling(200, Prioritized()), estimator=NStep(1, 1), batch_size=3)
     fit(Answering(lambda batch: {"priority": batch.returns}), data)

@@ -83,8 +83,10 @@ def ahead(world, id, limit, episodic=True, known=None):
             found.append((steps[k], steps[k].next_obs, not steps[k].terminated))
             if steps[k].ends:
                 break
-        else:
-            found.append((steps[k], steps[k + 1].obs if k + 1 < len(steps) else steps[k].next_obs, True))
+        elif k + 1 < len(steps):
+            found.append((steps[k], steps[k + 1].obs, True))
+        elif not steps[k].ends:  # What follows the newest step is known only within its episode.
+            found.append((steps[k], steps[k].next_obs, True))
     return found
 
 
@@ -157,13 +159,16 @@ def test_streams_of_a_rollout(seed, lanes, end_rate, gamma, length, storage):
     buffer = RolloutBuffer(length, seed=seed, **storage)
     world = World(Costly(buffer), lanes, seed, end_rate)
     estimator = streams(lambda k: GAE(gamma, (0.95, 0.5, 1.0)[k]))
+    served = set()
     for _ in range(2):
         world.run(7)
         [batch] = buffer.batches(100, estimator, Heads())
-        assert len(rows_of(batch)) == 7 * lanes
+        due = set(world.where) - {lane[-1].id for lane in world.lanes if lane[-1].ends}
+        assert {id for _, id in rows_of(batch)} == due - served
+        served = due
         for row, id in rows_of(batch):
             for (name, stream), lam in zip(batch.streams.items(), (0.95, 0.5, 1.0), strict=True):
-                window = ahead(world, id, 7, name != "novelty")
+                window = [each for each in ahead(world, id, 8, name != "novelty") if each[0].id in due]
                 returns = lambda_return(window, name, gamma, lam)
                 close(stream.returns[row], returns)
                 close(stream.advantage[row], returns - HEADS[name] * value_of(window[0][0].obs[None])[0])
@@ -351,7 +356,7 @@ def test_under_hindsight_all_streams_see_the_same_goals():
     buffer = NStepBuffer(hindsight=hindsight, seed=0)
     for t in range(20):
         obs, next_obs = ({"achieved_goal": [[1.0 * at]], "desired_goal": [[-1.0]]} for at in (t, t + 1))
-        buffer.add(obs, [t], [0.0], next_obs, [False], [False])
+        buffer.add(obs, [t], [-1.0], next_obs, [False], [False])
     batch = buffer.sample(32, Streams(NStep(1, 0.5), again=Stream(NStep(1, 0.9))))
     assert len(batch.returns.unique()) > 3
     assert torch.equal(batch.returns, batch.streams["again"].returns)

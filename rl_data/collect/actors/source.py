@@ -33,7 +33,7 @@ class LearnerInfo:
     original: Callable[[Policy], LearnerPolicy]
     takes_lag: Callable[[Policy], bool]  # Whether the agent can learn from steps that older weights took.
     replays: bool  # Any lanes may then fill a round.
-    updates_per_round: int
+    updates_per_round: Callable[[], int]
     frame_stack: int
     averages: Averages
 
@@ -200,7 +200,7 @@ class RaySource(Source):
 
     def _fresh(self, steps: int) -> int:
         """How many chunks have arrived, once those that came too late are dropped."""
-        oldest = self.learner.progress.updates_done - self.options.max_lag * self.learner.updates_per_round
+        oldest = self.learner.progress.updates_done - self.options.max_lag * self.learner.updates_per_round()
         kept = []
         for number, delivery in self.arrived:
             if delivery.version >= oldest and len(delivery.chunk.active) == steps:

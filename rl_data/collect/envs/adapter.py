@@ -224,6 +224,11 @@ class VectorEnvAdapter:
         return self.tensors.select(self.envs.step(action if self.takes else action.numpy()))
 
     @property
+    def awaits_reset_step(self) -> bool:
+        """Whether some row of `obs` is an episode's last observation, because the next step is its reset step."""
+        return self._resetting is not None
+
+    @property
     def capturable_simulator(self) -> object:
         """The simulator, if a graph may hold its `step`. Otherwise None."""
         envs = self.envs

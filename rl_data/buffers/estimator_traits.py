@@ -1,4 +1,7 @@
-"""What buffers ask of an estimator beyond its protocol. Each test names our classes first, which is much quicker."""
+"""What a buffer needs to know about an estimator beyond its protocol.
+
+Each `isinstance` names the built-in classes before a protocol, because testing a protocol is slow.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
@@ -20,43 +23,50 @@ class _HasTransforms(Protocol):
 
 
 def reads_obs(estimator: Estimator) -> bool:
-    """Whether it may look at a window's observations."""
+    """Whether the estimator may read observations. If not, a buffer need not gather them for its windows."""
     if isinstance(estimator, Composite):
-        looks = any(stream.computed or not stream.episodic for stream in streams_of(estimator))
-        return looks or any(map(reads_obs, estimator.parts))
+        streams_read = any(stream.computed or not stream.episodic for stream in streams_of(estimator))
+        return streams_read or any(map(reads_obs, estimator.parts))
     return not isinstance(estimator, BuiltIn) or estimator.reads_obs
 
 
-def to_the_end(estimator: Estimator) -> bool:
-    """Whether it must see each step's time, and the rest of its episode."""
+def reads_to_episode_end(estimator: Estimator) -> bool:
+    """Whether the estimator needs each step's time and the rest of its episode, as `ReturnToGo` does."""
     return any(isinstance(part, ReturnToGo) for part in parts_of(estimator))
 
 
-def crosses(estimator: Estimator) -> bool:
-    """Whether a stream of it ignores episode ends."""
+def ignores_episode_ends(estimator: Estimator | None) -> bool:
+    """Whether the estimator has a stream with `episodic=False`."""
     return not all(stream.episodic for stream in streams_of(estimator))
 
 
-def sequence_misfit(estimator: Estimator, unbroken: bool) -> str | None:
-    """Why replayed sequences cannot serve it. They are `unbroken` if one episode's steps directly follow another's."""
-    if crosses(estimator) and not unbroken:
-        return "a stream with episodic=False needs sequences with cross_episodes, and without last_obs"
-    return None
-
-
-def misfit(estimator: Estimator, kind: str) -> str | None:
-    """Why it, or one of its transforms, does not work with buffers of this `kind`."""
+def buffer_refusal(estimator: Estimator, kind: str) -> str | None:
+    """Why the estimator, or one of its transforms, does not work with this `kind` of buffer. None if it does."""
     for part in (each for own in parts_of(estimator) for each in (own, *_transforms(own))):
         if isinstance(part, (BuiltIn, Transform, _NamesBuffers)) and part.serves and kind not in part.serves:
             return f"{type(part).__name__} works only with buffer={' or buffer='.join(part.serves)}"
     return None
 
 
+def sequence_refusal(estimator: Estimator, contiguous: bool) -> str | None:
+    """Why the estimator does not work on replayed sequences. None if it does.
+
+    Args:
+        contiguous: whether the row after an episode's last step is the next episode's first step.
+    """
+    if ignores_episode_ends(estimator) and not contiguous:
+        return "a stream with episodic=False needs sequences with cross_episodes, and without last_obs"
+    return None
+
+
 def settings_of(part: object) -> tuple[object, ...]:
-    """Equal for two estimators that are set up alike, so that one made anew for each call keeps a round's targets."""
+    """A comparable summary of an estimator or a transform.
+
+    A caller that builds an equal estimator for each `sample` therefore does not make a round be estimated again.
+    """
     if streams := streams_of(part):
         return tuple((each.name, each.episodic, settings_of(each.estimator)) for each in streams)
-    state = object.__getstate__(part)  # Unlike `vars`, it takes any object.
+    state = object.__getstate__(part)  # Unlike `vars`, this accepts objects without a `__dict__`.
     attributes = state if isinstance(state, dict) else {}
     plain = {name: value for name, value in attributes.items() if isinstance(value, (int, float, str))}
     clips = dict(part.clips) if isinstance(part, VTrace) else None
