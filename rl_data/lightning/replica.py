@@ -85,7 +85,7 @@ class ModuleLearnerPolicy:
             ) from error
         return partial(ModuleWorkerPolicy, file.getvalue())
 
-    def news(self) -> WeightUpdate:
+    def weight_update(self) -> WeightUpdate:
         """The weights and the run's progress, as they are now."""
         state = self.module.state_dict()
         arrays = {name: nest.to_numpy(value) for name, value in state.items() if isinstance(value, Tensor)}
@@ -124,31 +124,31 @@ class ModuleLearnerPolicy:
 class ModuleWorkerPolicy(ModulePolicy):
     """The `WorkerPolicy` for a LightningModule. The agent sees each actor as a rank, with that rank's settings."""
 
-    def __init__(self, pickled: bytes, seat: WorkerSlot, averages: Averages) -> None:
+    def __init__(self, pickled: bytes, slot: WorkerSlot, averages: Averages) -> None:
         module, trainer, generators = torch.load(io.BytesIO(pickled), "cpu", weights_only=False)
         super().__init__(module.cpu())
         for generator in generators:
             _reseed(generator)
         self.received: dict[str, Tensor] = {}  # Copies of the persistent buffers, as the learner last sent them.
         self.trainer: _Stub = trainer
-        trainer.global_rank = trainer.global_rank * seat.actors + seat.number
-        trainer.world_size *= seat.actors
+        trainer.global_rank = trainer.global_rank * slot.actors + slot.number
+        trainer.world_size *= slot.actors
         trainer.is_global_zero = trainer.global_rank == 0
-        trainer.datamodule.num_envs = seat.num_envs
+        trainer.datamodule.num_envs = slot.num_envs
         trainer.datamodule.log_scalars = lambda **scalars: averages.observe(scalars)
         module.trainer = trainer
 
-    def follow(self, news: object) -> None:
-        """Take what `ModuleLearnerPolicy.news` gave."""
-        assert isinstance(news, WeightUpdate)
-        tensors = {name: torch.tensor(array) for name, array in news.arrays.items()}
+    def load_update(self, update: object) -> None:
+        """Apply what `ModuleLearnerPolicy.weight_update` returned."""
+        assert isinstance(update, WeightUpdate)
+        tensors = {name: torch.tensor(array) for name, array in update.arrays.items()}
         self._refuse_changed_buffers()
-        self.module.load_state_dict(tensors | news.extra_state)
+        self.module.load_state_dict(tensors | update.extra_state)
         self.received = {name: buffer.clone() for name, buffer in self.module.named_buffers() if name in tensors}
-        for (path, name), value in news.attributes.items():
+        for (path, name), value in update.attributes.items():
             vars(self.module.get_submodule(path))[name] = value
-        vars(self.trainer).update(news.trainer)
-        vars(vars(self.trainer)["datamodule"]).update(news.datamodule)
+        vars(self.trainer).update(update.trainer)
+        vars(vars(self.trainer)["datamodule"]).update(update.datamodule)
 
     def _refuse_changed_buffers(self) -> None:
         for name, buffer in self.module.named_buffers():

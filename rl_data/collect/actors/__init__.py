@@ -1,1 +1,1 @@
-"""Collection in Ray's actors. Only `cluster` and `crew` touch Ray, and only once a run starts."""
+"""`actors=N`: collection in Ray actors. Only `cluster` and `actor_pool` import Ray, and only when a run starts."""

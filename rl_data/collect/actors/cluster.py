@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts a Ray that stays on this machine."""
+"""Joins a Ray cluster, or starts a local Ray that listens only on the loopback interface."""
 
 import contextlib
 import logging
@@ -19,27 +19,27 @@ import psutil
 from rl_data.collect.actors.options import RayOptions
 from rl_data.settings import SettingError, require
 
-_PATIENCE = 10  # Seconds, for a connection or for a process to end.
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # It has that effect on Linux too.
-# Private names, since Ray has no settings for these. It reads `_LOOPBACK` once, at its import. And even with no
-# dashboard, it starts the dashboard's process, whose only work is then to ask cloud metadata servers where it runs.
-_LOOKS_OUTWARD = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
-_STARTS_DASHBOARD = "ray._private.node.Node.start_api_server"
-_ENDS_PROCESSES = "ray._private.node.Node.kill_all_processes"
+_TIMEOUT = 10  # Seconds, for a connection or for a process to end.
+_NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, it also binds Ray to loopback on Linux.
+# Ray has no settings for these, so its private names are patched. It reads `_LOOPBACK` only once, at import. And with
+# the dashboard off it still starts the dashboard's process, which then queries cloud metadata servers.
+_CLUSTER_FLAG = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
+_START_DASHBOARD = "ray._private.node.Node.start_api_server"
+_KILL_PROCESSES = "ray._private.node.Node.kill_all_processes"
 
 
 @contextlib.contextmanager
 def connected(options: RayOptions, actors: int) -> Iterator[None]:
-    """Meanwhile Ray can be used. One that the program has started itself is left as it is."""
+    """Ray is connected within this context. If the program has called `ray.init` itself, nothing is changed."""
     ray = require("ray", "ray")
     if ray.is_initialized():
         yield
         return
-    with contextlib.ExitStack() as leaving:
+    with contextlib.ExitStack() as on_exit:
         own: list[psutil.Process] = []
-        leaving.callback(_shut_down, ray, own)
-        with _sigterm_kept(), patch.dict(os.environ, _QUIET):
+        on_exit.callback(_shut_down, ray, own)
+        with _shielded_from_sigterm(), patch.dict(os.environ, _NO_USAGE_STATS):
             if options.address in (None, "local"):
                 before = psutil.Process().children()
                 _start(ray, options, actors)
@@ -50,7 +50,7 @@ def connected(options: RayOptions, actors: int) -> Iterator[None]:
 
 
 def _start(ray: ModuleType, options: RayOptions, actors: int) -> None:
-    for name in (_LOOKS_OUTWARD, _STARTS_DASHBOARD, _ENDS_PROCESSES):
+    for name in (_CLUSTER_FLAG, _START_DASHBOARD, _KILL_PROCESSES):
         try:
             pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
@@ -58,28 +58,30 @@ def _start(ray: ModuleType, options: RayOptions, actors: int) -> None:
                 f"Ray {ray.__version__} has no {name}, which rl_data needs to start a Ray that stays on this machine. "
                 "Install ray==2.61.0, or start Ray yourself: call ray.init before the fit, or give ray.address"
             ) from None
-    with patch.dict(os.environ, _LOOPBACK), patch(_LOOKS_OUTWARD, False), patch(_STARTS_DASHBOARD):
-        cpus = math.ceil(actors * options.cpus)  # Actors that mostly wait may well outnumber the cores.
+    with patch.dict(os.environ, _LOOPBACK), patch(_CLUSTER_FLAG, False), patch(_START_DASHBOARD):
+        cpus = math.ceil(actors * options.cpus)  # Not the core count: actors that mostly wait may outnumber the cores.
         ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
 
 
 def _join(ray: ModuleType, address: str) -> None:
-    advice = "It needs a running `ray start --head`, and that one's token. Leave it out for a Ray on this machine"
+    advice = "It needs a running `ray start --head`, and that head's token. Leave it out for a Ray on this machine"
     host, _, port = address.rpartition(":")
     if address != "auto" and not (host and port.isdecimal() and int(port) < 2**16):
         raise SettingError(f"ray.address must be host:port, auto or null; got {address!r}")
     try:
         if address != "auto":  # Ray itself would keep trying for many minutes.
-            socket.create_connection((host.strip("[]"), int(port)), _PATIENCE).close()
+            socket.create_connection((host.strip("[]"), int(port)), _TIMEOUT).close()
         ray.init(address, logging_level=logging.WARNING)
     except OSError as error:
         raise SettingError(f"ray.address={address} cannot be joined ({error}). {advice}") from None
 
 
 @contextlib.contextmanager
-def _sigterm_kept() -> Iterator[None]:
-    """Ray replaces the run's handler. The processes that it starts meanwhile never see the signal, so a scheduler that
-    signals them all does not end them before the run has saved."""
+def _shielded_from_sigterm() -> Iterator[None]:
+    """Restore the run's SIGTERM handler, which `ray.init` replaces, and block the signal in Ray's new processes.
+
+    A scheduler signals every process of a job, and Ray must survive until the run has saved.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     with contextlib.ExitStack() as afterwards:
         if sys.platform != "win32":
@@ -91,26 +93,26 @@ def _sigterm_kept() -> Iterator[None]:
 
 
 def _shut_down(ray: ModuleType, own: list[psutil.Process]) -> None:
-    """Leave Ray. `own` are the processes of one that was started here, which go with all their descendants."""
+    """Disconnect from Ray. `own` are the processes of a local Ray; they are killed with their descendants."""
     processes = list(own)
     for process in own:
         with contextlib.suppress(psutil.Error):
             processes += process.children(recursive=True)
-    # Ray would wait a second for each of its processes to obey a SIGTERM.
-    with patch(_ENDS_PROCESSES) if own else contextlib.nullcontext():
+    # Ray would send each process a SIGTERM, which is blocked, and wait a second for it.
+    with patch(_KILL_PROCESSES) if own else contextlib.nullcontext():
         ray.shutdown()
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    psutil.wait_procs(own, _PATIENCE)
-    deadline = time.monotonic() + _PATIENCE
-    while any(map(_lives, processes)) and time.monotonic() < deadline:
+    psutil.wait_procs(own, _TIMEOUT)
+    deadline = time.monotonic() + _TIMEOUT
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     try:
-        # An orphan stays a zombie until the system collects it, and looks like one while its threads are ending.
+        # A dead orphan is a zombie until it is reaped. A zombie that has several threads is still exiting.
         return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
     except psutil.Error:
         return False

@@ -1,4 +1,4 @@
-"""Where actors run, and how much is put up with."""
+"""The settings of Ray actors: their cluster, their resources, and the limits on lag and failures."""
 
 import math
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ class RayOptions:
     Attributes:
         address: of a cluster's head, as `host:port`, or `auto` for the cluster that this machine has joined. None
             starts a Ray on this machine's loopback, unless the program has called `ray.init` itself.
-        cpus: that each actor reserves. Its policy gets as many threads.
-        gpus: that each actor reserves for its environments. The policy acts on the CPU.
-        max_lag: the most rounds of updates by which the weights that acted may be behind. Replay drops steps that
-            come later than that. With 0, every round waits for all actors, which act with the newest weights.
+        cpus: reserved by each actor. Its policy gets this many threads, and `env.vector=pool` this many workers.
+        gpus: reserved by each actor for its environments. The policy acts on the CPU.
+        max_lag: how many rounds of updates the acting weights may be behind the learner's. Replay drops steps
+            with more lag. With 0, every round waits for all actors, which act with the newest weights.
         timeout: seconds in which an actor must take a round's steps, or play one evaluation episode.
         start_timeout: seconds in which Ray must start an actor, and again in which it must build its environments.
-        restarts: how often an actor is replaced before its error ends the run. 100 good rounds clear its record.
-        evaluate: play the evaluation episodes in the actors, and not in the learner.
+        restarts: how often an actor is replaced before its error ends the run. 100 good rounds reset the count.
+        evaluate: play the evaluation episodes in the actors instead of the learner.
     """
 
     address: str | None = None

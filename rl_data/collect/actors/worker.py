@@ -1,4 +1,4 @@
-"""What runs in an actor's process: a `Source`, and a replica of the agent."""
+"""What runs in a Ray actor's process: a `Source`, and a copy of the agent."""
 
 import pickle
 import signal
@@ -26,35 +26,35 @@ from rl_data.settings import SettingError
 
 
 class WorkerSlot(NamedTuple):
-    """An actor's place in its rank."""
+    """An actor's number among the `actors` of its rank."""
 
     number: int
     actors: int
-    num_envs: int  # its own
+    num_envs: int  # of this actor
 
 
 class WorkerPolicy(Policy, Protocol):
-    """The agent in an actor."""
+    """The agent's copy in an actor."""
 
-    def follow(self, news: object) -> None:
-        """Take what `LearnerPolicy.news` gave."""
+    def load_update(self, update: object) -> None:
+        """Apply what `LearnerPolicy.weight_update` returned."""
 
 
 class LearnerPolicy(Protocol):
-    """The agent in the learner, as actors need it."""
+    """The learner's agent, as the source of the actors' copies and their updates."""
 
     @property
     def module(self) -> torch.nn.Module:
         """The agent itself."""
 
     def replicator(self) -> Callable[[WorkerSlot, Averages], WorkerPolicy]:
-        """A function that can be pickled. What the replica's `act` logs goes to the `Averages`."""
+        """A picklable function that builds the copy. What the copy's `act` logs goes to the `Averages`."""
 
-    def news(self) -> object:
-        """The weights and the run's progress, as they are now."""
+    def weight_update(self) -> object:
+        """The current weights and the run's progress."""
 
     def acting(self) -> AbstractContextManager[None]:
-        """Around the learner's own calls of `act`. The attributes that these change are no news."""
+        """A context for the learner's own calls of `act`. Attributes changed in it are not sent to the actors."""
 
 
 class WorkerConfig(NamedTuple):
@@ -68,62 +68,64 @@ class WorkerConfig(NamedTuple):
 
 
 class WorkerResult(NamedTuple):
-    """An actor's answer to `collect`."""
+    """The result of `Worker.collect`."""
 
     chunk: Chunk
-    version: int  # The updates that its weights had had.
+    version: int  # The learner's `updates_done` for the weights that acted.
     logged: Sums
     seconds: Seconds
     evaluation_cuts_episodes: bool  # As in `Source`.
 
 
 class Worker:
-    """Ray makes an actor of it. `open` comes first."""
+    """The class of a Ray actor. Call `open` first."""
 
-    def open(self, paths: Sequence[str], brief: bytes, seat: WorkerSlot, seeds: Sequence[int], news: object) -> None:
-        """Build the agent and the environments. `paths` are where the learner imports from."""
+    def open(
+        self, paths: Sequence[str], pickled: bytes, slot: WorkerSlot, seeds: Sequence[int], update: object
+    ) -> None:
+        """Build the agent and the environments. `paths` is the learner's `sys.path`."""
         sys.path.extend(path for path in paths if path not in sys.path)
         try:
-            self.brief: WorkerConfig = pickle.loads(brief)
+            self.config: WorkerConfig = pickle.loads(pickled)
         except ImportError as error:
             raise SettingError(
                 f"an actor cannot import what the run needs ({error}): install it on every node"
             ) from None
-        torch.set_num_threads(self.brief.threads)
-        gym.registry.update({spec.id: spec for spec in self.brief.specs})
-        task = self.brief.task
-        task = replace(task, seed=derive(task.seed, task.rank, FACTORY, 2, seat.number), cores=self.brief.threads)
+        torch.set_num_threads(self.config.threads)
+        gym.registry.update({spec.id: spec for spec in self.config.specs})
+        task = self.config.task
+        task = replace(task, seed=derive(task.seed, task.rank, FACTORY, 2, slot.number), cores=self.config.threads)
         # Ray hides no GPUs from an actor that reserves none, so the actors spread over all of them.
-        self.own_gpu = partial(using_devices, [task.rank * seat.actors + seat.number])
+        self.own_gpu = partial(using_devices, [task.rank * slot.actors + slot.number])
         seed_globals(derive(seeds[0], task.rank, EXPLORATION))
         self.averages = Averages()
-        self.agent = self.brief.replicate(seat, self.averages)
-        self.agent.follow(news)
+        self.agent = self.config.replicate(slot, self.averages)
+        self.agent.load_update(update)
         self.source = Source(task, defaultdict(float))
         with self.agent.inference(), self.own_gpu():
-            self.source.open(self.agent, partial(_repeated, seeds))
+            self.source.open(self.agent, partial(_extended_seeds, seeds))
         self.source.restarted = True
 
-    def collect(self, news: object, version: int, steps: int, anew: Sequence[int] | None) -> WorkerResult:
-        """Take `steps` vector steps. With the seeds `anew`, the open episodes are given up first."""
-        self.agent.follow(news)
+    def collect(self, update: object, version: int, steps: int, new_seeds: Sequence[int] | None) -> WorkerResult:
+        """Take `steps` vector steps. With `new_seeds`, first truncate the open episodes and reset with those seeds."""
+        self.agent.load_update(update)
         self.source.seconds.clear()
         with self.agent.inference():
-            if anew is not None:
-                self.source.restart(self.agent, partial(_repeated, anew))
+            if new_seeds is not None:
+                self.source.restart(self.agent, partial(_extended_seeds, new_seeds))
             taken = [self.source.step(self.agent) for _ in range(steps)]
         for step in taken:
             self.averages.add_all(step.log, "env/")
         transfer.sync_pending([*self.source.deferred(), *self.averages.deferred()])
-        chunk = pack([_on_host(step) for step in taken], self.brief.frame_stack)
-        cuts = self.brief.task.evaluates and self.source.evaluation_cuts_episodes
+        chunk = pack([_on_host(step) for step in taken], self.config.frame_stack)
+        cuts = self.config.task.evaluates and self.source.evaluation_cuts_episodes
         return WorkerResult(chunk, version, self.averages.take(), dict(self.source.seconds), cuts)
 
-    def evaluate(self, news: object, episodes: int, seeds: Sequence[int]) -> list[Episodes]:
+    def evaluate(self, update: object, episodes: int, seeds: Sequence[int]) -> list[Episodes]:
         """Play greedy episodes."""
-        self.agent.follow(news)
+        self.agent.load_update(update)
         with self.own_gpu():
-            return self.source.evaluate(self.agent, episodes, partial(_repeated, seeds))
+            return self.source.evaluate(self.agent, episodes, partial(_extended_seeds, seeds))
 
     def close(self) -> None:
         """Release the environments."""
@@ -131,18 +133,18 @@ class Worker:
 
     def outlive_sigterm(self) -> None:
         """Schedulers signal every process of a job. An actor must last until the learner has saved."""
-        signal.signal(signal.SIGTERM, lambda number, frame: None)  # Unlike SIG_IGN, a simulator does not inherit it.
+        signal.signal(signal.SIGTERM, lambda number, frame: None)  # SIG_IGN would be inherited by subprocesses.
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
-def _repeated(seeds: Sequence[int], count: int) -> list[int]:
-    """`count` seeds, even for a ready vector environment that is larger than it was asked to be."""
+def _extended_seeds(seeds: Sequence[int], count: int) -> list[int]:
+    """`count` seeds. More are derived for a vector environment that is larger than was asked for."""
     return [*seeds[:count], *(derive(seeds[0], 0, FACTORY, number) for number in range(len(seeds), count))]
 
 
 def _on_host(step: Experience) -> Experience:
-    """A simulator's tensors as arrays."""
+    """`step`, with a simulator's tensors converted to arrays."""
     if not isinstance(step.reward, torch.Tensor):
         return step
     arrays: Experience = nest.apply(lambda leaf: nest.to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf, step)
