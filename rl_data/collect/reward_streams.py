@@ -33,7 +33,7 @@ class RewardStreams:
             if amounts is None:
                 graphs.refuse(f"the stream {name!r} is computed for the log")
                 steps = steps or _one_row(actor.device, obs, action, extras, outcome)
-                amounts = stream.paid(steps, actor.module)[0]
+                amounts = stream.rewards(steps, actor.module)[0]
             paid |= _numbered(name, amounts)
         return paid
 

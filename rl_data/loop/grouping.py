@@ -18,7 +18,7 @@ from rl_data.loop import pairing
 from rl_data.loop.feeds import Draws, Member, OnPolicyFeed, ReplayFeed, by_name
 from rl_data.protocols import Experience, Feedback, Outputs, Policy, Progress, State
 from rl_data.returns import Estimator
-from rl_data.returns.estimators import BuiltIn, adopt
+from rl_data.returns.estimators import BuiltIn, copy_settings
 from rl_data.returns.protocol import parts_of
 from rl_data.returns.streams import streams_of
 from rl_data.settings import RunError, SettingError
@@ -254,7 +254,7 @@ class SettingsMirror:
         if self.feed.estimator is not (estimator := self._copy_of(self.first.estimator)):
             self.feed.estimator = estimator
         for original, own in self._estimators():
-            adopt(own, original)
+            copy_settings(own, original)
             own.transforms[:] = [self._copy_of(transform) for transform in original.transforms]
 
     def _estimators(self) -> list[tuple[BuiltIn, BuiltIn]]:

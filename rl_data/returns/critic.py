@@ -1,4 +1,4 @@
-"""Asks the agent for the values behind some steps, as few as it can, and picks one stream's out of several."""
+"""`Critic`, which computes the agent's values for some steps, and the wrappers that select one stream's values."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,11 +15,11 @@ from rl_data.nest import Nest
 from rl_data.protocols import Evaluates, HasValue
 from rl_data.settings import SettingError
 
-# Bounds the activations of one forward pass, which matters for images.
+# These limit the memory of one forward pass, which matters for images.
 ROWS_PER_CALL = 4096
 _BYTES_PER_CALL = 1 << 26
 MAIN = "reward"  # The stream whose targets are the batch's own.
-_VALUES = ("value", "next_value", "q")
+_VALUE_KEYS = ("value", "next_value", "q")
 
 
 class ObservationSource(Protocol):
@@ -32,7 +32,7 @@ class ObservationSource(Protocol):
 
 
 class AgentProxy:
-    """Stands in for an agent, and has just the methods that the agent has."""
+    """Wraps an agent, and has exactly the agent's methods. A subclass overrides `_value` and `_evaluate`."""
 
     def __init__(self, agent: object) -> None:
         self._agent = agent
@@ -49,19 +49,19 @@ class AgentProxy:
 
 
 def uses_agent(agent: object) -> None:
-    """Tell a graph under way that it runs the agent's methods, also where `agent` only stands in for it."""
+    """Tell the graph that is being captured that it calls the agent, also through an `AgentProxy`."""
     while isinstance(agent, AgentProxy):
         agent = agent._agent
     graphs.uses(agent)
 
 
 class Critic:
-    """The agent's values for `steps`, computed when first read.
+    """The agent's values for `steps`. Each is computed when it is first read, for as few rows as possible.
 
-    Every result is `[T, B]` in the rewards' dtype, and 0 on padding. `steps` must be closed.
+    Every result is `[T, B]` in the rewards' dtype, and 0 on padding. `steps` must come from `truncate_at_padding`.
 
     Args:
-        source: has the observations for `agent.value`, if `steps` has none.
+        source: provides the observations for `agent.value`, if `steps` has none.
 
     Attributes:
         available: whether the agent can give values at all.
@@ -72,11 +72,11 @@ class Critic:
         self.agent = agent
         self.stored = None if steps.replayed else steps.value
         self._source = source
-        # A protocol is slow to test, and from Python 3.12 sees neither a submodule nor through `torch.compile`.
+        # `isinstance` with a protocol is slow, and since Python 3.12 misses submodules and compiled modules.
         has_value = callable(getattr(agent, "value", None))
         evaluates = callable(getattr(agent, "evaluate", None))
         self.available = has_value or evaluates
-        # Whether values come from `evaluate`. On-policy buffers keep each step's state, so `value` alone will do.
+        # Whether values come from `evaluate`. On-policy buffers store each step's state, so `value` is enough.
         recurrent = steps.state is not None
         self._unrolls = (recurrent or not has_value) if evaluates else (recurrent and "next_state" not in steps.extras)
 
@@ -87,7 +87,7 @@ class Critic:
 
     @cached_property
     def value(self) -> Tensor:
-        """V of each step's observation: what `act` gave, while that is fresh."""
+        """V of each step's observation. The value that `act` stored is used, unless the steps are replayed."""
         if self.stored is not None:
             return self._clean("the stored value", self.stored)
         if self._unrolls:
@@ -96,23 +96,23 @@ class Critic:
 
     @cached_property
     def next_value(self) -> Tensor:
-        """V of each step's true successor. At a terminal step it means nothing."""
+        """V of each step's true successor. It is arbitrary at a terminal step."""
         steps = self.steps
         if self._unrolls:
             return self.evaluated("next_value")
         if steps.replayed and not steps.on_policy:
-            return self._values(steps.valid, True, None, picks=False)
+            return self._values(steps.valid, True, None, sparse=False)
         at_cuts = self._values(self.cut & steps.valid & ~steps.terminated, True, steps.extras.get("next_state"))
         return torch.where(self.cut, at_cuts, self.value.roll(-1, 0))
 
     @property
     def next_q(self) -> Tensor:
-        """Q of the next action taken, and the policy's value where there is none."""
+        """Q of the next action taken. At a cut, where no next action is known, the policy's `next_value`."""
         return torch.where(self.cut, self.evaluated("next_value"), self.evaluated("q").roll(-1, 0))
 
     @property
     def log_ratio(self) -> Tensor:
-        """log(present policy / acting policy) of each action."""
+        """log(current policy / acting policy) of each action."""
         if self.steps.log_prob is None:
             raise SettingError("V-trace and Retrace need the acting policy's log_prob: return it from act()")
         return self.evaluated("log_prob") - self._clean("the stored log_prob", self.steps.log_prob)
@@ -125,34 +125,34 @@ class Critic:
                 f"which gave only {', '.join(self._evaluation)}"
             )
         name = f"evaluate()[{key!r}]"
-        return self._clean(name, _stream_value(name, self._evaluation[key], MAIN))
+        return self._clean(name, _required_entry(name, self._evaluation[key], MAIN))
 
     @cached_property
     def _evaluation(self) -> dict[str, Tensor]:
         self._require("evaluate")
         return cast(Evaluates, self.agent).evaluate(self.steps)
 
-    def _values(self, wanted: Tensor, successors: bool, state: Nest, picks: bool = True) -> Tensor:
-        """`agent.value` where `wanted` is set, and 0 elsewhere. If it `picks`, a CPU computes no other rows."""
+    def _values(self, wanted: Tensor, successors: bool, state: Nest, sparse: bool = True) -> Tensor:
+        """`agent.value` where `wanted` is set, and 0 elsewhere. With `sparse`, a CPU computes only those rows."""
         reward = self.steps.reward
-        places = wanted.flatten().nonzero()[:, 0] if picks and wanted.is_cpu else None  # A device would have to wait.
+        places = wanted.flatten().nonzero()[:, 0] if sparse and wanted.is_cpu else None  # `nonzero` is a GPU sync.
         total = wanted.numel() if places is None else len(places)
         if not total:
             return torch.zeros_like(reward)
         self._require("value")
         source = self._source
-        own = self.steps.next_obs if successors else self.steps.obs
+        all_obs = self.steps.next_obs if successors else self.steps.obs
         size = ROWS_PER_CALL
-        if not wanted.is_cpu:  # There, calls cost more than rows.
-            obs_bytes = source.obs_bytes if source else sum(leaf.nbytes for leaf in nest.leaves(own)) // total
+        if not wanted.is_cpu:  # On a GPU, fewer and larger calls are faster.
+            obs_bytes = source.obs_bytes if source else sum(leaf.nbytes for leaf in nest.leaves(all_obs)) // total
             size = min(max(_BYTES_PER_CALL // max(obs_bytes, 1), size), 8 * size)
         parts = []
         for start in range(0, total, size):
             rows = min(size, total - start)
             part = slice(start, start + rows) if places is None else places[start : start + rows]
-            obs = source.observations(part, successors) if source else _rows(own, part)
-            given = cast(HasValue, self.agent).value(obs, None if state is None else _rows(state, part))
-            parts.append(_stream_value("agent.value", given, MAIN))
+            obs = source.observations(part, successors) if source else _flat_rows(all_obs, part)
+            given = cast(HasValue, self.agent).value(obs, None if state is None else _flat_rows(state, part))
+            parts.append(_required_entry("agent.value", given, MAIN))
             if parts[-1].shape != (rows,):
                 raise ValueError(f"agent.value must give shape [{rows}]; got {list(parts[-1].shape)}")
         values = torch.cat(parts).to(reward)
@@ -171,12 +171,12 @@ class Critic:
         return torch.where(self.steps.valid, values.to(self.steps.reward), 0.0)
 
 
-def _rows(fields: Nest, places: Tensor | slice) -> Nest:
+def _flat_rows(fields: Nest, places: Tensor | slice) -> Nest:
     return nest.apply(lambda leaf: leaf.flatten(0, 1)[places], fields)
 
 
-class _Remembering(AgentProxy):
-    """Answers a question that was asked before without the agent, whose one answer holds all its values."""
+class _ValueCache(AgentProxy):
+    """Caches `value` and `evaluate` by their inputs. One call returns the values of all streams, so it is made once."""
 
     def __init__(self, agent: object) -> None:
         super().__init__(agent)
@@ -185,16 +185,16 @@ class _Remembering(AgentProxy):
 
     def _value(self, obs: Nest, state: Nest = None) -> Nest:
         given = nest.leaves((obs, state))
-        for asked, answer in self._values:
-            if len(asked) == len(given) and all(map(_same, asked, given)):
-                return answer
+        for cached_input, cached_result in self._values:
+            if len(cached_input) == len(given) and all(map(_same, cached_input, given)):
+                return cached_result
         self._values.append((given, super()._value(obs, state)))
         return self._values[-1][1]
 
     def _evaluate(self, steps: Steps) -> dict[str, Nest]:
-        for asked, answer in self._evaluations:
-            if asked is steps:
-                return answer
+        for cached_input, cached_result in self._evaluations:
+            if cached_input is steps:
+                return cached_result
         self._evaluations.append((steps, super()._evaluate(steps)))
         return self._evaluations[-1][1]
 
@@ -202,21 +202,21 @@ class _Remembering(AgentProxy):
 def _same(left: Tensor, right: Tensor) -> bool:
     if left.is_cpu:
         return torch.equal(left, right)
-    # Comparing values would make a device wait. There, a critic asks with views of the steps.
+    # Comparing values would be a GPU sync. On a GPU, `Critic` passes views of the steps, so addresses identify them.
     return (left.data_ptr(), left.shape, left.stride()) == (right.data_ptr(), right.shape, right.stride())
 
 
-def remembering(agent: object) -> object:
-    """`agent`, for several estimators of the same steps."""
-    return None if agent is None else _Remembering(agent)
+def with_value_cache(agent: object) -> object:
+    """Wrap `agent` so that several estimators of the same steps share its forward passes."""
+    return None if agent is None else _ValueCache(agent)
 
 
-class Head(AgentProxy):
-    """The agent with one of its values.
+class ValueHead(AgentProxy):
+    """The agent, with its values reduced to those of one stream, or of one entry of a vector reward.
 
     Args:
-        which: a stream's name, or `(k, K)` for a part of a vector reward.
-        steps: what `evaluate` gets in place of the estimator's steps, whose rewards and flags are the stream's.
+        which: a stream's name, or `(k, K)` for entry k of a vector reward.
+        steps: the original steps. `evaluate` gets these, and not the estimator's copy with the stream's rewards.
         resets: `[T, B]`, where `next_obs` begins a new episode, so that a recurrent agent values it from a fresh state.
     """
 
@@ -227,41 +227,41 @@ class Head(AgentProxy):
         self._resets = resets
 
     def _value(self, obs: Nest, state: Nest = None) -> Tensor:
-        return self._picked("agent.value", super()._value(obs, state))
+        return self._select("agent.value", super()._value(obs, state))
 
     def _evaluate(self, steps: Steps) -> dict[str, Nest]:
         given = super()._evaluate(self._steps if steps.obs is self._steps.obs else steps)
-        own = given | {key: self._picked(f"evaluate()[{key!r}]", given[key]) for key in _VALUES if key in given}
+        own = given | {key: self._select(f"evaluate()[{key!r}]", given[key]) for key in _VALUE_KEYS if key in given}
         if self._resets is not None and "next_value" in own:
             if "value" not in own:
                 raise SettingError("with episodic=False, a recurrent agent's evaluate() must also give 'value'")
             starts = replace(self._steps, obs=self._steps.next_obs, first=torch.ones_like(self._resets))
-            fresh = self._picked("evaluate()['value']", super()._evaluate(starts)["value"])
+            fresh = self._select("evaluate()['value']", super()._evaluate(starts)["value"])
             own["next_value"] = torch.where(self._resets, fresh, own["next_value"])
         return own
 
-    def _picked(self, name: str, values: Nest) -> Tensor:
+    def _select(self, name: str, values: Nest) -> Tensor:
         if not isinstance(self._which, str):
-            return part_of(name, values, *self._which)
-        return _stream_value(name, values, self._which)
+            return vector_entry(name, values, *self._which)
+        return _required_entry(name, values, self._which)
 
 
-def _stream_value(name: str, values: Nest, stream: str) -> Tensor:
-    """`of_stream`, or an error if the entry is missing. `name` says where `values` came from."""
-    own = of_stream(values, stream)
+def _required_entry(name: str, values: Nest, stream: str) -> Tensor:
+    """`stream_entry`, or an error if the entry is missing. `name` says where `values` came from."""
+    own = stream_entry(values, stream)
     if own is None:
         gave = f"only {list(values)}" if isinstance(values, Mapping) else f"one tensor, which is for {MAIN!r}"
         raise SettingError(f"{name} must give a dict by stream, with {stream!r}; it gave {gave}")
     return own
 
 
-def of_stream(values: Nest, name: str) -> Tensor | None:
+def stream_entry(values: Nest, name: str) -> Tensor | None:
     """A stream's entry of a dict of values. A lone tensor belongs to the stream "reward", and to no other."""
     own: Tensor | None = values.get(name) if isinstance(values, Mapping) else values if name == MAIN else None
     return own
 
 
-def part_of(name: str, values: Nest, part: int, parts: int) -> Tensor:
+def vector_entry(name: str, values: Nest, part: int, parts: int) -> Tensor:
     """`values[..., part]`, of values `[..., parts]` for a vector reward."""
     if not isinstance(values, Tensor) or values.ndim < 2 or values.shape[-1] != parts:
         gave = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"

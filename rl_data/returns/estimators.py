@@ -117,7 +117,7 @@ class BuiltIn(Tunable):
         """The targets of `steps`, `[T, B]` each. `agent` has what `needs` names. See `Critic` for `source`."""
         transforms = _checked_transforms("transforms", self.transforms)
         graphs.uses(self, *transforms)
-        steps = closed(steps)
+        steps = truncate_at_padding(steps)
         critic = Critic(steps, agent, source)
         for transform in transforms:
             if transform.key == "reward":
@@ -128,7 +128,7 @@ class BuiltIn(Tunable):
                 _add_advantage(targets, critic)
             if transform.key != "reward":
                 targets[transform.output] = transform(targets[transform.key], steps, critic)
-        return completed(targets, steps, critic)
+        return complete_on_policy(targets, steps, critic)
 
     def state_dict(self) -> State:
         """The running statistics of its transforms, and the settings that have changed since it was built."""
@@ -167,12 +167,12 @@ def tuning(estimator: object) -> tuple[object, ...]:
     return (type(estimator).__name__, *estimator._tuning()) if isinstance(estimator, Tunable) else ()
 
 
-def adopt(copy: BuiltIn, original: BuiltIn) -> None:
+def copy_settings(copy: BuiltIn, original: BuiltIn) -> None:
     """Give `copy` the current settings and schedules of `original`. The transforms are not copied."""
     vars(copy).update({name: value for name, value in vars(original).items() if name in _COPIED})
 
 
-def closed(steps: Steps) -> Steps:
+def truncate_at_padding(steps: Steps) -> Steps:
     """`steps`, marked as truncated wherever padding follows an unfinished episode, so that no sum runs into it."""
     truncated = steps.truncated.clone()
     truncated[:-1] |= (steps.valid[:-1] > steps.valid[1:]) > steps.terminated[:-1]
@@ -184,7 +184,7 @@ def bootstrap(targets: Targets, next_value: Tensor) -> None:
     targets["returns"] = bootstrapped(targets["returns"], targets.pop("discount"), targets.pop("span"), next_value)
 
 
-def completed(targets: Targets, steps: Steps, critic: Critic) -> Targets:
+def complete_on_policy(targets: Targets, steps: Steps, critic: Critic) -> Targets:
     """On-policy agents do not bootstrap, so complete their `returns` here, and add an `advantage`."""
     if steps.on_policy:
         if "discount" in targets:
@@ -339,7 +339,7 @@ def fusable(estimator: object) -> TypeGuard[NStep]:
     return isinstance(estimator, NStep) and estimator.fusable
 
 
-class Traced(BuiltIn):
+class TraceEstimator(BuiltIn):
     """An estimator with an eligibility trace, which decays by `lam` at each step."""
 
     _checks: ClassVar[Checks] = BuiltIn._checks | {"lam": within}
@@ -354,10 +354,10 @@ def _horizon(name: str, value: object) -> int | None:
     return None if value is None else _look_ahead(name, value)
 
 
-class Windowed(Traced):
+class HorizonEstimator(TraceEstimator):
     """An estimator with an eligibility trace, which in replay is cut off after `horizon` steps."""
 
-    _checks: ClassVar[Checks] = Traced._checks | {"horizon": _horizon}
+    _checks: ClassVar[Checks] = TraceEstimator._checks | {"horizon": _horizon}
 
     def __init__(
         self,
@@ -371,7 +371,7 @@ class Windowed(Traced):
         self.horizon = horizon  # type: ignore[assignment]
 
 
-class TDLambda(Windowed):
+class TDLambda(HorizonEstimator):
     """Lambda-returns. Needs the agent's `value`.
 
     Args:
@@ -392,7 +392,7 @@ class TDLambda(Windowed):
         return {"returns": returns}
 
 
-class Retrace(Windowed):
+class Retrace(HorizonEstimator):
     """Off-policy Q targets. Needs `q`, `next_value` and `log_prob` from `evaluate`, and `log_prob` from `act`.
 
     Args:
@@ -421,7 +421,7 @@ class Retrace(Windowed):
         return {"returns": returns}
 
 
-class GAE(Traced):
+class GAE(TraceEstimator):
     """Generalised advantage estimation. Needs the agent's `value`.
 
     Args:
@@ -453,7 +453,7 @@ def _clip_setting(name: str) -> property:
     return property(lambda estimator: estimator.clips[name], assign, doc=f"The entry `{name}` of `clips`.")
 
 
-class VTrace(Traced):
+class VTrace(TraceEstimator):
     """Off-policy values and advantages.
 
     Needs `value`, `next_value` and `log_prob` from `evaluate`, and `log_prob` from `act`.

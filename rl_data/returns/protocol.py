@@ -9,10 +9,10 @@ import torch
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD, Steps, device_of
 from rl_data.protocols import Progress, State
-from rl_data.returns.critic import Critic, Head, part_of, remembering, uses_agent
-from rl_data.returns.estimators import BuiltIn, Targets, closed, completed, follow, tuning
+from rl_data.returns.critic import Critic, ValueHead, uses_agent, vector_entry, with_value_cache
+from rl_data.returns.estimators import BuiltIn, Targets, complete_on_policy, follow, truncate_at_padding, tuning
 from rl_data.returns.schedules import Tunable
-from rl_data.returns.transforms import Normalize, Running, Transform
+from rl_data.returns.transforms import Normalize, RunningTransform, Transform
 from rl_data.settings import SettingError
 
 __all__ = ["Composite", "Estimator", "Stateful", "Targets", "estimate", "parts_of", "running_transforms"]
@@ -84,7 +84,7 @@ def parts_of(estimator: Estimator) -> list[Estimator]:
 def running_transforms(estimator: Estimator) -> list[Transform]:
     """The estimator's transforms that keep statistics from call to call."""
     transforms = estimator.transforms if isinstance(estimator, BuiltIn) else []
-    stateful = [each for each in transforms if isinstance(each, Running)]
+    stateful = [each for each in transforms if isinstance(each, RunningTransform)]
     return [each for each in stateful if not isinstance(each, Normalize) or each.running]
 
 
@@ -101,7 +101,7 @@ def estimate(estimator: Estimator, steps: Steps, agent: object) -> Targets:
         return estimator.targets(steps, Critic(steps, None))  # Plain sums need no agent, and no check.
     steps_device = steps.reward.device
     device = device_of(agent, steps_device)
-    steps = closed(steps if device == steps_device else steps.to(device))
+    steps = truncate_at_padding(steps if device == steps_device else steps.to(device))
     with torch.no_grad():
         if isinstance(estimator, Composite):
             targets = estimator(steps, agent)
@@ -115,7 +115,7 @@ def estimate(estimator: Estimator, steps: Steps, agent: object) -> Targets:
 def _estimate_scalar(estimator: Estimator, steps: Steps, agent: object) -> Targets:
     targets = dict(estimator(steps, agent))
     _check_targets(type(estimator).__name__, targets, steps)
-    targets = completed(targets, steps, Critic(steps, agent))
+    targets = complete_on_policy(targets, steps, Critic(steps, agent))
     for key in targets.keys() & _FLOAT_TARGETS:
         targets[key] = targets[key].float()
     return targets
@@ -128,13 +128,14 @@ def _estimate_vector(estimator: Estimator, steps: Steps, agent: object) -> Targe
             "stream of its own: Stream(estimator, source=0)"
         )
     rewards = steps.extras[VECTOR_REWARD].float().unbind(2)
-    agent = remembering(agent)
+    agent = with_value_cache(agent)
     each = []
-    for part, reward in enumerate(rewards):
-        which = part, len(rewards)
-        stored = None if steps.value is None or not steps.on_policy else part_of("act()'s value", steps.value, *which)
-        own = replace(steps, reward=reward.contiguous(), value=stored)
-        each.append(_estimate_scalar(estimator, own, None if agent is None else Head(agent, which, steps)))
+    has_values = steps.value is not None and steps.on_policy
+    for index, reward in enumerate(rewards):
+        entry = index, len(rewards)
+        stored = vector_entry("act()'s value", steps.value, *entry) if has_values else None
+        entry_steps = replace(steps, reward=reward.contiguous(), value=stored)
+        each.append(_estimate_scalar(estimator, entry_steps, None if agent is None else ValueHead(agent, entry, steps)))
     # Spans, flags and observations are the same for all entries.
     stacked = [key for key, target in each[0].items() if _is_float(target) and not key.endswith("next_obs")]
     return each[0] | {key: torch.stack([targets[key] for targets in each], 2) for key in stacked}

@@ -1,4 +1,4 @@
-"""Several rewards at once, each with its own source, estimator and value."""
+"""Reward streams: several rewards at once, each with its own source, estimator and value function."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -14,14 +14,14 @@ from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.boundary import ends
 from rl_data.nest import Nest
 from rl_data.protocols import Recurrent, State
-from rl_data.returns.critic import MAIN, Head, of_stream, remembering, uses_agent
-from rl_data.returns.estimators import TIME, ReturnToGo, closed
+from rl_data.returns.critic import MAIN, ValueHead, stream_entry, uses_agent, with_value_cache
+from rl_data.returns.estimators import TIME, ReturnToGo, truncate_at_padding
 from rl_data.returns.protocol import Composite, Estimator, Stateful, Targets, estimate, running_transforms
 from rl_data.returns.scan import window_ends
 from rl_data.settings import SettingError, count, suggestion, within
 
-STREAMS = "_streams"  # The target that holds each stream's, until they become `batch.streams`.
-_OF_ONE_STREAM = ("gamma", "lam", "n", "horizon", "critic", "one_step", "transforms")
+STREAMS = "_streams"  # The key of the streams' own targets, which become `batch.streams`.
+_PER_STREAM_SETTINGS = ("gamma", "lam", "n", "horizon", "critic", "one_step", "transforms")
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,13 @@ class Info:
 
 @dataclass(frozen=True, eq=False)
 class Stream(Composite):
-    """One of `Streams`. On its own, it is the stream "reward".
+    """One reward stream of `Streams`. Used alone as an estimator, it is the stream "reward".
 
     Args:
-        estimator: turns what the stream pays into targets.
-        source: what it pays. `"reward"`; a number, for that entry of a vector reward; `Info(...)`; the name of a method
-            of the agent; or a function. The last two take `Steps` and give `[T, B]` or `[T, B, K]`, at each draw.
+        estimator: turns the stream's rewards into targets.
+        source: where its rewards come from: `"reward"`; a number, for that entry of a vector reward; `Info(...)`; the
+            name of a method of the agent; or a function. A method or function is called at each draw. It takes `Steps`
+            and returns `[T, B]` or `[T, B, K]`.
         episodic: False sums and bootstraps across episode ends, as if the environment's steps were one episode.
         log: report each episode's total. A method or function is then also called at each step that is taken.
     """
@@ -97,28 +98,28 @@ class Stream(Composite):
 
     @property
     def computed(self) -> bool:
-        """Whether its source is the user's code, which may look at anything."""
+        """Whether its source is a method or a function, which may read any field of the steps."""
         return not isinstance(self.source, (int, Info)) and self.source != MAIN
 
-    def paid(self, steps: Steps, agent: object) -> Tensor:
-        """What each of `steps` pays in this stream, float32 `[T, B]` or `[T, B, K]`, and 0 on padding."""
+    def rewards(self, steps: Steps, agent: object) -> Tensor:
+        """This stream's reward at each of `steps`, float32 `[T, B]` or `[T, B, K]`, and 0 on padding."""
         graphs.uses(self)
-        amounts = self._read(steps, agent)
+        values = self._read(steps, agent)
         shape = steps.valid.shape
-        if not isinstance(amounts, Tensor) or amounts.shape[:2] != shape or amounts.ndim > 3:
-            gave = f"shape {list(amounts.shape)}" if isinstance(amounts, Tensor) else f"a {type(amounts).__name__}"
+        if not isinstance(values, Tensor) or values.shape[:2] != shape or values.ndim > 3:
+            gave = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
             raise SettingError(f"the source of stream {self.name!r} must give a tensor {list(shape)}; got {gave}")
-        amounts = amounts.to(steps.reward).squeeze(2) if amounts.ndim == 3 else amounts.to(steps.reward)
-        return torch.where(_rows(steps.valid, amounts), amounts, 0.0)
+        values = values.to(steps.reward).squeeze(2) if values.ndim == 3 else values.to(steps.reward)
+        return torch.where(steps.valid[..., None] if values.ndim == 3 else steps.valid, values, 0.0)
 
     @torch.no_grad()
     def __call__(self, steps: Steps, agent: object = None) -> Targets:
-        """Its estimator's targets, and the same again as what will be `batch.streams[name]`."""
-        paid = self.paid(steps, agent)
-        stored = of_stream(steps.value, self.name)
+        """Its estimator's targets, and under `STREAMS` a copy that becomes `batch.streams[name]`."""
+        rewards = self.rewards(steps, agent)
+        stored = stream_entry(steps.value, self.name)
         extras = {name: extra for name, extra in steps.extras.items() if name != VECTOR_REWARD}
-        if paid.ndim == 3:
-            extras[VECTOR_REWARD] = paid
+        if rewards.ndim == 3:
+            extras[VECTOR_REWARD] = rewards
         resets = None
         if not self.episodic:
             known = (steps if "successor" in (steps.around or {}) else with_successors(steps)).around or {}
@@ -126,20 +127,20 @@ class Stream(Composite):
             resets = None if steps.state is None else known["resets"]
         if resets is not None and "next_state" in extras and hasattr(agent, "initial_state"):
             extras["next_state"] = _restarted(extras["next_state"], resets, agent)
-        own = replace(steps, reward=paid.sum(2) if paid.ndim == 3 else paid, value=stored, extras=extras)
+        own = replace(steps, reward=rewards.sum(2) if rewards.ndim == 3 else rewards, value=stored, extras=extras)
         if not self.episodic:
             never = torch.zeros_like(steps.valid)
-            own = closed(replace(own, terminated=never, truncated=never, first=never))
-        targets = estimate(self.estimator, own, None if agent is None else Head(agent, self.name, steps, resets))
-        kept = {"span": steps.valid.long(), **targets, "value": stored, "reward": paid}
-        kept.pop(TIME, None)
+            own = truncate_at_padding(replace(own, terminated=never, truncated=never, first=never))
+        targets = estimate(self.estimator, own, None if agent is None else ValueHead(agent, self.name, steps, resets))
+        served = {"span": steps.valid.long(), **targets, "value": stored, "reward": rewards}
+        served.pop(TIME, None)
         if not self.episodic and not steps.on_policy:
-            columns = torch.arange(paid.shape[1], device=paid.device)
-            kept["next_obs"] = nest.apply(itemgetter((window_ends(kept["span"]), columns)), steps.next_obs)
-        return {**targets, STREAMS: {self.name: kept}}
+            columns = torch.arange(rewards.shape[1], device=rewards.device)
+            served["next_obs"] = nest.apply(itemgetter((window_ends(served["span"]), columns)), steps.next_obs)
+        return {**targets, STREAMS: {self.name: served}}
 
     def state_dict(self) -> State:
-        """That of its estimator."""
+        """Its estimator's state."""
         return {"stream": self.estimator.state_dict() if isinstance(self.estimator, Stateful) else None}
 
     def load_state_dict(self, state: State) -> None:
@@ -185,7 +186,7 @@ class Streams(Composite):
         self.streams: dict[str, Stream] = {}
         for name, stream in {MAIN: reward if isinstance(reward, Stream) else Stream(reward), **others}.items():
             if not isinstance(stream, Stream):
-                raise SettingError(f"{name} must be a Stream(estimator, source), to say what it pays; got {stream!r}")
+                raise SettingError(f"{name} must be a Stream(estimator, source) to name its source; got {stream!r}")
             if name == "discounted":
                 raise SettingError("a stream cannot be named discounted: train/discounted_return is the run's own")
             self.streams[name] = copy.copy(stream)
@@ -195,7 +196,7 @@ class Streams(Composite):
             raise SettingError("two streams share a transform that keeps statistics: give each its own")
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _OF_ONE_STREAM:  # It would be kept here, where nothing reads it.
+        if name in _PER_STREAM_SETTINGS:  # Nothing would read it on this object.
             raise SettingError(f"each stream has its own {name}: set estimator[{MAIN!r}].{name}, or another stream's")
         super().__setattr__(name, value)
 
@@ -215,12 +216,12 @@ class Streams(Composite):
         return tuple(dict.fromkeys(method for stream in self.streams.values() for method in stream.needs))
 
     def __call__(self, steps: Steps, agent: object = None) -> Targets:
-        """The targets of "reward", and what will be `batch.streams`."""
-        agent = remembering(agent)
+        """The targets of the stream "reward", and under `STREAMS` those that become `batch.streams`."""
+        agent = with_value_cache(agent)
         return merged([stream(steps, agent) for stream in self.streams.values()])
 
     def state_dict(self) -> State:
-        """That of each stream."""
+        """Each stream's state."""
         return {"streams": {name: stream.state_dict() for name, stream in self.streams.items()}}
 
     def load_state_dict(self, state: State) -> None:
@@ -233,14 +234,14 @@ class Streams(Composite):
 
 
 def streams_of(estimator: object) -> list[Stream]:
-    """The streams of any estimator, that of "reward" first. A plain one has none."""
+    """The streams of any estimator, with "reward" first. A plain estimator has none."""
     if isinstance(estimator, Streams):
         return list(estimator.streams.values())
     return [estimator] if isinstance(estimator, Stream) else []
 
 
 def info_defaults(estimators: Iterable[object]) -> dict[str, float | None]:
-    """The entries of `info` that streams are paid from, with what stands in where each is absent."""
+    """The entries of `info` that the estimators read, each with its default."""
     defaults: dict[str, float | None] = {}
     for source in (stream.source for estimator in estimators for stream in streams_of(estimator)):
         if isinstance(source, Info) and defaults.setdefault(source.key, source.default) != source.default:
@@ -249,7 +250,7 @@ def info_defaults(estimators: Iterable[object]) -> dict[str, float | None]:
 
 
 def merged(each: list[Targets]) -> Targets:
-    """One set of targets from those of single streams, that of "reward" first."""
+    """Merge the targets of single streams into one set. Those of "reward" must come first."""
     streams = {name: own for targets in each for name, own in targets[STREAMS].items()}
     time = [(TIME, targets[TIME]) for targets in each if TIME in targets]
     return {**each[0], **dict(time), STREAMS: streams}
@@ -269,18 +270,19 @@ def with_successors(steps: Steps, following: tuple[Nest, Tensor] | None = None) 
     has_next[-1].fill_(False)
     next_row = nest.apply(lambda obs: obs.roll(-1, 0), steps.obs)
     if following is not None:
-        next_row = nest.apply(lambda row, last: torch.where(_rows(has_next, row), row, last), next_row, following[0])
+        next_row = _select(has_next, next_row, following[0])
         has_next = has_next | following[1]
     resets = is_end & has_next
-    successor = nest.apply(lambda first, last: torch.where(_rows(resets, last), first, last), next_row, steps.next_obs)
+    successor = _select(resets, next_row, steps.next_obs)
     return replace(steps, around=(steps.around or {}) | {"successor": successor, "resets": resets})
 
 
 def _restarted(states: Nest, resets: Tensor, agent: object) -> Nest:
     """`states`, `[T, B, ...]`, with the agent's initial state where `resets`, `[T, B]`, is set."""
     initial = cast(Recurrent, agent).initial_state(resets.shape[1])
-    return nest.apply(lambda state, start: torch.where(_rows(resets, state), start.to(state), state), states, initial)
+    return _select(~resets, states, nest.apply(lambda start, state: start.to(state), initial, states))
 
 
-def _rows(mask: Tensor, like: Tensor) -> Tensor:
-    return mask.reshape(*mask.shape, *[1] * (like.ndim - 2))
+def _select(mask: Tensor, chosen: Nest, other: Nest) -> Nest:
+    """Leaf by leaf, `chosen`, `[T, B, ...]`, where `mask`, `[T, B]`, is set, and `other` elsewhere."""
+    return nest.apply(lambda a, b: torch.where(mask.reshape(*mask.shape, *[1] * (a.ndim - 2)), a, b), chosen, other)

@@ -58,7 +58,7 @@ class Transform:
         """Restore what `state_dict` gave."""
 
 
-class Running(Transform):
+class RunningTransform(Transform):
     """A transform that keeps the running mean and variance of its inputs, over all ranks."""
 
     def __init__(self, key: str) -> None:
@@ -109,7 +109,7 @@ class Clip(Transform):
         return values.clamp(self.low, self.high)
 
 
-class Normalize(Running):
+class Normalize(RunningTransform):
     """`(x - mean) / std`, by default with the statistics of the valid steps of this round or draw.
 
     Args:
@@ -151,7 +151,7 @@ class Normalize(Running):
         return ((wide - mean) * scale).to(values.dtype)
 
 
-class ScaleByReturn(Running):
+class ScaleByReturn(RunningTransform):
     """Divides rewards by the running standard deviation of `R = gamma * R + reward`, which restarts with each episode.
 
     Args:
