@@ -233,5 +233,6 @@ def _pickled_registry() -> Iterator[bytes]:
 def portable(spec: EnvSpec) -> EnvSpec:
     """`spec` for another process, where an entry point such as "__main__:Maze" would not be found by name."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Callable[..., Any] = load_env_creator(spec.entry_point)
+        return replace(spec, entry_point=creator)
     return spec

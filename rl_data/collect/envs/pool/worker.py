@@ -55,14 +55,14 @@ class Worker:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._lanes: list[Lane] = []
-        self._progress = memoryview(np.array([NO_LANE, 0]))
+        self._progress = np.array([NO_LANE, 0]).data  # A memoryview is quicker to write than an array.
         self._info_keys: Collection[str] | None = None
         self._sent_names: set[str] = set()
 
     def open(self, setup: WorkerSetup, number: int, lanes: range) -> None:
         """Be worker `number`, and build the environments `lanes`."""
         shared = self._shared = SharedArrays(self._descriptor, setup.layout)
-        self._progress = memoryview(shared.progress[number])
+        self._progress = shared.progress[number].data
         self._rows = rows = slice(lanes.start, lanes.stop)
         self._obs = nest.apply(lambda leaf: leaf[rows], shared.obs)
         sys.argv = setup.argv
