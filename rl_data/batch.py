@@ -1,4 +1,4 @@
-"""Raw steps, and the batches that an agent receives. Not frozen, because Lightning refuses frozen batches."""
+"""Raw steps, and the batches that an agent receives. The dataclasses are not frozen, because Lightning refuses that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,12 +10,12 @@ from torch import Tensor
 from rl_data import nest, transfer
 from rl_data.nest import Nest
 
-VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The step's own reward is its sum.
-POLICY_VERSION = "policy_version"  # The extra of an actor's step: how many updates the weights that acted had had.
+VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The step's `reward` is its sum.
+POLICY_VERSION = "policy_version"  # The extra that holds the update count of the weights that a Ray actor acted with.
 
 
 class Lazy:
-    """A nest that is made when it is first asked for."""
+    """A nest that is computed at the first call, and then cached."""
 
     def __init__(self, make: Callable[[], Nest]) -> None:
         self._make: Callable[[], Nest] | None = make
@@ -24,10 +24,10 @@ class Lazy:
     def __call__(self) -> Nest:
         # A compiled loss must not trace into the store. As a decorator, `disable` would load the compiler at import.
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._once)()  # type: ignore[no-untyped-call]
-        return self._once()
+            return torch.compiler.disable(self._compute_once)()  # type: ignore[no-untyped-call]
+        return self._compute_once()
 
-    def _once(self) -> Nest:
+    def _compute_once(self) -> Nest:
         if self._make is not None:
             self._made = self._make()
             self._make = None
@@ -35,7 +35,7 @@ class Lazy:
 
 
 class Batch:
-    """What all batches can do."""
+    """The base class of all batches."""
 
     def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
         """The same data on `device`. Copies to a GPU are always asynchronous."""
@@ -43,7 +43,7 @@ class Batch:
         return moved
 
 
-Served = Batch | dict[str, Batch | None]  # What an update gets: one batch, or each draw's by its name.
+Served = Batch | dict[str, Batch | None]  # What an update gets: one batch, or a dict of batches by draw.
 
 
 @dataclass
@@ -51,21 +51,21 @@ class Steps(Batch):
     """Raw experience, time-major. A column is one environment's consecutive steps.
 
     Attributes:
-        obs: `[T, B, ...]`, what was acted on.
+        obs: `[T, B, ...]`, the observation that the agent acted on.
         action: `[T, B, ...]`.
         reward: `[T, B]` float32.
         next_obs: `[T, B, ...]`, the true successor, never a reset observation.
         terminated: `[T, B]` bool. It wins if `truncated` is set too.
         truncated: `[T, B]` bool.
-        first: `[T, B]` bool, starts an episode.
-        valid: `[T, B]` bool, not padding.
-        extras: each `[T, B, ...]`, the other things that were added.
+        first: `[T, B]` bool, the first step of an episode.
+        valid: `[T, B]` bool, False on padding.
+        extras: each `[T, B, ...]`, the other fields that were added with the step.
         log_prob: `[T, B]`, of the action under the policy that took it, if it was added.
-        value: `[T, B]`, likewise.
+        value: `[T, B]`, the value that `act` gave, if it was added.
         state: `[B, ...]`, the recurrent state from before the first valid row.
-        on_policy: the agent will not bootstrap, so the target must be whole.
+        on_policy: the agent will not bootstrap, so the estimator must.
         replayed: the steps may have been estimated before, and `value` is from older weights.
-        around: each `[T, B, ...]`, what the buffer knows beyond these rows, for `ReturnToGo` and `Streams`.
+        around: each `[T, B, ...]`, context from outside these rows, for `ReturnToGo` and `Streams`.
     """
 
     obs: Nest
@@ -86,7 +86,7 @@ class Steps(Batch):
 
 
 class StreamTargets(NamedTuple):
-    """One stream's part of a batch. Each field means what the batch's own does; None where the batch has none."""
+    """One reward stream's targets. Each field has the meaning and the shape of the batch's own, or is None."""
 
     returns: Tensor
     discount: Tensor
@@ -99,23 +99,23 @@ class StreamTargets(NamedTuple):
 
 @dataclass
 class Transitions(Batch):
-    """From `NStepBuffer`. The target is `returns + discount * V(next_obs)`.
+    """Single steps from replay. The target is `returns + discount * V(next_obs)`.
 
     Attributes:
         obs: `[B, ...]`.
         action: `[B, ...]`.
         returns: `[B]` float32.
         discount: `[B]` float32, 0 where nothing is left to bootstrap from.
-        next_obs: `[B, ...]`, where the window ended.
-        weight: `[B]` float32, for the loss.
+        next_obs: `[B, ...]`, the observation to bootstrap from.
+        weight: `[B]` float32, the importance weight for the loss.
         index: `[B]` int64, for `update_priorities`.
-        extras: each `[B, ...]`: what else was added, and the estimator's other targets.
+        extras: each `[B, ...]`: the steps' other stored fields, and the estimator's other targets.
         steps: `[horizon + 1, B]`, the windows, if the buffer has `steps=True`.
         time: `[B]` int64, steps since the episode's start, with `ReturnToGo`.
         streams: each reward stream's targets, with `Streams`.
         reward: `[B]` float32, from a `Draw` with no estimator.
-        terminated: `[B]` bool, likewise.
-        truncated: `[B]` bool, likewise.
+        terminated: `[B]` bool, from a `Draw` with no estimator.
+        truncated: `[B]` bool, from a `Draw` with no estimator.
     """
 
     obs: Nest
@@ -141,18 +141,18 @@ class Transitions(Batch):
 
 @dataclass
 class Samples(Batch):
-    """From `RolloutBuffer` and `EpisodeBuffer`.
+    """Single steps from `RolloutBuffer` or `EpisodeBuffer`.
 
     Attributes:
         obs: `[B, ...]`.
         action: `[B, ...]`.
-        returns: `[B]` float32, the whole target.
+        returns: `[B]` float32, the complete target, with its bootstrap.
         discount: `[B]` zeros, so that a loss written for `Transitions` works too.
         next_obs: `[B, ...]`. It is gathered when it is first read.
         advantage: `[B]` float32.
-        log_prob: `[B]`, from when the action was taken, if it was added.
-        value: `[B]`, likewise.
-        extras: each `[B, ...]`: what else was added, and the estimator's other targets.
+        log_prob: `[B]`, of the action under the policy that took it, if it was added.
+        value: `[B]`, the value that `act` gave, if it was added.
+        extras: each `[B, ...]`: the steps' other stored fields, and the estimator's other targets.
         steps: `[T, num_envs]`, the whole round, if the buffer has `steps=True`.
         time: `[B]` int64, steps since the episode's start, with `ReturnToGo`.
         streams: each reward stream's targets, with `Streams`.
@@ -172,13 +172,13 @@ class Samples(Batch):
     streams: dict[str, StreamTargets] | None = None
 
     def defer_next_obs(self, make: Callable[[], Nest]) -> Lazy:
-        """Have `next_obs` made only when it is read, by name or through `vars`."""
+        """Make `next_obs` lazy: `make` is called when the field is first read, by name or through `vars`."""
         del self.next_obs
         self._later = later = Lazy(make)
         return later
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)  # Python's own would find `Lazy`, so a copy or a pickle would hold the whole round.
+        return vars(self)  # The default would copy or pickle the `Lazy`, and with it the whole round.
 
     if not TYPE_CHECKING:  # A type checker would take these to mean that any attribute exists.
 
@@ -192,7 +192,7 @@ class Samples(Batch):
         def __dict__(self) -> dict[str, Any]:
             fields = stored_fields(self)
             if "_later" in fields:
-                for name in self.__dataclass_fields__:  # Back in their order.
+                for name in self.__dataclass_fields__:  # Restore the order of the fields.
                     fields[name] = self.next_obs if name not in fields else fields.pop(name)
                 del fields["_later"]
             return fields
@@ -200,7 +200,7 @@ class Samples(Batch):
 
 @dataclass
 class Sequences(Batch):
-    """Time-major. The target is `returns + discount * V(obs).gather(0, next_index)`.
+    """Sequences, time-major. The target is `returns + discount * V(obs).gather(0, next_index)`.
 
     Attributes:
         obs: `[T, B, ...]`. The last valid row holds only an observation.
@@ -208,19 +208,19 @@ class Sequences(Batch):
         reward: `[T, B]` float32.
         returns: `[T, B]` float32.
         discount: `[T, B]` float32.
-        extras: each `[T, B, ...]`: what else was added, and the estimator's other targets.
-        valid: `[T, B]` bool, holds an observation, not padding.
-        mask: `[T, B]` bool, learn here.
-        first: `[T, B]` bool, starts an episode.
+        extras: each `[T, B, ...]`: the steps' other stored fields, and the estimator's other targets.
+        valid: `[T, B]` bool, the rows that hold an observation. The others are padding.
+        mask: `[T, B]` bool, the rows to learn from.
+        first: `[T, B]` bool, the first step of an episode.
         terminated: `[T, B]` bool.
         next_index: `[T, B]` int64, the row to bootstrap from. None across episodes.
         state: `[B, ...]`, the recurrent state from before the first valid row.
-        weight: `[B]` float32, for the loss.
+        weight: `[B]` float32, the importance weight for the loss.
         index: `[B]` int64, for `update_priorities`.
-        log_prob: `[T, B]`, from when the action was taken, if it was added.
-        value: `[T, B]`, likewise.
+        log_prob: `[T, B]`, of the action under the policy that took it, if it was added.
+        value: `[T, B]`, the value that `act` gave, if it was added.
         advantage: `[T, B]`, if the estimator gives one.
-        next_obs: `[T, B, ...]`, across episodes only, in the place of `next_index`.
+        next_obs: `[T, B, ...]`, the observation to bootstrap from. Only across episodes.
         steps: the raw steps, if the buffer has `steps=True`.
         time: `[T, B]` int64, steps since the episode's start, with `ReturnToGo`.
         streams: each reward stream's targets, with `Streams`.
@@ -254,7 +254,7 @@ class Sequences(Batch):
 
 
 def stored_fields(instance: object) -> dict[str, Any]:
-    """`vars`, but an unread `Lazy` is left as it is."""
+    """Like `vars`, but it does not compute a lazy `next_obs`."""
     fields: dict[str, Any] = (
         vars(Batch)["__dict__"].__get__(instance) if isinstance(instance, Batch) else vars(instance)
     )
@@ -270,15 +270,15 @@ def device_of(agent: object, default: torch.device) -> torch.device:
 
 
 def to_plain(batch: Batch) -> dict[str, Any]:
-    """For checkpoints, which hold no classes."""
+    """A copy of `batch` as a dict, for checkpoints, which hold no classes."""
     fields = {name: to_plain(value) if isinstance(value, Batch) else value for name, value in vars(batch).items()}
-    return {"class": type(batch).__name__, **nest.apply(_own_memory, fields)}
+    return {"class": type(batch).__name__, **nest.apply(_cloned, fields)}
 
 
 def from_plain(plain: dict[str, Any]) -> Any:
     """The inverse of `to_plain`: a batch of whichever class was saved."""
     kind = {kind.__name__: kind for kind in (Steps, Transitions, Samples, Sequences)}[plain["class"]]
-    fields = nest.apply(_own_memory, {name: value for name, value in plain.items() if name != "class"})
+    fields = nest.apply(_cloned, {name: value for name, value in plain.items() if name != "class"})
     if fields.get("steps"):
         fields["steps"] = from_plain(fields["steps"])
     if fields.get("streams"):
@@ -286,5 +286,5 @@ def from_plain(plain: dict[str, Any]) -> Any:
     return kind(**fields)
 
 
-def _own_memory(leaf: object) -> object:
+def _cloned(leaf: object) -> object:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf

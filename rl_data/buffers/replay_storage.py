@@ -74,11 +74,15 @@ class ReplayStorage(Buffer):
                 raise SettingError("buffer.capacity cannot change once the buffer holds steps: make a new buffer")
             return count(name, value)
         sampler = checked_sampler(value)
-        if self._stores() and isinstance(sampler, Prioritized) != isinstance(self.sampler, Prioritized):
-            raise SettingError(
-                "buffer.sampler cannot change to or from Prioritized once the buffer holds steps: give the new sampler "
-                "to a Draw"
-            )
+        if held := self.live or self.demos:
+            lacks_priorities = isinstance(sampler, Prioritized) and held.tree is None
+            # Uniform sequences are drawn from the tree, which would keep the old priorities.
+            keeps_priorities = sampler is None and self.sequential
+            if lacks_priorities or keeps_priorities:
+                kind = "Prioritized" if lacks_priorities else "None"
+                raise SettingError(
+                    f"buffer.sampler cannot change to {kind} once the buffer holds steps: make a new buffer"
+                )
         self._set_requirements(DrawRequirements(sampler, self._items, self._requirements.draws))
         return sampler
 

@@ -1,4 +1,4 @@
-"""Refuses a buffer, estimator and agent that do not belong together, before the first step."""
+"""Checks that the buffer, the estimator and the agent work together, before the first step."""
 
 from collections.abc import Iterable, Mapping
 from typing import Protocol, runtime_checkable
@@ -20,8 +20,8 @@ _FAMILIES = ({"nstep", "sequence"}, {"rollout", "episode"})
 
 
 @runtime_checkable
-class _Specialised(Protocol):
-    learns_from: tuple[str, ...] | None  # the kinds of buffer; None: any
+class _NamesItsBuffers(Protocol):
+    learns_from: tuple[str, ...] | None  # The kinds of buffer. None means any.
 
 
 @runtime_checkable
@@ -35,13 +35,13 @@ class _MayCorrectLag(Protocol):
 
 
 def refuse(reason: str | None) -> None:
-    """Raise a `SettingError` that lists what does work, if there is a `reason`."""
+    """If there is a `reason`, raise it as a `SettingError` that also lists the combinations that work."""
     if reason:
         raise SettingError(f"{reason}. {PAIRINGS}")
 
 
 def check_estimator(buffer: object, estimator: object) -> None:
-    """Refuse what is no buffer or no estimator, and a buffer that cannot serve the estimator."""
+    """Check the types of `buffer` and `estimator`, and that the buffer can serve the estimator."""
     if not isinstance(buffer, Buffer):
         raise SettingError(f"buffer must be one of rl_data's four buffers, or a subclass; got {buffer!r}")
     if not isinstance(estimator, Estimator):
@@ -50,60 +50,63 @@ def check_estimator(buffer: object, estimator: object) -> None:
 
 
 def check_kind(buffer: Buffer, agent_class: type) -> None:
-    """Refuse what shows before the agent is built: replay against on-policy."""
+    """Refuse an off-policy agent on an on-policy buffer, or the reverse. The agent need not be built yet."""
     kinds = _learns_from(agent_class)
     if kinds and not any(buffer.kind in family and family & {*kinds} for family in _FAMILIES):
         refuse(_wrong_buffer(agent_class, kinds, buffer))
 
 
 def agent_refusal(
-    actor: Policy, buffer: Buffer, acts: bool = True, draws: Draw | Mapping[str, Draw] | None = None
+    policy: Policy, buffer: Buffer, acts: bool = True, draws: Draw | Mapping[str, Draw] | None = None
 ) -> str | None:
-    """Why the agent cannot act, if it `acts`, or cannot learn from the batches of the buffer or of `draws`, if so."""
-    name = type(actor.module).__name__
-    if acts and not actor.has("act"):
+    """Why the agent cannot learn from `buffer` and `draws`, or cannot act if it `acts`. None if it can."""
+    name = type(policy.module).__name__
+    if acts and not policy.has("act"):
         return f"{name} has no act(obs, state, explore), which the collector needs"
     if isinstance(draws, Mapping) or (draws is not None and (draws.repeat or draws.length or not draws.estimator)):
-        if _takes_any_draw(actor.module):
+        if _takes_any_draw(policy.module):
             return None
         plain = "one batch, with an estimator and no repeat or length"
         return f"{name} learns from {plain}: other draws are for your own agent, with takes_any_draw = True"
-    recurrent = actor.initial_state(1) is not None
+    recurrent = policy.initial_state(1) is not None
     if recurrent and not buffer.sequential:
         return f"{name} is recurrent, so it needs buffer=sequence, or an on-policy buffer with buffer.length"
-    kinds = _learns_from(actor.module)
+    kinds = _learns_from(policy.module)
     if not kinds:
         return None
     if buffer.sequential and not recurrent:
         return f"{name} is feed-forward, but the buffer serves sequences: use agent=r2d2, or ppo with agent.memory"
     if buffer.kind not in kinds:
-        return _wrong_buffer(type(actor.module), kinds, buffer)
+        return _wrong_buffer(type(policy.module), kinds, buffer)
     if isinstance(buffer, SequenceBuffer) and buffer.cross_episodes:
         return f"{name} cannot unroll across episodes: buffer.cross_episodes is for your own world model"
     return None
 
 
-def missing_method(actor: Policy, needs: Iterable[str], estimator: Estimator, buffer: Buffer) -> str | None:
-    """Which of the methods that `estimator` `needs` the agent lacks, as a sentence."""
+def missing_method(policy: Policy, needs: Iterable[str], estimator: Estimator, buffer: Buffer) -> str | None:
+    """The message for the first of the methods in `needs` that the agent lacks. None if it has them all."""
     for method in needs:
-        if not actor.has(method):
-            name = type(actor.module).__name__
+        if not policy.has(method):
+            name = type(policy.module).__name__
             return f"{name} has no {method}(), which {type(estimator).__name__} needs on buffer={buffer.kind}"
     return None
 
 
 def corrects_lag(part: object) -> bool:
-    """Whether an estimator or an agent allows for steps that older weights took."""
+    """Whether an estimator or an agent corrects for steps that were collected with stale weights."""
     return isinstance(part, _MayCorrectLag) and part.corrects_lag
 
 
 def _takes_any_draw(agent: object) -> bool:
-    """Only a class that vouches for all its code is taken at its word: a plain subclass may have a loss of its own."""
+    """An inherited `takes_any_draw = False` counts only in a class that declares `capturable` itself.
+
+    Any other subclass may have its own loss, which can handle other draws.
+    """
     return not (isinstance(agent, _NamesItsDraws) and declares_capture(type(agent))) or agent.takes_any_draw
 
 
 def _learns_from(agent: object) -> tuple[str, ...] | None:
-    return agent.learns_from if isinstance(agent, _Specialised) else None
+    return agent.learns_from if isinstance(agent, _NamesItsBuffers) else None
 
 
 def _wrong_buffer(agent_class: type, kinds: tuple[str, ...], buffer: Buffer) -> str:
