@@ -108,14 +108,16 @@ def _ppo(rounds: int) -> Race:
     ours = "experiment=ppo_halfcheetah", "num_envs=16", "collect_steps=128", "env.vector=pool", "threads=1"
     rest = "trainer.accelerator=cpu", "eval.episodes=1", "eval.max_steps=1"
     sb3 = partial(train_sb3, "ppo_halfcheetah", str(PPO_STEPS), "--num-envs=16")
-    train(*ours, *rest, "total_steps=2048")  # Fills numba's cache on disk.
+    train(*ours, *rest, "total_steps=2048", "passes=1")  # Fills numba's cache on disk.
     runs = {
         OURS: partial(train, *ours, *rest, f"total_steps={PPO_STEPS}"),
         "SB3 DummyVecEnv": sb3,
         "SB3 SubprocVecEnv": partial(sb3, "--subprocesses"),
     }
     results = interleave(runs, rounds)
-    if len(work := {(run["env_steps"], run["updates"]) for own in results.values() for run in own}) != 1:
+    batches = {name: 1 if name == OURS else 2048 // 64 for name in runs}  # SB3's PPO counts passes over the rollout.
+    work = {(run["env_steps"], run["updates"] * batches[name]) for name, own in results.items() for run in own}
+    if len(work) != 1:
         raise RuntimeError(f"the entrants' steps and updates differ: {work}")
     times = {name: [run["seconds"] for run in own] for name, own in results.items()}
     return Race(f"PPO on 16 HalfCheetahs, {PPO_STEPS:,} steps", "s", times)
