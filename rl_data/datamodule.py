@@ -26,13 +26,13 @@ from rl_data.collect import envs, evaluation, placement, seeds, spaces
 from rl_data.collect.actors.options import MAX_ACTORS, RayOptions
 from rl_data.collect.actors.source import LearnerInfo, RaySource
 from rl_data.collect.background import BackgroundSource
-from rl_data.collect.collector import Source
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.agent_groups import AgentGroups, Names, Reports
 from rl_data.collect.envs.pool import usable_cores
 from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.collect.multiagent.opponents import SelfPlay
 from rl_data.collect.reward_streams import RewardStreams
+from rl_data.collect.source import Source
 from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.graphs import Graphs, depends_on
@@ -182,9 +182,9 @@ class RLDataModule(L.LightningDataModule):
                 raise SettingError("total_steps needs an environment to take them in. With none, set total_steps=0")
             env = no_environment if eval_env is None else eval_env
             eval_env = None
-        lineup = AgentGroups(groups, switch("global_state", global_state))
-        self.recipe = _recipe(env, lineup)
-        self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env, lineup)
+        agent_groups = AgentGroups(groups, switch("global_state", global_state))
+        self.recipe = _recipe(env, agent_groups)
+        self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env, agent_groups)
         self.eval_episodes = count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES)
         self.eval_max_steps = count("eval_max_steps", eval_max_steps, 1, MAX_STEPS)
         self.seed = count("seed", seed, 0)
@@ -232,10 +232,10 @@ class RLDataModule(L.LightningDataModule):
             info_keys=list(dict.fromkeys([*([info_keys] if isinstance(info_keys, str) else info_keys), *stream_keys])),
             life_key=life_key,
             stream_keys=stream_keys,
-            payments=RewardStreams(estimators),
+            reward_streams=RewardStreams(estimators),
             seed=self.seed,
             rank=_launcher_rank(),
-            rules=MultiAgentOptions(switch("teams", teams), sides, self_play, as_opponent(eval_opponent)),
+            multi_agent_options=MultiAgentOptions(switch("teams", teams), sides, self_play, as_opponent(eval_opponent)),
         )
         gamma = next((float(each.gamma) for each in estimators if isinstance(each, _HasGamma)), 1.0)
         episodes = EpisodeStatistics(self.num_envs, gamma, averages)
@@ -385,7 +385,10 @@ class RLDataModule(L.LightningDataModule):
         env_seeds = partial(seeds.for_envs, seed=self.seed, rank=rank, purpose=purpose, env_steps=self._schedule.clock)
         share = len(range(rank, self.eval_episodes, self.ranks.count))
         before = sum(len(range(other, self.eval_episodes, self.ranks.count)) for other in range(rank))
-        self._update_task(eval_max_steps=self.eval_max_steps, rules=replace(self._source.task.rules, first_side=before))
+        self._update_task(
+            eval_max_steps=self.eval_max_steps,
+            multi_agent_options=replace(self._source.task.multi_agent_options, first_side=before),
+        )
         running = self.rounds.actor  # Its graphs are already captured.
         actor = running if running is not None and running.module is agent else ModulePolicy(agent)
         played = self._source.evaluate(actor, share, env_seeds)
@@ -648,9 +651,9 @@ class RLDataModule(L.LightningDataModule):
         )
 
 
-def _recipe(env: EnvSource, lineup: AgentGroups) -> EnvRecipe:
+def _recipe(env: EnvSource, agent_groups: AgentGroups) -> EnvRecipe:
     recipe = env if isinstance(env, EnvRecipe) else EnvRecipe(env)
-    return recipe if lineup == AgentGroups() else replace(recipe, lineup=lineup)
+    return recipe if agent_groups == AgentGroups() else replace(recipe, agent_groups=agent_groups)
 
 
 def _launcher_rank() -> int:

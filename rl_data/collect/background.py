@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from rl_data.collect.collector import Source
+from rl_data.collect.source import Source
 from rl_data.collect.task import Task
 from rl_data.protocols import Episodes, Experience, Policy, Seconds, Seeds, Sink, State
 from rl_data.transfer import PendingRead, SideStream
@@ -81,12 +81,12 @@ class BackgroundSource(Source):
         job = self.worker.job
         self.worker.job = None
         job.result()
-        self.worker.stream.lead_caller((tuple(self.ready), [check.values for check in super().deferred()]))
+        self.worker.stream.lead_caller((tuple(self.prefetched), [check.values for check in super().deferred()]))
 
     def _collect_ahead(self, worker: "_CollectorThread", steps: int) -> None:
         with worker.stream.entered(), worker.actor.inference():
-            while len(self.ready) < steps and not self.stopping:
-                self.ready.append(self.step(worker.actor))
+            while len(self.prefetched) < steps and not self.stopping:
+                self.prefetched.append(self.step(worker.actor))
 
 
 class _CollectorThread:

@@ -1,4 +1,4 @@
-"""Greedy episodes apart from those of training."""
+"""Plays evaluation episodes, and summarises them."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,66 +21,66 @@ MAX_EPISODE_STEPS = 30_000
 
 def play(
     collector: "Collector",
-    actor: Policy,
+    policy: Policy,
     episodes: int,
     seeds: list[int],
     max_steps: int = MAX_EPISODE_STEPS,
     on_step: Callable[[], None] | None = None,
 ) -> Episodes:
-    """Play `episodes` greedy episodes. The global random generators are left as they were.
+    """Play `episodes` greedy episodes. The global random generators are restored afterwards.
 
-    Each environment plays a fixed share: taking the first episodes to end would favour short ones. With several
-    agents, an episode is one of a whole copy.
+    Each environment plays a fixed number of episodes, because taking the first ones to end would favour short
+    episodes. In a multi-agent environment, an episode lasts until no agent is left.
     """
     envs = collector.envs
     num_envs = envs.num_envs
     playing = np.zeros(num_envs, bool)
-    left = _shares(episodes, num_envs, seeds[0])
+    remaining = _shares(episodes, num_envs, seeds[0])
     if not envs.exact:
         simulators.stop_reward_scaling(envs.envs)
     played = Episodes([], [], [], {}, [])
-    opponent = collector.rules.opponent
+    opponent = collector.multi_agent_options.opponent
     opponent_ready = nullcontext() if opponent is None or opponent == "random" else opponent.inference()
-    with generators_kept(actor.device), actor.inference(), opponent_ready:
+    with generators_kept(policy.device), policy.inference(), opponent_ready:
         seed_globals(seeds[0])
-        if collector.match is not None:
-            collector.match.seat_opponent()
-        while left.any():
-            if not playing.any():  # At first, and once all that have episodes left were cut off.
-                collector.reset(actor, [(seed + len(played.returns)) % 2**31 for seed in seeds])
+        if collector.multi_agent is not None:
+            collector.multi_agent.use_eval_opponent()
+        while remaining.any():
+            if not playing.any():  # At the start, and when every environment with episodes left hit `max_steps`.
+                collector.reset(policy, [(seed + len(played.returns)) % 2**31 for seed in seeds])
                 totals = np.zeros(num_envs)
                 lengths = np.zeros(num_envs, np.int64)
-                paid_so_far: dict[str, np.ndarray] = {}
-                playing = left > 0
+                stream_totals: dict[str, np.ndarray] = {}
+                playing = remaining > 0
             if on_step:
                 on_step()
-            step = collector.step(actor, explore=False)
-            transfer.sync_pending(envs.deferred())  # This loop waits for each step anyway.
+            step = collector.step(policy, explore=False)
+            transfer.sync_pending(envs.deferred())  # This loop syncs with the GPU at every step anyway.
             signals: Nest = step.reward, step.game_over, step.success, step.paid or {}
             reward, ended, success, paid = transfer.download(signals) if envs.device or step.paid else signals
             active = True if step.lanes is None else step.lanes >= 0
             totals += reward * active
             for name, amounts in paid.items():
-                paid_so_far[name] = paid_so_far.get(name, 0 * totals) + amounts * active
+                stream_totals[name] = stream_totals.get(name, 0 * totals) + amounts * active
             lengths += active
-            over = playing & (ended | (lengths >= max_steps))
-            if not over.any():
+            finished = playing & (ended | (lengths >= max_steps))
+            if not finished.any():
                 continue
-            played.returns.extend(totals[over].tolist())
-            played.lengths.extend(lengths[over].tolist())
-            if collector.match is not None:
-                played.verdicts.extend(collector.match.verdicts(over))
+            played.returns.extend(totals[finished].tolist())
+            played.lengths.extend(lengths[finished].tolist())
+            if collector.multi_agent is not None:
+                played.verdicts.extend(collector.multi_agent.verdicts(finished))
             if success is not None:
-                played.successes.extend(success[over].tolist())
-            for name, amounts in paid_so_far.items():
-                played.paid.setdefault(name, []).extend(amounts[over].tolist())
-                amounts[over] = 0
-            if (over & ~ended).any():
+                played.successes.extend(success[finished].tolist())
+            for name, amounts in stream_totals.items():
+                played.paid.setdefault(name, []).extend(amounts[finished].tolist())
+                amounts[finished] = 0
+            if (finished & ~ended).any():
                 warnings.warn(f"An evaluation episode was cut off after {max_steps:,} steps.", stacklevel=1)
-            left -= over
-            playing &= (left > 0) & (ended | ~over)
-            totals[over] = 0
-            lengths[over] = 0
+            remaining -= finished
+            playing &= (remaining > 0) & (ended | ~finished)
+            totals[finished] = 0
+            lengths[finished] = 0
     return played
 
 
@@ -101,9 +101,9 @@ def _shares(episodes: int, num_envs: int, seed: int) -> np.ndarray:
 
 
 def summary(parts: Sequence[Episodes]) -> dict[str, float]:
-    """The mean return, its spread, the mean length and, where there are any, the rates of success and of wins."""
+    """The statistics that are logged under `eval/`: returns, lengths and, where they exist, success and win rates."""
     returns, lengths, successes = (np.concatenate(column) for column in zip(*(part[:3] for part in parts), strict=True))
-    found = {
+    metrics = {
         "return": returns.mean(),
         "return_std": returns.std(),
         "return_min": returns.min(),
@@ -111,15 +111,15 @@ def summary(parts: Sequence[Episodes]) -> dict[str, float]:
         "length": lengths.mean(),
     }
     if len(successes):
-        found["success_rate"] = successes.sum() / len(returns)  # An episode that says nothing did not succeed.
+        metrics["success_rate"] = successes.sum() / len(returns)  # An episode without the flag counts as a failure.
     for name in dict.fromkeys(name for part in parts for name in part.paid):
         totals = np.concatenate([part.paid.get(name, []) for part in parts])
         if not np.isnan(totals).all():
-            found[f"{name}_return"] = np.nanmean(totals)
+            metrics[f"{name}_return"] = np.nanmean(totals)
     if verdicts := [verdict for part in parts for verdict in part.verdicts]:
         sides, results = map(np.array, zip(*verdicts, strict=True))
-        found["win_rate"] = (results > 0).mean()
-        found["draw_rate"] = (results == 0).mean()
+        metrics["win_rate"] = (results > 0).mean()
+        metrics["draw_rate"] = (results == 0).mean()
         for side in np.unique(sides):
-            found[f"{side}_win_rate"] = (results[sides == side] > 0).mean()
-    return {name: float(value) for name, value in found.items()}
+            metrics[f"{side}_win_rate"] = (results[sides == side] > 0).mean()
+    return {name: float(value) for name, value in metrics.items()}

@@ -1,4 +1,4 @@
-"""A small batched simulator in torch, behind the experiments `ppo_batched` and `sac_batched`."""
+"""A small batched simulator in torch, used by the experiments `ppo_batched` and `sac_batched`."""
 
 from typing import Any
 
@@ -16,21 +16,21 @@ from rl_data.settings import count
 
 Groups = dict[str, Tensor]
 
-_SECONDS = 0.1  # Of one step.
-_SPARE_STARTS = 1 << 16
+_SECONDS = 0.1  # The duration of a step.
+_SPARE_STARTS = 1 << 16  # Start states are drawn once. An autoreset reads them from a random offset.
 _START_RANGES = torch.tensor([0.8, 0.8, 0.3, 0.3, 0.6, 0.6, 0.3, 0.3])  # Position, velocity, goal and wind.
 
 
 class Hover(gym.Env[Any, Any]):
-    """Steer a puck to a goal and hold it there, against a wind that only the critic is told of.
+    """Steer a puck to a goal and hold it there, against a wind that only the critic observes.
 
     It has Isaac Lab's interface: one object steps all environments, and resets those that end within the step. An
     action is a thrust `[2]` in -1 to 1. A step pays up to 1, for being near the goal. Leaving the square terminates.
-    An episode succeeds if it ends within 0.1 of the goal. A step never waits for the device.
+    An episode succeeds if it ends within 0.1 of the goal. A step needs no GPU sync.
 
     Args:
         device: `auto` is the accelerator of `rank`, or the CPU if there is none.
-        policy_size: floats in the group `policy`: position, velocity and the way to the goal, then mixtures of them.
+        policy_size: floats in the group `policy`: position, velocity and the offset to the goal, then mixtures of them.
         critic_size: floats in the group `critic`, which also has the wind. 48 and 235 are a legged robot's sizes.
         max_steps: an episode is truncated after this many.
         final_obs: False hides the last observation, as many simulators do.
@@ -57,7 +57,7 @@ class Hover(gym.Env[Any, Any]):
         self.single_action_space = Box(-1, 1, (2,))
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        # On the host, so that a seed gives the same episodes on every device.
+        # On the CPU, so that a seed gives the same episodes on every device.
         self.generator = torch.Generator().manual_seed(0)
         self.sensors = {"policy": self._sensors(6, policy_size), "critic": self._sensors(8, critic_size)}
         with torch.inference_mode(False):
@@ -67,7 +67,7 @@ class Hover(gym.Env[Any, Any]):
             self.lanes = torch.arange(num_envs, device=self.device)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Groups, dict[str, Any]]:
-        """Start all episodes anew. Each group is `[num_envs, size]`."""
+        """Start a new episode in every environment. Each observation group is `[num_envs, size]`."""
         if seed is not None:
             self.generator.manual_seed(seed)
         uniform = torch.rand(self.num_envs + _SPARE_STARTS, 8, generator=self.generator)
@@ -94,7 +94,7 @@ class Hover(gym.Env[Any, Any]):
         return self._observe(self.pucks), (-3 * distance).exp(), terminated, truncated, info
 
     def state_dict(self) -> State:
-        """All that the next steps depend on, so that a resume is exact."""
+        """Everything that the next steps depend on, which makes a resume exact."""
         return {"generator": self.generator.get_state(), "tensors": (self.starts, self.pucks, self.steps)}
 
     def load_state_dict(self, state: State) -> None:
@@ -104,7 +104,7 @@ class Hover(gym.Env[Any, Any]):
             own.copy_(saved)
 
     def _sensors(self, known: int, size: int) -> Tensor:
-        """`[known, size]`: the first readings are the quantities themselves, and the others mix them."""
+        """A matrix `[known, size]`: the first readings are the `known` quantities, and the others are mixtures."""
         mixtures = torch.randn(known, size - known, generator=self.generator) / known**0.5
         return nest.to_device(torch.cat([torch.eye(known), mixtures], 1), self.device)
 

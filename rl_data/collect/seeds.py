@@ -1,4 +1,4 @@
-"""Independent seeds for every rank, purpose and environment, and the global random generators."""
+"""Derives independent seeds for each rank, purpose and environment, and saves the global random generators."""
 
 import random
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ TRAIN, EVALUATION, FINAL_EVALUATION, BUFFER, EXPLORATION, FACTORY, OPPONENTS = r
 
 
 def derive(seed: int, rank: int, purpose: int, *key: int) -> int:
-    """31 bits, the most that every simulator takes."""
+    """A seed that is independent for each `rank`, `purpose` and `key`. Its 31 bits suit every simulator."""
     return int(np.random.SeedSequence(seed, spawn_key=(rank, purpose, *key)).generate_state(1)[0] >> 1)
 
 
 def for_envs(num_envs: int, seed: int, rank: int, purpose: int, env_steps: int) -> list[int]:
-    """A seed for each environment."""
+    """One seed for each environment. They depend on `env_steps`, so a restart does not repeat earlier episodes."""
     return [derive(seed, rank, purpose, number, env_steps) for number in range(num_envs)]
 
 
@@ -42,7 +42,7 @@ def random_state(device: torch.device) -> State:
 
 
 def set_random_state(state: State, device: torch.device) -> None:
-    """The inverse of `random_state`. The state of another type of device is left out."""
+    """The inverse of `random_state`. A device's generator is skipped if it was saved on another type of device."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"].cpu())
@@ -52,7 +52,7 @@ def set_random_state(state: State, device: torch.device) -> None:
 
 @contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
-    """Afterwards the global generators are as they were, so what happens meanwhile does not change a run's course."""
+    """Restore the global generators after the block, so that it does not change the random numbers of training."""
     before = random_state(device)
     try:
         yield

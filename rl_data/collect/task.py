@@ -1,4 +1,4 @@
-"""Which environments a source steps, and what it takes from them."""
+"""`Task`: which environments a `Source` builds, and what it reads from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,28 +13,28 @@ from rl_data.collect.seeds import FACTORY, derive
 from rl_data.collect.spaces import Spaces, require_same
 from rl_data.settings import SettingError
 
-# Stored under these names, an entry would be taken for a field of the step or of the batch.
+# An entry of `info` with one of these names would collide with a field of the step or of the batch.
 _OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
 
 
 @dataclass(frozen=True)
 class Task:
-    """`RLDataModule` describes the fields."""
+    """The settings of collection and evaluation. `RLDataModule` describes the fields that are its arguments."""
 
     recipe: EnvRecipe
     eval_recipe: EnvRecipe  # If it is `recipe` itself, evaluation may borrow the training environments.
     num_envs: int
-    evaluates: bool  # during the fit
+    evaluates: bool  # Whether there are evaluations during the fit.
     eval_episodes: int
     eval_max_steps: int
     info_keys: Sequence[str]
     life_key: str | None
     stream_keys: Defaults = field(default_factory=dict)  # Entries of `info` that evaluation needs too.
-    payments: RewardStreams | None = None
+    reward_streams: RewardStreams | None = None
     seed: int = 0
     rank: int = 0
-    rules: MultiAgentOptions = field(default_factory=MultiAgentOptions)  # For an environment of several agents.
-    spaces: Spaces | None = None  # Those that the agent trains in, which `eval_recipe` must have too.
+    multi_agent_options: MultiAgentOptions = field(default_factory=MultiAgentOptions)
+    spaces: Spaces | None = None  # The training spaces. `eval_recipe` must have the same.
     cores: int | None = None  # This rank's or actor's share of the machine, for `env.vector=pool`.
 
     def __post_init__(self) -> None:
@@ -46,13 +46,13 @@ class Task:
                 )
 
     def training_envs(self) -> VectorEnvAdapter:
-        """New ones, or those that `probe` built."""
+        """Build the training environments, or take over those that `EnvRecipe.probe` built."""
         seed = derive(self.seed, self.rank, FACTORY)
         keys = self.info_keys, self.life_key, self.stream_keys
         return VectorEnvAdapter(self.recipe.on_cores(self.cores), self.num_envs, True, *keys, seed, self.rank)
 
     def evaluation_envs(self) -> VectorEnvAdapter:
-        """No more than there are episodes to play."""
+        """Build the evaluation environments: no more of them than there are episodes to play."""
         seed = derive(self.seed, self.rank, FACTORY, 1)
         size = min(self.num_envs, self.eval_episodes)
         recipe = self.eval_recipe.on_cores(self.cores)
@@ -61,7 +61,7 @@ class Task:
             try:
                 advice = "Give it the wrappers of training, or a wrapper that declares the same spaces"
                 names = "training", "the evaluation environment"
-                require_same(self.spaces, agent_spaces(envs, self.rules.teams), names, advice)
+                require_same(self.spaces, agent_spaces(envs, self.multi_agent_options.teams), names, advice)
             except SettingError:
                 envs.close()
                 raise

@@ -1,4 +1,4 @@
-"""Small tasks behind the experiments."""
+"""Small environments and wrappers that the experiments use."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ Goals = dict[str, np.ndarray]
 
 
 class KeepIndices(gym.ObservationWrapper[np.ndarray, Any, np.ndarray]):
-    """Keeps some entries of a vector: `[0, 2]` hides CartPole's velocities."""
+    """Keeps some entries of a vector observation. For example, `[0, 2]` hides CartPole's velocities."""
 
     def __init__(self, env: gym.Env[Any, Any], indices: list[int]) -> None:
         super().__init__(env)

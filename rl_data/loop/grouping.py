@@ -42,23 +42,23 @@ class Grouping:
 
     def __init__(self, reports: Reports, task: Task, parts: Parts, make_feed: Callable[[Parts, int], Member]) -> None:
         self.reports = reports
-        self.rules = rules = task.rules
+        self.multi_agent_options = multi_agent_options = task.multi_agent_options
         buffer = parts[0]
-        rules.check(reports)
+        multi_agent_options.check(reports)
         if task.life_key:
             raise SettingError("life_key needs an environment of one agent: have each agent terminate by itself")
         if isinstance(buffer, Replay) and buffer.hindsight is not None:
             raise SettingError("buffer.hindsight needs an environment of one agent")
         if len(buffer):
             self.check_demonstrations()
-        views = views_of(reports, rules.teams)
+        views = views_of(reports, multi_agent_options.teams)
         feeds: dict[str, Member] = {}
         for name, view in views.items():
             own = _copy_for_group(parts, next(iter(feeds.values()))) if feeds else parts
             lanes = task.num_envs * view.width
-            takes_turns = reports.in_turns and buffer.on_policy  # Then only one agent steps at a time.
+            takes_turns = reports.turn_based and buffer.on_policy  # Then only one agent steps at a time.
             feeds[name] = make_feed(own, max(lanes // len(reports.agents), 1) if takes_turns else lanes)
-            own[0].shares_state = reports.state is not None and view.width > 1 and not reports.in_turns
+            own[0].shares_state = reports.state is not None and view.width > 1 and not reports.turn_based
         self.feeds = GroupFeeds(feeds, {name: view.width for name, view in views.items()})
         self.observation_space, self.action_space = spaces_of(views)
         self.task = _asking_for_info(task)
@@ -87,27 +87,27 @@ class Grouping:
 
     def settings(self) -> dict[str, object]:
         """What must match for a saved run to go on."""
-        rules = self.rules
-        sides = Sides(self.reports, rules.sides).of if rules.pool else {}
+        multi_agent_options = self.multi_agent_options
+        sides = Sides(self.reports, multi_agent_options.sides).side_of if multi_agent_options.pool else {}
         return {
             "groups": {name: list(map(str, group.agents)) for name, group in self.reports.groups.items()},
-            "teams": rules.teams,
-            "self_play.pool": "above 0" if rules.pool else 0,
+            "teams": multi_agent_options.teams,
+            "self_play.pool": "above 0" if multi_agent_options.pool else 0,
             "sides": {name: numbers.tolist() for name, numbers in sides.items()},
         }
 
 
 def refuse_for_one_agent(task: Task) -> None:
     """Refuse multi-agent settings beside a single-agent environment."""
-    lineup = task.recipe.lineup
-    rules = task.rules
+    agent_groups = task.recipe.agent_groups
+    multi_agent_options = task.multi_agent_options
     given = {
-        "groups": lineup.groups,
-        "global_state": lineup.global_state,
-        "teams": rules.teams,
-        "sides": rules.sides,
-        "self_play": rules.self_play,
-        "an opponent": rules.opponent,
+        "groups": agent_groups.groups,
+        "global_state": agent_groups.global_state,
+        "teams": multi_agent_options.teams,
+        "sides": multi_agent_options.sides,
+        "self_play": multi_agent_options.self_play,
+        "an opponent": multi_agent_options.opponent,
     }
     for name, value in given.items():
         if value:
@@ -117,9 +117,9 @@ def refuse_for_one_agent(task: Task) -> None:
 def _asking_for_info(task: Task) -> Task:
     if not task.info_keys:
         return task
-    lineup = replace(task.recipe.lineup, info={key: task.stream_keys.get(key) for key in task.info_keys})
-    recipe = replace(task.recipe, lineup=lineup)
-    eval_recipe = recipe if task.eval_recipe is task.recipe else replace(task.eval_recipe, lineup=lineup)
+    agent_groups = replace(task.recipe.agent_groups, info={key: task.stream_keys.get(key) for key in task.info_keys})
+    recipe = replace(task.recipe, agent_groups=agent_groups)
+    eval_recipe = recipe if task.eval_recipe is task.recipe else replace(task.eval_recipe, agent_groups=agent_groups)
     return replace(task, recipe=recipe, eval_recipe=eval_recipe)
 
 

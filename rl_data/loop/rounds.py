@@ -13,7 +13,7 @@ from torch import Tensor
 from rl_data import graphs, nest, transfer
 from rl_data.batch import POLICY_VERSION, Served
 from rl_data.collect import seeds
-from rl_data.collect.collector import Source
+from rl_data.collect.source import Source
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
 from rl_data.protocols import Experience, Feed, Feedback, Log, Outputs, Policy, State

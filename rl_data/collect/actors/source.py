@@ -17,9 +17,9 @@ from rl_data.collect.actors import chunks, cluster
 from rl_data.collect.actors.actor_pool import ActorPool, ActorStatus, Ref
 from rl_data.collect.actors.options import RayOptions
 from rl_data.collect.actors.worker import LearnerPolicy, WorkerConfig, WorkerResult, WorkerSlot
-from rl_data.collect.collector import Source
 from rl_data.collect.envs.registry import find_spec
 from rl_data.collect.seeds import TRAIN, derive
+from rl_data.collect.source import Source
 from rl_data.collect.task import Task
 from rl_data.protocols import Episodes, Experience, Policy, Progress, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError

@@ -17,9 +17,9 @@ from gymnasium.envs.registration import EnvSpec
 from rl_data import nest, transfer
 from rl_data.averages import Averages, Sums
 from rl_data.collect.actors.chunks import Chunk, pack
-from rl_data.collect.collector import Source
 from rl_data.collect.placement import using_devices
 from rl_data.collect.seeds import EXPLORATION, FACTORY, derive, seed_globals
+from rl_data.collect.source import Source
 from rl_data.collect.task import Task
 from rl_data.protocols import Episodes, Experience, Policy, Seconds
 from rl_data.settings import SettingError

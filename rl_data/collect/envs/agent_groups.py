@@ -1,7 +1,8 @@
-"""Who is in an environment of several agents, and the report in which it tells what each of them met.
+"""The agents of a multi-agent environment, their groups, and the report that describes each of its steps.
 
-To the stepper, such an environment is a single one. Its observation is the report, and its action is all the agents'
-actions in one flat array. So workers, checks and the replay of a resume serve it like any other.
+`VectorEnvAdapter` treats a multi-agent environment as a single one. The observation is a report: what each agent
+sees, who must act, and whose transition has just ended. The action is all agents' actions in one flat array. So
+workers, validation and the replay of a resume need no multi-agent code.
 """
 
 import math
@@ -27,7 +28,7 @@ _FLAGS = ("acts", "closes", "terminated", "truncated")
 
 @dataclass(frozen=True)
 class AgentGroups:
-    """What a run asks of an environment of several agents. `RLDataModule` describes `groups` and `global_state`."""
+    """What a run wants reported by a multi-agent environment. `RLDataModule` describes `groups` and `global_state`."""
 
     groups: Names | None = None
     global_state: bool = False
@@ -35,7 +36,7 @@ class AgentGroups:
 
 
 class Group(NamedTuple):
-    """Agents that share a policy, the spaces of one of them, and their `part` of the flat action."""
+    """Agents that share a policy, the spaces of each of them, and the group's `part` of the flat action."""
 
     agents: tuple[Hashable, ...]
     observation_space: Space
@@ -44,42 +45,50 @@ class Group(NamedTuple):
 
 
 class Reports(spaces.Dict):
-    """The space of reports. Each has `state`, if that was asked for, and under `groups`, by name, arrays `[agents]`:
+    """The space of reports. Each has an optional `state`, and under `groups`, for each group, arrays `[agents, ...]`:
 
-        obs          what the agent sees; blank unless it acts or closes
-        acts         it must act on `obs`
-        closes       its latest action has had its outcome: `obs` is the successor, and the rest belongs to that step
-        reward       without `closes`, it belongs to no step, and only counts in what is logged
-        terminated, truncated, info
+        obs          what the agent sees; a placeholder unless `acts` or `closes` is set
+        acts         the agent must act on `obs`
+        closes       the agent's open transition ends here: `obs` is its next observation
+        reward       of that transition; without `closes` it belongs to no transition, and is only logged
+        terminated, truncated, info      of that transition
 
     Args:
         agents: the observation space and the action space of each possible agent.
-        state: the space of the global state, if `lineup` asks for it.
-        in_turns: one agent acts at a step.
+        state: the space of the global state, if `agent_groups` asks for it.
+        turn_based: only one agent acts at each step.
 
     Attributes:
         actions: the space of the flat action.
-        refuses_threads: why it cannot be stepped in a thread, if it cannot.
+        refuses_threads: the reason why the environment cannot be stepped in a background thread, or None.
     """
 
     refuses_threads: str | None = None
 
     def __init__(
-        self, agents: Mapping[Hashable, tuple[Space, Space]], lineup: AgentGroups, state: Space | None, in_turns: bool
+        self,
+        agents: Mapping[Hashable, tuple[Space, Space]],
+        agent_groups: AgentGroups,
+        state: Space | None,
+        turn_based: bool,
     ) -> None:
         self.agents = tuple(agents)
-        self.info_keys = tuple(lineup.info)
+        self.info_keys = tuple(agent_groups.info)
         self.state = state
-        self.in_turns = in_turns
+        self.turn_based = turn_based
         self.groups: dict[str, Group] = {}
         width = 0
-        named = {"agents": self.agents} if lineup.groups is None else shared_out("groups", lineup.groups, self.agents)
+        named = (
+            {"agents": self.agents}
+            if agent_groups.groups is None
+            else partition_agents("groups", agent_groups.groups, self.agents)
+        )
         for name, members in named.items():
-            _require_same_spaces(members, agents, None if lineup.groups is None else name)
-            sees, does = agents[members[0]]
-            check(sees, does)
-            part = slice(width, width + len(members) * math.prod(does.shape or ()))
-            self.groups[name] = Group(members, sees, cast(ArraySpace, does), part)
+            _require_same_spaces(members, agents, None if agent_groups.groups is None else name)
+            observation_space, action_space = agents[members[0]]
+            check(observation_space, action_space)
+            part = slice(width, width + len(members) * math.prod(action_space.shape or ()))
+            self.groups[name] = Group(members, observation_space, cast(ArraySpace, action_space), part)
             width = part.stop
         self.actions = spaces.Box(-np.inf, np.inf, (width,), np.float64)
         groups = spaces.Dict([(name, self._space_of(group)) for name, group in self.groups.items()])
@@ -95,8 +104,8 @@ class Reports(spaces.Dict):
         return spaces.Dict(parts)
 
 
-def blank(space: Space) -> Nest:
-    """The values of `space` that are nearest to zero, with every action allowed, so that any network can take them."""
+def placeholder(space: Space) -> Nest:
+    """A value for an absent agent that any network accepts: the nearest to zero in `space`, with no action masked."""
 
     def filled(parts: Nest, key: object = None) -> Nest:
         if type(parts) is dict:
@@ -106,14 +115,14 @@ def blank(space: Space) -> Nest:
     return filled(leaf_spaces(space))
 
 
-def shared_out(setting: str, given: Names, agents: Sequence[Hashable]) -> dict[str, tuple[Hashable, ...]]:
-    """`given`, which must name each of `agents` once. A config has only text, so an agent is known by its `str`."""
+def partition_agents(setting: str, given: Names, agents: Sequence[Hashable]) -> dict[str, tuple[Hashable, ...]]:
+    """Check that `given` names each of `agents` once, and return it with the agents' own ids in place of their text."""
     if not isinstance(given, Mapping) or not given:
         raise SettingError(
             f"{setting} must map names to lists of agents, like {{all: {_listed(agents)}}}; got {given!r}"
         )
     known = {str(agent): agent for agent in agents}
-    left = dict(known)
+    unnamed = dict(known)
     found = {}
     for name, members in given.items():
         if not isinstance(name, str) or not name or "." in name or name == "action":
@@ -125,33 +134,33 @@ def shared_out(setting: str, given: Names, agents: Sequence[Hashable]) -> dict[s
             if member not in known:
                 hint = suggestion(member, known)
                 raise SettingError(f"{setting}.{name} names {member}, no agent of env.{hint} It has {_listed(agents)}")
-            if member not in left:
+            if member not in unnamed:
                 raise SettingError(f"{setting} names {member} twice")
-            del left[member]
+            del unnamed[member]
         found[name] = tuple(known[member] for member in typed)
-    if left:
-        raise SettingError(f"{setting} leaves out {_listed(list(left))}: it must name every possible agent")
+    if unnamed:
+        raise SettingError(f"{setting} leaves out {_listed(list(unnamed))}: it must name every possible agent")
     return found
 
 
 def _require_same_spaces(
     members: Sequence[Hashable], agents: Mapping[Hashable, tuple[Space, Space]], group: str | None
 ) -> None:
-    kinds: list[list[Hashable]] = []
+    alike: list[list[Hashable]] = []
     for member in members:
-        for kind in kinds:
-            if not difference(agents[kind[0]], agents[member], ("", "")):
-                kind.append(member)
+        for same_spaces in alike:
+            if not difference(agents[same_spaces[0]], agents[member], ("", "")):
+                same_spaces.append(member)
                 break
         else:
-            kinds.append([member])
-    if len(kinds) == 1:
+            alike.append([member])
+    if len(alike) == 1:
         return
-    first, second = kinds[0][0], kinds[1][0]
+    first, second = alike[0][0], alike[1][0]
     fault = difference(agents[first], agents[second], (str(first), str(second)))
     if group is not None:
         raise SettingError(f"the agents of groups.{group} must have the same spaces, but {fault}")
-    example = ",".join(f"group_{number}:{_listed(kind)}" for number, kind in enumerate(kinds))
+    example = ",".join(f"group_{number}:{_listed(members)}" for number, members in enumerate(alike))
     raise SettingError(f"env's agents cannot share a policy: {fault}. Set 'groups={{{example}}}'")
 
 

@@ -152,11 +152,11 @@ def has_agents(made: object) -> bool:
     return is_instance(made, *_MULTI_AGENT_ADAPTERS)
 
 
-def with_reports(made: object, lineup: AgentGroups) -> object:
+def with_reports(made: object, agent_groups: AgentGroups) -> object:
     """A multi-agent environment as a single one whose observations are `Reports`. Any other is unchanged."""
     for name, adapter in _MULTI_AGENT_ADAPTERS.items():
         if is_instance(made, name):
-            return adapter(made, lineup)
+            return adapter(made, agent_groups)
     return made
 
 

@@ -81,7 +81,7 @@ class EnvRecipe:
     wrappers: Sequence[Wrap] = ()
     vector: str = "sync"
     autoreset: str | None = None
-    lineup: AgentGroups = field(default_factory=AgentGroups)
+    agent_groups: AgentGroups = field(default_factory=AgentGroups)
     workers: int | None = None
     worker_timeout: float = WORKER_TIMEOUT
     can_use_pool: bool = field(default=False, init=False, compare=False, repr=False)
@@ -168,7 +168,7 @@ class EnvRecipe:
             close(probed.envs)
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
         kwargs = self.kwargs | self._factory_arguments(size, seed, rank)
-        make = partial(_make, source, kwargs, self.wrappers, self.lineup)
+        make = partial(_make, source, kwargs, self.wrappers, self.agent_groups)
         # Some vector classes, such as ALE's, write their autoreset mode into the metadata that all others inherit.
         with patch.dict(VectorEnv.metadata, clear=True), placement.building_for(rank):
             made = self._native(source, copies) if self.vector == "native" else make()
@@ -240,7 +240,7 @@ class EnvRecipe:
         wrappers = list(self.wrappers)
         if isinstance(example.observation_space, Reports):
             adapter: Callable[..., Env] = type(example)
-            wrappers.append(partial(adapter, lineup=self.lineup))
+            wrappers.append(partial(adapter, agent_groups=self.agent_groups))
         return lambda: reduce(lambda env, wrap: wrap(env), wrappers, build(**kwargs))  # A lambda is pickled by value.
 
 
@@ -278,7 +278,7 @@ def close(envs: Vector) -> None:
             process.join()
 
 
-def _make(source: EnvSource, kwargs: dict[str, Any], wrappers: Sequence[Wrap], lineup: AgentGroups) -> Any:
+def _make(source: EnvSource, kwargs: dict[str, Any], wrappers: Sequence[Wrap], agent_groups: AgentGroups) -> Any:
     """One result of `source`, wrapped. A multi-agent environment also gets its adapter."""
     env = create(source, kwargs)
     for wrap in wrappers:
@@ -289,7 +289,7 @@ def _make(source: EnvSource, kwargs: dict[str, Any], wrappers: Sequence[Wrap], l
                 raise SettingError(_SINGLE_AGENT_WRAPPER) from error
             _check_class(env, "for its wrappers, ")
             raise
-    return libraries.with_reports(env, lineup)
+    return libraries.with_reports(env, agent_groups)
 
 
 def _check_class(env: object, purpose: str = "") -> None:

@@ -1,4 +1,4 @@
-"""VMAS, a batched simulator of several agents, as a vector environment that gives `Reports`."""
+"""Adapts VMAS, a batched multi-agent simulator, to a vector environment whose observations are `Reports`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,40 +12,41 @@ from gymnasium.vector.utils import batch_space
 
 from rl_data import nest, transfer
 from rl_data.collect.envs import intake
-from rl_data.collect.envs.agent_groups import AgentGroups, Reports, blank
+from rl_data.collect.envs.agent_groups import AgentGroups, Reports, placeholder
 from rl_data.collect.spaces import converted
 from rl_data.nest import Nest
 
-_SWAPS_GENERATORS = "VMAS swaps the global random generators in each call, which would disturb the updates beside it"
+_SWAPS_GENERATORS = "VMAS swaps the global random generators in each call, which is unsafe in a background thread"
 
 
 class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
-    """All agents act at every step, and end together. The global state is all their observations, side by side."""
+    """All agents act at every step, and end together. The global state is their observations, concatenated."""
 
     single_observation_space: Reports
 
-    def __init__(self, simulator: Any, lineup: AgentGroups) -> None:
+    def __init__(self, simulator: Any, agent_groups: AgentGroups) -> None:
         self.simulator = simulator
-        simulator.terminated_truncated = True  # Or a time limit would pass for a termination.
+        simulator.terminated_truncated = True  # Otherwise a time limit is reported as a termination.
         self.num_envs = simulator.num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
-        self._defaults = lineup.info
+        self._defaults = agent_groups.info
         self._names = [agent.name for agent in simulator.agents]
         self._random_state = list(simulator.vmas_random_state)
-        sees = self._by_agent(simulator.observation_space.spaces)
-        does = self._by_agent(simulator.action_space.spaces)
-        agents = {name: (converted(sees[name]), converted(does[name])) for name in self._names}
+        observation_spaces = self._by_agent(simulator.observation_space.spaces)
+        action_spaces = self._by_agent(simulator.action_space.spaces)
+        agents = {name: (converted(observation_spaces[name]), converted(action_spaces[name])) for name in self._names}
         size = sum(spaces.flatdim(space) for space, _ in agents.values())
-        state = spaces.Box(-np.inf, np.inf, (size,)) if lineup.global_state else None
-        self.single_observation_space = reports = Reports(agents, lineup, state, in_turns=False)
+        state = spaces.Box(-np.inf, np.inf, (size,)) if agent_groups.global_state else None
+        self.single_observation_space = reports = Reports(agents, agent_groups, state, turn_based=False)
         reports.refuses_threads = _SWAPS_GENERATORS
         self.single_action_space = reports.actions
         self.observation_space = batch_space(reports, self.num_envs)
         self.action_space = batch_space(reports.actions, self.num_envs)
-        self._blank = nest.apply(lambda leaf: np.repeat(leaf[None], self.num_envs, 0), blank(reports))
+        self._empty_report = nest.apply(lambda leaf: np.repeat(leaf[None], self.num_envs, 0), placeholder(reports))
+        self._latest_report = self._empty_report  # A partial reset repeats it for the other worlds.
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Nest, dict[str, Any]]:
-        """Start an episode everywhere, or in the worlds of `options["reset_mask"]`."""
+        """Start a new episode in every world, or only in those of `options["reset_mask"]`."""
         ended = np.ones(self.num_envs, bool) if options is None else options["reset_mask"]
         with self._own_randomness():
             if ended.all():
@@ -58,7 +59,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
         report = self._report(transfer.download(obs))
         for group in report["groups"].values():
             group["acts"][:] = True
-        return report, {}
+        return nest.where(ended, report, self._latest_report), {}
 
     def step(self, actions: np.ndarray) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """Take the flat `actions`, `[num_envs, width]`."""
@@ -74,7 +75,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
         obs, rewards, terminated, truncated, asked = transfer.download((*results, asked))
         rewards = self._by_agent(rewards)
         ended = terminated | truncated
-        report = self._report(obs)
+        self._latest_report = report = self._report(obs)
         for name, group in groups.items():
             rows = report["groups"][name]
             rows["acts"][:] = ~ended[:, None]
@@ -98,7 +99,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
     def _report(self, obs: Nest) -> Nest:
         obs = self._by_agent(obs)
         reports = self.single_observation_space
-        report = nest.copy(self._blank)
+        report = nest.copy(self._empty_report)
         for name, group in reports.groups.items():
             members = [obs[agent] for agent in group.agents]
             report["groups"][name]["obs"] = nest.apply(lambda *leaves: np.stack(leaves, 1), *members)
@@ -107,6 +108,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
         return report
 
     def _by_agent(self, values: Any) -> dict[Any, Any]:
+        """VMAS's results as a dict by agent. By default they are a list."""
         return dict(values) if self.simulator.dict_spaces else dict(zip(self._names, values, strict=True))
 
     def _numbers(self, name: str, values: object) -> np.ndarray:
@@ -114,7 +116,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """All simulators share one random state, so an evaluation would change the course of training."""
+        """Give this instance its own random state. VMAS shares one among all, so evaluation would affect training."""
         shared = self.simulator.vmas_random_state
         shared[:] = self._random_state
         yield

@@ -1,1 +1,1 @@
-"""From the reports of an environment of several agents to each agent's steps."""
+"""Turns the reports of a multi-agent environment into each agent's transitions."""

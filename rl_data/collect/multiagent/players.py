@@ -1,4 +1,4 @@
-"""Who chooses the actions of a game's lanes: an agent with its recurrent states, or chance."""
+"""Players choose the actions in a multi-agent game: a policy with its recurrent states, or a random player."""
 
 import copy
 from collections.abc import Mapping
@@ -15,36 +15,36 @@ from rl_data.protocols import Policy, State
 from rl_data.settings import RunError
 
 Views = Mapping[str, AgentView]
-Marks = Mapping[str, np.ndarray]  # By group: bool `[lanes]`.
+LaneMasks = Mapping[str, np.ndarray]  # By group: bool `[lanes]`.
 
 
 class PlayerDecision(NamedTuple):
-    """What was chosen for a group's lanes, each `[lanes, ...]` on the host."""
+    """The actions and extras for a group's lanes, as NumPy arrays `[lanes, ...]`."""
 
     action: np.ndarray
     extras: dict[str, Nest]
 
 
 class Player:
-    """An agent in `copies` copies of a game. A lane's recurrent state moves on only when that lane acts."""
+    """A policy that plays in `copies` copies of a game. A lane's recurrent state advances only when that lane acts."""
 
-    def __init__(self, actor: Policy, views: Views, copies: int) -> None:
-        self.actor = actor
+    def __init__(self, policy: Policy, views: Views, copies: int) -> None:
+        self.policy = policy
         self.several = len(views) > 1
         self.states = {name: self.member(name).initial_state(copies * view.width) for name, view in views.items()}
 
     def member(self, name: str) -> Policy:
-        """The part of the agent that serves a group."""
-        return self.actor.group(name) if self.several else self.actor
+        """The part of the policy that controls the group `name`."""
+        return self.policy.group(name) if self.several else self.policy
 
-    def choose(self, rows: Mapping[str, GroupRows], acting: Marks, explore: bool) -> dict[str, PlayerDecision]:
-        """Actions for all lanes, of which only the `acting` ones are taken."""
+    def choose(self, rows: Mapping[str, GroupRows], acting: LaneMasks, explore: bool) -> dict[str, PlayerDecision]:
+        """Actions for every lane. Only those of the `acting` lanes are used."""
         obs = {name: each.obs for name, each in rows.items()}
         if self.several:
             recurrent = any(state is not None for state in self.states.values())
-            decisions = self.actor.act_in_groups(obs, self.states if recurrent else None, explore)
+            decisions = self.policy.act_in_groups(obs, self.states if recurrent else None, explore)
         else:
-            decisions = {name: self.actor.act(obs[name], self.states[name], explore) for name in obs}
+            decisions = {name: self.policy.act(obs[name], self.states[name], explore) for name in obs}
         choices = {}
         for name, (action, extras, next_state) in decisions.items():
             state = self.states[name]
@@ -58,26 +58,26 @@ class Player:
                     raise RunError(f"act() gave {path} of shape {list(leaf.shape)}; expected {rows_wanted}")
         return choices
 
-    def restart(self, ended: Marks) -> None:
-        """The episodes of these lanes have ended."""
+    def restart(self, ended: LaneMasks) -> None:
+        """Reset the recurrent states of the lanes whose episodes have `ended`."""
         for name, state in self.states.items():
             if state is not None:
                 self.states[name] = self.member(name).restart(state, ended[name])
 
     def load_states(self, saved: State) -> None:
-        """Go on from saved `states`, on the agent's device."""
+        """Load saved recurrent `states` onto the policy's device."""
         self.states = nest.apply(lambda like, leaf: leaf.to(like, copy=True), self.states, saved)
 
 
 class RandomPlayer:
-    """Takes each legal action with the same chance. It is seeded from NumPy's global generator."""
+    """Chooses uniformly among the legal actions. Its seed comes from NumPy's global generator."""
 
     def __init__(self, views: Views) -> None:
         self.spaces = {name: copy.deepcopy(view.action_space) for name, view in views.items()}
         for space in self.spaces.values():
             space.seed(int(np.random.randint(2**31)))
 
-    def choose(self, rows: Mapping[str, GroupRows], acting: Marks, explore: bool) -> dict[str, PlayerDecision]:
+    def choose(self, rows: Mapping[str, GroupRows], acting: LaneMasks, explore: bool) -> dict[str, PlayerDecision]:
         """Actions for the `acting` lanes, and zeros for the others."""
         choices = {}
         for name, space in self.spaces.items():
@@ -89,5 +89,5 @@ class RandomPlayer:
             choices[name] = PlayerDecision(action, {})
         return choices
 
-    def restart(self, ended: Marks) -> None:
-        """It remembers nothing."""
+    def restart(self, ended: LaneMasks) -> None:
+        """Nothing to do: it has no state."""

@@ -1,4 +1,4 @@
-"""Reports, as the rows that a group's policy sees: one for each agent of each copy, or one for each copy's team."""
+"""Reshapes reports into the rows that a group's policy sees: one for each agent, or one for each team."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, cast
@@ -8,14 +8,14 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from rl_data import nest
-from rl_data.collect.envs.agent_groups import MASK, Group, Reports, Space, blank
+from rl_data.collect.envs.agent_groups import MASK, Group, Reports, Space, placeholder
 from rl_data.collect.spaces import ArraySpace
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
 
 
 class GroupRows(NamedTuple):
-    """A group's part of a vector of reports, each `[lanes, ...]`. `Reports` says what the fields mean."""
+    """One group's part of a batch of reports, each field `[lanes, ...]`. `Reports` describes the fields."""
 
     obs: Nest
     acts: np.ndarray
@@ -27,10 +27,10 @@ class GroupRows(NamedTuple):
 
 
 class AgentView:
-    """Agent `a` of copy `c` is lane `c * width + a`.
+    """One lane for each agent of a group: agent `a` of copy `c` is lane `c * width + a`.
 
     Attributes:
-        width: the lanes of one copy.
+        width: the number of lanes in one copy.
         observation_space, action_space: of one lane.
     """
 
@@ -42,24 +42,24 @@ class AgentView:
         self.action_space = self.group.action_space
         self.observation_space = self.group.observation_space
         if reports.state is not None:
-            self.observation_space = _beside(self.observation_space, [("state", reports.state)], 1)
+            self.observation_space = _extended_space(self.observation_space, [("state", reports.state)], 1)
 
     def rows(self, reports: Nest) -> GroupRows:
         """The group's rows of `reports`, whose leaves are `[copies, ...]`."""
         own = nest.apply(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), reports["groups"][self.name])
         obs = own["obs"]
         if self.state_space is not None:
-            obs = _with(obs, state=np.repeat(reports["state"], self.width, 0))
+            obs = _extended_obs(obs, state=np.repeat(reports["state"], self.width, 0))
         extras = {key: values.astype(np.float32) for key, values in own.get("info", {}).items()}
         extras["agent"] = np.arange(len(own["acts"])) % self.width
         return GroupRows(obs, own["acts"], own["closes"], own["reward"], own["terminated"], own["truncated"], extras)
 
 
 class TeamView(AgentView):
-    """Copy `c` is lane `c`. A team's episode lasts while any of its members is there."""
+    """One lane for a whole group: copy `c` is lane `c`. A team's episode lasts while any member is present."""
 
     def __init__(self, reports: Reports, name: str) -> None:
-        if reports.in_turns:
+        if reports.turn_based:
             raise SettingError("teams needs agents that act at once, and those of env take turns")
         super().__init__(reports, name)
         size = self.width
@@ -68,24 +68,24 @@ class TeamView(AgentView):
         added: list[tuple[str, Space]] = [("present", spaces.MultiBinary(size))]
         if reports.state is not None:
             added.append(("state", reports.state))
-        self.observation_space = _beside(self.group.observation_space, added, size, stacked=True)
-        self._absent = blank(self.group.observation_space)
+        self.observation_space = _extended_space(self.group.observation_space, added, size, stacked=True)
+        self._absent = placeholder(self.group.observation_space)
 
     def rows(self, reports: Nest) -> GroupRows:
-        """The team's rows. After its last step, those members are `present` that were cut off, and so have a value."""
+        """The team's rows. In its last observation, the truncated members stay `present`, since they have a value."""
         own = reports["groups"][self.name]
         acts = own["acts"].any(1)
         closes = own["closes"].any(1)
-        cut_off = own["truncated"] & ~own["terminated"]
-        present = np.where(acts[:, None], own["acts"], cut_off)
+        only_truncated = own["truncated"] & ~own["terminated"]
+        present = np.where(acts[:, None], own["acts"], only_truncated)
 
         def shown(leaf: np.ndarray, absent: np.ndarray) -> np.ndarray:
             return np.where(present.reshape(*present.shape, *[1] * absent.ndim), leaf, absent)
 
         state = {} if self.state_space is None else {"state": reports["state"]}
-        obs = _with(nest.apply(shown, own["obs"], self._absent), present=present.astype(np.int8), **state)
+        obs = _extended_obs(nest.apply(shown, own["obs"], self._absent), present=present.astype(np.int8), **state)
         ended = closes & ~acts
-        truncated = ended & cut_off.any(1)
+        truncated = ended & only_truncated.any(1)
         extras = {key: values.astype(np.float32) for key, values in own.get("info", {}).items()}
         rewards = np.where(own["closes"], own["reward"], 0.0)
         extras["rewards"] = rewards.astype(np.float32)
@@ -93,19 +93,23 @@ class TeamView(AgentView):
 
 
 def views_of(reports: Reports, teams: bool) -> dict[str, AgentView]:
-    """Each group's, by its name."""
+    """The view of each group, by the group's name."""
     return {name: (TeamView if teams else AgentView)(reports, name) for name in reports.groups}
 
 
 def spaces_of(views: Mapping[str, AgentView]) -> tuple[Space, Space]:
-    """What an agent sees and does in one lane. With several groups, each is a Dict by group."""
-    sees: list[tuple[str, Space]] = [(name, view.observation_space) for name, view in views.items()]
-    does: list[tuple[str, Space]] = [(name, view.action_space) for name, view in views.items()]
-    return (spaces.Dict(sees), spaces.Dict(does)) if len(views) > 1 else (sees[0][1], does[0][1])
+    """The observation space and the action space of one lane. With several groups, each is a Dict by group."""
+    observation_spaces: list[tuple[str, Space]] = [(name, view.observation_space) for name, view in views.items()]
+    action_spaces: list[tuple[str, Space]] = [(name, view.action_space) for name, view in views.items()]
+    return (
+        (spaces.Dict(observation_spaces), spaces.Dict(action_spaces))
+        if len(views) > 1
+        else (observation_spaces[0][1], action_spaces[0][1])
+    )
 
 
 def _joint(own: ArraySpace, size: int) -> ArraySpace:
-    """The actions of `size` members. `batch_space` would turn these two kinds of choice into a Box."""
+    """The joint action space of `size` members. `batch_space` would turn MultiDiscrete and MultiBinary into a Box."""
     if isinstance(own, spaces.MultiDiscrete):
         nvec, start = (np.stack([each] * size) for each in (own.nvec, own.start))
         return spaces.MultiDiscrete(nvec, np.dtype(own.dtype).type, start=start)
@@ -114,16 +118,16 @@ def _joint(own: ArraySpace, size: int) -> ArraySpace:
     return cast(ArraySpace, batch_space(own, size))
 
 
-def _beside(own: Space, added: list[tuple[str, Space]], size: int, stacked: bool = False) -> spaces.Dict:
-    """`own` under `obs`, and the `added` keys. A mask stays on top, where agents look for it."""
+def _extended_space(own: Space, added: list[tuple[str, Space]], size: int, stacked: bool = False) -> spaces.Dict:
+    """A Dict of `own` under `obs`, and the `added` keys. An action mask stays at the top, where agents look for it."""
     if isinstance(own, spaces.Dict) and MASK in own.spaces and len(own.spaces) > 1:
         added = [*added, (MASK, spaces.Box(0, 1, (size * spaces.flatdim(own[MASK]),), np.int8))]
         own = spaces.Dict([(key, part) for key, part in own.spaces.items() if key != MASK])
     return spaces.Dict([("obs", batch_space(own, size) if stacked else own), *added])
 
 
-def _with(obs: Nest, **added: np.ndarray) -> dict[str, Nest]:
-    """An observation of the space that `_beside` gives."""
+def _extended_obs(obs: Nest, **added: np.ndarray) -> dict[str, Nest]:
+    """An observation of the space that `_extended_space` returns."""
     if type(obs) is dict and MASK in obs and len(obs) > 1:
         added[MASK] = (obs[MASK] != 0).reshape(len(obs[MASK]), -1).astype(np.int8)
         obs = {key: part for key, part in obs.items() if key != MASK}
