@@ -257,7 +257,7 @@ def test_spawned_workers_get_resolved_values_and_resume():
 @pytest.mark.slow
 def test_settings_of_how_a_run_is_carried_out():
     pytest.importorskip("tensorboard")
-    saving = "checkpoint.seconds=1e9", "checkpoint.buffer=false", "callbacks.own._target_=run_toys.NotesSettings"
+    saving = "checkpoint.seconds=1e9", "checkpoint.buffer=false", "callbacks.own._target_=run_toys.RecordsSettings"
     logger = "logger=tensorboard", "logger.name=board", "logger.version=first", "logger.default_hp_metric=true"
     train("run", *TINY, "threads=2", "trainer.precision=bf16-mixed", *saving, *logger)
     assert json.loads(Path("noted.json").read_text()) == {"threads": 2, "precision": "bf16-mixed", "saved": 1}

@@ -75,7 +75,7 @@ EFFECTS = {
     f"{PPO} transforms=normalize_returns": "transforms.normalize_returns.key=advantage",
     f"{PPO} transforms=normalize_advantage": "transforms.normalize_advantage.key=returns",
     f"{PPO} transforms=exponentiate": under("transforms.exponentiate", "beta=0.1 cap=1.0"),
-    f"{DQN} transforms=baseline agent._target_=run_toys.Weighs": "transforms.baseline.critic=q",
+    f"{DQN} transforms=baseline agent._target_=run_toys.LearnsFromAdvantage": "transforms.baseline.critic=q",
     f"{PPO} transforms=scale_by_return": "transforms.scale_by_return.gamma=0.5",
     f"{EPISODES} transforms=episode_total": "transforms.episode_total.gamma=0.5",
     f"{EPISODES} transforms=episode_discounted": "transforms.episode_discounted.gamma=0.5",

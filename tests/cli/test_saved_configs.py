@@ -18,7 +18,7 @@ from rl_data.cli.report import _read_run
 from rl_data.cli.saved import read_run
 from rl_data.cli.trust import check_callback_states, check_config
 
-OWN_AGENT = "agent._target_=run_toys.Habitual", "~agent.hidden"
+OWN_AGENT = "agent._target_=run_toys.SavesHyperparameters", "~agent.hidden"
 MAKES_X = {"_target_": "os.makedirs", "name": "x"}
 
 

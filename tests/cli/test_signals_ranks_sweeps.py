@@ -167,7 +167,7 @@ def test_ranks_have_other_data_and_equal_weights(name):
 def test_two_ranks_stop_together_and_resume_exactly():
     arguments = "buffer=rollout", "total_steps=6000", "collect_steps=16", "passes=4", "transforms=scale_by_return"
     train_on_two_ranks("whole", *arguments)
-    stopped = ranks("parts", *arguments, "callbacks.own._target_=run_toys.NotesLeaving")
+    stopped = ranks("parts", *arguments, "callbacks.own._target_=run_toys.RecordsShutdown")
     wait_for(lambda: is_halfway("parts"))
     os.kill(stopped[1].process.pid, signal.SIGTERM)
     for rank in stopped:

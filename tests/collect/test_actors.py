@@ -16,7 +16,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from actor_toys import Diary, Remembering, Witness, check_replay, diaries
+from actor_toys import Diary, RecurrentAgent, VersionedAgent, check_replay, diaries
 from commands import TINY, checkpoint, refused, train
 from hover_toys import SIMULATOR_RUNS, simulator_runs
 from hypothesis import given
@@ -144,11 +144,11 @@ def test_a_frame_travels_once_and_a_false_stack_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES, ids=lambda storage: storage["storage"])
 def test_every_row_is_exact_through_deaths_hangs_errors_and_a_slow_actor(ray, storage):
-    faults = {6: "crawl", 14: "die", 27: "hang", 42: "fail"}
+    faults = {6: "slow_down", 14: "die", 27: "hang", 42: "fail"}
     buffer = NStepBuffer(20_000, Prioritized(), **storage)
     data = module(buffer, faults=faults, total_steps=4800, updates=2, options={"timeout": 6, "max_lag": 1000})
     with pytest.warns(UserWarning) as caught:
-        fit(Witness(), data)
+        fit(VersionedAgent(), data)
     told = sorted(str(each.message).split()[2] for each in caught if str(each.message).startswith("Actor"))
     assert told == ["died.", "hangs.", "raised"] and ray.hired == 3 + 3
     _, short = check_replay(buffer)
@@ -159,9 +159,9 @@ def test_every_row_is_exact_through_deaths_hangs_errors_and_a_slow_actor(ray, st
 
 def test_sequences_and_their_states_are_exact_through_faults(ray):
     buffer = SequenceBuffer(10_000, length=4, burn_in=2, overlap=1)
-    agent = Remembering()
+    agent = RecurrentAgent()
     with pytest.warns(UserWarning, match="Actor . died"):
-        fit(agent, module(buffer, faults={3: "crawl", 18: "die"}, total_steps=2400, batch_size=32))
+        fit(agent, module(buffer, faults={3: "slow_down", 18: "die"}, total_steps=2400, batch_size=32))
     lengths, _ = check_replay(buffer)
     written = diaries()
     for batch in agent.batches:
@@ -190,7 +190,7 @@ class Still(Diary):
 def test_only_the_lost_actors_episodes_are_truncated_and_none_of_them_is_logged(ray):
     data = module(env=partial(Still, faults={10: "die"}), total_steps=240, options={"max_lag": 0})
     with pytest.warns(UserWarning, match="Actor 0 died"):
-        fit(Witness(), data)
+        fit(VersionedAgent(), data)
     lengths = sorted(len(episode["rewards"]) for episode in data.buffer.episodes())
     assert lengths == sorted(2 * [8, 30, 2] + 4 * [30, 10])
     assert data.metrics.latest["train/return"] == 30
@@ -198,7 +198,7 @@ def test_only_the_lost_actors_episodes_are_truncated_and_none_of_them_is_logged(
 
 @pytest.mark.parametrize("buffer", [RolloutBuffer, EpisodeBuffer])
 def test_an_agent_that_cannot_correct_lag_gets_none_and_exact_returns(ray, buffer):
-    agent = Witness()
+    agent = VersionedAgent()
     data = module(buffer(), MonteCarlo(0.5), faults={10: "die"}, batch_size=24)
     with pytest.warns(UserWarning, match="Actor . died"):
         fit(agent, data)
@@ -232,7 +232,7 @@ def test_lanes_have_the_seeds_that_they_have_without_actors(ray):
     firsts = []
     for actors in (0, 2, 3):
         data = module(actors=actors, total_steps=24)
-        fit(Witness(), data)
+        fit(VersionedAgent(), data)
         firsts.append(data.buffer.read(np.arange(6)).obs.tolist())
     assert firsts[0] == firsts[1] == firsts[2] and len({first[0] for first in firsts[0]}) == 6
 
@@ -260,7 +260,7 @@ def test_stacked_frames_info_and_streams_arrive(ray):
 def test_neither_side_runs_away(ray, learning_seconds):
     lags = Lags()
     data = module(updates=2, warmup_steps=48)
-    fit(Witness(seconds=learning_seconds), data, callbacks=[lags])
+    fit(VersionedAgent(seconds=learning_seconds), data, callbacks=[lags])
     assert data.updates_done == 2 * (30 - 2) and len(data.buffer) == 720
     assert sum(map(len, diaries().values())) <= 720 + 24
     assert set(lags.seen) == {0, 2} and data.metrics.latest["train/policy_lag"] == 2
@@ -268,26 +268,26 @@ def test_neither_side_runs_away(ray, learning_seconds):
 
 @pytest.mark.parametrize("max_lag, seconds", [(100, 30 * 0.08), (0, 30 * 0.16)])
 def test_actors_collect_during_the_updates_unless_no_lag_is_allowed(ray, max_lag, seconds):
-    fit(Witness(seconds=0.08), module(options={"max_lag": max_lag}))
+    fit(VersionedAgent(seconds=0.08), module(options={"max_lag": max_lag}))
     assert ray.now == pytest.approx(seconds, rel=0.1)
 
 
-@pytest.mark.parametrize("fault", ["crawl", "hang"])
+@pytest.mark.parametrize("fault", ["slow_down", "hang"])
 def test_a_slow_actor_does_not_stall_replay(ray, fault):
     class Clock(L.Callback):
         def on_train_end(self, trainer, agent):
             self.seconds = ray.now
 
     clock = Clock()
-    fit(Witness(), module(faults={1: fault}), callbacks=[clock])
+    fit(VersionedAgent(), module(faults={1: fault}), callbacks=[clock])
     assert clock.seconds < 1.1 * 30 * 0.08 * 3 / 2  # Two actors do the work of three. One slow round takes 4 seconds.
 
 
 def test_steps_that_come_too_late_are_dropped(ray):
     lags = Lags()
-    data = module(faults={6: "crawl"}, total_steps=2400, updates=2, options={"max_lag": 5})
+    data = module(faults={6: "slow_down"}, total_steps=2400, updates=2, options={"max_lag": 5})
     with pytest.warns(UserWarning, match="Actor . took more than ray.max_lag=5"):
-        fit(Witness(), data, callbacks=[lags])
+        fit(VersionedAgent(), data, callbacks=[lags])
     assert max(lags.seen) <= 5 * 2
     check_replay(data.buffer)
     assert len(data.buffer) == 2400
@@ -302,7 +302,7 @@ class SlowToBuild(Diary):
 def test_an_actor_that_was_late_once_is_of_use_again(ray):
     data = module(env=SlowToBuild, total_steps=2400, options={"max_lag": 5})
     with pytest.warns(UserWarning, match="took more than") as caught:
-        fit(Witness(), data)
+        fit(VersionedAgent(), data)
     assert sum("took more than" in str(each.message) for each in caught) == 1
     assert check_replay(data.buffer)[1] <= 6 + 2 and data.buffer.store.index.held.min() > 300
 
@@ -360,7 +360,7 @@ def test_each_environment_of_each_actor_has_its_own_epsilon(ray, kind, buffer):
         assert chances[:, lane].max() == pytest.approx(1 - 0.4 ** (1 + lane) / 2, rel=1e-5)
 
 
-class Habits(Witness):
+class Habits(VersionedAgent):
     """Holds the run's parts, lowers a plain number as it learns, and counts its own acts."""
 
     def __init__(self, data):
@@ -399,7 +399,7 @@ def test_an_evaluation_in_the_learner_does_not_set_back_what_act_counts(ray):
     assert stored(data.buffer, "epsilon").tolist() == (0.5 ** stored(data.buffer, "policy_version")).tolist()
 
 
-class Dicing(Witness):
+class Dicing(VersionedAgent):
     """Draws from generators of its own."""
 
     def __init__(self):
@@ -421,7 +421,7 @@ def test_an_agents_own_generators_differ_between_actors_and_repeat_with_the_seed
     assert len(set(first)) == 48 * 5 and first.tolist() == second.tolist()
 
 
-class Tallying(Witness):
+class Tallying(VersionedAgent):
     def __init__(self):
         super().__init__()
         self.register_buffer("constant", torch.tensor(torch.nan))
@@ -439,7 +439,7 @@ def test_statistics_that_act_keeps_are_refused(ray):
         fit(Tallying(), module(total_steps=48))
 
 
-class Prying(Witness):
+class Prying(VersionedAgent):
     def act(self, obs, state, explore):
         return len(self.trainer.datamodule.buffer)
 
@@ -467,7 +467,7 @@ def test_an_actor_that_keeps_failing_ends_the_run_with_its_own_error(ray, fault,
         pytest.raises(FAULTS[fault][0], match=FAULTS[fault][1]),
         pytest.warns(UserWarning, match=r"restart \d of 2") as caught,
     ):
-        fit(Witness(), data)
+        fit(VersionedAgent(), data)
     assert re.findall(r"restart (\d) of 2", str([each.message for each in caught])) == ["1", "2"]
     assert ray.hired == 3 and data.env_steps == 3 * 8
 
@@ -476,7 +476,7 @@ def test_rare_faults_never_add_up(ray):
     env = partial(Diary, faults={105: "die"}, always=True)
     data = module(env=env, actors=1, num_envs=1, collect_steps=1, total_steps=320, options={"restarts": 1})
     with pytest.warns(UserWarning, match="restart 1 of 1"):
-        fit(Witness(), data)
+        fit(VersionedAgent(), data)
     assert ray.hired == 4
 
 
@@ -485,14 +485,14 @@ def test_a_broken_contract_is_not_tried_again(ray):
         return gym.wrappers.TransformReward(Diary(), lambda reward: np.nan)
 
     with pytest.raises(SettingError, match="reward"):
-        fit(Witness(), module(env=env))
+        fit(VersionedAgent(), module(env=env))
     assert ray.hired == 3
 
 
 def test_a_failed_evaluation_is_played_again(ray):
     settings = {"total_steps": 48, "eval_every": 48, "eval_episodes": 6, "options": {"evaluate": True}}
     data = module(eval_env=partial(Diary, faults={1: "die"}), **settings)
-    agent = Witness()
+    agent = VersionedAgent()
     with pytest.warns(UserWarning, match="Actor 0 died"):
         fit(agent, data)
     assert ray.calls.count("evaluate") == 4 and data.metrics.latest["eval/return"] == data.evaluate(agent)
@@ -505,10 +505,10 @@ def test_replay_goes_on_without_an_actor_that_finds_no_room_and_a_round_of_all_c
 
     data = module(faults={10: "die"}, options={"start_timeout": 1})
     with pytest.warns(UserWarning, match="died"):
-        fit(Witness(), data, callbacks=[Shrinks()])
+        fit(VersionedAgent(), data, callbacks=[Shrinks()])
     assert len(data.buffer) == 720 and data.metrics.latest["actors/working"] == 2
     with pytest.raises(RunError, match="1 of 3 actors did not start"), pytest.warns(UserWarning, match="has 2 CPUs"):
-        fit(Witness(), module(options={"start_timeout": 1}))
+        fit(VersionedAgent(), module(options={"start_timeout": 1}))
 
 
 # Resume
@@ -525,9 +525,9 @@ class SavesAt(L.Callback):
 @pytest.mark.parametrize("storage", STORAGES[:2], ids=lambda storage: storage["storage"])
 @pytest.mark.parametrize("before, after", [(3, 2), (2, 6), (3, 0), (0, 3)])
 def test_a_resume_may_have_another_number_of_actors(ray, before, after, storage):
-    fit(Witness(), module(NStepBuffer(10_000, **storage), actors=before, updates=2), callbacks=[SavesAt()])
+    fit(VersionedAgent(), module(NStepBuffer(10_000, **storage), actors=before, updates=2), callbacks=[SavesAt()])
     data = module(NStepBuffer(10_000, **storage), actors=after, updates=2)
-    fit(Witness(), data, "saved.ckpt")
+    fit(VersionedAgent(), data, "saved.ckpt")
     assert check_replay(data.buffer)[1] <= 2 * 6
     assert (len(data.buffer), data.updates_done) == (720, 60)
     assert ("policy_version" in next(data.buffer.episodes())["extras"]) == bool(before)
@@ -535,14 +535,14 @@ def test_a_resume_may_have_another_number_of_actors(ray, before, after, storage)
 
 def test_an_on_policy_round_goes_on_after_a_resume_and_background_cannot(ray):
     settings = {"estimator": MonteCarlo(0.5), "batch_size": 12}
-    first, second = Witness(), Witness()
+    first, second = VersionedAgent(), VersionedAgent()
     fit(first, module(RolloutBuffer(), **settings), callbacks=[SavesAt()])
     fit(second, module(RolloutBuffer(), actors=2, **settings), "saved.ckpt")
     served = [tuple(row) for batch in first.batches + second.batches for row in batch.obs.tolist()]
     assert len(served) == len(set(served)) == 720
-    fit(Witness(), module(), callbacks=[SavesAt()])
+    fit(VersionedAgent(), module(), callbacks=[SavesAt()])
     with pytest.raises(SettingError, match="cannot resume: background"):
-        fit(Witness(), module(actors=0, background=True), "saved.ckpt")
+        fit(VersionedAgent(), module(actors=0, background=True), "saved.ckpt")
 
 
 # Bad input
@@ -567,10 +567,10 @@ def test_wrong_settings_are_refused(message, settings):
 def test_what_cannot_be_pickled_is_named_before_any_actor_starts(ray):
     lock = threading.Lock()
     with pytest.raises(SettingError, match=r"env cannot be sent to actors.*lock"):
-        fit(Witness(), module(env=lambda: lock and Diary()))
-    agent = Witness()
+        fit(VersionedAgent(), module(env=lambda: lock and Diary()))
+    agent = VersionedAgent()
     agent.lock = lock
-    with pytest.raises(SettingError, match=r"Witness cannot be sent to actors.*lock"):
+    with pytest.raises(SettingError, match=r"VersionedAgent cannot be sent to actors.*lock"):
         fit(agent, module())
     assert not ray.hired
 
@@ -585,12 +585,12 @@ def test_a_ray_that_cannot_be_kept_on_this_machine_is_not_started(monkeypatch, l
     later = SimpleNamespace(__version__="9.0", _private=private, is_initialized=bool, init=pytest.fail, shutdown=list)
     monkeypatch.setitem(sys.modules, "ray", later)
     with pytest.raises(SettingError, match=rf"Ray 9.0 has no \S+{lacking}.*give ray.address"):
-        fit(Witness(), module())
+        fit(VersionedAgent(), module())
 
 
 def test_no_ordinary_test_can_start_ray():
     with pytest.raises(SettingError, match=r"Install the ray extra"):
-        fit(Witness(), module())
+        fit(VersionedAgent(), module())
     child = subprocess.run([sys.executable, "-c", "import ray"], capture_output=True, text=True)
     assert "only through isolation.machines" in child.stderr
 

@@ -32,7 +32,7 @@ def rows_and_metrics_are_the_hosts():
     for env, storage in [
         (sims.SameStep, "device"),
         (hides, "device"),
-        (sims.Overwrites, "device"),
+        (sims.AliasesFinalObs, "device"),
         (sims.SameStep, "ram"),
     ]:
         hidden = env is not sims.SameStep

@@ -30,7 +30,7 @@ from rl_data.settings import SettingError
 SHAPES = {  # The simulator, and how its steps depart from the script.
     "same_step": (sims.SameStep, {}),
     "hidden": (partial(sims.SameStep, final_obs=False), {"hidden": True}),
-    "overwritten": (sims.Overwrites, {"hidden": True}),
+    "overwritten": (sims.AliasesFinalObs, {"hidden": True}),
     "wrapped": (lambda: gym.wrappers.OrderEnforcing(sims.SameStep()), {}),
     "only_batched_spaces": (sims.OnlyBatchedSpaces, {}),
     "never_resets": (EnvRecipe(sims.NeverResets, autoreset="disabled"), {}),
@@ -225,7 +225,7 @@ def test_a_factory_learns_its_size_seed_and_rank():
 
 
 def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
-    data = replay(sims.Lonely, collect_steps=4, total_steps=36, eval_every=36, eval_episodes=6)
+    data = replay(sims.OneInstance, collect_steps=4, total_steps=36, eval_every=36, eval_episodes=6)
     fit(Player(), data, callbacks=[LambdaCallback(on_train_batch_end=lambda _, agent, *__: data.evaluate(agent))])
     assert Script.built == 1
     first_two = [step for lane in range(3) for step in scripted_steps(lane, 6) if step.obs[1] < 2]
@@ -353,7 +353,7 @@ SMALL = "num_envs=8", "batch_size=16", "env.device=cpu", "env.max_steps=5"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["Lonely", "LonelyAndSingle"])
+@pytest.mark.parametrize("env", ["OneInstance", "OneInstanceUnbatched"])
 def test_a_simulator_that_allows_one_instance_ends_with_a_result(env):
     arguments = "buffer=rollout", f"env._target_=stand_ins.{env}", "num_envs=1", "collect_steps=4", "passes=1"
     train("run", *arguments, "total_steps=8", "eval.every=0")

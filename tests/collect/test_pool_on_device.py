@@ -36,4 +36,4 @@ CHECKS = {"one-copy": pixels_go_up_as_bytes_in_one_pinned_copy}
 if __name__ == "__main__":
     simulated_checks.main(CHECKS)
 else:
-    test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS, quick=[])
+    test_on_the_simulated_device = simulated_checks.as_test(__file__, CHECKS)

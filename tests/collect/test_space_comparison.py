@@ -111,6 +111,7 @@ def test_every_way_gives_the_same_answer(way, pair):
     assert "\n" not in str(error.value)
 
 
+@pytest.mark.filterwarnings("ignore:The environments could not be restored")  # `Spaces` observes at random.
 @pytest.mark.parametrize("way", WAYS)
 def test_equal_spaces_pass_and_so_do_bounds_for_an_unbounded_observation(way):
     WAYS[way]((Dict([("b", Box(-np.inf, np.inf, (2,))), ("a", UNIT)]), TWO), (Dict([("b", UNIT), ("a", UNIT)]), TWO))

@@ -23,6 +23,7 @@ def broken(graph, inputs):
 BROKEN = {"forward": broken, "backward": aot_autograd(fw_compiler=nop, bw_compiler=broken)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BROKEN.values(), ids=BROKEN)
 def test_a_failed_compilation_falls_back_with_one_warning(backend):
     torch.compiler.reset()

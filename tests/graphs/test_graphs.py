@@ -434,9 +434,8 @@ CHECKS = {
         )
     },
 }
-QUICK = ["same-dqn", "same-ppo"]
 
-test_graphs = simulated_checks.as_test(__file__, CHECKS, QUICK)
+test_graphs = simulated_checks.as_test(__file__, CHECKS)
 
 if __name__ == "__main__":
     simulated_checks.main(CHECKS)

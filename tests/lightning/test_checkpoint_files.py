@@ -11,7 +11,7 @@ import pytest
 import torch
 from commands import damage
 from omegaconf import OmegaConf
-from run_toys import Habitual, Keeps, Opaque, everyday_values
+from run_toys import Keeps, Opaque, SavesHyperparameters, everyday_values
 from toys import Probe, fit
 
 from rl_data import NStep, NStepBuffer, RLDataModule
@@ -19,7 +19,7 @@ from rl_data import NStep, NStepBuffer, RLDataModule
 
 def parts(total_steps=8, **options):
     data = RLDataModule("CartPole-v1", NStepBuffer(1000), NStep(1, 0.9), total_steps=total_steps, batch_size=4)
-    return Habitual(data.observation_space, data.action_space, **options), data
+    return SavesHyperparameters(data.observation_space, data.action_space, **options), data
 
 
 def test_damage_is_refused_before_any_row_is_read():
@@ -55,7 +55,7 @@ def test_plain_save_hyperparameters_opens_without_the_spaces():
     agent.configure_optimizers = lambda: torch.optim.SGD(agent.parameters(), 0.01)
     data.action_space.sample()  # It now holds a generator.
     fit(agent, data).save_checkpoint("run.ckpt")
-    loaded = Habitual.load_from_checkpoint("run.ckpt")
+    loaded = SavesHyperparameters.load_from_checkpoint("run.ckpt")
     assert loaded.hparams.observation_space == data.observation_space and loaded.hparams.extra == agent.hparams.extra
     torch.testing.assert_close(loaded.state_dict(), agent.state_dict())
 

@@ -10,7 +10,7 @@ import rl_data
 PACKAGE = Path(rl_data.__file__).parent
 HOMES = {
     "lightning/internals.py": r"\.fit_loop\b|\b(trainer|strategy)\._\w|_current_fx_name",
-    "locks.py": r"\b(from|import) (filelock|fcntl)\b",
+    "locks.py": r"\b(from|import) filelock\b|\bfcntl\.(flock|lockf)\b",
 }
 
 

@@ -233,7 +233,8 @@ def test_every_submodule_hears_of_eval_and_train_mode():
 
     agent = Checking()
     agent.live, agent.frozen = Listening(), Listening().eval()
-    fit(agent, replay(eval_every=4))
+    with pytest.warns(UserWarning, match="1 module.s. in eval mode"):
+        fit(agent, replay(eval_every=4))
     assert len(agent.batches) == 12
 
 

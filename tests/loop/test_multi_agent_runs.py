@@ -404,7 +404,7 @@ def broken(**changes):
         (Crowd, {"sides": {"all": ["agent_0", "agent_1", "agent_2"]}}, "a side of its own"),
         (Crowd, {"eval_opponent": "best"}, "eval_opponent must be 'random'"),
         (Crowd, {"eval_opponent": L.LightningModule()}, "the opponent, LightningModule, has no act"),
-        (Crowd, {"eval_opponent": DQN(spaces.Box(0, 1, (3,)), spaces.Discrete(3))}, r"made to act in Discrete\(3"),
+        (Crowd, {"eval_opponent": DQN(spaces.Box(0, np.inf, (3,)), spaces.Discrete(3))}, "the spaces differ: action"),
         (
             Crowd,
             {"eval_opponent": DQN(spaces.Box(0, 1, (3,)), spaces.Discrete(4)), **STATE},

@@ -34,7 +34,7 @@ def fail():
     raise ZeroDivisionError("the simulator broke")
 
 
-def crawl():
+def slow_down():
     """A fault that makes every later step of the environment slow."""
     return 1.0
 
@@ -94,7 +94,7 @@ def diaries(folder="."):
     return episodes
 
 
-class Witness(Probe):
+class VersionedAgent(Probe):
     """Acts at random, and stores its rank and its weight with each step. The weight counts its updates."""
 
     def __init__(self, observation_space=None, action_space=None, seconds=0.0):
@@ -111,7 +111,7 @@ class Witness(Probe):
         return super().training_step(batch, batch_idx)
 
 
-class Remembering(Witness):
+class RecurrentAgent(VersionedAgent):
     """A recurrent agent whose state is the (episode, t) of the next observation, or zeros at an episode's start."""
 
     def initial_state(self, num_envs):

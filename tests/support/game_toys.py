@@ -31,7 +31,7 @@ class Step:
         return self.terminated or self.truncated
 
 
-class Cast:
+class DiaryGame:
     """The base of the games. Agent i observes (episode, i, t), and the global state is (episode, t).
 
     `lives` collects one list of steps for each agent's episode.
@@ -92,7 +92,7 @@ class Cast:
             step.truncated = fate not in (None, "terminated")
 
 
-class Crowd(Cast, ParallelEnv):
+class Crowd(DiaryGame, ParallelEnv):
     """A parallel game in which agents terminate, vanish and join at random."""
 
     def reset(self, seed=None, options=None):
@@ -124,7 +124,7 @@ class Crowd(Cast, ParallelEnv):
         return obs, rewards, terminations, truncations, infos
 
 
-class Table(Cast, AECEnv):
+class Table(DiaryGame, AECEnv):
     """A turn-based game in which agents, dead ones included, move in random order. Every move rewards everyone."""
 
     def reset(self, seed=None, options=None):
@@ -213,7 +213,7 @@ class Duel(AECEnv):
     """Two players move in turn, `moves` times in all. A move pays its player `own(action)` and the other one `other`.
     The legal actions, which only `info` shows, are those of the parity of t."""
 
-    metadata = Cast.metadata
+    metadata = DiaryGame.metadata
     possible_agents = ("first", "second")
 
     def __init__(self, moves=4, own=1.0, other=2.0, moved=None):

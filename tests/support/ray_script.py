@@ -10,13 +10,13 @@ import lightning as L
 import psutil
 import pytest
 import ray  # noqa: F401  Imported early, it has already read how to choose its address.
-from actor_toys import Diary, Witness, check_replay
+from actor_toys import Diary, VersionedAgent, check_replay
 from toys import fit
 
 from rl_data import NStep, NStepBuffer, RayOptions, RLDataModule, SettingError
 
 
-class Mine(Witness):
+class Mine(VersionedAgent):
     pass
 
 

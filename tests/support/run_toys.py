@@ -19,7 +19,7 @@ from rl_data.agents import DQN
 from rl_data.collect.hover import Hover
 
 
-class Habitual(L.LightningModule):
+class SavesHyperparameters(L.LightningModule):
     """An agent that calls plain `save_hyperparameters()`, with the spaces among its arguments."""
 
     def __init__(
@@ -67,14 +67,14 @@ def loses_lives():
     return Counter(gym.spaces.Box(0, 99, (4,)), length=4, info=lambda env: {"lives": 9 - env.t})
 
 
-class Weighs(DQN):
+class LearnsFromAdvantage(DQN):
     """Learns from the advantage, which DQN itself never reads."""
 
     def loss(self, batch):
         return super().loss(replace(batch, returns=batch.extras["advantage"]))
 
 
-class NotesSettings(L.Callback):
+class RecordsSettings(L.Callback):
     """Records the settings that the run really had, for the test to read."""
 
     def on_train_end(self, trainer, agent):
@@ -177,7 +177,7 @@ class SavesEarly(L.Callback):
             trainer.save_checkpoint(Path(trainer.default_root_dir, "checkpoints/early.ckpt"))
 
 
-class NotesLeaving(L.Callback):
+class RecordsShutdown(L.Callback):
     """Leaves a file when this rank destroys its process group."""
 
     def on_train_start(self, trainer, agent):

@@ -32,20 +32,19 @@ def main(checks):
     print(json.dumps(failures))
 
 
-def as_test(file, checks, quick=()):
-    """A test with a case for each check. Those that are not `quick` are slow. Each kind shares one subprocess."""
-    slow = [name for name in checks if name not in quick]
+def as_test(file, checks):
+    """A slow test with a case for each check. All the cases share one subprocess."""
 
-    @pytest.mark.parametrize("name", [*quick, *(pytest.param(name, marks=pytest.mark.slow) for name in slow)])
+    @pytest.mark.slow
+    @pytest.mark.parametrize("name", checks)
     def test(name, tmp_path_factory):
-        names = quick if name in quick else slow
         own = tmp_path_factory.getbasetemp()
         shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # So that only one worker runs them.
-        report = shared / f"{Path(file).stem}-{'quick' if name in quick else 'slow'}.json"
+        report = shared / f"{Path(file).stem}.json"
         with FileLock(report.with_suffix(".lock")):
             if not report.exists():
-                done = subprocess.run([sys.executable, file, *names], capture_output=True, text=True)
-                crashed = json.dumps(dict.fromkeys(names, f"exit code {done.returncode}\n{done.stderr}"))
+                done = subprocess.run([sys.executable, file, *checks], capture_output=True, text=True)
+                crashed = json.dumps(dict.fromkeys(checks, f"exit code {done.returncode}\n{done.stderr}"))
                 report.write_text(crashed if done.returncode else done.stdout.splitlines()[-1])
         failure = json.loads(report.read_text())[name]
         assert failure is None, failure

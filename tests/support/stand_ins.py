@@ -101,7 +101,7 @@ class SameStep(Script, gym.Env):
         return self.results()
 
 
-class Overwrites(SameStep):
+class AliasesFinalObs(SameStep):
     """Forgets to copy its last observation."""
 
     def step(self, action):
@@ -117,7 +117,7 @@ class Saving(SameStep):
         self.state.copy_(state["state"])
 
 
-class Lonely(SameStep):
+class OneInstance(SameStep):
     """A batched simulator of which only one may be open, as in Isaac Sim."""
 
     def __init__(self, num_envs=3):
@@ -126,11 +126,11 @@ class Lonely(SameStep):
         super().__init__(num_envs)
 
 
-class LonelyAndSingle(gym.Wrapper):
+class OneInstanceUnbatched(gym.Wrapper):
     """An ordinary environment, of which only one may be open."""
 
     def __init__(self):
-        Lonely()
+        OneInstance()
         super().__init__(gym.make("CartPole-v1"))
 
     def close(self):
