@@ -115,20 +115,21 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--num-envs", type=int, help="for PPO: divide the same rollout among this many environments")
+    for size in "--num-envs", "--n-steps", "--batch-size":
+        parser.add_argument(size, type=int, help="in place of the experiment's")
     parser.add_argument("--subprocesses", action="store_true", help="SubprocVecEnv, forked, which starts soonest")
     parser.add_argument("--score", action="store_true", help="add the training curve, and the score as its source's")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     gc.freeze()  # As our command line does after its imports.
     algorithm, env_id, num_envs, settings = RUNS[args.experiment]
-    rollout = {"n_steps": settings.get("n_steps", 2048) * num_envs // args.num_envs} if args.num_envs else {}
+    sizes = {name: size for name in ("n_steps", "batch_size") if (size := vars(args)[name])}
     vector = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if args.subprocesses else {}
     # Like our `seconds`, this covers making the environments and starting the device.
     started = time.perf_counter()
     envs = make_vec_env(env_id, args.num_envs or num_envs, **vector)
     stepped = VecNormalize(envs) if settings is CLEANRL_PPO else envs
-    model = algorithm("MlpPolicy", stepped, seed=args.seed, device=args.device, **settings | rollout)
+    model = algorithm("MlpPolicy", stepped, seed=args.seed, device=args.device, **settings | sizes)
     model.learn(args.steps)
     result = {"seconds": time.perf_counter() - started, "env_steps": model.num_timesteps, "updates": model._n_updates}
     if args.score:

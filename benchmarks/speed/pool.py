@@ -25,9 +25,12 @@ NUM_ENVS = 64
 CHEETAH, CARTPOLE = "HalfCheetah-v5", "CartPole-v1"
 TIMED_STEPS = {CHEETAH: 256, CARTPOLE: 1536}  # Vector steps in one measurement.
 WARMUP_STEPS = ROUND_STEPS = 128
-PPO_STEPS = 20_480
+MINIBATCHES = 32
+# Steps of each environment in a rollout, and steps in the run. The first keeps the minibatch of 64, as SB3's defaults
+# do; the second keeps the 2,048 steps and the number of minibatches, as CleanRL does when given more environments.
+PPO_RUNS = {"ppo-64": (128, 20_480), "ppo-1024": (2048, 65_536)}
 UNIT = "µs a step of one environment"
-PARTS = ("cheetah", "cartpole", "ppo", "workers")
+PARTS = ("cheetah", "cartpole", *PPO_RUNS, "workers")
 
 
 class IdleAgent(L.LightningModule):
@@ -66,8 +69,9 @@ def report(rounds: int, parts: tuple[str, ...] = PARTS) -> None:
         _collection(CHEETAH, ("Gymnasium sync", "Gymnasium async"), "1.5x", rounds)
     if "cartpole" in parts:
         cartpole_costs = _collection(CARTPOLE, ("our sync",), "1x", rounds)
-    if "ppo" in parts:
-        print_row(*_ppo(rounds).row(), "1.3x", "")
+    for name, lengths in PPO_RUNS.items():
+        if name in parts:
+            print_row(*_ppo(*lengths, rounds).row(), "1.3x", "")
     if "cartpole" in parts:
         print_header("A pool's costs, for CartPole", "A worker's memory (RSS)", "First step, beyond `sync`", "Goals")
         print_row(*cartpole_costs, "under 80 MB; under 3 s")
@@ -103,24 +107,26 @@ def _collection(env_id: str, peers: tuple[str, ...], goal: str, rounds: int) -> 
     return f"{max(memory) / 1e6:.0f} MB", f"{delay:+.2f} s"
 
 
-def _ppo(rounds: int) -> Race:
-    """The settings of `experiment=ppo_halfcheetah`, whose rollout of 2,048 steps is divided among 16 environments."""
-    ours = "experiment=ppo_halfcheetah", "num_envs=16", "collect_steps=128", "env.vector=pool", "threads=1"
-    rest = "trainer.accelerator=cpu", "eval.episodes=1", "eval.max_steps=1"
-    sb3 = partial(train_sb3, "ppo_halfcheetah", str(PPO_STEPS), "--num-envs=16")
-    train(*ours, *rest, "total_steps=2048", "passes=1")  # Fills numba's cache on disk.
+def _ppo(collect_steps: int, total_steps: int, rounds: int) -> Race:
+    """`experiment=ppo_halfcheetah`, with its 10 passes of 32 minibatches, on 16 environments."""
+    batch_size = 16 * collect_steps // MINIBATCHES
+    ours = "experiment=ppo_halfcheetah", "num_envs=16", f"collect_steps={collect_steps}", f"batch_size={batch_size}"
+    rest = "env.vector=pool", "threads=1", "trainer.accelerator=cpu", "eval.episodes=1", "eval.max_steps=1"
+    sizes = "--num-envs=16", f"--n-steps={collect_steps}", f"--batch-size={batch_size}"
+    sb3 = partial(train_sb3, "ppo_halfcheetah", str(total_steps), *sizes)
+    train(*ours, *rest, "collect_steps=128", "total_steps=2048", "passes=1")  # Fills numba's cache on disk.
     runs = {
-        OURS: partial(train, *ours, *rest, f"total_steps={PPO_STEPS}"),
+        OURS: partial(train, *ours, *rest, f"total_steps={total_steps}"),
         "SB3 DummyVecEnv": sb3,
         "SB3 SubprocVecEnv": partial(sb3, "--subprocesses"),
     }
     results = interleave(runs, rounds)
-    batches = {name: 1 if name == OURS else 2048 // 64 for name in runs}  # SB3's PPO counts passes over the rollout.
+    batches = {name: 1 if name == OURS else MINIBATCHES for name in runs}  # SB3's PPO counts passes as updates.
     work = {(run["env_steps"], run["updates"] * batches[name]) for name, own in results.items() for run in own}
     if len(work) != 1:
         raise RuntimeError(f"the entrants' steps and updates differ: {work}")
     times = {name: [run["seconds"] for run in own] for name, own in results.items()}
-    return Race(f"PPO on 16 HalfCheetahs, {PPO_STEPS:,} steps", "s", times)
+    return Race(f"PPO on 16 HalfCheetahs, minibatches of {batch_size:,}, {total_steps:,} steps", "s", times)
 
 
 def _scaling(rounds: int) -> None:
