@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, cast, runtime_checkable
+from typing import Any, Literal, Protocol, Self, SupportsFloat, cast, runtime_checkable
 
 import gymnasium as gym
 import lightning as L
@@ -70,7 +70,7 @@ _ONLY_FOR_COLLECTING = ("collect_steps", "warmup_steps", "life_key", "background
 
 @runtime_checkable
 class _HasGamma(Protocol):
-    gamma: float
+    gamma: object
 
 
 @guard_arguments(*_CHANGEABLE, change=lambda data, name, value: data._change(name, value))
@@ -237,7 +237,8 @@ class RLDataModule(L.LightningDataModule):
             rank=_launcher_rank(),
             multi_agent_options=MultiAgentOptions(switch("teams", teams), sides, self_play, as_opponent(eval_opponent)),
         )
-        gamma = next((float(each.gamma) for each in estimators if isinstance(each, _HasGamma)), 1.0)
+        gammas = [each.gamma for each in estimators if isinstance(each, _HasGamma)]
+        gamma = next((float(each) for each in gammas if isinstance(each, SupportsFloat)), 1.0)
         episodes = EpisodeStatistics(self.num_envs, gamma, averages)
         self.metrics = Metrics(self._schedule, self.ranks, episodes, self._evaluation_metrics, self._publish)
         self._source = self._make_source(task, RayOptions() if ray is None else ray)

@@ -14,7 +14,7 @@ from rl_data.collect.spaces import Spaces, require_same
 from rl_data.settings import SettingError
 
 # An entry of `info` with one of these names would collide with a field of the step or of the batch.
-_OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "discount", "span")
+_OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "returns", "span")
 
 
 @dataclass(frozen=True)
