@@ -4,4 +4,4 @@ env:
   _target_: rl_data.collect.presets.isaaclab
   task: Isaac-Cartpole
 eval:
-  every: 0  # an evaluation would truncate the open episodes
+  every: 0  # only the final evaluation: an earlier one would cut the training episodes

@@ -5,4 +5,4 @@ env:
   task: PushCube-v1
   obs_mode: state
 eval:
-  every: 0  # an evaluation would truncate the open episodes
+  every: 0  # only the final evaluation: an earlier one would cut the training episodes

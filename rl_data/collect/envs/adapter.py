@@ -1,4 +1,4 @@
-"""One way to step a vector environment, whatever its autoreset mode, and the one place that takes in its results."""
+"""`VectorEnvAdapter`: steps any vector environment in one way, whatever its library and its autoreset mode."""
 
 import contextlib
 import copy
@@ -85,27 +85,31 @@ class Actions:
 
 
 class VectorEnvAdapter:
-    """Gymnasium's environments and batched simulators behind one interface, whatever their autoreset mode.
+    """Gymnasium's vector environments and batched simulators behind one interface.
+
+    `step` validates what the environments return, starts new episodes where needed, and gives each step's true next
+    observation. `state_dict` and `restore` let a resumed run continue the open episodes.
 
     Args:
-        exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and
-            `info_keys` are only wishes: one is left out of `StepResult.info` until it comes as a single number.
-        info_keys: the entries of each step's `info` to give in `StepResult.info`.
-        life_key: one more, which no step may lack.
-        defaults: further keys, which are never left out, with what stands in for them in a step that lacks them.
-        seed, rank: for a factory that asks for them.
+        exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and each of
+            `info_keys` is optional: it is left out of `StepResult.info` until it comes as a single number.
+        info_keys: the entries of each step's `info` to return in `StepResult.info`.
+        life_key: another such entry, which every step must have.
+        defaults: more such entries, each with its value for the steps that lack it. They are never left out.
+        seed, rank: passed to an environment factory that has such parameters.
 
     Attributes:
         envs: the vector environment.
         observation_space, action_space: of one environment.
+        obs: the observations to act on next, `[num_envs, ...]`. They are never changed in place.
         num_seeds: how many seeds `reset` uses: one, or one for each environment.
         mode: the autoreset mode that `envs` is stepped in.
-        device: known after a reset. That of a simulator whose steps stay tensors; None for the host's arrays.
-        tensors: with a `device`, what turns the simulator's results into an `StepResult`.
-        takes: the device on which the environments want their actions; None: as arrays.
-        replayable: whether a resume can restore them by repeating their actions.
-        saver: saves and restores the simulator without a replay, if anything can.
-        obs: what to act on next, `[num_envs, ...]`. It is never changed in place.
+        batched: whether `envs` is a batched simulator.
+        device: the device of a simulator whose steps stay tensors, or None for NumPy steps. `reset` sets it.
+        tensors: with a `device`, it turns the simulator's results into a `StepResult`.
+        action_device: the device on which the environments want their actions, or None for NumPy arrays.
+        replayable: whether a resume can restore the environments by repeating their actions.
+        saver: the simulator, if it can save and load its own state. It then needs no replay.
     """
 
     def __init__(
@@ -128,6 +132,7 @@ class VectorEnvAdapter:
         self._open(num_envs)
 
     def _open(self, num_envs: int) -> None:
+        """Build the environments, and find out how to step them."""
         self.envs = envs = self._build(num_envs)
         self.num_envs: int = envs.num_envs
         self.observation_space = envs.single_observation_space
@@ -135,54 +140,51 @@ class VectorEnvAdapter:
         batched = envs if isinstance(envs, SimulatorAdapter) else None
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
-            # A wrapper may read any entry.
+            # A vector wrapper may read any entry of `info`, so under one all entries are kept.
             self._merger = InfoMerger(self.num_envs, self.info_keys if type(envs) in simulators.STOCK else None)
-            self.tenancy = closing.enter_context(VectorEnvPatch(envs, self._merger))
+            self.patch = closing.enter_context(VectorEnvPatch(envs, self._merger))
             self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
             simulators.refuse_observation_statistics(envs)
             simulators.warn_of_clipped_scores(envs)
             self._closing = closing.pop_all()
         self._is_atari = simulators.is_instance(envs.unwrapped, simulators.ATARI)
-        # These take a seed for each environment. If they give tensors, only a wrapper has made those.
-        self._wraps_arrays = self._is_atari or isinstance(envs.unwrapped, simulators.STOCK)
-        self.num_seeds = self.num_envs if self._wraps_arrays else 1
+        # These take a seed for each environment, and compute in NumPy even if a wrapper returns tensors.
+        self._computes_in_numpy = self._is_atari or isinstance(envs.unwrapped, simulators.STOCK)
+        self.num_seeds = self.num_envs if self._computes_in_numpy else 1
         self.batched = batched is not None
         self.saver = batched.saver if batched else None
         self.replayable = batched is None or (batched.replayable and self.saver is None)
         self._is_stock = type(envs) in simulators.STOCK  # Its autoreset mode and its masked resets need no checks.
-        self._resets_itself = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
-        self._checked_by_lane = type(envs) in (
-            SyncVectorEnv,
-            WorkerPool,
-        )  # Each `Lane` checks its results.
+        self._has_reset_steps = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
+        self._checked_by_lane = type(envs) in (SyncVectorEnv, WorkerPool)  # Each `Lane` checks its own results.
         self._serial = _serial_lanes(envs, self.mode, self._merger)
         self._intake = Intake(envs.single_observation_space, self.num_envs)
         self.actions = Actions(self.action_space, self.num_envs)
         self.columns = InfoColumns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
-        self._log = ActionLog(self.actions.shape, self.actions.dtype)
+        self._action_log = ActionLog(self.actions.shape, self.actions.dtype)
         self._seeds: list[int] = []
-        self._paid = np.zeros(self.num_envs)  # Since the reset, to check a replay by.
-        self._resetting: np.ndarray | None = None  # Where the next step is a reset step.
+        self._reward_totals = np.zeros(self.num_envs)  # Total rewards since `reset`. A replay must reproduce them.
+        self._resetting: np.ndarray | None = None  # The rows whose next step is a reset step.
         self.device: torch.device | None = None
         self.tensors: TensorSteps | None = None
-        self.takes: torch.device | None = None
+        self.action_device: torch.device | None = None
         self._info_before: Info = {}
         self.obs: Nest = None
 
     def close(self) -> None:
-        """Release the environments and their workers. Warns if no step of the run gave one of `info_keys`."""
+        """Close the environments and their workers. Warns if no step of the run gave one of `info_keys`."""
         self._closing.close()
         if sys.exception() is None:
             self.columns.warn_of_missing()
 
     def deferred(self) -> list[PendingRead]:
-        """The checks of a simulator's steps that are still on its device."""
+        """The error flags of a simulator's steps that have not yet been copied from its GPU."""
         return self.tensors.screen.deferred() if self.tensors else []
 
     def reset(self, seeds: Sequence[int]) -> Nest:
-        """Start an episode in every environment, and give `obs`."""
+        """Start a new episode in every environment, and return `obs`."""
         self._seeds = list(seeds[: self.num_seeds])
-        self._paid = np.zeros(self.num_envs)
+        self._reward_totals = np.zeros(self.num_envs)
         self._resetting = None
         obs, info = self._reset(seed=simulators.seed_argument(self.envs, self._seeds))
         self._intake.screen_observation(obs)
@@ -190,38 +192,44 @@ class VectorEnvAdapter:
         self.columns.start(info)
         self._info_before = info if self._is_atari else {}
         leaf = nest.leaves(obs)[0]
-        self.takes = leaf.device if isinstance(leaf, Tensor) else None
-        if self.mode == AutoresetMode.SAME_STEP and (self.batched or self.takes) and not self._wraps_arrays:
-            self.device = self.takes or nest.CPU
+        self.action_device = leaf.device if isinstance(leaf, Tensor) else None
+        if (
+            self.mode == AutoresetMode.SAME_STEP
+            and (self.batched or self.action_device)
+            and not self._computes_in_numpy
+        ):
+            self.device = self.action_device or nest.CPU
             if self.tensors is None:
                 keys = {key: self.defaults.get(key) for key in (self.info_keys if self.exact else self.defaults)}
                 self.tensors = TensorSteps(Screen(self._intake, self.actions, self.device), self._merger, keys, info)
             obs = transfer.beside(obs, self.device)
-        self.replayable &= self.device in (None, nest.CPU)  # A device's actions would have to be read.
-        self._log.load(np.zeros(0) if self.replayable else None)
+        self.replayable &= self.device in (None, nest.CPU)  # Logging a GPU's actions would force a sync.
+        self._action_log.load(np.zeros(0) if self.replayable else None)
         self.obs = obs
         return obs
 
     def step(self, action: Array) -> StepResult:
-        """Take `action`, `[num_envs, ...]`. Environments that end start their next episode."""
+        """Take `action`, `[num_envs, ...]`. Environments whose episode ends start their next one."""
         if self.tensors is None:
-            outcome = self._advance(self.actions.take(action if type(action) is np.ndarray else nest.to_numpy(action)))
+            outcome = self._step_arrays(
+                self.actions.take(action if type(action) is np.ndarray else nest.to_numpy(action))
+            )
             if self.columns.missing:
                 self.columns.look_for_missing(int(np.count_nonzero(outcome.terminated | outcome.truncated)))
             return outcome
         screen = self.tensors.screen
         returned, log = self.simulate(screen.action(nest.to_device(action, screen.device)))
         outcome, self.obs = self.tensors.outcome(self.obs, returned)
-        if self._log.data is not None:
-            self._paid += nest.to_numpy(outcome.reward)
+        if self._action_log.data is not None:
+            self._reward_totals += nest.to_numpy(outcome.reward)
         return outcome._replace(log={**outcome.log, **log})
 
     def simulate(self, action: Tensor) -> tuple[SimulatorStep, Log]:
-        """The part of `step` with `tensors` that runs the simulator, on an `action` that has passed their checks."""
+        """Step a simulator that has `tensors` with a validated `action`. Its results are not yet validated."""
         assert self.tensors is not None
         if action.is_cpu:
-            self._log.append(action.numpy())
-        return self.tensors.select(self.envs.step(action if self.takes else action.numpy()))
+            self._action_log.append(action.numpy())
+        return self.tensors.select(self.envs.step(action if self.action_device else action.numpy()))
 
     @property
     def awaits_reset_step(self) -> bool:
@@ -230,13 +238,14 @@ class VectorEnvAdapter:
 
     @property
     def capturable_simulator(self) -> object:
-        """The simulator, if a graph may hold its `step`. Otherwise None."""
+        """The simulator, if a CUDA graph may capture its `step`. Otherwise None."""
         envs = self.envs
         simulator = envs.simulator if type(envs) is SimulatorAdapter and envs.is_plain else None
         return simulator if graphs.is_capturable(simulator) else None
 
-    def _advance(self, action: np.ndarray) -> StepResult:
-        self._log.append(action)
+    def _step_arrays(self, action: np.ndarray) -> StepResult:
+        """`step` for environments whose results are NumPy arrays. `action` has been validated."""
+        self._action_log.append(action)
         serial = self._serial
         obs, reward, terminated, truncated, info = serial.step(action) if serial else self._step_vector(action)
         vector = None
@@ -256,21 +265,23 @@ class VectorEnvAdapter:
         if not float(np.vdot(reward, reward)) < MAX_FLOAT32:
             wrong = ~(np.abs(reward) <= MAX_FLOAT32)
             intake.refuse("the reward", reward, wrong, "a finite number that float32 can hold")
-        self._paid += reward
+        self._reward_totals += reward
 
         has_reset = any_ended and self.mode == AutoresetMode.SAME_STEP
         next_obs = self._last_observations(obs, info, ended) if has_reset else obs
         self._screen(next_obs, terminated)
-        asked = self._asked(info, active, ended if has_reset else None, terminated) if self.info_keys else {}
+        requested = (
+            self._requested_info(info, active, ended if has_reset else None, terminated) if self.info_keys else {}
+        )
         if vector is not None:
-            asked[VECTOR_REWARD] = vector.astype(np.float32)
+            requested[VECTOR_REWARD] = vector.astype(np.float32)
 
         if has_reset:
             self._screen(obs)
         elif any_ended:
             if not self._is_stock:
                 self._check_not_reset(obs, info, ended)
-            if self._resets_itself:
+            if self._has_reset_steps:
                 self._resetting = ended
             else:
                 obs = serial.restarted(obs, ended) if serial else self._reset_ended(obs, ended)
@@ -278,11 +289,15 @@ class VectorEnvAdapter:
         if type(obs) is dict:
             intake.check_action_mask(obs, self._resetting)
         self.obs = obs
-        return StepResult(next_obs, reward, terminated, truncated, active, asked, _success(asked) if asked else None)
+        return StepResult(
+            next_obs, reward, terminated, truncated, active, requested, _success(requested) if requested else None
+        )
 
     def _step_vector(self, action: np.ndarray) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Any]:
         try:
-            result = self.envs.step(action if self.takes is None else nest.to_device(action, self.takes))
+            result = self.envs.step(
+                action if self.action_device is None else nest.to_device(action, self.action_device)
+            )
         except ValueError as error:
             intake.explain_old_api(error)
             raise
@@ -313,9 +328,10 @@ class VectorEnvAdapter:
         if type(obs) is not np.ndarray or (obs.dtype.kind == "f" and not float(np.vdot(obs, obs)) < MAX_FLOAT32):
             self._intake.screen_observation(obs, terminated)
 
-    def _asked(
+    def _requested_info(
         self, given: object, active: np.ndarray | None, reset: np.ndarray | None, terminated: np.ndarray
     ) -> dict[str, Nest]:
+        """The requested entries of `info`. In the rows that were `reset` within the step, they are the last step's."""
         info = self._merger.joined(given)
         last: Info = {}
         if reset is not None and FINAL_INFO in info:
@@ -323,12 +339,12 @@ class VectorEnvAdapter:
         elif reset is not None and self._is_atari:
             last = simulators.atari_last_info(self._info_before, info, terminated)
         else:
-            reset = None  # With no other `info` on offer, this one is the last step's own.
+            reset = None  # Without `final_info`, `info` is taken to be the last step's own.
         self._info_before = info if self._is_atari else {}
         return self.columns.take(info, active, reset, last)
 
     def _last_observations(self, obs: Nest, given: object, ended: np.ndarray) -> Nest:
-        """`obs`, with the true last observation in the rows that a same-step reset has overwritten."""
+        """`obs`, with the episode's true last observation in the rows that a same-step autoreset has overwritten."""
         info = self._merger.joined(given)
         final = next((info[key] for key in FINAL_OBS if key in info), None)
         if final is None:
@@ -342,6 +358,7 @@ class VectorEnvAdapter:
         return intake.with_listed_last(self._intake.parts, obs, final, ended)
 
     def _check_not_reset(self, obs: Nest, given: object, ended: np.ndarray) -> None:
+        """Refuse an environment whose `final_obs` differs from `obs`: it has reset within the step."""
         info = self._merger.joined(given)
         offers_last = any(info.get(key) is not None for key in FINAL_OBS)
         if offers_last and not intake.same(obs, self._last_observations(obs, info, ended)):
@@ -351,33 +368,34 @@ class VectorEnvAdapter:
             )
 
     def _check_reset_steps(self, resetting: np.ndarray, reward: np.ndarray, ended: np.ndarray) -> None:
-        pays = resetting & self.tenancy.pays(reward)
+        """Refuse a supposed reset step that gives a reward or ends an episode: the autoreset mode is wrong."""
+        pays = resetting & self.patch.pays(reward)
         wrong = pays | (resetting & ended)
         if wrong.any():
             lane = wrong.argmax()
             raise EnvError(
                 f"env is taken to reset at the step after an episode's end (next_step), but environment {lane} "
                 f"{f'paid {reward[lane]:g}' if pays[lane] else 'ended'} in that step. {_SET_THE_MODE}, or "
-                "have a reset step pay 0 and end nothing"
+                "make a reset step give a reward of 0 and no end flag"
             )
 
     def state_dict(self) -> State:
-        """What `restore` needs."""
+        """Everything that `restore` needs."""
         return {
             "obs": nest.apply(nest.to_numpy, self.obs),
-            "episodes": self.tenancy.saved_episodes(),
+            "episodes": self.patch.saved_episodes(),
             "seeds": self._seeds,
-            "actions": self._log.actions(),
-            "paid": self._paid.copy(),
+            "actions": self._action_log.actions(),
+            "paid": self._reward_totals.copy(),
             "info": self.columns.state_dict(),
             "simulator": copy.deepcopy(self.saver.state_dict()) if self.saver else None,
         }
 
     def restore(self, state: State) -> bool:
-        """Go back to a saved state, by replaying the open episodes or, if that leaves a difference, the whole run.
+        """Return to a saved state: load the simulator's own, or replay the open episodes, or else the whole run.
 
         Returns:
-            False if no replay leads to the saved `obs`. If one does, but something else differs, a warning names it.
+            False if no replay reaches the saved `obs`. If one does but other state differs, a warning names that state.
         """
         if self.saver and state["simulator"] is not None:
             self.reset(state["seeds"])
@@ -386,9 +404,9 @@ class VectorEnvAdapter:
             return True
         differences = self._replay_episodes(state)
         if differences != [] and state["actions"] is not None:
-            shows_obs = differences is not None
+            episodes_reach_obs = differences is not None
             differences = self._replay_run(state)
-            if differences is None and shows_obs:
+            if differences is None and episodes_reach_obs:
                 differences = self._replay_episodes(state)
         if differences:
             warnings.warn(
@@ -401,35 +419,35 @@ class VectorEnvAdapter:
         return differences is not None
 
     def _replay_episodes(self, state: State) -> list[str] | None:
-        """The names of what still differs from `state`, or None if even `obs` does."""
+        """Replay the open episodes. Returns the names of what still differs from `state`, or None if `obs` does."""
         episodes = state["episodes"]
-        if not self.tenancy.journaled or not episodes or any(episode["actions"] is None for episode in episodes):
+        if not self.patch.replays_episodes or not episodes or any(episode["actions"] is None for episode in episodes):
             return None
         self._reopen_if_used()
-        self.tenancy.replay_at_reset(episodes)
+        self.patch.replay_at_reset(episodes)
         self.reset(state["seeds"])
         if not intake.same(self.obs, state["obs"]):
             return None
-        self._log.load(state["actions"])
-        self._paid = np.array(state["paid"])
+        self._action_log.load(state["actions"])
+        self._reward_totals = np.array(state["paid"])
         differences = set(simulators.running_statistics(self.envs))
-        for saved, now in zip(episodes, self.tenancy.saved_episodes() or (), strict=True):
+        for saved, now in zip(episodes, self.patch.saved_episodes() or (), strict=True):
             differences |= {name for name, mark in saved["marks"].items() if now["marks"].get(name) != mark}
         return sorted(differences)
 
     def _replay_run(self, state: State) -> list[str] | None:
-        """As `_replay_episodes`, from the run's first seeds."""
+        """Replay the whole run from its first seeds. Returns the same as `_replay_episodes`."""
         self._reopen_if_used()
         self.reset(state["seeds"])
         for action in state["actions"]:
             if self.tensors:
                 self.step(action)
             else:
-                self._advance(action.copy())
+                self._step_arrays(action.copy())
         if not intake.same(self.obs, state["obs"]):
             return None
         paid = state["paid"]  # NaN stands for a total that was not saved.
-        return [] if (np.isnan(paid) | (paid == self._paid)).all() else ["the rewards"]
+        return [] if (np.isnan(paid) | (paid == self._reward_totals)).all() else ["the rewards"]
 
     def _reopen_if_used(self) -> None:
         if self.obs is not None:
@@ -437,17 +455,17 @@ class VectorEnvAdapter:
             self._open(self.num_envs)
 
 
-def _success(asked: dict[str, Nest]) -> np.ndarray | None:
-    """Bool `[num_envs]`, if one of `SUCCESS_KEYS` was asked for and is a single number."""
+def _success(requested: dict[str, Nest]) -> np.ndarray | None:
+    """The success flags, bool `[num_envs]`, if one of `SUCCESS_KEYS` was requested and is a single number."""
     for key in SUCCESS_KEYS:
-        entry = asked.get(key)
+        entry = requested.get(key)
         if isinstance(entry, np.ndarray) and entry.ndim == 1:
             return entry.astype(bool)
     return None
 
 
 def _serial_lanes(envs: simulators.Vector, mode: AutoresetMode, merger: InfoMerger) -> SerialLanes | None:
-    """For a bare `SyncVectorEnv` of `Lane`s, whose ended episodes the caller restarts. None for any other."""
+    """A faster loop for an unwrapped `SyncVectorEnv` of `Lane`s with array observations. None for any other."""
     if type(envs) is not SyncVectorEnv or mode == AutoresetMode.SAME_STEP:
         return None
     lanes = [env for env in envs.envs if type(env) is Lane]
@@ -456,9 +474,9 @@ def _serial_lanes(envs: simulators.Vector, mode: AutoresetMode, merger: InfoMerg
 
 
 def _takes_reset_masks(envs: simulators.Vector, mode: AutoresetMode) -> bool:
-    """Whether we can reset finished environments ourselves, so that no step is spent on it.
+    """Whether ended environments can be reset by mask in the next-step mode, which saves the reset step.
 
-    Wrappers and native classes mishandle the mask, and without shared memory a worker would reset a second time.
+    Vector wrappers and native vector classes mishandle the mask. Without shared memory, a worker would reset twice.
     """
     stock = type(envs) is SyncVectorEnv or (type(envs) is AsyncVectorEnv and envs.shared_memory)
     return stock and mode == AutoresetMode.NEXT_STEP

@@ -254,7 +254,7 @@ class _Checker:
         _, reward, terminated, truncated, _ = stepper.envs.step(_for(stepper, policy(obs)))
         if _ended(stepper, terminated, truncated)[ended].all():
             return "disabled"
-        if stepper.tenancy.pays(nest.to_numpy(reward))[ended].any():
+        if stepper.patch.pays(nest.to_numpy(reward))[ended].any():
             if stepper.device is None:  # Tensor steps do without, and have said so.
                 faults.append("it seems to reset within the step, but gives no info['final_obs']")
             return "same_step"
@@ -294,7 +294,7 @@ class _Checker:
 
 
 def _for(stepper: VectorEnvAdapter, action: np.ndarray) -> np.ndarray | Tensor:
-    return nest.to_device(action, stepper.takes) if stepper.takes else action
+    return nest.to_device(action, stepper.action_device) if stepper.action_device else action
 
 
 def _ended(stepper: VectorEnvAdapter, terminated: object, truncated: object) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Holds a vector environment for one stepper: alone, and with our checks in front of Gymnasium's casts."""
+"""Temporary changes to a vector environment while a `VectorEnvAdapter` steps it."""
 
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -18,20 +18,22 @@ from rl_data.collect.envs.simulators import STOCK, Vector, layers
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
-# By the id of each environment in use, which its holder keeps alive.
+# The patch of each environment in use, by the environment's id. The patch keeps it alive, so the id is not reused.
 _HOLDERS: WeakValueDictionary[int, "VectorEnvPatch"] = WeakValueDictionary()
 
 
 def is_held(envs: Vector) -> bool:
-    """Whether an open stepper steps `envs`, or one of its environments."""
+    """Whether an open `VectorEnvAdapter` steps `envs`, or one of its environments."""
     return any(id(member) in _HOLDERS for member in _members(envs))
 
 
 class VectorEnvPatch(ExitStack):
-    """Refuses an environment that is already in use. On exit, `envs` is as its owner made it.
+    """Marks `envs` as in use, and validates each environment's results before Gymnasium casts and stacks them.
+
+    An environment that is already in use is refused. On exit, every change to `envs` is undone.
 
     Attributes:
-        journaled: whether each environment is a `Lane`, which can replay its open episode.
+        replays_episodes: whether every environment is a `Lane`, which can replay its open episode.
     """
 
     def __init__(self, envs: Vector, merger: InfoMerger) -> None:
@@ -40,14 +42,14 @@ class VectorEnvPatch(ExitStack):
         self._stock = inner if isinstance(inner, STOCK) else None
         self._unwrapped_reward: object = None
         _refuse_sharing(envs)
-        self.journaled = isinstance(envs, WorkerPool) or (
+        self.replays_episodes = isinstance(envs, WorkerPool) or (
             isinstance(envs, SyncVectorEnv) and all(isinstance(env, Lane) for env in envs.envs)
         )
         if self._stock is not None:
             # Gymnasium has no public way to change how the environments' infos are joined.
             self.enter_context(patch.object(inner, "_add_info", merger.add))
         if type(envs) in STOCK:
-            self.enter_context(patch.object(envs, "copy", False))  # The stepper makes a quicker copy of its own.
+            self.enter_context(patch.object(envs, "copy", False))  # The adapter makes its own copy, faster.
         if isinstance(inner, SyncVectorEnv):
             self._check_lanes(inner)
         elif isinstance(inner, WorkerPool):
@@ -60,15 +62,15 @@ class VectorEnvPatch(ExitStack):
             self.callback(_HOLDERS.pop, id(member), None)
 
     def pays(self, reward: np.ndarray) -> np.ndarray:
-        """Where the newest step's `reward` `[num_envs]` is not 0, apart from what the vector's wrappers added."""
+        """The rows whose latest `reward`, `[num_envs]`, is not 0, leaving out what vector wrappers added to it."""
         paid = np.asarray(reward.reshape(len(reward), -1).any(1))
         if self._unwrapped_reward is not None and paid.any():
             paid &= intake.as_numbers("the reward", self._unwrapped_reward).reshape(len(reward), -1).any(1)
         return paid
 
     def saved_episodes(self) -> list[State] | None:
-        """Each environment's `Lane.saved_episode`, if `journaled`."""
-        return list(self._stock.call("saved_episode")) if self._stock and self.journaled else None
+        """Each environment's `Lane.saved_episode`, or None without `replays_episodes`."""
+        return list(self._stock.call("saved_episode")) if self._stock and self.replays_episodes else None
 
     def replay_at_reset(self, episodes: list[State]) -> None:
         """Make the next reset replay `episodes`."""
@@ -76,11 +78,11 @@ class VectorEnvPatch(ExitStack):
         self._stock.set_attr("episode_to_replay", episodes)
 
     def _check_lanes(self, envs: "SyncVectorEnv[Any, Any]") -> None:
-        # In place, not by wrapping: the owner may go on reading `envs.envs[0].attribute`.
+        # Patched in place and not wrapped, because the user may still read `envs.envs[0].attribute`.
         for lane, env in enumerate(envs.envs):
             if isinstance(env, Lane):
                 continue
-            with suppress(SettingError):  # Its space is one that only the vector's wrappers make storable.
+            with suppress(SettingError):  # Its space is unsupported until a vector wrapper converts it.
                 checks = Lane(env, lane, replays=False, stacks_vectors="reward_space" in vars(envs))
                 self.enter_context(patch.object(env, "step", checks.step))
                 self.enter_context(patch.object(env, "reset", checks.reset))
@@ -103,6 +105,7 @@ def _refuse_sharing(envs: Vector) -> None:
 
 
 def _members(envs: Vector) -> list[object]:
+    """The objects that hold the state of `envs`. No two adapters may share one."""
     inner = envs.unwrapped
     if isinstance(inner, SimulatorAdapter):
         return list(layers(inner.simulator))[-1:]
