@@ -24,14 +24,14 @@ from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, choice, count, switch
 from rl_data.storage import saving, shared
 from rl_data.storage.episodes import episodes_of
-from rl_data.storage.error_flags import ErrorFlags
-from rl_data.storage.layout import DoesNotFit, as_array, on_accelerator
+from rl_data.storage.layout import DoesNotFit, as_array
 from rl_data.storage.payload import Allocator
 from rl_data.storage.payload.compressed import zstandard
 from rl_data.storage.payload.device import DeviceAllocator
 from rl_data.storage.payload.memmap import FileAllocator
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import PendingRead, sync_pending
+from rl_data.validator import ValidatedStep, Validator, on_accelerator
 
 MAX_FRAME_STACK = 10_000
 MAX_LANES = 2**20
@@ -116,7 +116,7 @@ class Buffer(PicklesByState, ABC):
         self._direct_store: Store | None = None  # `store`, while `add` has nothing to update but the store.
         self._run_directory: Path | None = None
         self._file_owner = object()
-        self._error_flags = ErrorFlags()  # For the checks of extras.
+        self._validator = Validator("row")  # For the checks of extras.
         self._state_dtypes = StateDtypes()
 
     def __len__(self) -> int:
@@ -150,8 +150,14 @@ class Buffer(PicklesByState, ABC):
         terminated: Nest,
         truncated: Nest,
         extras: dict[str, Nest],
+        validated: bool = False,
     ) -> None:
-        """`add` for only some environments. `targets`, `[num_envs]`, holds each row's number, or -1 to skip the row."""
+        """`add` for some environments.
+
+        Args:
+            targets: `[num_envs]`, each row's own number, or -1 to skip the row. None adds all rows.
+            validated: the six arrays come from a collector, which has checked their values.
+        """
         if current.recording is not None:
             graphs.requires(self)
             graphs.depends_on(lambda: (self.store, self._run_accelerator))
@@ -161,10 +167,12 @@ class Buffer(PicklesByState, ABC):
                 self._relocate()
         store = self.store
         if (store is None or VECTOR_REWARD in store.schema.columns.template) and is_vector("reward", reward):
-            vector = floats("reward", reward, len(reward), self._error_flags)
+            vector = floats("reward", reward, len(reward), self._validator)
             extras = {**extras, VECTOR_REWARD: vector}
             reward = vector.sum(1)
-        step = obs, action, reward, next_obs, terminated, truncated
+        step: Step = obs, action, reward, next_obs, terminated, truncated
+        if validated:
+            step = ValidatedStep(step)
         if store is None:
             return self._add_first(targets, step, extras)
         for name, value in extras.items():
@@ -174,12 +182,12 @@ class Buffer(PicklesByState, ABC):
         if self._state_dtypes.names:
             extras = self._state_dtypes.encode(extras)
         if not ALWAYS_CHECKED.isdisjoint(extras):
-            extras = checked_extras(extras, store.lanes, targets, self._error_flags)
+            extras = checked_extras(extras, store.lanes, targets, self._validator)
         try:
             self._write(store, targets, step, extras)
         except DoesNotFit:
             # Convert `log_prob` and `value` first: they stay float32, and must not be widened.
-            extras = checked_extras(extras, store.lanes, targets, self._error_flags)
+            extras = checked_extras(extras, store.lanes, targets, self._validator)
             with self._rollback_on_error():
                 self._write(self._widen(store, action, extras), targets, step, extras)
 
@@ -189,10 +197,10 @@ class Buffer(PicklesByState, ABC):
 
     def deferred(self) -> list[PendingRead]:
         """The checks that were postponed to avoid a GPU sync. `RLDataModule` runs them at the end of each round."""
-        pending = self._error_flags.deferred() if self._error_flags.bad else []
+        pending = self._validator.deferred() if self._validator.flags else []
         for store in self._stores():
-            if store.error_flags.bad or not store.on_host:
-                pending += store.error_flags.deferred() + store.index.free.deferred()
+            if store.validator.flags or not store.on_host:
+                pending += store.validator.deferred() + store.index.free.deferred()
         return pending
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
@@ -234,8 +242,8 @@ class Buffer(PicklesByState, ABC):
 
     def state_dict(self) -> State:
         """Tensors and plain values. As with a module, they share memory with the buffer: save them before adding."""
-        error_flags = [self._error_flags, *(store.error_flags for store in self._stores())]
-        sync_pending(check for flags in error_flags for check in flags.deferred())
+        validator = [self._validator, *(store.validator for store in self._stores())]
+        sync_pending(check for flags in validator for check in flags.deferred())
         common = {
             "version": FORMAT_VERSION,
             "settings": self.settings(),
@@ -254,7 +262,7 @@ class Buffer(PicklesByState, ABC):
             check_same(state["settings"], self.settings())
             with self._rollback_on_error():
                 self._direct_store = None
-                self._error_flags = ErrorFlags()
+                self._validator = Validator("row")
                 self._state_dtypes = StateDtypes(dict(state.get("state_dtypes", {})))
                 self._auto_on_device |= self._run_accelerator is not None and bool(state["on_device"])
                 self.rng = np.random.default_rng()
@@ -286,7 +294,7 @@ class Buffer(PicklesByState, ABC):
         lanes = _count_rows(reward)
         with self._rollback_on_error():
             self._state_dtypes = self._state_dtypes or StateDtypes.of(extras.get("state"))
-            extras = checked_extras(self._state_dtypes.encode(extras), lanes, targets, self._error_flags)
+            extras = checked_extras(self._state_dtypes.encode(extras), lanes, targets, self._validator)
             example = shared.numbered(obs) if self.shares_state else obs
             store = self._create_store(example, {"action": action, **extras}, lanes)
             if self.shares_state:

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
-from rl_data.storage.error_flags import ErrorFlags
-from rl_data.storage.layout import Field, as_array, no_rows, on_accelerator
+from rl_data.storage.layout import Field, as_array, no_rows
+from rl_data.validator import Validator, on_accelerator
 
 _SCALARS = {name: Field(name, (), np.float32) for name in ("log_prob", "value", "weight")}
 ALWAYS_CHECKED = frozenset(("action", "weight", "action_mask"))  # For other extras, the store's checks are enough.
 
 
 def checked_extras(
-    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, error_flags: ErrorFlags
+    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, validator: Validator
 ) -> dict[str, Nest]:
     """The extras that are not None. Those with a special meaning are validated, except in rows that `targets` skips."""
     extras = {name: value for name, value in given.items() if value is not None}
@@ -25,19 +25,15 @@ def checked_extras(
     for name in extras.keys() & _SCALARS.keys():
         value = extras[name]
         if name != "value":
-            extras[name] = _conformed(_SCALARS[name], value, rows, error_flags)
+            extras[name] = _conformed(_SCALARS[name], value, rows, validator)
         elif isinstance(value, Mapping):  # One for each reward stream.
-            extras[name] = {key: floats(f"value.{key}", part, rows, error_flags) for key, part in value.items()}
+            extras[name] = {key: floats(f"value.{key}", part, rows, validator) for key, part in value.items()}
         else:
-            extras[name] = floats(name, value, rows, error_flags)
-    if (weight := extras.get("weight")) is not None:
-        bad = ~((weight >= 0) & (weight < np.inf))
-        error_flags.check(bad, "weight of environment {row} must be finite and not negative", targets)
+            extras[name] = floats(name, value, rows, validator)
     if (mask := extras.get("action_mask")) is not None:
-        legal = mask if isinstance(mask, Tensor) else as_array("action_mask", mask)
-        if legal.shape[:1] == (rows,):
-            bad = ~(legal != 0).reshape(rows, -1).any(1)
-            error_flags.check(bad, "action_mask of environment {row} allows no action", targets)
+        extras["action_mask"] = mask = mask if isinstance(mask, Tensor) else as_array("action_mask", mask)
+        Field("action_mask", tuple(mask.shape[1:]), bool).require_shape(mask.shape, rows)
+    validator.extras(extras, None if targets is None else targets >= 0)
     return extras
 
 
@@ -47,15 +43,15 @@ def is_vector(name: str, value: Nest) -> bool:
     return len(shape) == 2 and shape[1] > 1
 
 
-def floats(name: str, value: Nest, rows: int, error_flags: ErrorFlags) -> Rows:
+def floats(name: str, value: Nest, rows: int, validator: Validator) -> Rows:
     """`value` as float32 `[rows]` or `[rows, K]`."""
     shape = no_rows(name, value).shape[1:] if is_vector(name, value) else ()
     field = _SCALARS[name] if name in _SCALARS and not shape else Field(name, shape, np.float32)
-    return _conformed(field, value, rows, error_flags)
+    return _conformed(field, value, rows, validator)
 
 
-def _conformed(field: Field, value: Nest, rows: int, error_flags: ErrorFlags) -> Rows:
-    return field.as_tensor(value, rows, error_flags) if on_accelerator(value) else field.conform(value, rows)
+def _conformed(field: Field, value: Nest, rows: int, validator: Validator) -> Rows:
+    return field.as_tensor(value, rows, validator) if on_accelerator(value) else field.conform(value, rows)
 
 
 def with_targets(extras: Mapping[str, Nest], targets: Mapping[str, Nest]) -> dict[str, Nest]:

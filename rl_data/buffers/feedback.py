@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD
+from rl_data.buffers.extras import ALWAYS_CHECKED
 from rl_data.buffers.index_sampler import IndexSampler
 from rl_data.buffers.partition import Partition
 from rl_data.buffers.prioritized import ETA, Prioritized
@@ -18,6 +19,7 @@ from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.settings import suggestion
 from rl_data.storage.store import Store
+from rl_data.validator import Validator
 
 _READ_ONLY = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
 
@@ -68,7 +70,7 @@ def set_priorities(
 
 
 def write_back(
-    partitions: Mapping[str, Partition], step_index: Nest, values: Mapping[str, Nest], mask: Nest
+    partitions: Mapping[str, Partition], step_index: Nest, values: Mapping[str, Nest], mask: Nest, validator: Validator
 ) -> dict[str, int | Tensor]:
     """See `Replay.write`. Returns the number of steps written in each partition that stores one of the `values`."""
     if not isinstance(values, Mapping):
@@ -98,13 +100,15 @@ def write_back(
             slots = torch.where(taken, store.index.slots_of(~steps if name == "demos" else steps), -1)
             state = own.pop("state") if partition.states is not None and "state" in own else None
             for field, leaf in store.schema.columns.paired(own):  # Validate all before writing any.
-                field.as_tensor(leaf, len(slots), store.error_flags)
+                field.as_tensor(leaf, len(slots), validator)
+            if not ALWAYS_CHECKED.isdisjoint(own):
+                validator.extras(own, slots >= 0)
             if partition.states is not None and not own:  # Do not count the steps that keep no state.
                 slots = torch.where(partition.states.places[slots] > 0, slots, -1)
             writes.append((name, partition, slots, state, own))
     for _, partition, slots, state, extras in writes:
         if partition.states is not None and state is not None:
-            partition.states.overwrite(slots, state, partition.store.error_flags)
+            partition.states.overwrite(slots, state, validator)
         partition.store.overwrite(slots, extras)
     return {name: _count_distinct(slots) for name, _, slots, _, _ in writes}
 

@@ -250,8 +250,8 @@ def _checked(name: str, drawn: object, held: Held, partition: Partition, size: i
 
 
 def _refuse_rows(store: Store, bad: Tensor, values: Tensor, message: str) -> None:
-    """Raise `message` with the first bad one of `values`, `[B]`. On an accelerator, set an error flag for its row."""
+    """Raise `message` with the first bad one of `values`, `[B]`. On an accelerator, set an error flag instead."""
     if not bad.is_cpu:
-        store.error_flags.check(bad, message.format("in row {row}"))
+        store.validator.refuse(bad, message.format("of one row"))
     elif bad.any():
         raise ValueError(message.format(values[bad][0].item()))

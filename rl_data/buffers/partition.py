@@ -95,7 +95,7 @@ class Partition:
         leaves = []
         if self.states is not None:
             extras = dict(extras)
-            leaves = self.states.check(extras.pop("state", None), store.lanes, store.error_flags)
+            leaves = self.states.check(extras.pop("state", None), store.lanes, store.validator)
         store.write(step, extras, targets)
         written = store.index.written(targets)
         begins_item = self.renew(written)

@@ -19,11 +19,11 @@ from rl_data.buffers.extras import checked_extras, is_vector
 from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, suggestion
-from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.layout import Schema
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Allocator
 from rl_data.storage.store import Step
+from rl_data.validator import Validator
 
 _NAMES = ("observations", "actions", "rewards", "terminations", "truncations")
 _RESERVED = ("action", "demo", "state")
@@ -230,7 +230,7 @@ def _extras(title: str, infos: Mapping[str, Nest], info_keys: Sequence[str], ste
         if len(leaf) not in (steps, steps + 1):
             raise SettingError(f"{title} has {steps} actions and {len(leaf)} {name}; expected {steps} or {steps + 1}")
     try:
-        return checked_extras(nest.apply(itemgetter(slice(-steps, None)), extras), steps, None, ErrorFlags())
+        return checked_extras(nest.apply(itemgetter(slice(-steps, None)), extras), steps, None, Validator("step"))
     except ValueError as error:
         raise SettingError(f"{title}: {error}") from None
 

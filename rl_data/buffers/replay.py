@@ -34,10 +34,10 @@ _EXTRAS_THAT_CHANGE_TARGETS = frozenset(("weight", VECTOR_REWARD))
 # Attributes that a captured graph need not watch, or that `_declare_dependencies` names by themselves.
 _UNWATCHED = (
     *("store", "live", "demos", "sampler", "rewritten"),
-    *("_requirements", "_direct_store", "_error_flags", "_skipped_priorities"),
+    *("_requirements", "_direct_store", "_validator", "_skipped_priorities"),
 )
 _MISSING_STATE = (
-    "sequence {row} of the batch begins at a step that kept no recurrent state. A SequenceBuffer keeps every state "
+    "the sequence in {} begins at a step that kept no recurrent state. A SequenceBuffer keeps every state "
     "only if it knows of a Draw with a length before the steps are added: call buffer.set_draws first, or in a resumed "
     "run leave the length out"
 )
@@ -137,7 +137,7 @@ class Replay(ReplayStorage):
         self._declare_dependencies()
         if self._state_dtypes.names and isinstance(values, Mapping):
             values = self._state_dtypes.encode(dict(values))
-        written = feedback.write_back(partitions, step_index, values, mask)
+        written = feedback.write_back(partitions, step_index, values, mask, self._validator)
         graphs.on_host(self._note_rewritten, tuple(written))
         return sum(written.values())
 
@@ -302,7 +302,7 @@ class Replay(ReplayStorage):
         first_row = (batch.step_index >= 0).byte().argmax(0, keepdim=True)  # Burn-in may begin with padding.
         first = batch.step_index.gather(0, first_row)[0]
         has_state = live.states.places[live.store.index.slots_of(first)] > 0
-        live.store.error_flags.check((first >= 0) & ~has_state, _MISSING_STATE)
+        self._validator.refuse((first >= 0) & ~has_state, _MISSING_STATE)
 
     def _note_rewritten(self, partitions: tuple[str, ...]) -> None:
         self.rewritten = self.rewritten.union(partitions)

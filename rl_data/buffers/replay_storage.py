@@ -130,7 +130,7 @@ class ReplayStorage(Buffer):
         """Check the demonstrations against an environment's example `obs` and `action`, `[rows, ...]`.
 
         The demonstrations are converted to the example's dtypes, so batches have the same dtypes before and after the
-        first live step. If an action is one number, this returns those of the demonstrations, `[steps]`, so that the
+        first live step. For integer actions, this returns those of the demonstrations, `[steps, ...]`, so that the
         caller can check their range.
         """
         if self.demos is None:
@@ -138,7 +138,7 @@ class ReplayStorage(Buffer):
         with self._rollback_on_error():
             self._env_schema = Schema(obs, {"action": action}, self.frame_stack)
             self.demos = self._in_batch_dtypes(self.demos)
-        if action.ndim > 1:
+        if action.dtype.kind == "f":
             return action[:0]
         store = self.demos.store  # It has one lane, which is full, so a step's index equals its slot.
         chunks = torch.split(torch.arange(len(store), device=store.device), CHUNK_BYTES // store.schema.width + 1)

@@ -24,6 +24,7 @@ MARK_BYTES = 12
 NO_STEP = -(2**62)  # The `step_index` of a row that holds none. Small negative numbers are demonstrations.
 # Columns of a copy plan, int64 `[fields, 4]`: a field's kind, offset in a slot, size, and offset in the in/out block.
 KIND, OFFSET, NBYTES, BLOCK = range(4)
+FLOAT_BYTES = 4  # A fifth column, for `write`: the item size of a float field to scan, or 0.
 STEP, OBS, NEXT_OBS = range(3)  # The kinds.
 NOT_FINITE, NOT_SHIFTED, NO_ROOM = range(1, 4)  # Why `write` refuses a step.
 _Tables = tuple[np.ndarray, np.ndarray, np.ndarray, int, int]  # The payload, marks, starts, a lane's size, frames.
@@ -58,6 +59,25 @@ def _as_array(_: Any, joined: Any) -> Any:
     return numba.types.Array(numba.uint8, 1, "C", readonly=True)(joined), lambda context, builder, _, args: args[0]
 
 
+@inlined_kernel
+def _none_has_all(words: np.ndarray, bits: Any) -> bool:
+    """Whether no word has all of `bits` set. The loop has no early exit, so that it is vectorised."""
+    found = False
+    for i in range(len(words)):
+        found |= words[i] & bits == bits
+    return not found
+
+
+@inlined_kernel
+def _all_finite(data: np.ndarray, itemsize: int) -> bool:
+    """Whether the floats in `data`, uint8, are finite. NaN and infinity have all their exponent bits set."""
+    if itemsize == 4:
+        return _none_has_all(data.view(np.uint32), np.uint32(0xFF << 23))
+    if itemsize == 8:
+        return _none_has_all(data.view(np.uint64), np.uint64(0x7FF << 52))
+    return _none_has_all(data.view(np.uint16), np.uint16(0x1F << 10))
+
+
 @borrowing_kernel
 def write(
     joined: bytes,
@@ -71,7 +91,9 @@ def write(
     newest: np.ndarray,
     frames: int,
 ) -> int:
-    """Add one step to each lane in `targets` (-1: skip). Returns 0, or `4 * row + fault` without changing anything.
+    """Add one step to each lane in `targets` (-1: skip). Returns 0, or a fault without changing anything.
+
+    The faults are NO_ROOM, NOT_FINITE and `4 * row + NOT_SHIFTED`.
 
     `joined` has a byte per row each for terminated and truncated, then the fields, then the rewards.
     `plan` has the OBS fields, then as many NEXT_OBS fields, then the columns. `free` is a `FreeList`'s stack.
@@ -94,11 +116,16 @@ def write(
         observed += 1
     if free[0] < rows:
         return NO_ROOM
+    for f in range(len(plan)):
+        if plan[f, FLOAT_BYTES]:
+            nbytes = rows * plan[f, NBYTES] * (1 if plan[f, KIND] == STEP else frames)
+            if not _all_finite(block[plan[f, BLOCK] : plan[f, BLOCK] + nbytes], plan[f, FLOAT_BYTES]):
+                return NOT_FINITE
     for row in range(rows):
         if targets[row] < 0:
             continue
         if not np.isfinite(np.float32(doubles[row]) if wide else singles[row]):
-            return 4 * row + NOT_FINITE
+            return NOT_FINITE
         for f in range(observed if frames > 1 else 0):
             nbytes = plan[f, NBYTES]
             at = staged + row * frames * nbytes

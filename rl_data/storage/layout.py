@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -10,10 +9,11 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from rl_data import nest
+from rl_data.conversion import cast
 from rl_data.devices import widest_float
 from rl_data.nest import Nest
 from rl_data.settings import SettingError
-from rl_data.storage.error_flags import ErrorFlags
+from rl_data.validator import Validator, on_accelerator
 
 Dtypes = Mapping[str, np.dtype]  # By a field's name.
 _ARRAYS = frozenset({np.ndarray, Tensor})
@@ -45,7 +45,7 @@ class Field:
             self.require_shape(array.shape, rows)
         return array if array.dtype == self.dtype else self.cast(array, "environment")
 
-    def as_tensor(self, value: object, rows: int, error_flags: ErrorFlags) -> Tensor:
+    def as_tensor(self, value: object, rows: int, validator: Validator) -> Tensor:
         """`conform` for a tensor, which stays on its device. There, a value that would be lost sets a flag."""
         if not on_accelerator(value):
             return torch.from_numpy(np.require(self.conform(value, rows), requirements=["C", "W"]))
@@ -53,17 +53,9 @@ class Field:
         if value.dtype == self.torch_dtype:
             return value.detach()
         given = no_rows(self.name, value).dtype
-        message = f"{self.name} of environment {{row}} is {given} and does not fit {self.dtype}, which the buffer holds"
         if self.refuses(given):
-            raise DoesNotFit(message.replace("{row}", "0"))
-        cast = value.detach().to(self.torch_dtype)
-        if given.kind == self.dtype.kind == "f":
-            lost = cast.isinf() & value.isfinite() if given.itemsize > self.dtype.itemsize else None
-        else:
-            lost = (cast.to(value.dtype) != value) | ((cast < 0) != (value < 0))
-        if lost is not None:
-            error_flags.check(lost.reshape(rows, -1).any(1), message)
-        return cast
+            raise DoesNotFit(self._misfit(given, "environment 0"))
+        return validator.cast(value, self.torch_dtype, self._misfit(given, "{}"))
 
     def typed(self, rows: Tensor, shape: torch.Size) -> Tensor:
         """Its bytes, uint8 `[N, bytes]`, as its values, `[*shape, ...]`."""
@@ -80,25 +72,13 @@ class Field:
     def cast(self, array: np.ndarray, row_name: str) -> np.ndarray:
         """`array`, `[rows, ...]`, in this field's dtype. Floats may be rounded; any other loss raises `DoesNotFit`."""
         _require_numbers(self.name, array.dtype)
-        from_float = array.dtype.kind == "f"
-        to_float = self.dtype.kind == "f"
-        if from_float == to_float and np.can_cast(array.dtype, self.dtype):
+        if (array.dtype.kind == "f") == (self.dtype.kind == "f") and np.can_cast(array.dtype, self.dtype):
             return array.astype(self.dtype, copy=False)
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = array.astype(self.dtype)
-            if not to_float:
-                lost = cast != array
-            elif from_float:
-                lost = np.isinf(cast) & np.isfinite(array)
-            else:  # Comparing an integer with a float would round it first.
-                lost = np.isinf(cast) | (cast.astype(array.dtype) != array)
+        converted, lost = cast(array, self.dtype)
         if lost.any() or self.refuses(array.dtype):
             row = lost.reshape(len(array), -1).any(1).argmax()
-            raise DoesNotFit(
-                f"{self.name} of {row_name} {row} is {array.dtype} and does not fit {self.dtype}, "
-                "which the buffer holds"
-            )
-        return cast
+            raise DoesNotFit(self._misfit(array.dtype, f"{row_name} {row}"))
+        return converted
 
     def require_shape(self, shape: tuple[int, ...], rows: int) -> None:
         """Refuse a value unless its `shape` is that of this many rows."""
@@ -107,6 +87,9 @@ class Field:
                 f"{self.name} has shape {list(shape)}; expected {[rows, *self.shape]}, "
                 f"one row for each environment from 0 to {rows - 1}"
             )
+
+    def _misfit(self, given: np.dtype, row: str) -> str:
+        return f"{self.name} of {row} is {given} and does not fit {self.dtype}, which the buffer holds"
 
 
 class Layout:
@@ -235,9 +218,9 @@ def as_array(name: str, value: object) -> np.ndarray:
         raise ValueError(f"{name} must have one shape in every environment: {error}") from None
 
 
-def on_accelerator(value: object) -> TypeGuard[Tensor]:
-    """Whether looking at `value` would make a device wait."""
-    return isinstance(value, Tensor) and not value.is_cpu
+def bad_shift(frames: int) -> str:
+    """The error message for a frame stack that does not continue the one before. `{}` stands for the environment."""
+    return f"next_obs of {{}} is not obs shifted by one frame along the first axis, as frame_stack={frames} requires"
 
 
 def no_rows(name: str, value: object) -> np.ndarray:

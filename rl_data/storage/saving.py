@@ -67,7 +67,7 @@ def rebuilt(store: Store, schema: Schema, place: Allocator) -> Store:
     for slots in store.index.filled().chunks(store.schema.width):
         rows = nest.to_numpy(store.payload.read(nest.to_device(slots, store.device)))
         _put(copy.payload, slots, rows, store.schema.fields, copy)
-    copy.error_flags = store.error_flags
+    copy.validator = store.validator
     return copy
 
 

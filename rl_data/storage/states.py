@@ -10,9 +10,9 @@ from rl_data import graphs
 from rl_data.nest import Nest, Rows, to_device, to_numpy
 from rl_data.protocols import State
 from rl_data.storage.damage import expect, expect_array, expect_places
-from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.free_list import FreeList
 from rl_data.storage.layout import Layout, last_writers
+from rl_data.validator import Validator
 
 
 class States:
@@ -32,10 +32,10 @@ class States:
         self.pools = [torch.zeros((1, *f.shape), dtype=f.torch_dtype, device=device) for f in self.layout.fields]
         self.free = free
 
-    def check(self, state: Nest, rows: int, error_flags: ErrorFlags) -> list[Rows]:
+    def check(self, state: Nest, rows: int, validator: Validator) -> list[Rows]:
         """Validate `state`, and return its leaves, each `[rows, ...]`, for `put`."""
         pairs = zip(self.layout.fields, self.layout.flatten(state), strict=True)
-        return [to_device(field.as_tensor(leaf, rows, error_flags), self.device) for field, leaf in pairs]
+        return [to_device(field.as_tensor(leaf, rows, validator), self.device) for field, leaf in pairs]
 
     def put(self, slots: Rows, keep: Rows, leaves: list[Rows]) -> None:
         """Free the old states at `slots`, `[N]`, and store the rows of `leaves` where `keep`, bool `[N]`, is set."""
@@ -44,9 +44,9 @@ class States:
         self.places[slots] = places.int()
         self._write(places, leaves)
 
-    def overwrite(self, slots: Tensor, state: Nest, error_flags: ErrorFlags) -> None:
+    def overwrite(self, slots: Tensor, state: Nest, validator: Validator) -> None:
         """Like `Store.overwrite`, for a `state` with leaves `[N, ...]`. Slots without a stored state are skipped."""
-        leaves = States.check(self, state, len(slots), error_flags)
+        leaves = States.check(self, state, len(slots), validator)
         at, winners, _ = last_writers(self.places[slots].long())
         self._write(at, [leaf[winners] for leaf in leaves])
 
@@ -94,7 +94,7 @@ class States:
 class HostStates(States):
     """`States` on the host, where it is cheap to write only the rows that change."""
 
-    def check(self, state: Nest, rows: int, error_flags: ErrorFlags) -> list[Rows]:
+    def check(self, state: Nest, rows: int, validator: Validator) -> list[Rows]:
         leaves = self.layout.flatten(state)
         return [field.conform(leaf, rows) for field, leaf in zip(self.layout.fields, leaves, strict=True)]
 

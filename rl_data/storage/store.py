@@ -11,7 +11,6 @@ from rl_data import graphs, nest
 from rl_data.batch import Steps, Transitions
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
-from rl_data.storage.error_flags import ErrorFlags
 from rl_data.storage.index import Index, Window
 from rl_data.storage.kernels import FLAGS, LINK_SHIFT, MARK_BYTES, NEXT_OBS, OBS, STEP
 from rl_data.storage.layout import Field, Schema, as_bytes, last_writers
@@ -22,6 +21,7 @@ from rl_data.storage.payload.memmap import MappedPayload
 from rl_data.storage.room import require_memory
 from rl_data.storage.shared import KEY, SharedStates
 from rl_data.storage.tree import SumTree
+from rl_data.validator import Validator
 
 Step = tuple[Nest, Nest, Nest, Nest, Nest, Nest]  # obs, action, reward, next_obs, terminated, truncated
 Gathered = tuple[dict[str, Nest], Nest, Nest]  # columns, obs, next_obs
@@ -57,7 +57,7 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         frames = schema.frames
         self.payload = payload or self._allocate_ring(f"buffer.capacity={keep * lanes:,}", lanes * (keep + frames))
         self.index = self._index_class(lanes, keep, frames, self.device)
-        self.error_flags = ErrorFlags()
+        self.validator = Validator()
         self.starts = place.allocate(frames, schema.obs.stop)
         self.newest = place.allocate(lanes * frames, schema.obs.stop)
         flags = [Field(name, (), bool) for name in ("terminated", "truncated")]
@@ -115,7 +115,7 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         given = self.schema.columns.paired(extras)
         if not len(slots):
             return
-        values = [field.as_tensor(leaf, len(slots), self.error_flags) for field, leaf in given]
+        values = [field.as_tensor(leaf, len(slots), self.validator) for field, leaf in given]
         at, winners, taken = last_writers(slots)
         for (field, _), value in zip(given, values, strict=True):
             rows = as_bytes(nest.to_device(value, self.device), len(slots)).index_select(0, winners)
@@ -170,6 +170,17 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         observations = *self.schema.obs.flatten(obs), *self.schema.obs.flatten(next_obs)
         columns = self.schema.columns.flatten({"action": action, **extras})
         return [terminated, truncated, *observations, *columns, reward]
+
+    def _validated(self, values: list[Rows], targets: np.ndarray | None) -> list[Rows]:
+        """Pass converted `_leaves` through the validator, which may replace those of `next_obs`."""
+        layout = self.schema.obs
+        terminated, truncated, *leaves, reward = values
+        count = len(layout.fields)
+        obs, next_obs, columns = leaves[:count], leaves[count : 2 * count], leaves[2 * count :]
+        action = self.schema.columns.build(columns)["action"]
+        step = layout.build(obs), action, reward, layout.build(next_obs), terminated, truncated
+        next_obs = nest.leaves(self.validator.step(step, None if targets is None else targets >= 0))
+        return [terminated, truncated, *obs, *next_obs, *columns, reward]
 
     def _split(self, leaves: list[Tensor], wanted: Wanted) -> Gathered:
         """Rebuild the columns, `obs` and `next_obs` from their flat `leaves`."""

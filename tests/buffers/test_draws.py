@@ -150,7 +150,7 @@ def test_the_last_observation_is_a_row_of_its_own():
 def test_a_sequence_whose_state_was_not_kept_is_refused(storage):
     buffer = feed(SequenceBuffer(20, 4, 1, seed=0, **storage), [0] * 12, state=np.arange(1.0, 13))
     assert buffer.read([0, 4, 8]).state.tolist() == [1, 4, 8]
-    with pytest.raises(ValueError, match="sequence 1 of the batch begins at a step that kept no recurrent state"):
+    with pytest.raises(ValueError, match="sequence in row 1 begins at a step that kept no recurrent state"):
         buffer.read([4, 6])
     with pytest.raises(ValueError, match="set_draws first"):
         buffer.draw(Draw(50, length=2))
@@ -360,7 +360,7 @@ def test_errors_of_repeated_sequences_reduce_over_the_mask():
 def test_write_back(storage, later, last_obs, **shape):
     class Adding(NStepBuffer):
         def add_to(self, *step):
-            super().add_to(*step[:-1], step[-1] | {"latent": np.full((2, 2), -1, np.float32)})
+            super().add_to(*step[:7], step[7] | {"latent": np.full((2, 2), -1, np.float32)})
 
     world = make_world(storage, **shape, kind=Adding)
     draw = Draw(6, length=3, cross_episodes=last_obs, last_obs=last_obs)

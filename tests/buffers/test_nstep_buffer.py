@@ -254,7 +254,7 @@ def test_a_copy_is_independent():
         (lambda: feed(NStepBuffer(1e13, storage="memmap"), [1]), "TB of disk"),
         (lambda: NStepBuffer(1).add(**good_step()), "0 steps for each of 2"),
         (lambda: NStepBuffer(8, frame_stack=4).add(**good_step()), "4 frames first"),
-        (lambda: NStepBuffer(8).add(**good_step(), action_mask=[[1, 0], [0, 0]]), "environment 1 allows no action"),
+        (lambda: NStepBuffer(8).add(**good_step(), action_mask=[[1, 0], [0, 0]]), "row 1 allows no action"),
     ],
 )
 def test_refusals(attempt, message):

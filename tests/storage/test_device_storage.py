@@ -131,7 +131,7 @@ def test_bad_values_on_the_device_raise_later_and_are_never_saved(sim):
     obs, flags = np.zeros((2, 2, 1), np.float32), np.zeros(2, bool)
     shifted = obs + np.array([0, 1], np.float32)[:, None, None]
     for reward, next_obs, message in (
-        ([0, 1e300], obs, "reward of environment 1 is not a finite"),
+        ([0, 1e300], obs, "reward of environment 1 is infinite"),
         ([0.0, 0.0], shifted, "next_obs of environment 1 is not obs shifted"),
     ):
         buffer = NStepBuffer(8, frame_stack=2, storage="device")

@@ -129,7 +129,7 @@ def add(buffer, reward, **extras):
 @on_the_simulated_device
 @simulated
 def test_a_replay_sets_error_flags(sim):
-    for bad, message in (([1, np.inf], "reward of environment 1 is not"), ([-1, 1], "weight of environment 0 must")):
+    for bad, message in (([1, np.inf], "reward of environment 1 is infinite"), ([-1, 1], "weight of row 0 must")):
         buffer = NStepBuffer(8, storage="device")
         run = graphs.Graphs(sim.DEVICE)
         with run.active(), pytest.raises(ValueError, match=message):

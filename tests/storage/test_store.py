@@ -49,14 +49,14 @@ def test_a_file_overwritten_after_its_checkpoint_keeps_its_steps():
     state = buffer.state_dict()
     overwrite(buffer, [1, 2], [8, 9])
     buffer.load_state_dict(state)
-    assert stored(buffer) == [0, 8, 9, 0, 0]
+    assert stored(buffer) == [0, 7, 0, 0, 0]
 
 
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
 def test_only_the_states_that_are_held_are_overwritten(storage):
     buffer = feed(SequenceBuffer(8, 2, **storage), [0] * 4, state=[1.0] * 4)
     states, store = buffer.live.states, buffer.store
-    states.overwrite(torch.tensor([2, -1, 1, 2], device=store.device), np.arange(4.0) + 5, store.error_flags)
+    states.overwrite(torch.tensor([2, -1, 1, 2], device=store.device), np.arange(4.0) + 5, store.validator)
     assert states.get(torch.arange(4, device=store.device)).tolist() == [1, 0, 8, 0]
 
 

@@ -15,7 +15,7 @@ from rl_data import nest
 from rl_data.nest import Nest
 from rl_data.protocols import Experience
 from rl_data.settings import SettingError
-from rl_data.storage.error_flags import bad_shift
+from rl_data.storage.layout import bad_shift
 
 _PLAIN_FIELDS = ("action", "reward", "terminated", "truncated", "extras", "game_over", "paid")
 
@@ -43,7 +43,7 @@ def pack(steps: Sequence[Experience], frame_stack: int) -> Chunk:
     for before, after in zip(nest.leaves(obs), nest.leaves(next_obs), strict=True):
         starting[1:] |= _differ(before[1:], after[:-1])
         if frame_stack > 1 and (unshifted := active & _differ(before[:, :, 1:], after[:, :, :-1])).any():
-            raise SettingError(bad_shift(frame_stack).format(row=unshifted.any(0).argmax()))
+            raise SettingError(bad_shift(frame_stack).format(f"environment {unshifted.any(0).argmax()}"))
     return Chunk(
         active=active,
         cut=np.full(rows, steps[0].restarted),

@@ -80,9 +80,9 @@ class BufferFeed(Generic[AnyBuffer]):
         takes_tensors = device != nest.CPU and graphs.is_capturable(buffer) and not buffer.shares_state
         if takes_tensors and lanes is None and isinstance(reward, np.ndarray):
             step = obs, action, reward.astype(np.float32), next_obs, terminated, truncated, extras
-            graphs.run("record", buffer.add_to, None, *transfer.upload(step, device), key=self)
+            graphs.run("record", buffer.add_to, None, *transfer.upload(step, device), True, key=self)
         else:
-            buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras)
+            buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras, True)
         if self.unseen.normalizers:
             self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=not experience.more)
 

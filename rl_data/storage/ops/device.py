@@ -13,14 +13,14 @@ from rl_data.boundary import bootstraps, same_episode
 from rl_data.devices import widest_float
 from rl_data.graphs.recording import Recording, current
 from rl_data.nest import Nest, Rows
-from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, OLDEST, REWARD, TERMINATED, TRUNCATED
-from rl_data.storage.layout import as_array, as_bytes, on_accelerator
+from rl_data.storage.layout import as_bytes, bad_shift
 from rl_data.storage.ops.device_index import DeviceIndex
 from rl_data.storage.ops.device_tree import DeviceTree
 from rl_data.storage.payload.device import as_words
 from rl_data.storage.store import REWARD_FIELD, Step, Store
 from rl_data.storage.tree import SumTree
+from rl_data.validator import ValidatedStep, on_accelerator
 
 Events = tuple[Tensor, Tensor, Tensor]  # Slots that expired and slots now complete, padded with -1; `follow`'s result.
 
@@ -33,16 +33,17 @@ class DeviceStore(Store):
     _recorded_in: weakref.ref[Recording] | None = None
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
-        """See `Store.write`. Bad values on an accelerator set `error_flags`, since raising would need a GPU sync."""
+        """See `Store.write`. Bad values on an accelerator set error flags, since raising would need a GPU sync."""
         graphs.depends_on(partial(self._make_room, self.lanes))  # So it also runs before each graph replay.
         if current.recording is not None:
             if self._recorded_in == weakref.ref(current.recording):
                 graphs.refuse("it adds two steps to one buffer")  # A replay would have room for only one.
             self._recorded_in = weakref.ref(current.recording)
+        validate = type(step) is not ValidatedStep
         if self.shared is not None:
             graphs.refuse("global states are compared on the host")
             step = self.shared.store(step, self.index.all_lanes if targets is None else targets, self._state_numbers)
-        checked = self._checked(self._leaves(step, extras), targets)
+        checked = self._checked(self._leaves(step, extras), targets, validate)
         terminated, truncated, reward, *parts = transfer.moved(checked, self.device)
         taken = None if targets is None else self.index.taken(targets)
         observed = len(self.schema.obs.fields)
@@ -89,25 +90,26 @@ class DeviceStore(Store):
         ones = torch.ones_like(returns)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
 
-    def _checked(self, values: list[Nest], targets: np.ndarray | None) -> list[Tensor]:
+    def _checked(self, values: list[Nest], targets: np.ndarray | None, validate: bool) -> list[Tensor]:
         """Check a step. Returns both flags and the reward, `[N]`, then each field's bytes, `[N, (frames,) n]`."""
         rows = self.lanes
         frames = self.schema.frames
         *values, reward = values
-        pairs = zip(self._fields, values, strict=True)
-        terminated, truncated, *leaves = (field.as_tensor(value, rows, self.error_flags) for field, value in pairs)
+        values = [
+            field.as_tensor(value, rows, self.validator) for field, value in zip(self._fields, values, strict=True)
+        ]
         if on_accelerator(reward):
             REWARD_FIELD.require_shape(reward.shape, rows)
         else:
-            reward = REWARD_FIELD.as_tensor(as_array("reward", reward), rows, self.error_flags)
-        reward = reward.detach().float().contiguous()
-        self.error_flags.check(~reward.isfinite(), BAD_REWARD, targets)
+            reward = REWARD_FIELD.as_tensor(reward, rows, self.validator)
+        values.append(reward.detach().float().contiguous())
+        terminated, truncated, *leaves, reward = self._validated(values, targets) if validate else values
         parts = [as_bytes(leaf, rows) for leaf in leaves]
         observed = len(self.schema.obs.fields)
         stacks = [part.view(rows, frames, part.shape[1] // frames) for part in parts[: 2 * observed]]
         for obs, next_obs in zip(stacks[:observed], stacks[observed:], strict=True) if frames > 1 else ():
             unshifted = _differ(obs[:, 1:], nest.to_device(next_obs, obs.device)[:, :-1])
-            self.error_flags.check(unshifted, bad_shift(frames), targets)
+            self.validator.refuse(unshifted, bad_shift(frames), None if targets is None else targets >= 0)
         return [terminated, truncated, reward, *stacks, *parts[2 * observed :]]
 
     def _infer_emptiness(self, tree: DeviceTree, shape: tuple[int, int, int], across: bool) -> None:

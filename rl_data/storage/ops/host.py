@@ -11,16 +11,17 @@ from torch import Tensor, from_numpy
 
 from rl_data import graphs
 from rl_data.batch import Sequences, Transitions
+from rl_data.conversion import DataError
 from rl_data.graphs.recording import current
 from rl_data.nest import Nest, Rows
 from rl_data.storage import kernels
-from rl_data.storage.error_flags import BAD_REWARD, bad_shift
 from rl_data.storage.kernels import CACHE_LINE, COUNT, NEXT_OBS, NO_ROOM, NOT_FINITE, OBS, STEP
-from rl_data.storage.layout import Field, Schema, on_accelerator
+from rl_data.storage.layout import Field, Schema, bad_shift
 from rl_data.storage.payload import Allocator, Payload
 from rl_data.storage.store import REWARD_FIELD, Gathered, Step, Store, Wanted
 from rl_data.storage.tree import SumTree
 from rl_data.transfer import download
+from rl_data.validator import ValidatedStep, has_mask, on_accelerator
 
 BYTES_PER_THREAD = 1 << 20
 MAX_SUMMED = 8  # Up to this n, adding shifted copies of a sequence is quicker than the blocks of `returns.scan`.
@@ -41,18 +42,23 @@ class HostStore(Store):
         columns = list(schema.columns.template)
         self.takes_bare_steps = columns == ["action"]
         self._extras = columns[1:] if self._flat and columns[0] == "action" else None
-        self._plan = self._plan_for(lanes)
+        self._plans = [self._plan_for(lanes, scan) for scan in (False, True)]
+        self._has_mask = has_mask(self.schema.obs.template)
         self._signatures = [((lanes, *field.shape), field.dtype) for field in self._fields]
         self._reward_signatures = [((lanes,), np.dtype(width)) for width in (np.float64, np.float32)]
         self._blocks: dict[tuple[tuple[int, ...], Wanted, str], Block] = {}
 
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
-        """See `Store.write`. Arrays that already have the stored shapes and dtypes skip conversion."""
+        """See `Store.write`. Arrays that already have the stored shapes and dtypes skip conversion.
+
+        The kernel scans for NaN and infinity as it copies, so the validator runs only if it finds one, or for a mask.
+        """
         if current.recording is not None:
             graphs.refuse("the steps are stored on the host")
         index = self.index
         if targets is None:
             targets = index.all_lanes
+        scan = type(step) is not ValidatedStep
         if self.shared is not None:
             step = self.shared.store(step, targets, self._state_numbers)
         for name, value in extras.items():
@@ -63,7 +69,7 @@ class HostStore(Store):
             values = [terminated, truncated, obs, next_obs, action, *extras.values(), reward]
         else:
             values = self._leaves(step, extras)
-        plan = self._plan
+        plan = self._plans[scan]
         try:
             signatures = [*map(_shape_and_dtype, values)]
             is_right = (
@@ -74,28 +80,29 @@ class HostStore(Store):
             joined = b"".join(values) if is_right else None
         except (AttributeError, TypeError):
             joined = None
-        if joined is None:
-            joined = self._conformed(self._leaves(step, extras), len(targets))
-            plan = plan if len(targets) == self.lanes else self._plan_for(len(targets))
+        if joined is None or (scan and self._has_mask):
+            joined = self._converted(step, extras, targets, validate=scan and self._has_mask)
+            plan = plan if len(targets) == self.lanes else self._plan_for(len(targets), scan)
         store = kernels.write if type(self.payload) is Payload else self._write_with_hook
-        while (
-            fault := store(
-                joined,
-                plan,
-                targets,
-                self.payload.memory,
-                index.marks,
-                index.cursor,
-                self.starts.memory,
-                index.free.stack,
-                self.newest.memory,
-                index.frames,
-            )
-        ) == NO_ROOM:
-            self._make_room(len(targets))
-        if fault:
-            message = BAD_REWARD if fault % 4 == NOT_FINITE else bad_shift(index.frames)
-            raise ValueError(message.format(row=targets[fault // 4]))
+        while fault := store(
+            joined,
+            plan,
+            targets,
+            self.payload.memory,
+            index.marks,
+            index.cursor,
+            self.starts.memory,
+            index.free.stack,
+            self.newest.memory,
+            index.frames,
+        ):
+            if fault == NO_ROOM:
+                self._make_room(len(targets))
+            elif fault == NOT_FINITE:
+                joined = self._converted(step, extras, targets, validate=True)
+                plan = self._plan_for(len(targets), scan=False)
+            else:
+                raise DataError(bad_shift(index.frames).format(f"environment {targets[fault // 4]}"))
         if self.shared is not None:
             self.shared.confirm()
 
@@ -208,21 +215,27 @@ class HostStore(Store):
         taken: np.ndarray = slots[lanes] if self.lanes > 1 else (slots + np.arange(len(lanes))) % index.size
         return taken
 
-    def _conformed(self, values: list[Nest], rows: int) -> bytes:
-        """Check `values`, convert them to the stored dtypes, and join their bytes."""
+    def _converted(self, step: Step, extras: dict[str, Nest], targets: np.ndarray, validate: bool) -> bytes:
+        """Convert a step to the stored dtypes, perhaps `validate` it, and join its bytes."""
+        values = self._leaves(step, extras)
         if on_device := {number: value for number, value in enumerate(values) if on_accelerator(value)}:
             for number, array in download(on_device).items():  # One GPU sync for all.
                 values[number] = array
         pairs = zip([*self._fields, REWARD_FIELD], values, strict=True)
-        return b"".join([np.ascontiguousarray(field.conform(value, rows)).data for field, value in pairs])
+        values = [field.conform(value, len(targets)) for field, value in pairs]
+        if validate:
+            values = self._validated(values, targets)
+        return b"".join([np.ascontiguousarray(value).data for value in values])
 
-    def _plan_for(self, rows: int) -> np.ndarray:
+    def _plan_for(self, rows: int, scan: bool) -> np.ndarray:
+        """The copy plan of `kernels.write`. With `scan`, it checks that observations and actions are finite."""
         schema = self.schema
         plan = []
         at = 2 * rows  # After the two flags.
         for kind, layout in (OBS, schema.obs), (NEXT_OBS, schema.obs), (STEP, schema.columns):
             for field in layout.fields:
-                plan.append((kind, field.offset, field.nbytes, at))
+                scanned = scan and field.dtype.kind == "f" and (kind != STEP or field in schema.action)
+                plan.append((kind, field.offset, field.nbytes, at, field.dtype.itemsize * scanned))
                 at += rows * field.nbytes * (1 if kind == STEP else schema.frames)
         return np.array(plan, np.int64)
 

@@ -1,0 +1,249 @@
+"""The rules for incoming data. Live steps, datasets, `add`, `write` and reward streams all pass a `Validator`.
+
+| Value                        | NaN             | Infinity          | Also refused                      |
+|------------------------------|-----------------|-------------------|-----------------------------------|
+| observation                  | refused         | stored, and warns |                                   |
+| terminal observation         | 0, and warns    | 0, and warns      |                                   |
+| action                       | refused         | refused           | a discrete one outside its space  |
+| reward, or a stream's reward | refused         | refused           | one too large for float32         |
+| `weight`                     | refused         | refused           | a negative one                    |
+| `action_mask`                |                 |                   | an empty one, before the end      |
+
+Shapes and dtypes are checked before this, by `conversion` and by the store's `Field`s.
+"""
+
+import math
+import sys
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_data import graphs, nest
+from rl_data.conversion import MAX_FLOAT32, DataError, first_entry, is_finite_float32
+from rl_data.nest import Nest, Rows
+from rl_data.transfer import PendingRead
+
+MASK = "action_mask"
+
+
+class Rule(NamedTuple):
+    """How to answer a bad value.
+
+    Attributes:
+        message: its `{}` stands for the description of the bad entry.
+        warns: warn once, and do not raise.
+        nan: whether NaN is bad.
+        limit: a larger magnitude is bad. The default makes infinity bad.
+    """
+
+    message: str
+    warns: bool = False
+    nan: bool = True
+    limit: float = sys.float_info.max
+
+
+Rules = tuple[Rule, ...]
+OBSERVATION: Rules = (
+    Rule("Most networks turn infinity into NaN, and {}.", warns=True, nan=False),
+    Rule("{}; expected a number", limit=math.inf),
+)
+TERMINAL_OBSERVATION: Rules = (Rule("At a terminal step, {}. It is stored as 0.", warns=True),)
+ACTION: Rules = (Rule("{}; expected a finite number"),)
+POLICY_ACTION: Rules = (Rule("{}; expected a finite number. Have the weights diverged?"),)
+REWARD: Rules = (Rule("{}; expected a finite number that float32 can hold", limit=MAX_FLOAT32),)
+
+
+class Validator:
+    """Applies the rules to arrays or tensors `[N, ...]`. A broken rule raises `DataError`.
+
+    Values on the CPU raise at once. Reading a value on an accelerator would force a GPU sync, so there a check only
+    updates an error flag in place, which a CUDA graph can capture. `deferred` hands the flags to the caller. They are
+    never cleared, so a run that has stored bad data also refuses to save it.
+
+    Each check takes `rows`, bool `[N]`, to look only at some rows.
+
+    Args:
+        row: what error messages call a row.
+    """
+
+    def __init__(self, row: str = "environment") -> None:
+        self.row = row
+        self.flags: dict[tuple[str, Rules | bool, int], Tensor] = {}
+        self._warned: set[str] = set()
+
+    def step(self, step: Nest, rows: Rows = None) -> Nest:
+        """Check `(obs, action, reward, next_obs, terminated, truncated)`. Returns the `next_obs` to store."""
+        obs, action, reward, next_obs, terminated, truncated = step
+        self.observation("obs", obs, rows=rows)
+        self.action_mask(obs, rows)
+        for name, leaf in nest.named_leaves(action, "action"):
+            self.check(name, leaf, ACTION, rows)
+        self.check("reward", reward, REWARD, rows)
+        next_obs = with_legal_action(self.observation("next_obs", next_obs, terminated, rows), truncated)
+        if has_mask(next_obs):
+            self.action_mask(next_obs, _both(~terminated, rows))
+        return next_obs
+
+    def observation(self, name: str, obs: Nest, terminated: Rows = None, rows: Rows = None) -> Nest:
+        """Check `obs`. Returns it with NaN and infinity set to 0 in the `terminated` rows, and does not change it."""
+        if type(obs) is np.ndarray:
+            return self._observation(name, obs, terminated, rows)
+        checked = iter([self._observation(*named, terminated, rows) for named in nest.named_leaves(obs, name)])
+        return nest.apply(lambda _: next(checked), obs)
+
+    def action_mask(self, holder: Nest, rows: Rows = None) -> None:
+        """Refuse an `action_mask` that allows no action, if `holder` is a dict that has one."""
+        if has_mask(holder):
+            self.refuse(_allows_nothing(holder[MASK]), f"{MASK} of {{}} allows no action", rows)
+
+    def extras(self, extras: Mapping[str, Rows], rows: Rows = None) -> None:
+        """Check the extras that change a batch: `weight` and `action_mask`."""
+        if (weight := extras.get("weight")) is not None:
+            self.refuse(~((weight >= 0) & (weight < math.inf)), "weight of {} must be finite and not negative", rows)
+        self.action_mask(extras, rows)
+
+    def in_space(self, name: str, action: Rows, clipped: Rows, space: object) -> None:
+        """Refuse a discrete `action` unless it equals `clipped`, the nearest whole numbers within `space`."""
+        outside = clipped != action
+        if on_accelerator(outside):
+            self.refuse(outside, f"{name} of {{}} is not one in {space}")
+        elif outside.any():
+            raise DataError(f"{first_entry(name, action, outside, self.row)}; expected one in {space}")
+
+    def cast(self, value: Tensor, dtype: torch.dtype, message: str) -> Tensor:
+        """`value` in `dtype`. Floats may be rounded. Any other change of a value is refused with `message`."""
+        converted = value.detach().to(dtype)
+        if not (dtype.is_floating_point and value.is_floating_point()):
+            if dtype != value.dtype:
+                self.refuse((converted.to(value.dtype) != value) | ((converted < 0) != (value < 0)), message)
+        elif value.itemsize > dtype.itemsize:
+            self.refuse(converted.isinf() & value.isfinite(), message)
+        return converted
+
+    def check(self, name: str, values: Rows, rules: Rules, rows: Rows = None) -> None:
+        """Apply `rules`, such as `REWARD`, to `values`."""
+        if (summary := _summary(values)) is not None:
+            self._apply(name, summary, rules, rows)
+
+    def refuse(self, bad: Rows, message: str, rows: Rows = None, warns: bool = False) -> None:
+        """Raise `message` if any of `bad`, bool `[N, ...]`, is set. Its `{}` becomes, say, "environment 2"."""
+        bad = _both(bad if bad.ndim == 1 else bad.reshape(len(bad), -1).any(1), rows)
+        if on_accelerator(bad):
+            self._flag(message, warns, bad).logical_or_(bad)
+        elif bad.any():
+            self._report(message, f"{self.row} {nest.to_numpy(bad).argmax()}", warns)
+
+    def deferred(self) -> list[PendingRead]:
+        """The error flags on an accelerator. Reading them raises or warns as the checks would have on the CPU."""
+        return [PendingRead(flag, partial(self._read, text, rules)) for (text, rules, _), flag in self.flags.items()]
+
+    def _observation(self, name: str, leaf: Rows, terminated: Rows, rows: Rows) -> Rows:
+        if (summary := _summary(leaf)) is None:
+            return leaf
+        if terminated is not None:
+            terminated = _like(leaf, terminated)
+            self._apply(name, summary, TERMINAL_OBSERVATION, _both(terminated, rows))
+            rows = _both(~terminated, rows)
+            # The discount is 0 there, but 0 times NaN would still make the loss NaN.
+            zeroed = leaf.nan_to_num(0, 0, 0) if isinstance(leaf, Tensor) else np.where(np.isfinite(leaf), leaf, 0)
+            leaf = nest.where(terminated, zeroed, leaf)
+        self._apply(name, summary, OBSERVATION, rows)
+        return leaf
+
+    def _apply(self, name: str, summary: Rows, rules: Rules, rows: Rows) -> None:
+        if rows is not None:
+            rows = _like(summary, rows)
+        if isinstance(summary, Tensor):
+            flag = self._flag(name, rules, summary)
+            torch.maximum(flag, summary if rows is None else summary.where(rows, 0), out=flag)  # NaN wins.
+            return
+        if rows is not None:
+            summary = nest.where(rows, summary, np.zeros_like(summary))
+        for rule in rules:
+            bad = (np.abs(summary, dtype=np.float64) > rule.limit) | (np.isnan(summary) & rule.nan)
+            if bad.any():
+                self._report(rule.message, first_entry(name, summary, bad, self.row), rule.warns)
+
+    def _flag(self, text: str, rules: Rules | bool, like: Tensor) -> Tensor:
+        """The error flag of one check, `[N]`. `rules` is that of `check`, or the `warns` of `refuse`."""
+        key = text, rules, len(like)
+        if key not in self.flags:
+            with torch.inference_mode(False):  # An inference tensor cannot be updated outside inference mode.
+                self.flags[key] = torch.zeros_like(like)
+        return self.flags[key]
+
+    def _read(self, text: str, rules: Rules | bool, flag: np.ndarray) -> None:
+        if isinstance(rules, bool):
+            self.refuse(flag, text, warns=rules)
+        else:
+            self.check(text, flag, rules)
+
+    def _report(self, message: str, subject: str, warns: bool) -> None:
+        if not warns:
+            raise DataError(message.replace("{}", subject, 1))
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message.replace("{}", subject, 1), stacklevel=1)
+
+
+class ValidatedStep(tuple[Nest, Nest, Nest, Nest, Nest, Nest]):
+    """A step's six arrays that have already passed a `Validator`, so that the store does not check them again."""
+
+    __slots__ = ()
+
+
+def has_mask(holder: Nest) -> bool:
+    """Whether `holder` is a dict with an `action_mask`."""
+    return type(holder) is dict and MASK in holder
+
+
+def with_legal_action(next_obs: Nest, truncated: Rows) -> Nest:
+    """`next_obs`, with all actions allowed in the `truncated` rows whose `action_mask` allows none.
+
+    A truncated step bootstraps from a maximum or a mean over the legal actions, which needs at least one.
+    """
+    if not has_mask(next_obs):
+        return next_obs
+    mask = next_obs[MASK]
+    ones = torch.ones_like(mask) if isinstance(mask, Tensor) else np.ones_like(mask)
+    return {**next_obs, MASK: nest.where(_both(_allows_nothing(mask), truncated), ones, mask)}
+
+
+def on_accelerator(value: object) -> TypeGuard[Tensor]:
+    """Whether reading `value` would force a GPU sync."""
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+def _summary(values: Rows) -> Rows | None:
+    """What the rules must look at, or None if nothing can be wrong.
+
+    On the CPU, that is `values` as an array. On an accelerator, it is each row's largest magnitude, or NaN.
+    """
+    if type(values) is not np.ndarray:
+        if on_accelerator(values):
+            if not values.is_floating_point() or not values.numel():
+                return None
+            magnitude = values.detach().abs()
+            return (magnitude if magnitude.ndim == 1 else magnitude.flatten(1).amax(1)).float()
+        values = nest.to_numpy(values)
+    return None if is_finite_float32(values) else values
+
+
+def _allows_nothing(mask: Rows) -> Rows:
+    return (mask.reshape(len(mask), -1) == 0).all(1)
+
+
+def _both(first: Rows, second: Rows) -> Rows:
+    return first if second is None else first & _like(first, second)
+
+
+def _like(model: Rows, rows: Rows) -> Rows:
+    """`rows` as an array if `model` is one, and otherwise as a tensor on its device."""
+    if not isinstance(model, Tensor):
+        return nest.to_numpy(rows)
+    return nest.to_device(rows, model.device) if isinstance(rows, Tensor) else graphs.from_host(rows.view, model.device)
