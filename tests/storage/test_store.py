@@ -43,7 +43,7 @@ def test_a_bad_overwrite_changes_nothing(bad, message):
     assert stored(buffer) == [0] * 5
 
 
-def test_a_file_overwritten_after_its_checkpoint_keeps_its_steps():
+def test_a_load_restores_the_extras_that_were_overwritten_in_the_file_since():
     buffer = with_extras(**FILES)
     overwrite(buffer, [1], [7])
     state = buffer.state_dict()

@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rl_data.formats import FORMAT_VERSION
-from rl_data.lightning import checkpoint
+from rl_data.lightning import checkpoint, internals
 from rl_data.lightning.checkpoint import RUN_KEY
 from rl_data.lightning.run.folder import Result, RunFolder, folder_of
 from rl_data.lightning.run.logger import RunLogger
@@ -145,9 +145,8 @@ class Saver(Callback):
         if batches_left or data.env_steps:
             self._take_over_folder()
         self.check_due |= not batches_left or data.ranks.count == 1  # Several ranks agree only once a round.
-        is_accumulating = (self.trainer.fit_loop.epoch_loop.batch_idx + 1) % self.trainer.accumulate_grad_batches
         self._check_new_evaluation()
-        if is_accumulating or not self.check_due:  # A checkpoint would lose the accumulated gradients.
+        if not self.check_due or internals.is_accumulating(self.trainer):  # A save would lose summed gradients.
             return
         self.check_due = False
         stop, overdue = data.ranks.largest(self.signals.received, time.perf_counter() > self.next_save)
