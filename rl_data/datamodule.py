@@ -1,7 +1,6 @@
 """`RLDataModule`: builds the parts of a run from its arguments, and connects them to Lightning's hooks."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -296,7 +295,7 @@ class RLDataModule(L.LightningDataModule):
             episodes: a local Minari id or folder; or any iterable of what `buffer.add_demonstrations` takes.
             share: the dataset's fraction of each batch, once there are live steps. None draws its steps like others.
             holdout: this fraction of the episodes goes to `validation_step`, and is never trained on.
-            info_keys: these entries of each episode's `infos` become extras. So do the run's own, if it has them.
+            info_keys: these entries of each episode's `infos` become extras. So do the run's own.
             bonus: added to a dataset step's error before it becomes a priority.
             spaces: the observation and action space, for a run with no environment. Default: from the data.
         """
@@ -306,9 +305,9 @@ class RLDataModule(L.LightningDataModule):
             raise SettingError("a dataset needs a replay buffer: buffer=nstep or buffer=sequence")
         if spaces is not None and self.has_env:
             raise SettingError("spaces is for a run with no environment: this one has its environment's")
-        dataset = Dataset(episodes, holdout, info_keys, self.buffer.directory, self._source.task.info_keys)
-        for key in sorted(set(self._source.task.info_keys) - dataset.training.example.keys()):
-            warnings.warn(f"The dataset has no {key!r} in its infos, so its steps hold zeros there.", stacklevel=2)
+        task = self._source.task
+        keys = [*([info_keys] if isinstance(info_keys, str) else info_keys), *task.info_keys]
+        dataset = Dataset(episodes, holdout, keys, self.buffer.directory, task.stream_keys)
         if not self.has_env:
             self._probe = 1, *(spaces or dataset.spaces)
         self.held_out = dataset.add_to(self._feed, self._schedule, self._spaces, self.has_env, share, bonus)
@@ -372,7 +371,8 @@ class RLDataModule(L.LightningDataModule):
         else:
             self._grouping.check(actor, self.draws, self.background)
         if isinstance(self.buffer, Replay) and self.buffer.demos:
-            spaces.check_demonstrations(self.buffer, self.observation_space, self.action_space)
+            offline.check_demonstrations(self.buffer, *self._spaces)
+            offline.check_stream_keys(self.buffer, self._source.task.stream_keys)
         elif self._schedule.offline_updates:
             raise SettingError("offline_updates needs a replay buffer with demonstrations: set demos.dataset")
 

@@ -91,8 +91,8 @@ class Validator:
 
     def observation(self, name: str, obs: Nest, terminated: Rows = None, rows: Rows = None) -> Nest:
         """Check `obs`. Returns it with NaN and infinity set to 0 in the `terminated` rows, and does not change it."""
-        if type(obs) is np.ndarray:
-            return self._observation(name, obs, terminated, rows)
+        if all(type(leaf) is np.ndarray and is_finite_float32(leaf) for leaf in nest.leaves(obs)):
+            return obs
         checked = iter([self._observation(*named, terminated, rows) for named in nest.named_leaves(obs, name)])
         return nest.apply(lambda _: next(checked), obs)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD
 from rl_data.collect.envs import VectorEnvAdapter
+from rl_data.collect.envs.actions import Actions
 from rl_data.collect.envs.agent_groups import Reports
-from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.tensors import SimulatorStep
 from rl_data.collect.multiagent.collector import MultiAgentCollector, MultiAgentOptions
 from rl_data.collect.reward_streams import RewardStreams
@@ -162,7 +162,7 @@ class Collector:
 
     def _simulate(self, policy: Policy, explore: bool, carry: _Carry) -> tuple[_Choice, SimulatorStep, Log]:
         assert self.envs.tensors is not None
-        inputs = policy, carry.obs, carry.state, explore, self.envs.tensors.screen
+        inputs = policy, carry.obs, carry.state, explore, self.envs.actions, self.envs.tensors.device
         choice, action = graphs.run("act" if explore else "evaluate", _choose_and_check, *inputs, key=_choose_and_check)
         self._add_time("acting")
         returned, log = self.envs.simulate(action)
@@ -191,7 +191,7 @@ class Collector:
         next_obs, reward, terminated, truncated, active, info, success, log = outcome
         paid = None
         if self.reward_streams and (info or self.reward_streams.streams):
-            paid = self.reward_streams(policy, obs, action, extras, outcome)
+            paid = self.reward_streams(policy, obs, action, extras, outcome, self.envs.validator)
         game_over = terminated | truncated
         if self.life_key:
             terminated = terminated | (info[self.life_key] < lives)
@@ -231,8 +231,10 @@ def _choose(policy: Policy, obs: Nest, state: Nest, explore: bool, device: torch
     return action, extras, next_state, None
 
 
-def _choose_and_check(policy: Policy, obs: Nest, state: Nest, explore: bool, screen: Screen) -> tuple[_Choice, Tensor]:
+def _choose_and_check(
+    policy: Policy, obs: Nest, state: Nest, explore: bool, actions: Actions, device: torch.device
+) -> tuple[_Choice, Tensor]:
     """`_choose`, and the validated copy of the action that the simulator gets."""
-    action, extras, next_state, _ = _choose(policy, obs, state, explore, screen.device)
-    initial_state = None if state is None else policy.initial_state(screen.rows[0])
-    return (action, extras, next_state, initial_state), screen.action(nest.to_device(action, screen.device))
+    action, extras, next_state, _ = _choose(policy, obs, state, explore, device)
+    initial_state = None if state is None else policy.initial_state(actions.shape[0])
+    return (action, extras, next_state, initial_state), actions.take_tensor(nest.to_device(action, device))

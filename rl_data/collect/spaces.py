@@ -1,17 +1,13 @@
 """Gymnasium spaces: which ones can be stored, how they are saved, and the one way in which they are compared."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from rl_data import nest_core as nest
 from rl_data.nest_core import Nest
 from rl_data.settings import SettingError
-
-if TYPE_CHECKING:
-    from rl_data.buffers.replay import Replay
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 ArraySpace: TypeAlias = "spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary"
@@ -79,19 +75,6 @@ def check(observation_space: Space[Any], action_space: Space[Any]) -> None:
         raise SettingError(
             f"action has the unsupported space {action_space}. Use Box, Discrete, MultiDiscrete or MultiBinary"
         )
-
-
-def check_demonstrations(buffer: "Replay", observation_space: Space[Any], action_space: Space[Any]) -> None:
-    """Refuse demonstrations that were recorded in other spaces, and give the buffer the dtypes of these."""
-
-    def example(space: Space[Any]) -> np.ndarray:
-        return np.empty((0, *(space.shape or ())), space.dtype)
-
-    actions = buffer.check_demonstrations(nest.apply(example, leaf_spaces(observation_space)), example(action_space))
-    if isinstance(action_space, spaces.Discrete):
-        for action in np.unique(actions).tolist():
-            if action not in action_space:
-                raise SettingError(f"the demonstrations take action {action}, outside the environment's {action_space}")
 
 
 def to_plain(space: Space[Any]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""A dataset in a run: its spaces, the episodes that are held out of training, and going on online from it."""
+"""Offline datasets in a run: their spaces, the validation split, and continuing an offline run online."""
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
@@ -25,11 +25,12 @@ from rl_data.nest import Nest, Rows
 from rl_data.protocols import Policy, Progress, State
 from rl_data.returns.estimators import follow
 from rl_data.settings import SettingError, within
+from rl_data.validator import Validator
 
 Episodes = Iterable[Episode] | str | Path
 Spaces = tuple[Space[Any], Space[Any]]  # of observations, and of actions
-_TIED_TO_LIVE_STEPS = ("env.id", "num_envs", "buffer.capacity")
-_SEED = 0  # Not the run's, so that all seeds and ranks are judged on the same episodes and batches.
+_ONLINE_SETTINGS = ("env.id", "num_envs", "buffer.capacity")
+_SEED = 0  # Fixed, so that all seeds and ranks validate on the same episodes and batches.
 
 
 @runtime_checkable
@@ -39,12 +40,12 @@ class _HasSpaces(Protocol):
 
 
 def no_environment() -> NoReturn:
-    """Stands where the function that makes an environment would."""
+    """The environment factory of a run that has no environment."""
     raise SettingError("this needs an environment, and the run has none: give it one, for instance as eval_env")
 
 
 class HeldOut(NamedTuple):
-    """The episodes that are not trained on: their `numbers` in the dataset, and a `buffer` like training's."""
+    """The validation episodes: their `numbers` in the dataset, and a `buffer` that holds them."""
 
     numbers: list[int]
     buffer: Replay
@@ -59,21 +60,21 @@ class Dataset:
         holdout: float,
         info_keys: Sequence[str],
         folder: Path | None,
-        optional_keys: Sequence[str],
+        stream_keys: Mapping[str, float | None],
     ) -> None:
         holdout = within("holdout", holdout)
         if isinstance(episodes, (str, Path)):
             episodes = MinariEpisodes(episodes)
-        recorded = EpisodeDataset(episodes, info_keys, folder, optional_keys)
+        recorded = EpisodeDataset(episodes, info_keys, folder, stream_keys)
         self._declared = episodes if isinstance(episodes, _HasSpaces) else None
-        self._action_range = _checked_range(recorded)
-        kept_out = _kept_out(len(recorded), holdout)
-        self.training = recorded.only(~kept_out)
-        self.held_out = recorded.only(kept_out)
+        self._action_range = _action_range(recorded)
+        held_out = _held_out(len(recorded), holdout)
+        self.training = recorded.only(~held_out)
+        self.held_out = recorded.only(held_out)
 
     @property
     def spaces(self) -> Spaces:
-        """Those that the dataset declares, or else the plainest that hold its values."""
+        """The spaces that the dataset declares, or else the simplest ones that contain its values."""
         if self._declared is not None:
             return self._declared.observation_space, self._declared.action_space
         return _observation_space(self.training.example["obs"]), _action_space(*self._action_range)
@@ -81,17 +82,17 @@ class Dataset:
     def add_to(
         self, feed: ReplayFeed, schedule: Schedule, served: Spaces, has_env: bool, share: float | None, bonus: float
     ) -> HeldOut | None:
-        """Make the training part the demonstrations of the feed's buffer, in the dtypes of the spaces `served`."""
+        """Add the training episodes to the feed's buffer, in the dtypes of the spaces `served`. Returns the others."""
         spaces.check(*served)
         if self._declared is not None and has_env:
             advice = "Use a dataset that was recorded in this environment, with the same wrappers"
             spaces.require_same(self.spaces, served, ("the dataset", "env"), advice, cast=True)
         buffer = feed.buffer
-        other = copy.copy(buffer)
+        validation = copy.copy(buffer)
         if not schedule.total_steps:
             buffer.capacity = self.training.steps
         buffer.add_demonstrations(self.training, share=share, bonus=bonus)
-        spaces.check_demonstrations(buffer, *served)
+        check_demonstrations(buffer, *served)
         if schedule.offline_updates:
             _check_servable(buffer, feed, "training")
         assert buffer.demos is not None
@@ -99,23 +100,23 @@ class Dataset:
         buffer.demos_stand_in = {"digest": self.training.digest, "summary": summarise(store.index, store.schema)}
         if not len(self.held_out):
             return None
-        other.sampler = None
-        other.set_draws({})  # The samplers of training must not hear of these steps.
-        other.replace = True
-        other.capacity = max(buffer.capacity, self.held_out.steps)
+        validation.sampler = None
+        validation.set_draws({})  # The training samplers must not be told about these steps.
+        validation.replace = True
+        validation.capacity = max(buffer.capacity, self.held_out.steps)
         try:
-            other.add_demonstrations(self.held_out)
+            validation.add_demonstrations(self.held_out)
         except SettingError as error:
             raise SettingError(f"in the held-out episodes: {error}") from None
-        spaces.check_demonstrations(other, *served)
-        _check_servable(other, feed, "held-out")
-        return HeldOut(self.held_out.numbers, other)
+        check_demonstrations(validation, *served)
+        _check_servable(validation, feed, "held-out")
+        return HeldOut(self.held_out.numbers, validation)
 
 
 class HeldOutBatches:
-    """Batches like those of `training`, with every draw due in each. Every pass serves the same steps.
+    """Validation batches, shaped like those of `training`. Each has all the draws, and every pass is the same.
 
-    There are enough for the first draw to serve each step of `buffer`, or as many rows of sequences.
+    One pass of the first draw covers each step of `buffer` once. With sequences, it covers about as many steps.
     """
 
     def __init__(self, buffer: Replay, training: ReplayFeed, actor: Policy, progress: Progress) -> None:
@@ -130,10 +131,10 @@ class HeldOutBatches:
 
     def __iter__(self) -> Iterator[Served]:
         training = self.training
-        # Copies, so that an estimator's running statistics learn nothing from these steps. The agent stays itself.
+        # Copy the estimators, so that these steps do not update their running statistics. The agent is not copied.
         estimators = copy.deepcopy(training.estimators, {id(self.actor.module): self.actor.module})
         draws = {
-            name: replace(draw, estimator=estimators.get(name), sampler=_InTurn())
+            name: replace(draw, estimator=estimators.get(name), sampler=_ShuffledPasses())
             for name, draw in training.draws.items()
         }
         for estimator in estimators.values():
@@ -145,8 +146,8 @@ class HeldOutBatches:
             yield dict[str, Batch | None](served) if training.named else served[LONE]
 
 
-class _InTurn:
-    """A `Sampler` that serves all that is held, shuffled, before it repeats any."""
+class _ShuffledPasses:
+    """A `Sampler` that serves every held step once, in shuffled order, before it repeats any."""
 
     fractions: np.ndarray | None = None
     served = 0
@@ -158,21 +159,49 @@ class _InTurn:
         return held.at(self.fractions[np.arange(self.served - n, self.served) % len(self.fractions)]), None
 
 
+def check_demonstrations(buffer: Replay, observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Refuse demonstrations that do not fit these spaces, and convert the others to the spaces' dtypes."""
+
+    def example(space: Space[Any]) -> np.ndarray:
+        return np.empty((0, *(space.shape or ())), space.dtype)
+
+    obs = nest.apply(example, spaces.leaf_spaces(observation_space))
+    actions = buffer.check_demonstrations(obs, example(action_space))
+    if not isinstance(action_space, Box):  # As with live steps, a Box's action is stored unclipped.
+        clipped = np.clip(actions, *spaces.bounds(spaces.leaf_spaces(action_space)))
+        Validator("step").in_space("the demonstrations' action", actions, clipped, action_space)
+
+
+def check_stream_keys(buffer: Replay, stream_keys: Mapping[str, float | None]) -> None:
+    """Refuse demonstrations that lack a stream's reward: batches would hold 0 for it, whatever its default is."""
+    assert buffer.demos is not None
+    for key, default in stream_keys.items():
+        if default != 0 and key not in buffer.demos.store.schema.columns.template:
+            raise SettingError(
+                f"the demonstrations have no {key!r}, which a stream takes its reward from. Put it in their infos and "
+                f"pass info_keys=[{key!r}] to add_demonstrations, or set default=0 in the stream's Info"
+            )
+
+
 def tied_settings(state: State) -> State:
-    """The settings that a run must share with a saved `state` to go on from it."""
-    return _untied(state["settings"]) if _never_collected(state) else dict(state["settings"])
+    """The settings that a run must share with a saved `state` to resume from it."""
+    return _without_online_settings(state["settings"]) if _never_collected(state) else dict(state["settings"])
 
 
 def unbound(state: State, schedule: Schedule, episodes: State) -> State:
-    """A saved `state`, for a run with `schedule` and the open `episodes`: it may be the first to collect."""
+    """Adapt the saved `state` of a purely offline run to a run that may collect steps. Any other is unchanged.
+
+    Args:
+        episodes: the new run's empty episode statistics, which have its `num_envs`.
+    """
     if not _never_collected(state):
         return state
     ranks = []
     for rank in state["ranks"]:
         loop = {**rank["loop"], "metrics": {**rank["loop"]["metrics"], "episodes": nest.pack(episodes)}}
-        if schedule.total_steps:  # The clock may have counted updates so far, and now counts steps.
+        if schedule.total_steps:  # These marks counted updates offline, and count environment steps from here on.
             loop["position"] = {**loop["position"], "evaluated_at": 0, "reported_at": 0}
-        buffer = rank["buffer"] and {**rank["buffer"], "settings": _untied(rank["buffer"]["settings"])}
+        buffer = rank["buffer"] and {**rank["buffer"], "settings": _without_online_settings(rank["buffer"]["settings"])}
         ranks.append({**rank, "loop": loop, "buffer": buffer})
     return {**state, "ranks": ranks}
 
@@ -182,19 +211,19 @@ def _never_collected(state: State) -> bool:
     return bool(position["updates_done"] and not position["env_steps"])
 
 
-def _untied(settings: State) -> State:
-    return {name: value for name, value in settings.items() if name not in _TIED_TO_LIVE_STEPS}
+def _without_online_settings(settings: State) -> State:
+    return {name: value for name, value in settings.items() if name not in _ONLINE_SETTINGS}
 
 
 def _check_servable(buffer: Replay, feed: ReplayFeed, part: str) -> None:
     for draw in feed.draws.values():
-        # The held-out buffer keeps nothing for training's samplers, so one that needs nothing stands in.
-        if not buffer.can_serve(replace(draw, sampler=_InTurn()) if draw.sampler else draw):
+        # The validation buffer has no state for the training samplers, so ask with a stateless one.
+        if not buffer.can_serve(replace(draw, sampler=_ShuffledPasses()) if draw.sampler else draw):
             raise SettingError(f"the dataset's {len(buffer):,} {part} steps are too few for a batch")
 
 
-def _kept_out(episodes: int, holdout: float) -> np.ndarray:
-    """bool `[episodes]`. At least one is set, unless `holdout` is 0."""
+def _held_out(episodes: int, holdout: float) -> np.ndarray:
+    """Which episodes to hold out, bool `[episodes]`: at least one, unless `holdout` is 0."""
     number = max(round(holdout * episodes), 1) if holdout else 0
     if number >= episodes:
         raise SettingError(f"holdout={holdout:g} leaves none of the dataset's {episodes:,} episodes to train on")
@@ -202,14 +231,9 @@ def _kept_out(episodes: int, holdout: float) -> np.ndarray:
     return np.random.RandomState(_SEED).permutation(episodes) < number
 
 
-def _checked_range(episodes: EpisodeDataset) -> tuple[Nest, Nest]:
-    """The lowest and the highest value of each entry of an action. NaN is refused, except in a last observation."""
-    extremes = []
-    for number, episode in zip(episodes.numbers, episodes, strict=True):
-        for name, leaf in nest.named_leaves({"observations": episode.step[0], "actions": episode.action}):
-            if leaf.dtype.kind == "f" and (bad := np.isnan(leaf)).any():
-                raise SettingError(f"demonstration episode {number} has NaN in {name}, at step {bad.nonzero()[0][0]}")
-        extremes += [episode.action.min(0), episode.action.max(0)]
+def _action_range(episodes: EpisodeDataset) -> tuple[Nest, Nest]:
+    """The lowest and the highest value of each entry of an action."""
+    extremes = [extreme for episode in episodes for extreme in (episode.action.min(0), episode.action.max(0))]
     return np.min(extremes, 0), np.max(extremes, 0)
 
 

@@ -1,4 +1,4 @@
-"""Shapes and dtypes, fixed by the first step, and the checks that later steps match them."""
+"""The byte layout of a stored step. The first step fixes its shapes and dtypes, and later steps must match them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,11 @@ _ARRAYS = frozenset({np.ndarray, Tensor})
 
 
 class DoesNotFit(ValueError):
-    """A value would lose more than float precision in the dtype that is held."""
+    """Casting a value to the stored dtype would change it by more than float rounding."""
 
 
 class Field:
-    """One array of a step. `shape` is per environment; in a row it takes `nbytes` at `offset`, for one frame."""
+    """One array of a step, with `shape` per environment. One frame of it takes `nbytes` of a row, from `offset` on."""
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, offset: int = 0, frames: int = 1) -> None:
         self.name = name
@@ -39,14 +39,14 @@ class Field:
         self.part = slice(offset, offset + self.nbytes)  # Its bytes in a row.
 
     def conform(self, value: object, rows: int) -> np.ndarray:
-        """`value` as an array `[rows, *shape]` of this field's dtype, or a `ValueError` that says why it is none."""
+        """`value` as an array `[rows, *shape]` of this field's dtype. Raises `ValueError` if it does not fit."""
         array = value if type(value) is np.ndarray else as_array(self.name, value)
         if array.shape != (rows, *self.shape):
             self.require_shape(array.shape, rows)
         return array if array.dtype == self.dtype else self.cast(array, "environment")
 
     def as_tensor(self, value: object, rows: int, validator: Validator) -> Tensor:
-        """`conform` for a tensor, which stays on its device. There, a value that would be lost sets a flag."""
+        """Like `conform`, but gives a tensor on the same device. On an accelerator, a misfit sets an error flag."""
         if not on_accelerator(value):
             return torch.from_numpy(np.require(self.conform(value, rows), requirements=["C", "W"]))
         self.require_shape(value.shape, rows)
@@ -58,14 +58,14 @@ class Field:
         return validator.cast(value, self.torch_dtype, self._misfit(given, "{}"))
 
     def typed(self, rows: Tensor, shape: torch.Size) -> Tensor:
-        """Its bytes, uint8 `[N, bytes]`, as its values, `[*shape, ...]`."""
+        """View this field's bytes, uint8 `[N, bytes]`, as its values, `[*shape, *self.shape]`."""
         flat = rows.flatten()
         if flat.stride() != (1,) or flat.storage_offset():
             flat = flat.clone(memory_format=torch.contiguous_format)
         return flat.view(self.torch_dtype).view(*shape, *self.shape)
 
     def refuses(self, dtype: np.dtype) -> bool:
-        """Whether it takes no value of `dtype`, so that there is no need to look."""
+        """Whether every value of `dtype` is refused: an integer field takes no floats, not even whole ones."""
         _require_numbers(self.name, dtype)
         return dtype.kind == "f" and self.dtype.kind in "iu"
 
@@ -81,7 +81,7 @@ class Field:
         return converted
 
     def require_shape(self, shape: tuple[int, ...], rows: int) -> None:
-        """Refuse a value unless its `shape` is that of this many rows."""
+        """Refuse a `shape` other than `[rows, *self.shape]`."""
         if shape != (rows, *self.shape):
             raise ValueError(
                 f"{self.name} has shape {list(shape)}; expected {[rows, *self.shape]}, "
@@ -93,7 +93,7 @@ class Field:
 
 
 class Layout:
-    """The fields of one nest, packed side by side from `offset` to `stop`. `example` has any number of rows."""
+    """The fields of a nest like `example`, `[N, ...]`, packed into a row's bytes from `offset` to `stop`."""
 
     def __init__(self, name: str, example: Nest, offset: int = 0, frames: int = 1) -> None:
         self.name = name
@@ -109,12 +109,12 @@ class Layout:
         self._keys = list(template) if is_flat_dict else None
 
     def example(self, dtypes: Dtypes | None = None) -> Nest:
-        """Zero rows, from which an equal layout can be made; or one that has other `dtypes` for some fields."""
+        """A nest of arrays with zero rows, from which this layout can be rebuilt. `dtypes` overrides some fields'."""
         chosen = {**self.dtypes, **(dtypes or {})}
         return self.build([np.empty((0, *field.shape), chosen[field.name]) for field in self.fields])
 
     def flatten(self, value: Nest) -> list[Nest]:
-        """The leaves of `value` in the fields' order. It must have the same parts."""
+        """The leaves of `value` in the order of `fields`. Raises `ValueError` if its structure differs."""
         if type(value) is np.ndarray and type(self.template) is Field:
             return [value]
         if isinstance(value, dict) and [*value] == self._keys and _ARRAYS.issuperset(map(type, value.values())):
@@ -122,7 +122,7 @@ class Layout:
         return _flatten(self.template, value, self.name)
 
     def paired(self, extras: Mapping[str, Nest]) -> list[tuple[Field, Nest]]:
-        """Each leaf of some of the columns' extras, with its field."""
+        """Each leaf of `extras`, which may be a subset of the stored extras, paired with its field."""
         stored = [name for name in self.template if name != "action"]
         pairs: list[tuple[Field, Nest]] = []
         for name, value in extras.items():
@@ -138,7 +138,7 @@ class Layout:
         return leaves[0] if type(self.template) is Field else _with_leaves(self.template, leaves)
 
     def dtypes_for(self, value: Nest) -> dict[str, np.dtype]:
-        """For each field that `value` does not fit, a dtype that holds both."""
+        """For each field that `value` does not fit, a wider dtype that holds the old values and the new."""
         wider = {}
         for field, leaf in zip(self.fields, self.flatten(value), strict=True):
             array = as_array(field.name, leaf)
@@ -156,7 +156,7 @@ class Layout:
 
 
 class Schema:
-    """What a store's row holds: the newest frame of an observation, then the columns (the action and the extras)."""
+    """The layout of a store's row: the newest frame of `next_obs`, then the columns (the action and the extras)."""
 
     def __init__(self, obs: Nest, columns: Mapping[str, Nest], frames: int) -> None:
         self.obs = Layout("obs", obs, frames=frames)
@@ -165,7 +165,7 @@ class Schema:
         self.frames = frames
         self.fields = self.obs.fields + self.columns.fields
         self.width = self.columns.stop
-        self.read_width = self.width + (2 * frames - 1) * self.obs.stop  # With whole `obs` and `next_obs`.
+        self.read_width = self.width + (2 * frames - 1) * self.obs.stop  # Bytes of a drawn step, with both stacks.
 
     def retyped(self, obs: Dtypes, columns: Dtypes) -> "Schema":
         """The same fields, some with other dtypes."""
@@ -184,7 +184,7 @@ class Schema:
         return [field.dtype for field in self.fields] == [field.dtype for field in other.fields]
 
     def check_like(self, environment: "Schema", name: str) -> None:
-        """Refuse observations or actions that differ from the environment's by more than a number's width."""
+        """Refuse observations or actions that differ from the environment's in shape, or in being float or integer."""
         mine = self._descriptions()
         theirs = environment._descriptions()
         for path in mine | theirs:
@@ -200,7 +200,7 @@ class Schema:
 
 
 def converted(rows: np.ndarray, old: list[Field], new: list[Field]) -> np.ndarray:
-    """Bytes `[N, width]` that hold the fields `old`, as bytes that hold the same values in the dtypes of `new`."""
+    """Convert `rows`, uint8 `[N, width]`, from the dtypes of the fields `old` to those of the fields `new`."""
     if [field.dtype for field in old] == [field.dtype for field in new]:
         return rows
     parts = []
@@ -211,7 +211,7 @@ def converted(rows: np.ndarray, old: list[Field], new: list[Field]) -> np.ndarra
 
 
 def as_array(name: str, value: object) -> np.ndarray:
-    """`value` as an array on the host. An error calls it `name`."""
+    """`value` as a NumPy array. `name` is for the error message."""
     try:
         return nest.to_numpy(value)
     except ValueError as error:
@@ -224,7 +224,7 @@ def bad_shift(frames: int) -> str:
 
 
 def no_rows(name: str, value: object) -> np.ndarray:
-    """An array with the dtype and the other axes of `value`, for which no device is read."""
+    """An array with the dtype and the trailing axes of `value`. A tensor is cut to zero rows, to avoid a GPU sync."""
     return as_array(name, value[:0] if isinstance(value, Tensor) and value.ndim else value)
 
 
@@ -236,10 +236,13 @@ def as_bytes(tensor: Tensor, rows: int) -> Tensor:
 
 
 def last_writers(slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For a write to `slots` `[N]` that skips -1: where to write, the row that wins there, and whether one does.
+    """Plan a write to `slots`, `[N]`, in which -1 is skipped and the last of equal slots wins.
 
-    An accelerator cannot drop rows without a wait. So there -1 becomes slot 0, which the caller writes back as it was
-    unless a row wins it. All writes to one slot then carry the same bytes, and their order does not matter.
+    Dropping rows would force a GPU sync, so on an accelerator -1 becomes slot 0, and the caller writes its old bytes
+    back unless a row wins it. All writes to one slot then carry the same bytes, so their order does not matter.
+
+    Returns:
+        The slots to write, the winning row for each, and whether each has one.
     """
     ordered, order = slots.sort(stable=True)
     at = slots[slots >= 0] if slots.is_cpu else slots.clamp(min=0)

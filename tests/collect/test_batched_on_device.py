@@ -15,7 +15,7 @@ from toys import make_trainer
 
 from rl_data import NStepBuffer, check_env
 from rl_data.agents import PPO
-from rl_data.collect.envs import EnvError
+from rl_data.conversion import DataError
 
 if __name__ == "__main__":
     import simulated_device as sim
@@ -61,11 +61,11 @@ def rows_and_metrics_are_the_hosts():
 def bad_data_is_refused_within_its_round_and_never_saved():
     for message, spoil in SPOILS.items():
         data = replay(partial(Spoiled, spoil, sim.DEVICE), NStepBuffer(99, storage="device"), collect_steps=4)
-        with pytest.raises(EnvError, match=message):
+        with pytest.raises(DataError, match=message):
             run(Player(), data)
         assert data.env_steps <= 12
         if data.env_steps:
-            with pytest.raises(EnvError, match=message):
+            with pytest.raises(DataError, match=message):
                 data.trainer.save_checkpoint("spoiled.ckpt")
 
 

@@ -23,8 +23,9 @@ from toys import fit
 from rl_data import GAE, NStep, NStepBuffer, RLDataModule, RolloutBuffer, check_env
 from rl_data.agents import PPO, SAC
 from rl_data.collect import presets
-from rl_data.collect.envs import EnvError, EnvRecipe, VectorEnvAdapter
+from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
 from rl_data.collect.hover import Hover
+from rl_data.conversion import DataError
 from rl_data.settings import SettingError
 
 SHAPES = {  # The simulator, and how its steps depart from the script.
@@ -183,7 +184,7 @@ def test_a_last_observation_that_the_reset_overwrote_is_the_one_acted_on(moves, 
 
 @pytest.mark.parametrize("message", SPOILS)
 def test_bad_data_is_refused_by_name(message):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(DataError, match=message):
         fit(Player(), replay(partial(Spoiled, SPOILS[message])))
     assert Script.open == 0
 
@@ -200,7 +201,7 @@ def test_a_vector_reward_gives_returns_for_each_part():
 
 
 def test_an_unknown_info_key_is_refused_at_the_first_step():
-    with pytest.raises(EnvError, match=r"no 'succes' at the first step.*success"):
+    with pytest.raises(DataError, match=r"no 'succes' at the first step.*success"):
         fit(Player(), replay(sims.SameStep, info_keys=["succes"]))
 
 
@@ -305,7 +306,7 @@ def test_check_env_passes_each_shape(env, departures):
 
 
 def test_a_simulator_that_resets_within_the_step_is_refused_as_disabled():
-    with pytest.raises(EnvError, match=r"Set env\.autoreset=same_step"):
+    with pytest.raises(DataError, match=r"Set env\.autoreset=same_step"):
         fit(Player(), replay(EnvRecipe(sims.SameStep, autoreset="disabled")))
 
 

@@ -20,8 +20,9 @@ from pool_toys import PIXELS, Faulty, GlobalNoise, Random
 
 from rl_data import ActionMask, PreviousActionReward, RunError, SettingError, nest
 from rl_data.collect import presets
-from rl_data.collect.envs import EnvError, EnvRecipe, VectorEnvAdapter
+from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
 from rl_data.collect.envs.pool import cores, usable_cores
+from rl_data.conversion import DataError
 
 slow = pytest.mark.slow
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or needs Linux's signal for a closed pipe")
@@ -131,7 +132,7 @@ def test_a_masked_reset_acts_as_gymnasiums_does():
 
 @slow
 def test_a_misspelt_info_key_is_named_though_workers_do_not_send_its_values():
-    with pytest.raises(EnvError, match="Did you mean position"), opened(Random, info_keys=["positon"]) as adapter:
+    with pytest.raises(DataError, match="Did you mean position"), opened(Random, info_keys=["positon"]) as adapter:
         play(adapter)
 
 
@@ -307,10 +308,10 @@ def test_the_workers_of_pettingzoo_import_no_torch():
 @slow
 def test_a_worker_refuses_one_object_for_two_environments_and_unequal_spaces():
     shared = Faulty()
-    with pytest.raises(EnvError, match="the same object for several of the 2"):
+    with pytest.raises(DataError, match="the same object for several of the 2"):
         EnvRecipe(lambda: shared, vector="pool", workers=1).build(2)
     parent = os.getpid()
-    with pytest.raises(EnvError, match=r"environment 0 has the space Discrete\(3\), but the first has Discrete\(2\)"):
+    with pytest.raises(DataError, match=r"environment 0 has the space Discrete\(3\), but the first has Discrete\(2\)"):
         EnvRecipe(lambda: Random(gym.spaces.Discrete(2 + (os.getpid() != parent))), vector="async").build(1)
     assert not any(
         "pool.worker" in " ".join(child.cmdline()) for child in psutil.Process().children() if not is_gone(child)
@@ -355,7 +356,7 @@ def test_a_duck_typed_environment_in_a_users_vector_is_checked_before_the_cast()
 
     envs = gym.vector.SyncVectorEnv([partial(duck, False), partial(duck, 0.5)])
     with (
-        pytest.raises(EnvError, match="terminated of environment 1"),
+        pytest.raises(DataError, match="terminated of environment 1"),
         opened(lambda: envs, 2, vector="sync") as adapter,
     ):
         step(adapter)

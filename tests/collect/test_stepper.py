@@ -16,10 +16,11 @@ from odd_envs import BOX, Counter, Counters, forked, sync
 
 from rl_data import nest
 from rl_data.collect import spaces as own_spaces
-from rl_data.collect.envs import EnvError, EnvRecipe, VectorEnvAdapter
+from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
 from rl_data.collect.envs import lane as lanes
-from rl_data.collect.envs.adapter import Actions
+from rl_data.collect.envs.actions import Actions
 from rl_data.collect.tasks import BitFlip
+from rl_data.conversion import DataError
 from rl_data.migrations import format1
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:rl_data")
@@ -98,7 +99,7 @@ def test_what_is_odd_but_plain_is_taken(form, parts, field, meant):
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("parts, message", REFUSED.values(), ids=REFUSED)
 def test_the_rest_is_refused_by_name(form, parts, message):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(DataError, match=message):
         run(form(parts))
 
 
@@ -124,7 +125,7 @@ VECTOR_FAULTS = {
 
 @pytest.mark.parametrize("alter, message", VECTOR_FAULTS.values(), ids=VECTOR_FAULTS)
 def test_a_vector_class_is_checked_too(alter, message):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(DataError, match=message):
         run(partial(Altered, alter))
 
 
@@ -149,7 +150,7 @@ class OldReset(Counter):
 
 @pytest.mark.parametrize("env", [OldStep, OldReset, lambda: gym.wrappers.TimeLimit(OldStep(), 5)])
 def test_the_old_interface_is_named(env):
-    with pytest.raises(EnvError, match="old Gym interface"):
+    with pytest.raises(DataError, match="old Gym interface"):
         run(env)
 
 
@@ -179,7 +180,7 @@ ACTIONS = {  # the space, the agent's actions, and what the second environment g
     "below": (spaces.Discrete(2), [0, -1], "environment 1 is -1"),
     "wraps_around": (spaces.MultiBinary(1), [[0], [256]], "environment 1 is 256"),
     "per_entry": (spaces.MultiDiscrete([3, 2]), [[2, 1], [2, 2]], r"environment 1 is 2 at \[1\]"),
-    "fraction": (spaces.Discrete(2), [0, 0.5], "no fractions"),
+    "fraction": (spaces.Discrete(2), [0, 0.5], "environment 1 is 0.5; expected one in Discrete"),
     "nan": (spaces.Box(-1, 1, (1,)), [[0], [np.nan]], "environment 1 is NaN"),
     "infinite": (spaces.Box(-1, 1, (1,)), [[0], [np.inf]], "environment 1 is inf"),
     "overflow": (spaces.Box(-np.inf, np.inf, (1,)), [[0], [1e300]], "float32 can hold"),
@@ -192,7 +193,7 @@ def test_actions(space, action, expected):
     with opened(type("Acting", (Counter,), {"action_space": space})) as stepper:
         stepper.reset([0, 1])
         if isinstance(expected, str):
-            with pytest.raises(EnvError, match=expected):
+            with pytest.raises(DataError, match=expected):
                 stepper.step(np.array(action))
         else:
             stepper.step(np.array(action))
@@ -277,18 +278,18 @@ def test_a_late_array_needs_its_shape_from_the_reset():
     late = partial(Counter, info=lambda env: {"x": np.ones(2)} if env.t == 2 else {})
     outcomes = run(partial(late, at_reset={"x": np.full(2, 7)}), info_keys=["x"])
     assert taken(outcomes, lambda step: step.info["x"]) == [[0, 0], [1, 1], [0, 0]]
-    with pytest.raises(EnvError, match=r"info\['x'\] has shape \[2\].*info of reset"):
+    with pytest.raises(DataError, match=r"info\['x'\] has shape \[2\].*info of reset"):
         run(late, info_keys=["x"])
 
 
 def test_an_asked_entry_must_hold_numbers():
-    with pytest.raises(EnvError, match=r"info\['x'\] of environment 0 is 'text'"):
+    with pytest.raises(DataError, match=r"info\['x'\] of environment 0 is 'text'"):
         run(partial(Counter, info={"x": "text"}), info_keys=["x"])
 
 
 @pytest.mark.parametrize("key, episodes", [("speed", 100), ("costs", 2), ("Cost", 2)])
 def test_a_key_that_never_comes_is_refused(key, episodes):
-    with pytest.raises(EnvError, match=rf"no '{key}' at any step of {episodes} episodes; it has \['cost'\]"):
+    with pytest.raises(DataError, match=rf"no '{key}' at any step of {episodes} episodes; it has \['cost'\]"):
         run(partial(Counter, info={"cost": 1}), 999, info_keys=[key])
 
 
@@ -374,7 +375,7 @@ def test_autoreset_modes(env, setting):
 
 def test_another_class_does_not_declare_a_mode_through_the_inherited_metadata(monkeypatch):
     monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", AutoresetMode.SAME_STEP)
-    with pytest.raises(EnvError, match="declares no autoreset mode"):
+    with pytest.raises(DataError, match="declares no autoreset mode"):
         run(partial(Counters, "next_step"), 4)
 
 
@@ -382,7 +383,7 @@ def test_an_environment_is_free_again_once_closed():
     env = Counter()
     with opened(lambda: env, 1) as first:
         first.reset([0])
-        with pytest.raises(EnvError, match="same object twice"):
+        with pytest.raises(DataError, match="same object twice"):
             VectorEnvAdapter(EnvRecipe(lambda: env), 1, exact=False)
         assert play(first, 1)[0].next_obs == 1
     assert run(lambda: env, 1, num_envs=1)[0].next_obs == 1
@@ -562,7 +563,6 @@ def test_spaces_survive_a_checkpoint(monkeypatch):
     assert own_spaces.from_plain(plain)[0]["b"].n == 3
 
 
-def test_fractions_for_a_box_of_integers_are_rounded_aloud():
+def test_fractions_for_a_box_of_integers_are_rounded():
     actions = Actions(BYTES, 3)
-    with pytest.warns(UserWarning, match="rounded"):
-        assert actions.take(np.array([[0.4], [1.7], [-3.2]])).tolist() == [[0], [2], [0]]
+    assert actions.take(np.array([[0.4], [1.7], [-3.2]])).tolist() == [[0], [2], [0]]

@@ -15,8 +15,8 @@ from toys import fit, short_cartpole
 
 from rl_data import GAE, Info, NStep, NStepBuffer, RLDataModule, RolloutBuffer, SequenceBuffer, Stream, Streams, nest
 from rl_data.agents import DQN, PPO, SAC
-from rl_data.collect.envs import EnvError
 from rl_data.collect.hover import Hover
+from rl_data.conversion import DataError
 
 if __name__ == "__main__":
     import simulated_device as sim
@@ -210,10 +210,10 @@ def bad_values_raise(env, part):
         "the observation.critic of environment 1 is NaN": spoiling(1, 1, torch.nan),
     }.items():
         agent, data = build("sac", env, "auto")
-        with pytest.raises(EnvError, match=message):
+        with pytest.raises(DataError, match=message):
             train(agent, data, each_update)
         assert data.updates_done == 5
-        with pytest.raises(EnvError, match=message):
+        with pytest.raises(DataError, match=message):
             data.trainer.save_checkpoint("spoiled.ckpt")
 
 
@@ -223,7 +223,7 @@ def a_diverged_policy_is_named():
             for weight in data.agent.parameters():
                 weight.data.fill_(torch.nan)
 
-    with pytest.raises(EnvError, match=r"act\(\)'s action of environment 0 is NaN.*diverged"):
+    with pytest.raises(DataError, match=r"act\(\)'s action of environment 0 is NaN.*diverged"):
         train(*build("sac", Hover, "auto"), diverge)
 
 
@@ -233,7 +233,7 @@ def a_warning_does_not_hide_a_later_fault():
             simulator = data.rounds.source.collector.envs.envs.simulator
             simulator.noise[1, 0] = torch.inf if data.updates_done == 4 else torch.nan
 
-    with warnings.catch_warnings(record=True) as caught, pytest.raises(EnvError, match="environment 0 is NaN"):
+    with warnings.catch_warnings(record=True) as caught, pytest.raises(DataError, match="environment 0 is NaN"):
         warnings.simplefilter("always")
         train(*build("own", Spoils, "auto"), each_update)
     assert sum("environment 0 is infinite" in str(warning.message) for warning in caught) == 1

@@ -62,7 +62,7 @@ def test_a_priority_bonus():
         (lambda: with_demos(feed(NStepBuffer(9), [0])), "before the first add"),
         (
             lambda: NStepBuffer(9).add_demonstrations([EPISODE, EPISODE | {"observations": np.zeros((3, 1))}]),
-            "episode 1 has 3 actions and 3 observations; expected 4",
+            "episode 1: it has 3 actions and 3 observations; expected 4",
         ),
         (lambda: NStepBuffer(9).add_demonstrations([EPISODE | {"rewards": [0, np.nan, 0]}]), "episode 0: reward"),
     ],

@@ -293,7 +293,7 @@ def test_the_runs_own_info_keys_are_taken_from_the_dataset_too():
     agent = Acting()
     fit(agent, data)
     assert all(torch.equal(batch.extras["t"].float(), batch.obs[:, 2] + 1) for batch in agent.batches)
-    with pytest.warns(UserWarning, match="The dataset has no 'lives'"):
+    with pytest.raises(SettingError, match="has no 'lives' in its infos"):
         online({}, info_keys=["lives"])
 
 
@@ -322,13 +322,13 @@ REFUSALS = {
     "holdout must be": lambda: offline(holdout=-0.1),
     "^updates must be": lambda: offline(updates=0),
     "has no 'cots' .* Did you mean cost": lambda: offline(info_keys=["cots"], eval_env=Counting),
-    "episode 0 has NaN in observations": lambda: first_with(observations=EPISODES[0]["observations"] * np.nan),
+    "episode 0: obs of step 0 is NaN": lambda: first_with(observations=EPISODES[0]["observations"] * np.nan),
     "episode 0: reward": lambda: first_with(rewards=EPISODES[0]["rewards"] + np.inf),
     "actions must be one array": lambda: first_with(actions={"arm": EPISODES[0]["actions"]}),
     "one flag for each step": lambda: first_with(terminations=EPISODES[0]["observations"][1:] > 0),
     "held-out steps are too few": lambda: offline(Draw(1, length=20, cross_episodes=True), holdout=0.01),
     "training steps are too few": lambda: offline(Draw(1, length=200, cross_episodes=True)),
-    "outside the environment's Discrete": lambda: offline(spaces=(Counting.observation_space, spaces.Discrete(1))),
+    "is 1; expected one in Discrete": lambda: offline(spaces=(Counting.observation_space, spaces.Discrete(1))),
     "the demonstrations": lambda: offline(eval_env="CartPole-v1"),
     "spaces is for a run with no environment": lambda: offline(eval_env=Counting, spaces=(None, None)),
     "needs a replay buffer": lambda: offline(GAE(0.9, 0.9), buffer=RolloutBuffer()),

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rl_data.collect.envs.adapter import VectorEnvAdapter
-    from rl_data.collect.envs.intake import EnvError
     from rl_data.collect.envs.recipe import MAX_ENVS, EnvRecipe, close, method_of
 
-__all__ = ["MAX_ENVS", "EnvError", "EnvRecipe", "VectorEnvAdapter", "close", "method_of"]
+__all__ = ["MAX_ENVS", "EnvRecipe", "VectorEnvAdapter", "close", "method_of"]
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"EnvError": "intake", "VectorEnvAdapter": "adapter"}.get(name, "recipe")
+    module = "adapter" if name == "VectorEnvAdapter" else "recipe"
     return getattr(import_module(f"{__name__}.{module}"), name)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
@@ -17,71 +16,23 @@ from torch import Tensor
 from rl_data import graphs, nest, transfer
 from rl_data.batch import VECTOR_REWARD
 from rl_data.collect import spaces
-from rl_data.collect.envs import intake, simulators
+from rl_data.collect.envs import results, simulators
+from rl_data.collect.envs.actions import Actions
 from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, InfoColumns, InfoMerger
-from rl_data.collect.envs.intake import MAX_FLOAT32, EnvError, Intake
 from rl_data.collect.envs.lane import ActionLog, Lane, SerialLanes
 from rl_data.collect.envs.patch import VectorEnvPatch
 from rl_data.collect.envs.pool import WorkerPool
 from rl_data.collect.envs.recipe import EnvRecipe, close
-from rl_data.collect.envs.screen import Screen
 from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, check_masked_reset
 from rl_data.collect.envs.tensors import SimulatorStep, TensorSteps
+from rl_data.conversion import MAX_FLOAT32, DataError
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Log, State, StepResult
 from rl_data.transfer import PendingRead
+from rl_data.validator import REWARD, Validator, with_legal_action
 
-__all__ = ["SUCCESS_KEYS", "Actions", "VectorEnvAdapter"]
-_ACTION = "act()'s action"
+__all__ = ["SUCCESS_KEYS", "VectorEnvAdapter"]
 _SET_THE_MODE = "Set env.autoreset to its real mode, which `rl-data check` shows"
-
-
-class Actions:
-    """Turns the agent's actions, `[num_envs, ...]`, into those that the environments get."""
-
-    def __init__(self, space: spaces.ArraySpace, num_envs: int) -> None:
-        self.space = space
-        self.shape = (num_envs, *(space.shape or ()))
-        self.dtype = np.dtype(space.dtype)
-        self.clips = isinstance(space, gym.spaces.Box)
-        self.has_rounded = False
-        self._choices: set[int] = set()  # Python checks a few discrete actions sooner than NumPy does.
-        if isinstance(space, gym.spaces.Discrete) and max(num_envs, int(space.n)) <= 64:
-            self._choices.update(range(space.start, space.start + space.n))
-        self.low, self.high = (np.broadcast_to(bound, self.shape).copy() for bound in spaces.bounds(space))
-
-    def take(self, action: np.ndarray) -> np.ndarray:
-        """A copy in the space's dtype. A Box's actions are clipped to it; all others must lie in their space."""
-        if action.shape != self.shape:
-            raise EnvError(f"act() gave actions of shape {list(action.shape)}; expected {list(self.shape)}")
-        if self._choices and action.dtype is self.dtype and self._choices.issuperset(action.tolist()):
-            return action.copy()
-        if action.dtype.kind == "f":
-            if not float(np.vdot(action, action)) < MAX_FLOAT32:
-                intake.refuse(_ACTION, action, ~np.isfinite(action), "a finite number. Have the weights diverged?")
-            if self.dtype.kind != "f" and np.count_nonzero(action != action.round()):
-                action = self._rounded(action)
-        clipped = np.minimum(np.maximum(action, self.low), self.high)
-        # Equal bytes are the quickest sign that nothing was clipped.
-        if not self.clips and clipped.tobytes() != action.tobytes() and np.count_nonzero(clipped != action):
-            intake.refuse(_ACTION, action, clipped != action, f"one in {self.space}")
-        return clipped if clipped.dtype == self.dtype else intake.fit(_ACTION, clipped, self.shape, self.dtype)
-
-    def stored(self, action: Array) -> Array:
-        """A discrete action that came as floats, which `take` checks to be whole, is stored as integers."""
-        if isinstance(action, np.ndarray):
-            return action.astype(self.dtype) if action.dtype.kind == "f" and not self.clips else action
-        return action.long() if action.is_floating_point() and not self.clips else action
-
-    def _rounded(self, action: np.ndarray) -> np.ndarray:
-        """A Gaussian policy may serve a Box of integers. Any other space takes no fractions."""
-        if not self.clips:
-            intake.refuse(_ACTION, action, action != action.round(), f"no fractions in {self.space}")
-        if not self.has_rounded:
-            self.has_rounded = True
-            message = f"act() gave fractions for {self.space}. The environments get them rounded; the buffer, as given."
-            warnings.warn(message, stacklevel=1)
-        return action.round()
 
 
 class VectorEnvAdapter:
@@ -158,7 +109,8 @@ class VectorEnvAdapter:
         self._has_reset_steps = self.mode != AutoresetMode.DISABLED and not _takes_reset_masks(envs, self.mode)
         self._checked_by_lane = type(envs) in (SyncVectorEnv, WorkerPool)  # Each `Lane` checks its own results.
         self._serial = _serial_lanes(envs, self.mode, self._merger)
-        self._intake = Intake(envs.single_observation_space, self.num_envs)
+        self._parts = spaces.leaf_spaces(envs.single_observation_space)
+        self.validator = Validator()
         self.actions = Actions(self.action_space, self.num_envs)
         self.columns = InfoColumns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
         self._action_log = ActionLog(self.actions.shape, self.actions.dtype)
@@ -179,7 +131,8 @@ class VectorEnvAdapter:
 
     def deferred(self) -> list[PendingRead]:
         """The error flags of a simulator's steps that have not yet been copied from its GPU."""
-        return self.tensors.screen.deferred() if self.tensors else []
+        # A NaN observation causes a NaN action, so the observation's error comes first.
+        return self.validator.deferred() + self.actions.validator.deferred()
 
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start a new episode in every environment, and return `obs`."""
@@ -187,8 +140,9 @@ class VectorEnvAdapter:
         self._reward_totals = np.zeros(self.num_envs)
         self._resetting = None
         obs, info = self._reset(seed=simulators.seed_argument(self.envs, self._seeds))
-        self._intake.screen_observation(obs)
-        intake.check_action_mask(obs, None)
+        on_host = nest.apply(nest.to_numpy, obs)
+        self.validator.observation("the observation", on_host)
+        self.validator.action_mask(on_host)
         self.columns.start(info)
         self._info_before = info if self._is_atari else {}
         leaf = nest.leaves(obs)[0]
@@ -201,7 +155,8 @@ class VectorEnvAdapter:
             self.device = self.action_device or nest.CPU
             if self.tensors is None:
                 keys = {key: self.defaults.get(key) for key in (self.info_keys if self.exact else self.defaults)}
-                self.tensors = TensorSteps(Screen(self._intake, self.actions, self.device), self._merger, keys, info)
+                self.tensors = TensorSteps(self._parts, self.device, self.validator, self._merger, keys, info)
+                self.actions.move_to(self.device)
             obs = transfer.beside(obs, self.device)
         self.replayable &= self.device in (None, nest.CPU)  # Logging a GPU's actions would force a sync.
         self._action_log.load(np.zeros(0) if self.replayable else None)
@@ -217,8 +172,7 @@ class VectorEnvAdapter:
             if self.columns.missing:
                 self.columns.look_for_missing(int(np.count_nonzero(outcome.terminated | outcome.truncated)))
             return outcome
-        screen = self.tensors.screen
-        returned, log = self.simulate(screen.action(nest.to_device(action, screen.device)))
+        returned, log = self.simulate(self.actions.take_tensor(nest.to_device(action, self.tensors.device)))
         outcome, self.obs = self.tensors.outcome(self.obs, returned)
         if self._action_log.data is not None:
             self._reward_totals += nest.to_numpy(outcome.reward)
@@ -263,13 +217,13 @@ class VectorEnvAdapter:
             active = ~self._resetting
             self._resetting = None
         if not float(np.vdot(reward, reward)) < MAX_FLOAT32:
-            wrong = ~(np.abs(reward) <= MAX_FLOAT32)
-            intake.refuse("the reward", reward, wrong, "a finite number that float32 can hold")
+            self.validator.check("the reward", reward, REWARD)
         self._reward_totals += reward
 
         has_reset = any_ended and self.mode == AutoresetMode.SAME_STEP
         next_obs = self._last_observations(obs, info, ended) if has_reset else obs
-        self._screen(next_obs, terminated)
+        next_obs = self._checked(next_obs, terminated)
+        obs = obs if has_reset else next_obs
         requested = (
             self._requested_info(info, active, ended if has_reset else None, terminated) if self.info_keys else {}
         )
@@ -277,7 +231,7 @@ class VectorEnvAdapter:
             requested[VECTOR_REWARD] = vector.astype(np.float32)
 
         if has_reset:
-            self._screen(obs)
+            self._checked(obs)
         elif any_ended:
             if not self._is_stock:
                 self._check_not_reset(obs, info, ended)
@@ -285,9 +239,10 @@ class VectorEnvAdapter:
                 self._resetting = ended
             else:
                 obs = serial.restarted(obs, ended) if serial else self._reset_ended(obs, ended)
-                self._screen(obs)
+                self._checked(obs)
         if type(obs) is dict:
-            intake.check_action_mask(obs, self._resetting)
+            self.validator.action_mask(obs, None if self._resetting is None else ~self._resetting)
+            next_obs = with_legal_action(next_obs, truncated) if any_ended else next_obs
         self.obs = obs
         return StepResult(
             next_obs, reward, terminated, truncated, active, requested, _success(requested) if requested else None
@@ -299,20 +254,22 @@ class VectorEnvAdapter:
                 action if self.action_device is None else nest.to_device(action, self.action_device)
             )
         except ValueError as error:
-            intake.explain_old_api(error)
+            results.explain_old_api(error)
             raise
-        obs, reward, terminated, truncated, info = result if self._checked_by_lane else self._intake.step(result)
+        if not self._checked_by_lane:
+            result = results.convert_step(self._parts, result, self.num_envs)
+        obs, reward, terminated, truncated, info = result
         return nest.copy(obs), reward, terminated, truncated, info
 
     def _reset(self, **arguments: Any) -> tuple[Nest, Info]:
         try:
             result = self.envs.reset(**arguments)
         except TypeError as error:
-            intake.explain_old_api(error)
+            results.explain_old_api(error)
             raise
-        obs, info = intake.unpack_reset(result)
+        obs, info = results.unpack_reset(result)
         if not self._checked_by_lane:
-            obs = intake.fit_observation(self._intake.parts, obs, self._intake.rows)
+            obs = results.convert_observation(self._parts, obs, (self.num_envs,))
         return nest.copy(obs), self._merger.joined(info)
 
     def _reset_ended(self, obs: Nest, ended: np.ndarray) -> Nest:
@@ -320,13 +277,15 @@ class VectorEnvAdapter:
         after_reset, _ = self._reset(options={"reset_mask": ended.copy()})
         obs = nest.where(ended, after_reset, obs)
         if not self._is_stock:
-            self._screen(obs)  # First, because a NaN would also fail the comparison.
+            self._checked(obs)  # First, because a NaN would also fail the comparison.
             check_masked_reset(after_reset, obs)
         return obs
 
-    def _screen(self, obs: Nest, terminated: np.ndarray | None = None) -> None:
-        if type(obs) is not np.ndarray or (obs.dtype.kind == "f" and not float(np.vdot(obs, obs)) < MAX_FLOAT32):
-            self._intake.screen_observation(obs, terminated)
+    def _checked(self, obs: Nest, terminated: np.ndarray | None = None) -> Nest:
+        """`Validator.observation`. Its fast test is repeated here, to save three calls at every step."""
+        if type(obs) is np.ndarray and (obs.dtype.kind != "f" or float(np.vdot(obs, obs)) < MAX_FLOAT32):
+            return obs
+        return self.validator.observation("the observation", obs, terminated)
 
     def _requested_info(
         self, given: object, active: np.ndarray | None, reset: np.ndarray | None, terminated: np.ndarray
@@ -348,21 +307,21 @@ class VectorEnvAdapter:
         info = self._merger.joined(given)
         final = next((info[key] for key in FINAL_OBS if key in info), None)
         if final is None:
-            raise EnvError(
+            raise DataError(
                 "env is taken to reset within the step (same_step), but its info has no 'final_obs' at an episode's "
                 f"end. {_SET_THE_MODE}"
             )
-        if not intake.is_listed(final):
-            dense = intake.fit_observation(self._intake.parts, final, self._intake.rows, None, "info['final_obs']")
-            return nest.apply(lambda leaf, last: nest.where(ended, intake.like(leaf, last), leaf), obs, dense)
-        return intake.with_listed_last(self._intake.parts, obs, final, ended)
+        if not results.is_listed(final):
+            dense = results.convert_observation(self._parts, final, (self.num_envs,), None, "info['final_obs']")
+            return nest.apply(lambda leaf, last: nest.where(ended, results.like(leaf, last), leaf), obs, dense)
+        return results.with_listed_last(self._parts, obs, final, ended)
 
     def _check_not_reset(self, obs: Nest, given: object, ended: np.ndarray) -> None:
         """Refuse an environment whose `final_obs` differs from `obs`: it has reset within the step."""
         info = self._merger.joined(given)
         offers_last = any(info.get(key) is not None for key in FINAL_OBS)
-        if offers_last and not intake.same(obs, self._last_observations(obs, info, ended)):
-            raise EnvError(
+        if offers_last and not results.same(obs, self._last_observations(obs, info, ended)):
+            raise DataError(
                 "env gives an episode's last observation in its info, so it resets within the step, but it is taken "
                 f"as {self.mode.name.lower()}. Set env.autoreset=same_step"
             )
@@ -373,7 +332,7 @@ class VectorEnvAdapter:
         wrong = pays | (resetting & ended)
         if wrong.any():
             lane = wrong.argmax()
-            raise EnvError(
+            raise DataError(
                 f"env is taken to reset at the step after an episode's end (next_step), but environment {lane} "
                 f"{f'paid {reward[lane]:g}' if pays[lane] else 'ended'} in that step. {_SET_THE_MODE}, or "
                 "make a reset step give a reward of 0 and no end flag"
@@ -426,7 +385,7 @@ class VectorEnvAdapter:
         self._reopen_if_used()
         self.patch.replay_at_reset(episodes)
         self.reset(state["seeds"])
-        if not intake.same(self.obs, state["obs"]):
+        if not results.same(self.obs, state["obs"]):
             return None
         self._action_log.load(state["actions"])
         self._reward_totals = np.array(state["paid"])
@@ -444,7 +403,7 @@ class VectorEnvAdapter:
                 self.step(action)
             else:
                 self._step_arrays(action.copy())
-        if not intake.same(self.obs, state["obs"]):
+        if not results.same(self.obs, state["obs"]):
             return None
         paid = state["paid"]  # NaN stands for a total that was not saved.
         return [] if (np.isnan(paid) | (paid == self._reward_totals)).all() else ["the rewards"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_data.collect.envs.intake import BOOL, EnvError, as_numbers
+from rl_data.conversion import BOOL, DataError, as_numbers
 from rl_data.nest_core import Nest
 from rl_data.settings import suggestion
 
@@ -173,7 +173,7 @@ class InfoColumns:
         if resetting is not None:
             lacking &= ~resetting
         if lacking.any():
-            raise EnvError(
+            raise DataError(
                 f"the reward of environment {lacking.argmax()} is not a vector of {parts}, as the first one was"
             )
         return vector
@@ -189,7 +189,7 @@ class InfoColumns:
             for key in self._unknown():
                 unasked = [name.lower() for name in self._known() if name not in self.keys]
                 if not patient or get_close_matches(key.lower(), unasked, cutoff=0.8):  # It is misspelt.
-                    raise EnvError(self._absence(key))
+                    raise DataError(self._absence(key))
 
     def absences(self) -> list[str]:
         """An error message for each key that no reset or step has given. Empty until an episode has ended."""
@@ -219,7 +219,7 @@ class InfoColumns:
             return list(_entry(info, key, rows))
         try:
             return [leaf for leaf in _entry(info, key, rows) if leaf[0] == (key,) and leaf[1].ndim == 1]
-        except EnvError:
+        except DataError:
             return []
 
     def _require(self, key: str, leaves: list[Leaf], rows: np.ndarray) -> None:
@@ -227,7 +227,7 @@ class InfoColumns:
         for _, _, given in leaves:
             lacking &= ~given
         if lacking.any():
-            raise EnvError(
+            raise DataError(
                 f"life_key={key} must be in every step's info, but that of environment {lacking.argmax()} has no "
                 f"{key!r} at this step; the keys are {self._known()}"
             )
@@ -237,7 +237,7 @@ class InfoColumns:
             return {}
         try:
             leaves = list(_entry(info, key, np.ones(self.merger.num_envs, bool)))
-        except EnvError:
+        except DataError:
             return {}  # A reset's values are never stored, so they may be anything.
         return {path: values[:0].copy() for path, values, _ in leaves}
 
@@ -264,7 +264,7 @@ class InfoColumns:
         empty = self._layout.get(path)
         if empty is None or empty.shape[1:] != values.shape[1:]:
             held = {_name(other): list(rows.shape[1:]) for other, rows in self._layout.items() if other[0] == path[0]}
-            raise EnvError(
+            raise DataError(
                 f"{_name(path)} has shape {list(values.shape[1:])}, but the first step fixed the shapes {held}. If "
                 "an array first appears at a later step, also give it in the info of reset()"
             )
@@ -290,7 +290,7 @@ class InfoColumns:
 
 def _carried(info: Info) -> tuple[np.ndarray, np.ndarray]:
     if info[CARRIED].dtype == object:
-        raise EnvError("the reward is a vector whose length differs between the environments")
+        raise DataError("the reward is a vector whose length differs between the environments")
     return info[CARRIED], info[f"_{CARRIED}"]
 
 
@@ -317,7 +317,7 @@ def _leaves(path: Path, value: object, rows: np.ndarray) -> Iterator[Leaf]:
         if values.ndim == 0:
             values = np.full(len(rows), values)
         if len(values) != len(rows):
-            raise EnvError(
+            raise DataError(
                 f"{_name(path)} has shape {list(values.shape)}; expected a row for each of {len(rows)} environments"
             )
         yield path, values, rows

@@ -15,9 +15,10 @@ import numpy as np
 
 from rl_data import nest_core as nest
 from rl_data.collect import spaces
-from rl_data.collect.envs import intake
+from rl_data.collect.envs import results
 from rl_data.collect.envs.fingerprints import fingerprints
 from rl_data.collect.envs.info import CARRIED, InfoMerger, State
+from rl_data.conversion import BOOL, FLOAT, DataError, as_numbers, convert
 from rl_data.nest_core import Nest
 
 Env = gym.Env[Any, Any]
@@ -92,14 +93,14 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             try:
                 result: Any = lane._step(action)
             except ValueError as error:
-                intake.explain_old_api(error)
+                results.explain_old_api(error)
                 raise
             if type(result) is not tuple or len(result) != 5:
-                result = intake.unpack_step(result)
+                result = results.unpack_step(result)
             obs, reward, terminated, truncated, info = result
             fits = type(obs) is np.ndarray and obs.dtype is lane._dtype and obs.shape == lane._shape
             if not fits and type(obs) not in lane._integer_types:
-                obs = intake.fit_observation(lane._leaf_spaces, obs, (), lane.lane)
+                obs = results.convert_observation(lane._leaf_spaces, obs, (), lane.lane)
             if type(reward) not in _NUMBERS:
                 reward, info = lane._reward(reward, info)
             if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
@@ -128,13 +129,13 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         try:
             result: Any = self._reset(seed=seed, options=options or None)
         except TypeError as error:
-            intake.explain_old_api(error)
+            results.explain_old_api(error)
             raise
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
-            result = intake.unpack_reset(result)[0], self._info(result[1])
+            result = results.unpack_reset(result)[0], self._info(result[1])
         obs, info = result
         if type(obs) is not np.ndarray or obs.dtype is not self._dtype or obs.shape != self._shape:
-            obs = intake.fit_observation(self._leaf_spaces, obs, (), self.lane)
+            obs = results.convert_observation(self._leaf_spaces, obs, (), self.lane)
         return obs, info
 
     def saved_episode(self) -> State:
@@ -161,15 +162,15 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
     def _reward(self, reward: object, info: object) -> tuple[float | np.ndarray, object]:
         if isinstance(reward, (Real, Decimal)):
             return float(reward), info
-        array = intake.as_numbers("the reward", reward, self.lane)
+        array = as_numbers("the reward", reward, self.lane)
         if array.ndim != 1 or len(array) < 2:
-            return float(intake.fit("the reward", array, (), intake.FLOAT, self.lane)), info
-        vector = array.astype(intake.FLOAT)
+            return float(convert("the reward", array, (), FLOAT, self.lane)), info
+        vector = array.astype(FLOAT)
         return (vector, info) if self._stacks_vectors else (float(vector.sum()), {**self._info(info), CARRIED: vector})
 
     def _flag(self, name: str, flag: object) -> bool:
         # None counts as False: `limit and steps >= limit` gives None when there is no limit.
-        return flag is not None and bool(intake.fit(name, flag, (), intake.BOOL, self.lane))
+        return flag is not None and bool(convert(name, flag, (), BOOL, self.lane))
 
     def _info(self, info: object) -> Info:
         if type(info) is dict:
@@ -177,7 +178,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         if info is None:
             return {}
         if not isinstance(info, Mapping):
-            raise intake.EnvError(f"the info of environment {self.lane} is a {type(info).__name__}; expected a dict")
+            raise DataError(f"the info of environment {self.lane} is a {type(info).__name__}; expected a dict")
         return dict(info)
 
 

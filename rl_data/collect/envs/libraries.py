@@ -83,6 +83,11 @@ class ManiSkill(LibrarySimulator):
     def __init__(self, simulator: Any) -> None:
         super().__init__(simulator, "same_step" if attribute(simulator, "auto_reset") else "disabled")
 
+    def step(self, actions: Rows) -> Step:
+        """Take `actions`, `[num_envs, ...]`. Drops `_elapsed_steps`, which marks ended rows, not valid ones."""
+        obs, reward, terminated, truncated, info = super().step(actions)
+        return obs, reward, terminated, truncated, {key: info[key] for key in info if key != "_elapsed_steps"}
+
     def _reset_where(self, ended: Rows) -> object:
         return self.simulator.reset(options={"env_idx": torch.nonzero(ended).flatten()})
 

@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from rl_data import nest
-from rl_data.collect.envs import intake
 from rl_data.collect.envs.info import InfoMerger
 from rl_data.collect.envs.lane import SAME_OBJECT, Lane
 from rl_data.collect.envs.pool import WorkerPool
 from rl_data.collect.envs.simulator_adapter import SimulatorAdapter
 from rl_data.collect.envs.simulators import STOCK, Vector, layers
+from rl_data.conversion import DataError, as_numbers
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
@@ -65,7 +65,7 @@ class VectorEnvPatch(ExitStack):
         """The rows whose latest `reward`, `[num_envs]`, is not 0, leaving out what vector wrappers added to it."""
         paid = np.asarray(reward.reshape(len(reward), -1).any(1))
         if self._unwrapped_reward is not None and paid.any():
-            paid &= intake.as_numbers("the reward", self._unwrapped_reward).reshape(len(reward), -1).any(1)
+            paid &= as_numbers("the reward", self._unwrapped_reward).reshape(len(reward), -1).any(1)
         return paid
 
     def saved_episodes(self) -> list[State] | None:
@@ -96,9 +96,9 @@ class VectorEnvPatch(ExitStack):
 def _refuse_sharing(envs: Vector) -> None:
     ids = {id(member) for member in _members(envs)}
     if len(ids) < len(_members(envs)):
-        raise intake.EnvError(SAME_OBJECT.format(envs.num_envs))
+        raise DataError(SAME_OBJECT.format(envs.num_envs))
     if is_held(envs):
-        raise intake.EnvError(
+        raise DataError(
             "env gave the same object twice, as for training and for evaluation, which would reset each other's "
             "episodes. Make the function build a new environment at each call, or give an eval_env"
         )

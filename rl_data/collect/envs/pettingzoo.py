@@ -11,17 +11,17 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_data import nest_core as nest
-from rl_data.collect.envs import intake
+from rl_data.collect.envs import results
 from rl_data.collect.envs.agent_groups import MASK, AgentGroups, Reports, Space, placeholder
 from rl_data.collect.envs.info import SUCCESS_KEYS, Info
-from rl_data.collect.envs.intake import BOOL, FLOAT, EnvError
 from rl_data.collect.spaces import ARRAY_SPACES, leaf_spaces
 from rl_data.collect.wrappers import flat_mask
+from rl_data.conversion import BOOL, FLOAT, UNNUMBERED, DataError, as_numbers, convert
 from rl_data.nest_core import Nest
 from rl_data.settings import SettingError
 
 Game = Any  # PettingZoo's own object. The package is optional, so its types cannot be imported.
-_fit = partial(intake.fit, lane=intake.UNNUMBERED)
+_fit = partial(convert, lane=UNNUMBERED)
 _MASKABLE = (spaces.Discrete, spaces.MultiDiscrete)
 
 
@@ -72,7 +72,7 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         self._read_state()
         self._find_turn()
         if not self._open:
-            raise EnvError("env has no agent that can act after its reset")
+            raise DataError("env has no agent that can act after its reset")
         return self._report, {}
 
     def step(self, action: np.ndarray) -> tuple[Nest, float, bool, bool, dict[str, Any]]:
@@ -115,7 +115,7 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         if obs is None:
             obs = nest.apply(lambda leaf: leaf[row], self._open[agent]["groups"][name]["obs"])
         else:
-            obs = intake.fit_observation(self._parts[agent], obs, (), intake.UNNUMBERED, f"the observation of {agent}")
+            obs = results.convert_observation(self._parts[agent], obs, (), UNNUMBERED, f"the observation of {agent}")
             if agent in self._masked:
                 mask = shown[MASK][row] if info.get(MASK) is None else flat_mask(info[MASK])
                 mask = _fit(f"the {MASK} of {agent}", mask, shown[MASK].shape[1:], shown[MASK].dtype)
@@ -127,7 +127,7 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         name, row = self._row_of(agent)
         group = self._report["groups"][name]
         if type(group["obs"]) is dict and MASK in group["obs"] and not group["obs"][MASK][row].any():
-            raise EnvError(f"the {MASK} of {agent} allows no action, though it must act")
+            raise DataError(f"the {MASK} of {agent} allows no action, though it must act")
         group["acts"][row] = True
         self._acting.append(agent)
         self._open[agent] = self._report
@@ -167,7 +167,7 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
     def _row_of(self, agent: Hashable) -> tuple[str, int]:
         """The group of `agent`, and its row in that group."""
         if agent not in self._rows:
-            raise EnvError(f"env has the agent {agent!r}, which is not among its possible_agents")
+            raise DataError(f"env has the agent {agent!r}, which is not among its possible_agents")
         return self._rows[agent]
 
     def _action_of(self, agent: Hashable, flat: np.ndarray) -> Any:
@@ -188,7 +188,7 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         declared = getattr(self.game, "state_space", None)
         if isinstance(declared, ARRAY_SPACES):
             return declared
-        return spaces.Box(-np.inf, np.inf, intake.as_numbers("state()", state).shape)
+        return spaces.Box(-np.inf, np.inf, as_numbers("state()", state).shape)
 
 
 class ParallelAdapter(_PettingZooAdapter):
@@ -197,7 +197,7 @@ class ParallelAdapter(_PettingZooAdapter):
     turn_based = False
 
     def _restart(self, seed: int) -> Mapping[Hashable, Info]:
-        self._first = intake.unpack_reset(self.game.reset(seed=seed))
+        self._first = results.unpack_reset(self.game.reset(seed=seed))
         return self._first[1] or {}
 
     def _find_turn(self) -> None:
@@ -209,7 +209,7 @@ class ParallelAdapter(_PettingZooAdapter):
 
     def _play(self, actions: dict[Hashable, Any]) -> bool:
         # The environment gets a copy of the dict, because it may remove entries.
-        obs, rewards, terminations, truncations, infos = intake.unpack_step(self.game.step(dict(actions)))
+        obs, rewards, terminations, truncations, infos = results.unpack_step(self.game.step(dict(actions)))
         self._read_state()
         for agent in (self._rows.keys() - actions.keys()) & rewards.keys():
             self._report_reward(agent, 0.0 if rewards[agent] is None else rewards[agent])
@@ -222,7 +222,7 @@ class ParallelAdapter(_PettingZooAdapter):
             continues = agent in listed and not (terminated or truncated)
             if agent in actions:
                 if continues and seen is None:
-                    raise EnvError(f"step() gave no observation for {agent}, which is still among env.agents")
+                    raise DataError(f"step() gave no observation for {agent}, which is still among env.agents")
                 self._report_obs(agent, seen, info)
                 vanished = not (continues or terminated)
                 self._close_transition(agent, rewards.get(agent, 0.0), terminated, truncated or vanished, info)
@@ -275,7 +275,7 @@ class AECAdapter(_PettingZooAdapter):
             if alive and agent in ended:
                 return  # It respawned. Its row holds the end of its last episode, so it acts in the next report.
             if alive and obs is None:
-                raise EnvError(f"last() gave no observation for {agent}, whose turn it is")
+                raise DataError(f"last() gave no observation for {agent}, whose turn it is")
             if alive or agent in self._open:
                 self._report_obs(agent, obs, info or {})
             if agent in self._open:
@@ -286,7 +286,7 @@ class AECAdapter(_PettingZooAdapter):
             if alive:
                 return self._open_transition(agent)
             if agent in removed:
-                raise EnvError(f"{agent} has ended, but step(None) does not take it out of env.agents")
+                raise DataError(f"{agent} has ended, but step(None) does not take it out of env.agents")
             removed.add(agent)
             self._move(None)
             ended |= self._close_vanished()
@@ -294,10 +294,11 @@ class AECAdapter(_PettingZooAdapter):
     def _checked_reward(self, agent: Hashable, given: object) -> float:
         """The reward that `last()` gave, once it is known to equal the sum of `env.rewards` since the agent's turn."""
         reward = _number(f"the reward of {agent}", given)
-        if not math.isclose(reward, self._rewards_since_turn[agent], rel_tol=1e-4, abs_tol=1e-4):
-            raise EnvError(
+        total = self._rewards_since_turn[agent]
+        if not math.isclose(reward, total, rel_tol=1e-4, abs_tol=1e-4):
+            raise DataError(
                 f"last() gives {agent} the reward {reward:g}, but the sum of env.rewards since its turn is "
-                f"{self._earned[agent]:g}. In step(), set _cumulative_rewards[agent] = 0 for the agent that moves, set "
+                f"{total:g}. In step(), set _cumulative_rewards[agent] = 0 for the agent that moves, set "
                 "every agent's entry of rewards, and call _accumulate_rewards(). pettingzoo.test.api_test checks this"
             )
         return reward
@@ -314,6 +315,8 @@ class AECAdapter(_PettingZooAdapter):
 
 
 def _number(name: str, value: object) -> float:
+    if isinstance(value, (int, np.integer)) and float(value) != int(value):
+        raise DataError(f"{name} is {value}, which is too large to be stored exactly as a float64")
     return float(value if isinstance(value, (float, int)) else _fit(name, value, (), FLOAT))
 
 

@@ -16,11 +16,11 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from rl_data.collect import placement, spaces
 from rl_data.collect.envs import libraries
 from rl_data.collect.envs.agent_groups import AgentGroups, Reports
-from rl_data.collect.envs.intake import OLD_API
 from rl_data.collect.envs.lane import Env, Lane
 from rl_data.collect.envs.patch import is_held
 from rl_data.collect.envs.pool import WorkerPool, portable, usable_cores
 from rl_data.collect.envs.registry import EnvSource, create, find_spec
+from rl_data.collect.envs.results import OLD_API
 from rl_data.collect.envs.simulator_adapter import CONTRACT, SimulatorAdapter, attribute
 from rl_data.collect.envs.simulators import AUTORESET, IN_WORKERS, STOCK, Vector, is_instance
 from rl_data.settings import SettingError, choice, count, positive

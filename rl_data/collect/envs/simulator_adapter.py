@@ -14,9 +14,10 @@ from torch.utils.dlpack import from_dlpack
 
 from rl_data import nest
 from rl_data.boundary import ends
-from rl_data.collect.envs import intake, simulators
+from rl_data.collect.envs import results, simulators
 from rl_data.collect.envs.info import FINAL_OBS
 from rl_data.collect.envs.simulators import AUTORESET, is_instance, layers
+from rl_data.conversion import DataError
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import State
 from rl_data.settings import SettingError
@@ -103,7 +104,7 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, Any]:
         """Start a new episode in every environment."""
-        obs, info = intake.unpack_reset(self.simulator.reset(seed=seed))
+        obs, info = results.unpack_reset(self.simulator.reset(seed=seed))
         self._in_jax = any(map(_is_jax, nest.leaves(obs)))
         return _from_jax((obs, info)) if self._in_jax else (obs, info)
 
@@ -111,7 +112,7 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
         """Take `actions`, `[num_envs, ...]`."""
         if self._in_jax:
             actions = _to_jax(actions)
-        step: Step = intake.unpack_step(self.simulator.step(actions))
+        step: Step = results.unpack_step(self.simulator.step(actions))
         if self._in_jax:
             step = _from_jax(step)
         return self._with_resets(step) if self._needs_resets else step
@@ -138,12 +139,14 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
             return step
         last, reward, terminated, truncated, info = _arrays_copied(step)  # The reset may overwrite any of them.
         _check_not_reset(last, info, ended)
-        after_reset, reset_info = intake.unpack_reset(self._reset_where(ended))
+        after_reset, reset_info = results.unpack_reset(self._reset_where(ended))
         obs = nest.where(ended, after_reset, last)
         if self.mask_checks_left and not ended.all():
             self.mask_checks_left -= 1
             check_masked_reset(after_reset, obs)
-        log = {**(info or {}).get("log", {}), **(reset_info or {}).get("log", {})}
+        step_log, log = ((each or {}).get("log", {}) for each in (info, reset_info))
+        if step_log.keys() - log.keys():  # Otherwise keep the reset's own dict, by which a stale log is recognised.
+            log = {**step_log, **log}
         return obs, reward, terminated, truncated, {**(info or {}), "final_obs": last, "log": log}
 
     def _single_space(self, name: str) -> Space:
@@ -178,8 +181,8 @@ def is_batched(env: object) -> bool:
 
 def check_masked_reset(returned: Nest, expected: Nest) -> None:
     """Refuse a partial reset that `returned` other observations than `expected` for the rows outside its mask."""
-    if not intake.same(returned, expected):
-        raise intake.EnvError(
+    if not results.same(returned, expected):
+        raise DataError(
             "reset(options={'reset_mask': ended}) also changed environments outside the mask, which would splice "
             "their episodes. Reset only those in the mask, and return the others' observations unchanged"
         )
@@ -201,9 +204,9 @@ def _check_not_reset(last: Nest, info: object, ended: Rows) -> None:
     if final is None:
         return
     lane = int(nest.to_numpy(ended).argmax())
-    shown = final[lane] if intake.is_listed(final) else nest.apply(lambda leaf: leaf[lane], final)
-    if not intake.same(nest.apply(lambda leaf: leaf[lane], last), shown):
-        raise intake.EnvError(
+    shown = final[lane] if results.is_listed(final) else nest.apply(lambda leaf: leaf[lane], final)
+    if not results.same(nest.apply(lambda leaf: leaf[lane], last), shown):
+        raise DataError(
             "env is taken never to reset by itself (disabled), but it gives an episode's last observation in its "
             "info, so it resets within the step. Set env.autoreset=same_step"
         )

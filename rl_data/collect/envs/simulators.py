@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.layers import layers as layers
 from rl_data.collect.envs.pool import WorkerPool
+from rl_data.conversion import DataError
 from rl_data.settings import SettingError
 
 Vector = VectorEnv[Any, Any, Any]
@@ -25,7 +25,7 @@ GYMNAX_VECTOR = "gymnax.wrappers.gym.GymnaxToVectorGymWrapper"
 _NORMALIZERS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}  # With their statistics.
 
 
-class UndeclaredAutoresetError(EnvError):
+class UndeclaredAutoresetError(DataError):
     """Neither the vector environment nor `env.autoreset` says how episodes are reset."""
 
 
@@ -131,7 +131,7 @@ def running_statistics(envs: Vector) -> list[str]:
 def refuse_observation_statistics(envs: Vector) -> None:
     """Refuse `NormalizeObservation`. Evaluation and an exported policy would not have the statistics of training."""
     if "NormalizeObservation" in running_statistics(envs):
-        raise EnvError(
+        raise DataError(
             "NormalizeObservation keeps its statistics in the environment, so evaluation and export would scale "
             "observations differently from training. Remove it, and set agent.normalize_obs=true, or use "
             "ObservationNormalizer in your own agent"

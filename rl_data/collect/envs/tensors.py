@@ -1,4 +1,4 @@
-"""A step of a simulator that resets within it, in tensors of fixed shapes, so that nothing waits for its device."""
+"""Turns a batched simulator's step into a `StepResult`, using fixed-shape torch calls that need no GPU sync."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -12,20 +12,20 @@ from rl_data import nest
 from rl_data.averages import scalar
 from rl_data.batch import VECTOR_REWARD
 from rl_data.boundary import ends
-from rl_data.collect.envs import intake
+from rl_data.collect.envs import results
 from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, InfoMerger
-from rl_data.collect.envs.intake import EnvError
-from rl_data.collect.envs.screen import Screen
+from rl_data.conversion import BOOL, FLOAT32, DataError, as_numbers, check_shape, convert, values_of
 from rl_data.nest import Nest
 from rl_data.protocols import Log, StepResult
 from rl_data.settings import suggestion
+from rl_data.validator import REWARD, Validator, on_accelerator, with_legal_action
 
-HIDDEN = (
+_NO_FINAL_OBS = (
     "env is taken to reset within the step, but gives no info['final_obs'] at an episode's end, so the observation "
-    "acted on stands in for the last one, and a truncated episode bootstraps from it. Isaac Lab gives it with "
-    "compute_final_obs=True, and mjlab with auto_reset=False. If env resets otherwise, set env.autoreset."
+    "acted on stands in for the last one, and a truncated episode bootstraps from it. Return the observation from "
+    "before the reset as info['final_obs']. If env resets in another way, set env.autoreset."
 )
-OVERWRITTEN = (
+_OVERWRITTEN_FINAL_OBS = (
     "info['final_obs'] shares its memory with the observation that step() returned, so the reset has overwritten it. "
     "The observation acted on stands in for the last one, and a truncated episode bootstraps from it. Copy it "
     "before the reset."
@@ -33,90 +33,97 @@ OVERWRITTEN = (
 
 
 class SimulatorStep(NamedTuple):
-    """All that is needed of a simulator's step, in plain containers. The arrays are its own, and still unchecked."""
+    """The parts of a simulator's step that are needed. The arrays are still the simulator's own, and unchecked."""
 
     obs: Nest
     reward: object
     terminated: object
     truncated: object
-    final: Nest  # The last observations, if it gave any.
-    shared: Nest  # Whether each of their arrays is also that of `obs`. None if they are listed.
+    final: Nest  # `info["final_obs"]`, or None.
+    shared: Nest  # For each array of `final`, whether it shares memory with `obs`. None if `final` is a list.
     info: Info
-    last_info: Info
+    last_info: Info  # `info["final_info"]`
     success: object
-    log: dict[str, Tensor]  # Only what is on a device.
+    log: dict[str, Tensor]  # The new entries of `info["log"]` that are on an accelerator.
 
 
 class TensorSteps:
-    """Turns what the simulator returned into an `StepResult` that shares no memory with it: `select`, then `outcome`.
+    """Processes the steps of a simulator that resets within `step`. Call `select`, then `outcome`.
 
     Args:
-        info_keys: the entries to give in `StepResult.info`, each with the value for steps that lack it. With None that
-            is 0, and the entry must be there at the first step or in `reset_info`.
+        parts: the observation space of one environment, from `spaces.leaf_spaces`.
+        info_keys: the entries to put in `StepResult.info`, each with its default for steps that lack it. Without a
+            default the entry is 0 there, and it must appear at the first step or in `reset_info`.
     """
 
-    def __init__(self, screen: Screen, merger: InfoMerger, info_keys: Defaults, reset_info: Info) -> None:
-        self.screen = screen
+    def __init__(
+        self,
+        parts: Nest,
+        device: torch.device,
+        validator: Validator,
+        merger: InfoMerger,
+        info_keys: Defaults,
+        reset_info: Info,
+    ) -> None:
+        self.device = device
+        self._parts = parts
+        self._rows = (merger.num_envs,)
+        self._validator = validator
         self._merger = merger
-        self._reward_shape: tuple[int, ...] | None = None  # The first step fixes whether it is a vector.
+        self._reward_shape: tuple[int, ...] | None = None  # The first step decides whether it is a vector.
         self._info_keys = info_keys
         self._wanted = [name for key in info_keys for name in (key, f"_{key}")]
-        self._blanks = {key: self._blank(key, reset_info) for key in info_keys if reset_info.get(key) is not None}
+        self._absent = {key: self._default(key, reset_info) for key in info_keys if reset_info.get(key) is not None}
+        self._log = _SimulatorLog()
+        self._log.new_entries(reset_info.get("log"))  # It describes no episode of this run.
 
     def select(self, result: object) -> tuple[SimulatorStep, Log]:
-        """What `outcome` needs of a step's `result`, and the figures that the simulator logs on the host.
+        """Pick what `outcome` needs from a step's `result`. Also returns the new log entries that are on the CPU.
 
-        The rest may be any object, and differ at each step, so it must not reach a graph.
+        The rest of `info` may hold any object, so it must not become the input of a CUDA graph.
         """
-        obs, reward, terminated, truncated, given = intake.unpack_step(result)
+        obs, reward, terminated, truncated, given = results.unpack_step(result)
         info = self._merger.joined(given)
         last = self._merger.joined(info.get(FINAL_INFO))
         if self._reward_shape is None:
             shape = reward.shape if isinstance(reward, (Tensor, np.ndarray)) else ()
-            self._reward_shape = intake.reward_shape(shape, self.screen.rows)
-        for key in self._info_keys.keys() - self._blanks.keys():
-            self._blanks[key] = self._blank(key, {**info, **last})
-        obs = self._observation(obs, "the observation", _as_it_is)
+            self._reward_shape = results.reward_shape(shape, self._rows)
+        for key in self._info_keys.keys() - self._absent.keys():
+            self._absent[key] = self._default(key, {**info, **last})
+        obs = self._observation(obs, "the observation", _unconverted)
         final = next((info[key] for key in FINAL_OBS if info.get(key) is not None), None)
         shared = None
-        if final is not None and not intake.is_listed(final):
-            final = self._observation(final, "info['final_obs']", _as_it_is)
+        if final is not None and not results.is_listed(final):
+            final = self._observation(final, "info['final_obs']", _unconverted)
             shared = nest.apply(_share_memory, final, obs)
-        on_host, on_device = _log(info.get("log"))
+        on_host, on_device = self._log.new_entries(info.get("log"), terminated, truncated)
         wanted = tuple({key: each[key] for key in self._wanted if key in each} for each in (info, last))
-        asked = nest.apply(lambda leaf: leaf, wanted)  # Any other mapping becomes a dict.
+        asked = nest.apply(lambda leaf: leaf, wanted)  # Turns any other mapping into a dict.
         rest = asked[0], asked[1], self._success(last, info), on_device
         return SimulatorStep(obs, reward, terminated, truncated, final, shared, *rest), on_host
 
     def outcome(self, acted_on: Nest, returned: SimulatorStep) -> tuple[StepResult, Nest]:
-        """With what to act on next. A graph's work may call this."""
-        screen = self.screen
-        screen.begin()
-        vector = None
-        if self._reward_shape is not None and self._reward_shape != screen.rows:
-            vector = screen.fit("the reward", returned.reward, self._reward_shape, intake.FLOAT32).clone()
-        reward = screen.reward(returned.reward if vector is None else vector.sum(1))
-        terminated = screen.fit("terminated", returned.terminated, screen.rows, intake.BOOL).clone()
-        truncated = screen.fit("truncated", returned.truncated, screen.rows, intake.BOOL).clone()
+        """The checked step and the observation to act on next, both copied. A CUDA graph may capture this."""
+        validator = self._validator
+        reward = self._convert("the reward", returned.reward, self._reward_shape or self._rows, FLOAT32).clone()
+        vector = reward if reward.ndim > 1 else None
+        reward = reward if vector is None else vector.sum(1)
+        validator.check("the reward", reward, REWARD)
+        terminated = self._convert("terminated", returned.terminated, self._rows, BOOL).clone()
+        truncated = self._convert("truncated", returned.truncated, self._rows, BOOL).clone()
         ended = ends(terminated, truncated)
-        obs = screen.observation(nest.copy(self._observation(returned.obs, "the observation", screen.fit)))
-        if type(obs) is dict and "action_mask" in obs:
-            allows = obs["action_mask"].reshape(len(ended), -1).any(1)
-            screen.refuse(allows == 0, "action_mask of environment {} allows no action")
+        obs = nest.copy(self._observation(returned.obs, "the observation", self._convert))
+        validator.observation("the observation", obs)
+        validator.action_mask(obs)
 
         if ended.is_cpu and not ended.any():
             next_obs = obs
         elif returned.final is None:
-            screen.refuse(ended, HIDDEN, warning=HIDDEN)
+            validator.refuse(ended, _NO_FINAL_OBS, warns=True)
             next_obs = nest.where(ended, acted_on, obs)
-        elif returned.shared is None:
-            next_obs = intake.with_listed_last(screen.parts, obs, returned.final, nest.to_numpy(ended))
-            next_obs = screen.observation(next_obs, terminated)
         else:
-            last = self._observation(returned.final, "info['final_obs']", screen.fit)
-            last = nest.apply(partial(self._last_leaf, ended), last, acted_on, returned.shared)
-            next_obs = screen.observation(nest.where(ended, last, obs), terminated)
-        screen.end()
+            next_obs = self._with_final(obs, acted_on, returned, ended)
+            next_obs = with_legal_action(validator.observation("the observation", next_obs, terminated), truncated)
         asked = {key: self._asked(key, returned.info, returned.last_info, ended) for key in self._info_keys}
         if vector is not None:
             asked[VECTOR_REWARD] = vector
@@ -124,83 +131,140 @@ class TensorSteps:
         log = {name: value.float().mean() for name, value in returned.log.items()}
         return StepResult(next_obs, reward, terminated, truncated, None, asked, success, log), obs
 
-    def _observation(self, value: Nest, name: str, fit_leaf: intake.FitLeaf) -> Nest:
-        return intake.fit_observation(self.screen.parts, value, self.screen.rows, None, name, fit_leaf)
+    def _observation(self, value: Nest, name: str, convert_leaf: results.ConvertLeaf) -> Nest:
+        return results.convert_observation(self._parts, value, self._rows, None, name, convert_leaf)
 
-    def _last_leaf(self, ended: Tensor, last: Tensor, acted_on: Tensor, shared: bool) -> Tensor:
-        """A `shared` leaf shows the next episode. That does no harm, and is not reported, while it is constant."""
+    def _convert(self, name: str, value: object, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+        """`conversion.convert`, giving a tensor on `device` that may share memory with `value`."""
+        if not isinstance(value, Tensor):
+            return nest.to_device(np.array(convert(name, value, shape, dtype)), self.device)
+        check_shape(name, tuple(value.shape), shape)
+        given = nest.to_device(value.detach(), self.device).reshape(shape)
+        wanted = torch.from_numpy(np.empty(0, dtype)).dtype
+        if wanted.is_floating_point and not given.is_floating_point():
+            return given.to(wanted)  # A space of floats rounds large integers too.
+        if given.dtype == wanted:
+            return given
+        return self._validator.cast(given, wanted, f"{name} of {{}} is not {values_of(dtype)}")
+
+    def _with_final(self, obs: Nest, acted_on: Nest, returned: SimulatorStep, ended: Tensor) -> Nest:
+        """`obs`, with the episode's last observation in the `ended` rows."""
+        if returned.shared is None:
+            return results.with_listed_last(self._parts, obs, returned.final, nest.to_numpy(ended))
+        last = self._observation(returned.final, "info['final_obs']", self._convert)
+        return nest.where(ended, nest.apply(partial(self._final_leaf, ended), last, acted_on, returned.shared), obs)
+
+    def _final_leaf(self, ended: Tensor, last: Tensor, acted_on: Tensor, shared: bool) -> Tensor:
+        """The reset has overwritten a `shared` array. That is harmless, and needs no warning, if it is constant."""
         if not shared:
             return last
-        self.screen.refuse(ended & (last != acted_on).reshape(len(ended), -1).any(1), OVERWRITTEN, warning=OVERWRITTEN)
+        self._validator.refuse(last != acted_on, _OVERWRITTEN_FINAL_OBS, ended, warns=True)
         return acted_on.to(last.dtype)
 
     def _asked(self, key: str, info: Info, last: Info, ended: Tensor) -> Nest:
-        """An ended row's entry is its last step's, never the reset's."""
-        entry = self._given(key, info)
-        return nest.where(ended, self._given(key, last), entry) if key in last else nest.copy(entry)
+        """An entry of `info`. In the `ended` rows it comes from the last step's info, not from the reset's."""
+        entry = self._entry(key, info)
+        return nest.where(ended, self._entry(key, last), entry) if key in last else nest.copy(entry)
 
-    def _given(self, key: str, info: Info) -> Nest:
-        blank = self._blanks[key]
+    def _entry(self, key: str, info: Info) -> Nest:
+        absent = self._absent[key]
         if info.get(key) is None:
-            return blank
-        entry = nest.apply(lambda leaf: self._rows(key, leaf), info[key])
+            return absent
+        entry = nest.apply(lambda leaf: self._as_rows(key, leaf), info[key])
         mask = info.get(f"_{key}")
-        return entry if mask is None else nest.where(self._rows(f"_{key}", mask).bool(), entry, blank)
+        return entry if mask is None else nest.where(self._as_rows(f"_{key}", mask).bool(), entry, absent)
 
-    def _blank(self, key: str, info: Info) -> Nest:
+    def _default(self, key: str, info: Info) -> Nest:
+        """What to store for `key` in a step that lacks it, `[num_envs, ...]`."""
         default = self._info_keys[key]
         if info.get(key) is not None:
-            zeros = nest.apply(lambda leaf: torch.zeros_like(self._rows(key, leaf)), info[key])
+            zeros = nest.apply(lambda leaf: torch.zeros_like(self._as_rows(key, leaf)), info[key])
             return zeros if default is None else nest.apply(lambda leaf: leaf + float(default), zeros)
         if default is not None:
-            return torch.full(self.screen.rows, float(default), device=self.screen.device)
+            return torch.full(self._rows, float(default), device=self.device)
         known = sorted(str(name) for name in info)
-        raise EnvError(
-            f"the simulator's info has no {key!r} at the first step.{suggestion(key, known)} An entry that comes "
-            "later is announced by giving it in the info of reset()"
+        raise DataError(
+            f"the simulator's info has no {key!r} at the first step.{suggestion(key, known)} If the entry comes "
+            "later, also give it in the info of reset()"
         )
 
-    def _rows(self, key: str, value: object) -> Tensor:
-        """One entry as `[num_envs, ...]`. A single number holds for all."""
+    def _as_rows(self, key: str, value: object) -> Tensor:
+        """An entry of `info` as `[num_envs, ...]`. A single number applies to all environments."""
         tensor = self._tensor(f"info[{key!r}]", value)
-        if tensor.ndim and tensor.shape[:1] != self.screen.rows:
-            raise EnvError(f"info[{key!r}] has shape {list(tensor.shape)}; expected a row for each environment")
-        return tensor if tensor.ndim else tensor.expand(self.screen.rows)
+        if tensor.ndim and tensor.shape[:1] != self._rows:
+            raise DataError(f"info[{key!r}] has shape {list(tensor.shape)}; expected a row for each environment")
+        return tensor if tensor.ndim else tensor.expand(self._rows)
 
     def _tensor(self, name: str, value: object) -> Tensor:
-        array = value.detach() if isinstance(value, Tensor) else np.array(intake.as_numbers(name, value))
-        return nest.to_device(array, self.screen.device)
+        array = value.detach() if isinstance(value, Tensor) else np.array(as_numbers(name, value))
+        return nest.to_device(array, self.device)
 
     def _success(self, last: Info, info: Info) -> object:
-        """Only the rows that ended are read, so the last steps' `info` serves for all."""
-        shapes = self.screen.rows, (*self.screen.rows, 1)
+        """The success flags, `[num_envs]`, or None. Only ended rows are read, so `last` comes first."""
+        shapes = self._rows, (*self._rows, 1)
         for holder in (last, info):
             for key in SUCCESS_KEYS:
                 flags = holder.get(key)
-                if isinstance(flags, (Tensor, np.ndarray)) and flags.shape in shapes and not intake.is_listed(flags):
+                if isinstance(flags, (Tensor, np.ndarray)) and flags.shape in shapes and not results.is_listed(flags):
                     return flags
         return None
 
 
-def _log(entries: object) -> tuple[Log, dict[str, Tensor]]:
-    """The means of the entries on the host, and those on a device as they are."""
-    on_host = {}
-    on_device = {}
-    for name, value in entries.items() if isinstance(entries, Mapping) else ():
-        is_array = isinstance(value, (Tensor, np.ndarray)) and 0 not in value.shape
-        if is_array and isinstance(value, Tensor) and not value.is_cpu:
-            on_device[str(name)] = value.detach()
-            continue
-        if is_array and value.ndim:
-            value = (value.float() if isinstance(value, Tensor) else value).mean()
-        if (number := scalar(value)) is not None:
-            on_host[str(name)] = number
-    return on_host, on_device
+class _SimulatorLog:
+    """Finds the new entries of `info["log"]`.
+
+    Isaac Lab writes its log at a reset, and returns it unchanged until the next. Counting it at every step would
+    weight each episode by the time until another ends.
+    """
+
+    def __init__(self) -> None:
+        self._log: object = None
+        self._entries: dict[object, tuple[object, float | None]] = {}
+
+    def new_entries(self, log: object, *end_flags: object) -> tuple[Log, dict[str, Tensor]]:
+        """The means of the new entries on the CPU, and the new entries on an accelerator.
+
+        An entry is stale if it is the same unchanged object, in the same dict, and no episode is seen to end.
+        """
+        before = self._entries if log is self._log else {}
+        self._log = log
+        self._entries = {}
+        if not isinstance(log, Mapping):
+            return {}, {}
+        if before and any(not on_accelerator(flags) and nest.to_numpy(flags).any() for flags in end_flags):
+            before = {}
+        on_host = {}
+        on_device = {}
+        for name, value in log.items():
+            content = _write_count(value) if on_accelerator(value) else _mean(value)
+            self._entries[name] = value, content
+            if content is None or (name in before and before[name][0] is value and before[name][1] == content):
+                continue
+            if on_accelerator(value):
+                on_device[str(name)] = value.detach()
+            else:
+                on_host[str(name)] = content
+        return on_host, on_device
 
 
-def _as_it_is(name: str, leaf: object, *_: object) -> object:
-    """Numbers in a list would pass for a nest."""
-    return leaf if isinstance(leaf, Tensor) else intake.as_numbers(name, leaf)
+def _write_count(tensor: Tensor) -> int | None:
+    """How often `tensor` has been changed in place, which shows a change without a GPU sync. None if it is empty."""
+    if not tensor.numel():
+        return None
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _mean(value: object) -> float | None:
+    """The mean of a number or an array on the CPU. None for anything else."""
+    if isinstance(value, (Tensor, np.ndarray)) and value.ndim and 0 not in value.shape:
+        value = (value.float() if isinstance(value, Tensor) else value).mean()
+    number = scalar(value)
+    return None if number is None else float(number)
+
+
+def _unconverted(name: str, leaf: object, *_: object) -> object:
+    """Keeps a tensor as it is. A list becomes an array, or `nest` might take it for a nest."""
+    return leaf if isinstance(leaf, Tensor) else as_numbers(name, leaf)
 
 
 def _share_memory(*leaves: Tensor | np.ndarray) -> bool:

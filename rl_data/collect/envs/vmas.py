@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rl_data import nest, transfer
-from rl_data.collect.envs import intake
 from rl_data.collect.envs.agent_groups import AgentGroups, Reports, placeholder
 from rl_data.collect.spaces import converted
+from rl_data.conversion import FLOAT, convert
 from rl_data.nest import Nest
 
 _SWAPS_GENERATORS = "VMAS swaps the global random generators in each call, which is unsafe in a background thread"
@@ -112,7 +112,7 @@ class Vmas(VectorEnv[Nest, np.ndarray, np.ndarray]):
         return dict(values) if self.simulator.dict_spaces else dict(zip(self._names, values, strict=True))
 
     def _numbers(self, name: str, values: object) -> np.ndarray:
-        return intake.fit(name, values, (self.num_envs,), intake.FLOAT)
+        return convert(name, values, (self.num_envs,), FLOAT)
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:

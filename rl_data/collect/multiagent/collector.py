@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_data import nest, transfer
 from rl_data.boundary import ends
-from rl_data.collect.envs.adapter import Actions
+from rl_data.collect.envs.actions import Actions
 from rl_data.collect.envs.agent_groups import Names, Reports, Space, placeholder
 from rl_data.collect.multiagent.opponents import OpponentAssignment, SelfPlay, SelfPlayAssignment, Sides
 from rl_data.collect.multiagent.players import Player, PlayerDecision, RandomPlayer
@@ -19,6 +19,7 @@ from rl_data.collect.spaces import require_same
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Experience, Policy, State, StepResult
 from rl_data.settings import SettingError
+from rl_data.validator import Validator
 
 Opponent = Policy | Literal["random"] | None
 
@@ -192,7 +193,9 @@ class MultiAgentCollector:
         paid = None
         if self.reward_streams:
             outcome = StepResult(rows.obs, rows.reward, rows.terminated, rows.truncated, closes, rows.extras)
-            paid = transfer.download(self.reward_streams(self.player.member(name), obs, action, chosen, outcome))
+            paid = transfer.download(
+                self.reward_streams(self.player.member(name), obs, action, chosen, outcome, Validator())
+            )
         return Experience(
             lanes=None if closes.all() else np.where(closes, np.arange(len(closes)), -1),
             obs=obs,

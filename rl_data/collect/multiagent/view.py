@@ -34,7 +34,14 @@ class AgentView:
         observation_space, action_space: of one lane.
     """
 
+    _own_extra = "agent"
+
     def __init__(self, reports: Reports, name: str) -> None:
+        if self._own_extra in reports.info_keys:
+            raise SettingError(
+                f"info_keys names {self._own_extra!r}, which would replace the batch's own extra of that name. Give "
+                "that entry another name in the environment"
+            )
         self.name = name
         self.group: Group = reports.groups[name]
         self.state_space = reports.state
@@ -50,13 +57,15 @@ class AgentView:
         obs = own["obs"]
         if self.state_space is not None:
             obs = _extended_obs(obs, state=np.repeat(reports["state"], self.width, 0))
-        extras = {key: values.astype(np.float32) for key, values in own.get("info", {}).items()}
-        extras["agent"] = np.arange(len(own["acts"])) % self.width
+        extras = dict(own.get("info", {}))
+        extras[self._own_extra] = np.arange(len(own["acts"])) % self.width
         return GroupRows(obs, own["acts"], own["closes"], own["reward"], own["terminated"], own["truncated"], extras)
 
 
 class TeamView(AgentView):
     """One lane for a whole group: copy `c` is lane `c`. A team's episode lasts while any member is present."""
+
+    _own_extra = "rewards"
 
     def __init__(self, reports: Reports, name: str) -> None:
         if reports.turn_based:
@@ -86,9 +95,9 @@ class TeamView(AgentView):
         obs = _extended_obs(nest.apply(shown, own["obs"], self._absent), present=present.astype(np.int8), **state)
         ended = closes & ~acts
         truncated = ended & only_truncated.any(1)
-        extras = {key: values.astype(np.float32) for key, values in own.get("info", {}).items()}
+        extras = dict(own.get("info", {}))
         rewards = np.where(own["closes"], own["reward"], 0.0)
-        extras["rewards"] = rewards.astype(np.float32)
+        extras[self._own_extra] = rewards.astype(np.float32)
         return GroupRows(obs, acts, closes, rewards.sum(1), ended & ~truncated, truncated, extras)
 
 

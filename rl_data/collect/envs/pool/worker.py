@@ -18,9 +18,9 @@ import gymnasium as gym
 import numpy as np
 
 from rl_data import nest_core as nest
-from rl_data.collect.envs.intake import EnvError
 from rl_data.collect.envs.lane import SAME_OBJECT, Env, Info, Lane, Step
 from rl_data.collect.envs.pool.shared import LANE, NO_LANE, REPLAYED_STEPS, Layout, SharedArrays
+from rl_data.conversion import DataError
 from rl_data.nest_core import Nest
 from rl_data.settings import RunError
 
@@ -78,7 +78,7 @@ class Worker:
                 self._lanes.append(_ReportingLane(make(), lane, self._progress))
                 _check_spaces(self._lanes[-1], setup.layout)
         if len({id(lane.unwrapped) for lane in self._lanes}) < len(lanes):
-            raise EnvError(SAME_OBJECT.format(setup.layout.num_envs))
+            raise DataError(SAME_OBJECT.format(setup.layout.num_envs))
 
     def step(self) -> tuple[Infos, Infos] | None:
         """Step with the shared actions, and reset ended episodes. Returns the steps' and resets' infos, if any."""
@@ -210,7 +210,9 @@ def _seed_globals(seed: int) -> None:
 def _check_spaces(env: Lane, layout: Layout) -> None:
     for own, first in ((env.observation_space, layout.observation_space), (env.action_space, layout.action_space)):
         if own != first:
-            raise EnvError(f"environment {env.lane} has the space {own}, but the first has {first}; they must be equal")
+            raise DataError(
+                f"environment {env.lane} has the space {own}, but the first has {first}; they must be equal"
+            )
 
 
 def _pickled_failure(error: Exception, lane: int) -> bytes:
