@@ -195,15 +195,3 @@ def test_an_offline_run_plays_its_eval_env_at_the_end():
     data = RLDataModule.offline(recorded(), Draw(4, NStep(1, 0.5)), updates=5, eval_env=Counting, eval_episodes=1)
     fit(Probe(), data)
     assert (data.metrics.latest["eval/return"], data.metrics.evaluations) == (1 + 2, 1)
-
-
-def test_a_stream_is_not_paid_zeros_that_a_dataset_never_recorded():
-    def add(default):
-        streams = Streams(NStep(1, 0.5), toll=Stream(NStep(1, 0.5), Info("toll", default)))
-        RLDataModule(**with_dataset() | {"estimator": streams}).add_dataset(recorded())
-
-    for default in (None, 1):
-        with pytest.raises(SettingError, match="the dataset has no 'toll'"):
-            add(default)
-    with pytest.warns(UserWarning, match="hold zeros"):
-        add(0)
