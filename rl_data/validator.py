@@ -7,6 +7,7 @@
 | action                       | refused         | refused           | a discrete one outside its space  |
 | reward, or a stream's reward | refused         | refused           | one too large for float32         |
 | `weight`                     | refused         | refused           | a negative one                    |
+| a step's discount            | refused         | refused           | one outside 0 to 1                |
 | `action_mask`                |                 |                   | an empty one, before the end      |
 
 Shapes and dtypes are checked before this, by `conversion` and by the store's `Field`s.
@@ -106,6 +107,11 @@ class Validator:
         if (weight := extras.get("weight")) is not None:
             self.refuse(~((weight >= 0) & (weight < math.inf)), "weight of {} must be finite and not negative", rows)
         self.action_mask(extras, rows)
+
+    def discount(self, name: str, values: Rows, rows: Rows = None) -> None:
+        """Check the extra `name`, which an estimator takes as each step's discount."""
+        message = f"the discount {name!r} of {{}} is outside 0 to 1, or is absent and its Info has no default"
+        self.refuse(~((values >= 0) & (values <= 1)), message, rows)
 
     def in_space(self, name: str, action: Rows, clipped: Rows, space: object) -> None:
         """Refuse a discrete `action` unless it equals `clipped`, the nearest whole numbers within `space`."""

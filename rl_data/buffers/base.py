@@ -12,7 +12,7 @@ import torch
 from rl_data import graphs, nest
 from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.estimator_traits import buffer_refusal
-from rl_data.buffers.extras import ALWAYS_CHECKED, checked_extras, floats, is_vector
+from rl_data.buffers.extras import ALWAYS_CHECKED, check_discount, checked_extras, floats, is_vector
 from rl_data.buffers.pickling import PicklesByState
 from rl_data.buffers.state_dtypes import StateDtypes
 from rl_data.formats import FORMAT_VERSION, check_same, check_version
@@ -83,6 +83,7 @@ class Buffer(PicklesByState, ABC):
     # With storage=auto, the store moves to the run's accelerator as soon as a step arrives from there.
     _run_accelerator: torch.device | None = None
     _auto_on_device = False
+    _discount_keys: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -170,6 +171,9 @@ class Buffer(PicklesByState, ABC):
             vector = floats("reward", reward, len(reward), self._validator)
             extras = {**extras, VECTOR_REWARD: vector}
             reward = vector.sum(1)
+        for key in self._discount_keys:
+            if key in extras:
+                check_discount(key, extras[key], len(reward), targets, self._validator)
         step: Step = obs, action, reward, next_obs, terminated, truncated
         if validated:
             step = ValidatedStep(step)
@@ -194,6 +198,10 @@ class Buffer(PicklesByState, ABC):
     def expect_state(self, example: Nest) -> None:
         """Serve recurrent states in the dtypes of `example`, `[N, ...]`. Default: those of the first step added."""
         self._state_dtypes = StateDtypes.of(example)
+
+    def expect_discounts(self, keys: tuple[str, ...]) -> None:
+        """Refuse each step that is added with a value outside 0 to 1 in one of these extras."""
+        self._discount_keys = keys
 
     def deferred(self) -> list[PendingRead]:
         """The checks that were postponed to avoid a GPU sync. `RLDataModule` runs them at the end of each round."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from rl_data.returns.estimators import BuiltIn, ReturnToGo, VTrace
+from rl_data.returns.info import Info
 from rl_data.returns.protocol import Composite, Estimator, parts_of
 from rl_data.returns.streams import streams_of
 from rl_data.returns.transforms import Transform
@@ -68,7 +69,7 @@ def settings_of(part: object) -> tuple[object, ...]:
         return tuple((each.name, each.episodic, settings_of(each.estimator)) for each in streams)
     state = object.__getstate__(part)  # Unlike `vars`, this accepts objects without a `__dict__`.
     attributes = state if isinstance(state, dict) else {}
-    plain = {name: value for name, value in attributes.items() if isinstance(value, (int, float, str))}
+    plain = {name: value for name, value in attributes.items() if isinstance(value, (int, float, str, Info))}
     clips = dict(part.clips) if isinstance(part, VTrace) else None
     transforms = () if isinstance(part, Transform) else _transforms(part)
     return type(part), plain, clips, [settings_of(transform) for transform in transforms]

@@ -37,6 +37,14 @@ def checked_extras(
     return extras
 
 
+def check_discount(name: str, value: Nest, rows: int, targets: np.ndarray | None, validator: Validator) -> None:
+    """Refuse the extra `name` unless its `value`, `[rows]`, is from 0 to 1, except in rows that `targets` skips."""
+    if isinstance(value, Mapping) or is_vector(name, value):
+        raise SettingError(f"the discount {name!r} must be one number at each step")
+    discounts = _conformed(Field(name, (), np.float32), value, rows, validator)
+    validator.discount(name, discounts, None if targets is None else targets >= 0)
+
+
 def is_vector(name: str, value: Nest) -> bool:
     """Whether `value` is `[N, K]`, with several numbers for each environment."""
     shape = (value if isinstance(value, Tensor) else as_array(name, value)).shape

@@ -23,8 +23,9 @@ from rl_data.buffers.state_dtypes import StateDtypes
 from rl_data.buffers.windows import SequenceSpec, rows_to_episode_end
 from rl_data.nest import Nest
 from rl_data.returns.estimators import NStep, Retrace, VTrace, fusable
-from rl_data.returns.protocol import Estimator, Targets, estimate, parts_of
-from rl_data.returns.streams import Info, Streams, merged, streams_of, with_successors
+from rl_data.returns.info import Info
+from rl_data.returns.protocol import Estimator, Targets, discount_infos, estimate, parts_of
+from rl_data.returns.streams import Streams, merged, streams_of, with_successors
 from rl_data.settings import SettingError
 from rl_data.storage.index import Window
 from rl_data.storage.kernels import NO_STEP
@@ -76,7 +77,7 @@ class Reader(NamedTuple):
         sums = estimator or _RAW
         batches = []
         for partition, index in chosen.by_partition:
-            batch = partition.store.nstep(index, sums.n, sums.gamma)
+            batch = partition.store.nstep(index, sums.n, sums.gamma)  # type: ignore[arg-type]
             if self.live is not None and self.demos is not None:
                 assembly.add_missing_extras(batch.extras, (len(index),), self.live, self.demos)
             if estimator is None:
@@ -185,7 +186,7 @@ class Reader(NamedTuple):
             return None
         require_room(partition, len(index), spec.rows)
         shape = spec.burn_in, spec.length, spec.length + spec.look_ahead
-        batch, first_slots = store.sequences(nest.to_numpy(index), *shape, estimator.n, estimator.gamma)
+        batch, first_slots = store.sequences(nest.to_numpy(index), *shape, estimator.n, estimator.gamma)  # type: ignore[arg-type]
         if partition.states:
             state = partition.states.get(torch.from_numpy(first_slots))
             batch.state = self.state_dtypes.decode(state) if self.state_dtypes.names else state
@@ -335,6 +336,11 @@ def _check_demonstrations(estimator: Estimator, demos: Store, live: Store | None
     stored = demos.schema.columns.template
     if live is not None and (VECTOR_REWARD in stored) != (VECTOR_REWARD in live.schema.columns.template):
         raise SettingError("the reward is a vector in only one of the demonstrations and the live steps")
+    for info in discount_infos(estimator):
+        if live is not None and (info.key in stored) != (info.key in live.schema.columns.template):
+            raise SettingError(
+                f"only one of the demonstrations and the live steps has the discount {info.key!r}: give it to both"
+            )
     for stream in streams_of(estimator):
         source = stream.source
         if isinstance(source, Info) and source.default != 0 and source.key not in stored:

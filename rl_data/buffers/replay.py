@@ -192,7 +192,7 @@ class Replay(ReplayStorage):
         is_small = type(size) is int and 0 < size * (draw.repeat or 1) <= _SMALL_BATCH
         if isinstance(estimator, NStep) and estimator.fusable:
             if is_small and (store := self._fast_path_store(draw)) is not None:
-                return store.nstep(self.rng.random(size), estimator.n, estimator.gamma)
+                return store.nstep(self.rng.random(size), estimator.n, estimator.gamma)  # type: ignore[arg-type]
         elif reason := self._draw_refusal(draw, estimator):
             raise SettingError(reason)
         if draw.share and self.demos is None:

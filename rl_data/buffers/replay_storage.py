@@ -28,6 +28,7 @@ from rl_data.storage.payload import Allocator
 from rl_data.storage.spans import CHUNK_BYTES
 from rl_data.storage.store import Step, Store
 from rl_data.transfer import PendingRead
+from rl_data.validator import Validator
 
 
 class ReplayStorage(Buffer):
@@ -138,11 +139,14 @@ class ReplayStorage(Buffer):
         with self._rollback_on_error():
             self._env_schema = Schema(obs, {"action": action}, self.frame_stack)
             self.demos = self._in_batch_dtypes(self.demos)
-        if action.dtype.kind == "f":
-            return action[:0]
-        store = self.demos.store  # It has one lane, which is full, so a step's index equals its slot.
-        chunks = torch.split(torch.arange(len(store), device=store.device), CHUNK_BYTES // store.schema.width + 1)
-        return np.concatenate([nest.to_numpy(store.gather(slots)[0]["action"]).copy() for slots in chunks])
+        return action[:0] if action.dtype.kind == "f" else _demonstrations_column(self.demos.store, "action")
+
+    def expect_discounts(self, keys: tuple[str, ...]) -> None:
+        """See `Buffer.expect_discounts`. The demonstrations are checked at once."""
+        super().expect_discounts(keys)
+        for key in keys:
+            if self.demos is not None and key in self.demos.store.schema.columns.template:
+                Validator("the dataset's step").discount(key, _demonstrations_column(self.demos.store, key))
 
     def deferred(self) -> list[PendingRead]:
         """See `Buffer.deferred`."""
@@ -346,3 +350,9 @@ def _check_common_extras(demos: Schema, live: Schema) -> None:
         shapes = [nest.apply(lambda f: str(list(f.shape)), each.columns.template[name]) for each in (demos, live)]
         if shapes[0] != shapes[1]:
             raise SettingError(f"{name} has shape {shapes[0]} in the demonstrations, but {shapes[1]} in live steps")
+
+
+def _demonstrations_column(store: Store, name: str) -> np.ndarray:
+    """The action or one extra of all steps, `[steps, ...]`. The store is one full lane, so an index is a slot."""
+    chunks = torch.split(torch.arange(len(store), device=store.device), CHUNK_BYTES // store.schema.width + 1)
+    return np.concatenate([nest.to_numpy(store.gather(slots)[0][name]).copy() for slots in chunks])

@@ -13,9 +13,9 @@ from rl_data.returns.functions import nstep as nstep
 from rl_data.returns.functions import retrace as retrace
 from rl_data.returns.functions import td_lambda as td_lambda
 from rl_data.returns.functions import vtrace as vtrace
+from rl_data.returns.info import Info as Info
 from rl_data.returns.protocol import Estimator as Estimator
 from rl_data.returns.schedules import Anneal as Anneal
-from rl_data.returns.streams import Info as Info
 from rl_data.returns.streams import Stream as Stream
 from rl_data.returns.streams import Streams as Streams
 from rl_data.returns.transforms import Baseline as Baseline

@@ -15,7 +15,9 @@ from rl_data.nest import Nest
 from rl_data.protocols import Progress, State
 from rl_data.returns import functions
 from rl_data.returns.critic import Critic, ObservationSource
-from rl_data.returns.scan import bootstrapped, td_scan, window_sums
+from rl_data.returns.info import Info
+from rl_data.returns.inputs import checked_discounts
+from rl_data.returns.scan import Discount, bootstrapped, td_scan, window_sums
 from rl_data.returns.schedules import Checks, Schedule, Tunable
 from rl_data.returns.transforms import BUFFER_KINDS, ON_POLICY, Transform
 from rl_data.settings import SettingError, choice, count, positive, within
@@ -24,6 +26,7 @@ MAX_HORIZON = 1_000_000_000
 TIME = "_time"  # The target that becomes `batch.time`.
 _COPIED = ("gamma", "lam", "n", "horizon", "clips", "_critic", "one_step", "_schedules", "_changed")
 _OF_SOME_ESTIMATORS = ("lam", "n", "critic", "one_step", "clip_rho", "clip_c", "clip_pg_rho")
+Gamma = float | Schedule | Info
 Targets = dict[str, Nest]
 Transforms = Iterable[Transform] | Mapping[str, Transform]
 
@@ -37,6 +40,13 @@ def _checked_transforms(name: str, transforms: Transforms) -> list[Transform]:
     return transforms
 
 
+def _checked_gamma(name: str, gamma: object) -> float | Info:
+    if not isinstance(gamma, Info):
+        return within(name, gamma)
+    within(f"the default of {name}", gamma.default or 0)
+    return gamma
+
+
 class BuiltIn(Tunable):
     """The base of the built-in estimators. It runs the reward transforms, then `targets`, then the other transforms.
 
@@ -44,7 +54,7 @@ class BuiltIn(Tunable):
     `gamma`, `lam`, `n` and `horizon` also take a schedule: `Anneal`, or any function of the run's `Progress`.
 
     Args:
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         transforms: a list of `Transform`s, or a mapping with them as values.
 
     Attributes:
@@ -53,14 +63,14 @@ class BuiltIn(Tunable):
         fusable: whether a replay buffer may compute the targets itself, as plain n-step sums.
     """
 
-    gamma: float
+    gamma: float | Info
     horizon: int | None = None
     serves: tuple[str, ...] = BUFFER_KINDS
     fusable = False
     _own_needs: tuple[str, ...] = ("value",)
-    _checks: ClassVar[Checks] = {"gamma": within, "transforms": _checked_transforms}
+    _checks: ClassVar[Checks] = {"gamma": _checked_gamma, "transforms": _checked_transforms}
 
-    def __init__(self, gamma: float | Schedule, transforms: Transforms = ()) -> None:
+    def __init__(self, gamma: Gamma, transforms: Transforms = ()) -> None:
         self.gamma = gamma  # type: ignore[assignment]
         self.transforms = list(_checked_transforms("transforms", transforms))
 
@@ -108,6 +118,16 @@ class BuiltIn(Tunable):
         parts: list[BuiltIn | Transform] = [self, *_checked_transforms("transforms", self.transforms)]
         return all(kind in (part.serves or ()) for part in parts)
 
+    def discounts(self, steps: Steps) -> Discount:
+        """`gamma` if it is a number. If it is an `Info`, each step's discount, `[T, B]`, and 0 on padding."""
+        if not isinstance(self.gamma, Info):
+            return self.gamma
+        name = f"the discount {self.gamma.key!r}"
+        stored = self.gamma(steps)
+        if not isinstance(stored, Tensor) or stored.numel() != steps.reward.numel():
+            raise SettingError(f"{name} must be one number at each step")
+        return checked_discounts(name, torch.where(steps.valid, stored.to(steps.reward).view_as(steps.valid), 0.0))
+
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """The targets, `[T, B]` each, before any transform of them."""
         raise NotImplementedError
@@ -146,7 +166,8 @@ class BuiltIn(Tunable):
         self._load_settings(state.get("settings", {}))
 
     def _tuning(self) -> tuple[object, ...]:
-        return *map(vars(self).get, self._built_with), len(self.transforms), self.fusable
+        settings = vars(self) | {"gamma": repr(self.gamma)} if isinstance(self.gamma, Info) else vars(self)
+        return *map(settings.get, self._built_with), len(self.transforms), self.fusable
 
 
 @runtime_checkable
@@ -210,7 +231,7 @@ class ReturnToGo(BuiltIn):
     yet; the sum then covers only the rewards so far. On-policy, `advantage` is the return minus any `Baseline`.
 
     Args:
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         transforms: of the rewards, the returns or the advantage.
     """
 
@@ -219,7 +240,7 @@ class ReturnToGo(BuiltIn):
     horizon = 1  # Buffers know that this estimator reads to the episode's end.
     _own_needs = ()
 
-    def __init__(self, gamma: float | Schedule = 1.0, transforms: Transforms = ()) -> None:
+    def __init__(self, gamma: Gamma = 1.0, transforms: Transforms = ()) -> None:
         super().__init__(gamma, transforms)
 
     def __call__(self, steps: Steps, agent: object = None, source: ObservationSource | None = None) -> Targets:
@@ -229,7 +250,8 @@ class ReturnToGo(BuiltIn):
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`. With `steps.around`, also the time and `ended`."""
         reward = torch.where(steps.valid, steps.reward, 0.0)  # A transform may have made the padding nonzero.
-        targets = {"returns": functions.discounted(reward, steps.terminated, steps.truncated, gamma=self.gamma)}
+        gamma = self.discounts(steps)
+        targets = {"returns": functions.discounted(reward, steps.terminated, steps.truncated, gamma=gamma)}
         if steps.around and "time" in steps.around:
             ended = functions.discounted(steps.around["ends"].float(), steps.terminated, steps.truncated, gamma=1.0)
             targets |= {TIME: steps.around["time"], "ended": (ended > 0) & steps.valid}
@@ -240,7 +262,7 @@ class MonteCarlo(BuiltIn):
     """Return-to-go. Bootstraps at truncations and rollout ends when the agent has `value`.
 
     Args:
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         transforms: of the rewards, the returns or the advantage.
     """
 
@@ -253,7 +275,7 @@ class MonteCarlo(BuiltIn):
         """`returns`, `[T, B]`."""
         next_value = critic.next_value if critic.available else None
         returns = functions.discounted(
-            steps.reward, steps.terminated, steps.truncated, gamma=self.gamma, next_value=next_value
+            steps.reward, steps.terminated, steps.truncated, gamma=self.discounts(steps), next_value=next_value
         )
         return {"returns": returns}
 
@@ -263,7 +285,7 @@ class NStep(BuiltIn):
 
     Args:
         n: the most steps to sum, up to a billion.
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         transforms: of the rewards, the returns or the advantage.
         critic: bootstrap in the estimator instead, from `"v"`, V(s), or from `"q"`, Q(s, a) of the next action taken.
         one_step: also serve `one_step_returns`, `one_step_discount` and `one_step_next_obs` in `batch.extras`.
@@ -278,7 +300,7 @@ class NStep(BuiltIn):
     def __init__(
         self,
         n: int | Schedule,
-        gamma: float | Schedule,
+        gamma: Gamma,
         transforms: Transforms = (),
         *,
         critic: str | None = None,
@@ -313,19 +335,21 @@ class NStep(BuiltIn):
     @property
     def fusable(self) -> bool:  # type: ignore[override]
         """Whether its targets are plain n-step sums, which a store can compute while it gathers the batch."""
-        return type(self) is NStep and not (self.transforms or self.one_step or self._critic)
+        is_plain = type(self) is NStep and type(self.gamma) is float
+        return is_plain and not (self.transforms or self.one_step or self._critic)
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`. In replay without a `critic`, also `discount` and `span`."""
+        gamma = self.discounts(steps)
         returns, discount, span = window_sums(
-            steps.reward, steps.terminated, steps.truncated, steps.valid, self.gamma, self.n
+            steps.reward, steps.terminated, steps.truncated, steps.valid, gamma, self.n
         )
         targets = {"returns": returns, "discount": discount, "span": span}
         if self.critic or steps.on_policy:
             bootstrap(targets, critic.next_q if self.critic == "q" else critic.next_value)
         if self.one_step:
             targets["one_step_returns"] = steps.reward
-            targets["one_step_discount"] = self.gamma * bootstraps(steps.terminated).to(steps.reward.dtype)
+            targets["one_step_discount"] = gamma * bootstraps(steps.terminated).to(steps.reward.dtype)
             targets["one_step_next_obs"] = steps.next_obs
         return targets
 
@@ -345,7 +369,7 @@ class TraceEstimator(BuiltIn):
     _checks: ClassVar[Checks] = BuiltIn._checks | {"lam": within}
     lam: float
 
-    def __init__(self, gamma: float | Schedule, lam: float | Schedule, transforms: Transforms = ()) -> None:
+    def __init__(self, gamma: Gamma, lam: float | Schedule, transforms: Transforms = ()) -> None:
         super().__init__(gamma, transforms)
         self.lam = lam  # type: ignore[assignment]
 
@@ -361,7 +385,7 @@ class HorizonEstimator(TraceEstimator):
 
     def __init__(
         self,
-        gamma: float | Schedule,
+        gamma: Gamma,
         lam: float | Schedule,
         transforms: Transforms = (),
         *,
@@ -375,7 +399,7 @@ class TDLambda(HorizonEstimator):
     """Lambda-returns. Needs the agent's `value`.
 
     Args:
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         lam: 0 gives one-step returns, and 1 the longest.
         transforms: of the rewards, the returns or the advantage.
         horizon: steps of look-ahead in replay, up to a billion. On-policy, it reads the whole round.
@@ -386,8 +410,9 @@ class TDLambda(HorizonEstimator):
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`."""
+        gamma = self.discounts(steps)
         returns = functions.td_lambda(
-            steps.reward, critic.next_value, steps.terminated, steps.truncated, gamma=self.gamma, lam=self.lam
+            steps.reward, critic.next_value, steps.terminated, steps.truncated, gamma=gamma, lam=self.lam
         )
         return {"returns": returns}
 
@@ -396,7 +421,7 @@ class Retrace(HorizonEstimator):
     """Off-policy Q targets. Needs `q`, `next_value` and `log_prob` from `evaluate`, and `log_prob` from `act`.
 
     Args:
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         lam: 0 gives one-step targets, and 1 the longest traces.
         transforms: of the rewards, the returns or the advantage.
         horizon: steps of look-ahead, up to a billion.
@@ -415,7 +440,7 @@ class Retrace(HorizonEstimator):
             critic.log_ratio,
             steps.terminated,
             steps.truncated,
-            gamma=self.gamma,
+            gamma=self.discounts(steps),
             lam=self.lam,
         )
         return {"returns": returns}
@@ -425,7 +450,7 @@ class GAE(TraceEstimator):
     """Generalised advantage estimation. Needs the agent's `value`.
 
     Args:
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         lam: 0 gives the TD error, and 1 the return minus the value.
         transforms: of the rewards, the returns or the advantage.
     """
@@ -437,10 +462,11 @@ class GAE(TraceEstimator):
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns` and `advantage`, `[T, B]`."""
         inputs = steps.reward, critic.value, critic.next_value, steps.terminated, steps.truncated
+        gamma = self.discounts(steps)
         if inputs[0].dtype is inputs[1].dtype is torch.float32 and inputs[0].ndim == 2 and not inputs[0].requires_grad:
-            advantage, returns = td_scan(*inputs, self.gamma, self.lam)  # A buffer's tensors need no conversion.
+            advantage, returns = td_scan(*inputs, gamma, self.lam)  # A buffer's tensors need no conversion.
         else:
-            advantage, returns = functions.gae(*inputs, gamma=self.gamma, lam=self.lam)
+            advantage, returns = functions.gae(*inputs, gamma=gamma, lam=self.lam)
         return {"returns": returns, "advantage": advantage}
 
 
@@ -459,7 +485,7 @@ class VTrace(TraceEstimator):
     Needs `value`, `next_value` and `log_prob` from `evaluate`, and `log_prob` from `act`.
 
     Args:
-        gamma: the discount, from 0 to 1.
+        gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         lam: 0 gives one-step targets, and 1 the longest traces.
         transforms: of the rewards, the returns or the advantage.
         clip_rho: the largest importance ratio on a TD error.
@@ -479,7 +505,7 @@ class VTrace(TraceEstimator):
 
     def __init__(
         self,
-        gamma: float | Schedule,
+        gamma: Gamma,
         lam: float | Schedule,
         transforms: Transforms = (),
         *,
@@ -497,6 +523,7 @@ class VTrace(TraceEstimator):
         """`returns`, a target for V(s), and `advantage`; in replay also `q_returns`, for Q(s, a). Each `[T, B]`."""
         value = critic.evaluated("value")
         next_value = critic.evaluated("next_value")
+        gamma = self.discounts(steps)
         advantage, returns = functions.vtrace(
             steps.reward,
             value,
@@ -504,7 +531,7 @@ class VTrace(TraceEstimator):
             critic.log_ratio,
             steps.terminated,
             steps.truncated,
-            gamma=self.gamma,
+            gamma=gamma,
             lam=self.lam,
             **self.clips,
         )
@@ -512,7 +539,7 @@ class VTrace(TraceEstimator):
         if not steps.on_policy:
             next_error = (returns - value).roll(-1, 0).masked_fill(critic.cut, 0.0)
             next_target = torch.where(bootstraps(steps.terminated), next_value, 0.0) + self.lam * next_error
-            targets["q_returns"] = steps.reward + self.gamma * next_target
+            targets["q_returns"] = steps.reward + gamma * next_target
         return targets
 
 

@@ -3,6 +3,9 @@
 All tensors are time-major `[T, B]` (or all `[T]`), on one device. `next_value[t]` is the value of step `t`'s true
 successor, before any reset, and has no effect at a terminal step. Termination wins when both flags are set, and
 the last row counts as truncated. Results keep the float dtype and carry no gradient.
+
+`gamma` is one number, or a tensor like `reward` with a discount for each step. `gamma[t]` then discounts all that comes
+after step `t`'s reward, and a power of `gamma` in the formulas becomes a product.
 """
 
 import torch
@@ -10,12 +13,12 @@ from torch import Tensor
 
 from rl_data.boundary import bootstraps, cuts
 from rl_data.returns.inputs import checked
-from rl_data.returns.scan import bootstrapped, td_scan, window_sums
+from rl_data.returns.scan import Discount, bootstrapped, td_scan, window_sums
 
 
 @checked
 def discounted(
-    reward: Tensor, terminated: Tensor, truncated: Tensor, *, gamma: float, next_value: Tensor | None = None
+    reward: Tensor, terminated: Tensor, truncated: Tensor, *, gamma: Discount, next_value: Tensor | None = None
 ) -> Tensor:
     """Return-to-go (Sutton and Barto 2018, "Reinforcement Learning: An Introduction").
 
@@ -29,7 +32,9 @@ def discounted(
 
 
 @checked
-def nstep(reward: Tensor, next_value: Tensor, terminated: Tensor, truncated: Tensor, *, gamma: float, n: int) -> Tensor:
+def nstep(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, truncated: Tensor, *, gamma: Discount, n: int
+) -> Tensor:
     """N-step returns (Watkins 1989, "Learning from Delayed Rewards").
 
         G[t] = sum(gamma**i * reward[t+i] for i in range(k)) + gamma**k * next_value[t+k-1]
@@ -44,7 +49,7 @@ def nstep(reward: Tensor, next_value: Tensor, terminated: Tensor, truncated: Ten
 
 @checked
 def td_lambda(
-    reward: Tensor, next_value: Tensor, terminated: Tensor, truncated: Tensor, *, gamma: float, lam: float
+    reward: Tensor, next_value: Tensor, terminated: Tensor, truncated: Tensor, *, gamma: Discount, lam: float
 ) -> Tensor:
     """Lambda-returns (Sutton 1988, "Learning to Predict by the Methods of Temporal Differences").
 
@@ -65,7 +70,7 @@ def gae(
     terminated: Tensor,
     truncated: Tensor,
     *,
-    gamma: float,
+    gamma: Discount,
     lam: float,
 ) -> tuple[Tensor, Tensor]:
     """GAE (Schulman et al. 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation").
@@ -86,7 +91,7 @@ def vtrace(
     terminated: Tensor,
     truncated: Tensor,
     *,
-    gamma: float,
+    gamma: Discount,
     lam: float,
     clip_rho: float = 1.0,
     clip_c: float = 1.0,
@@ -118,7 +123,7 @@ def retrace(
     terminated: Tensor,
     truncated: Tensor,
     *,
-    gamma: float,
+    gamma: Discount,
     lam: float,
 ) -> Tensor:
     """Retrace (Munos et al. 2016, "Safe and Efficient Off-Policy Reinforcement Learning").

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from rl_data.settings import count, positive, within
+from rl_data.settings import SettingError, count, positive, within
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -23,6 +23,16 @@ _SETTINGS: dict[str, Callable[[str, object], float]] = {
 }
 
 
+def checked_discounts(name: str, discounts: Tensor) -> Tensor:
+    """Refuse `discounts` outside 0 to 1. On a GPU that would be a sync, so there they become NaN."""
+    in_range = (discounts >= 0) & (discounts <= 1)
+    if not discounts.is_cpu:
+        return torch.where(in_range, discounts, torch.nan)
+    if not in_range.all():
+        raise SettingError(f"{name} must be from 0 to 1 at every step; got {discounts[~in_range][0]:g}")
+    return discounts
+
+
 def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Refuse bad settings and unequal shapes, and hand `function` contiguous `[T, B]` tensors of one float dtype."""
     parameters = inspect.signature(function).parameters.values()
@@ -32,7 +42,8 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.keys() <= _SETTINGS.keys() and _dtypes_if_ready(args) in ready_dtypes:
+        has_numbers = kwargs.keys() <= _SETTINGS.keys() and not isinstance(kwargs.get("gamma"), Tensor)
+        if has_numbers and _dtypes_if_ready(args) in ready_dtypes:
             return run(*args, **{name: _SETTINGS[name](name, value) for name, value in kwargs.items()})
         if len(args) > len(positional) or not kwargs.keys().isdisjoint(positional[: len(args)]):
             return run(*args, **kwargs)  # Raises Python's own TypeError.
@@ -60,15 +71,19 @@ def _dtypes_if_ready(args: tuple[object, ...]) -> list[torch.dtype]:
 
 def _run_converted(function: Callable[..., Any], given: dict[str, Any]) -> Tensor | tuple[Tensor, ...]:
     """Computes in float32 or float64, and gives results in the shape and float dtype of the input."""
-    tensors = {name: value for name, value in given.items() if name not in _SETTINGS and value is not None}
+    numbers = _SETTINGS.keys() & given.keys()
+    if isinstance(given.get("gamma"), Tensor):
+        numbers.remove("gamma")
+        given["gamma"] = checked_discounts("gamma", given["gamma"])
+    tensors = {name: value for name, value in given.items() if name not in numbers and value is not None}
     shape = _common_shape(tensors)
-    float_dtypes = [value.dtype for name, value in tensors.items() if name not in _FLAGS]
+    float_dtypes = [value.dtype for name, value in tensors.items() if name not in (*_FLAGS, "gamma")]
     dtype = functools.reduce(torch.promote_types, float_dtypes)
     working = torch.float64 if dtype == torch.float64 else torch.float32
     for name, value in tensors.items():
         converted = value.detach().to(_dtype_for(name, working)).contiguous()
         given[name] = converted if len(shape) == 2 else converted[:, None]
-    for name in _SETTINGS.keys() & given.keys():
+    for name in numbers:
         given[name] = _SETTINGS[name](name, given[name])
     result = function(**given)
     if not dtype.is_floating_point:

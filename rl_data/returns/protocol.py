@@ -11,6 +11,7 @@ from rl_data.batch import VECTOR_REWARD, Steps, device_of
 from rl_data.protocols import Progress, State
 from rl_data.returns.critic import Critic, ValueHead, uses_agent, vector_entry, with_value_cache
 from rl_data.returns.estimators import BuiltIn, Targets, complete_on_policy, follow, truncate_at_padding, tuning
+from rl_data.returns.info import Info
 from rl_data.returns.schedules import Tunable
 from rl_data.returns.transforms import Normalize, RunningTransform, Transform
 from rl_data.settings import SettingError
@@ -62,7 +63,7 @@ class Composite(Tunable):
         return None if None in horizons else max(filter(None, horizons))
 
     @property
-    def gamma(self) -> float:
+    def gamma(self) -> float | Info:
         """The discount of its first part, for `train/discounted_return`."""
         first = self.parts[0]
         return first.gamma if isinstance(first, BuiltIn) else 1.0
@@ -79,6 +80,11 @@ class Composite(Tunable):
 def parts_of(estimator: Estimator) -> list[Estimator]:
     """The parts of a `Composite`, or else the estimator alone."""
     return estimator.parts if isinstance(estimator, Composite) else [estimator]
+
+
+def discount_infos(estimator: Estimator) -> list[Info]:
+    """The entries of `info` that it, or any of its parts, takes as each step's discount."""
+    return [part.gamma for part in parts_of(estimator) if isinstance(part, BuiltIn) and isinstance(part.gamma, Info)]
 
 
 def running_transforms(estimator: Estimator) -> list[Transform]:

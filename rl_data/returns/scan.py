@@ -3,6 +3,8 @@
 Each is a numba kernel on the CPU, and a few torch calls on other devices. The caller checks and detaches the inputs.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from rl_data.boundary import bootstraps, cuts, ends
 from rl_data.jit import kernel
 
+Discount = float | Tensor  # One for all steps, or `[T, B]`.
 _CHUNK = 8192
 _SHORT = 8  # Up to this n, adding shifted copies is quicker than blocks.
 
@@ -20,7 +23,7 @@ def td_scan(
     next_value: Tensor,
     terminated: Tensor,
     truncated: Tensor,
-    gamma: float,
+    gamma: Discount,
     lam: float,
     trace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -28,6 +31,8 @@ def td_scan(
 
     `x` is the TD error `reward + gamma * next_value - value`; `decay` is `gamma * lam * trace`, and 0 at a cut.
     """
+    if isinstance(gamma, Tensor):  # Each step's discount becomes a factor of its bootstrap and of its trace.
+        next_value, trace, gamma = gamma * next_value, gamma if trace is None else gamma * trace, 1.0
     if not reward.is_cpu:
         return td_scan_torch(reward, value, next_value, terminated, truncated, gamma, lam, trace)
     arrays = reward.numpy(), value.numpy(), next_value.numpy(), terminated.numpy(), truncated.numpy()
@@ -105,10 +110,10 @@ def td_scan_torch(
 
 
 def window_sums(
-    reward: Tensor, terminated: Tensor, truncated: Tensor, valid: Tensor, gamma: float, n: int
+    reward: Tensor, terminated: Tensor, truncated: Tensor, valid: Tensor, gamma: Discount, n: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`(returns, discount, span)`, `[T, B]`, of the window of up to `n` steps that starts at each row; 0 on padding."""
-    if not reward.is_cpu:
+    if not reward.is_cpu or isinstance(gamma, Tensor):
         return window_sums_torch(reward, terminated, truncated, valid, gamma, n)
     rewards, ended, cut, is_valid = (tensor.contiguous().numpy() for tensor in (reward, terminated, truncated, valid))
     n = min(n, len(reward))
@@ -201,34 +206,50 @@ def _window_sums(
     return returns, discount, span
 
 
+class _Windows(NamedTuple):
+    """The window of steps that starts at each row, `[T, B]`."""
+
+    total: Tensor
+    span: Tensor
+    is_open: Tensor  # It has met no episode's end and no padding.
+    discount: Discount  # The product of its steps' discounts. As a number, that of a window that is open.
+
+
 def window_sums_torch(
-    reward: Tensor, terminated: Tensor, truncated: Tensor, valid: Tensor, gamma: float, n: int
+    reward: Tensor, terminated: Tensor, truncated: Tensor, valid: Tensor, gamma: Discount, n: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Doubles the windows' length for each binary digit of `n`, so it launches O(log n) kernels."""
-    single = torch.where(valid, reward, 0.0), valid.long(), valid & ~ends(terminated, truncated)
+    if isinstance(gamma, Tensor):
+        gamma = torch.where(valid, gamma, 1.0)
+    single = _Windows(torch.where(valid, reward, 0.0), valid.long(), valid & ~ends(terminated, truncated), gamma)
     windows = single
     length = 1
     for digit in f"{min(n, len(reward)):b}"[1:]:
-        windows = _concatenated(windows, windows, length, gamma)
+        windows = _concatenated(windows, windows, length)
         length *= 2
         if digit == "1":
-            windows = _concatenated(windows, single, length, gamma)
+            windows = _concatenated(windows, single, length)
             length += 1
-    returns, span, _ = windows
+    returns, span, _, product = windows
     alive = valid & bootstraps(terminated).gather(0, window_ends(span))
-    return returns, torch.where(alive, gamma ** span.to(reward.dtype), 0.0), span
+    discount = product if isinstance(product, Tensor) else gamma ** span.to(reward.dtype)
+    return returns, torch.where(alive, discount, 0.0), span
 
 
-def _concatenated(
-    near: tuple[Tensor, Tensor, Tensor], far: tuple[Tensor, Tensor, Tensor], length: int, gamma: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Append to each `near` window of `length` rows the `far` window after it. A window is `(sum, span, is open)`."""
-    total, span, is_open = (part.clone() for part in near)
-    joins = near[2][:-length]
-    total[:-length] += torch.where(joins, gamma**length * far[0][length:], 0.0)
-    span[:-length] += joins * far[1][length:]
-    is_open[:-length] &= far[2][length:]
-    return total, span, is_open
+def _concatenated(near: _Windows, far: _Windows, length: int) -> _Windows:
+    """Append to each `near` window of `length` rows the `far` window that follows it."""
+    total, span, is_open = near.total.clone(), near.span.clone(), near.is_open.clone()
+    joins = near.is_open[:-length]
+    if isinstance(near.discount, Tensor) and isinstance(far.discount, Tensor):
+        weight: Discount = near.discount[:-length]
+        joined = torch.where(joins, weight * far.discount[length:], weight)
+        discount: Discount = torch.cat([joined, near.discount[-length:]])
+    else:
+        weight, discount = near.discount, near.discount * far.discount
+    total[:-length] += torch.where(joins, weight * far.total[length:], 0.0)
+    span[:-length] += joins * far.span[length:]
+    is_open[:-length] &= far.is_open[length:]
+    return _Windows(total, span, is_open, discount)
 
 
 def window_ends(span: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from rl_data.protocols import Progress, State
-from rl_data.settings import SettingError, count, within
+from rl_data.returns.info import Info
+from rl_data.settings import SettingError, count, positive, switch, within
 
 Schedule = Callable[[Progress], float]
 Checks = dict[str, Callable[[str, Any], object]]
@@ -17,19 +18,21 @@ _FUNCTION = "a function"
 
 @dataclass(frozen=True)
 class Anneal:
-    """A schedule that goes in a straight line from `start` to `end`, and then stays there.
+    """A schedule that goes from `start` to `end`, linearly or exponentially, and then stays there.
 
     Args:
         start: the value for the first batch.
         end: the value once `updates` batches have been learned from.
         updates: the length of the ramp, in updates of one rank.
         period: restart at `start` after this many updates.
+        exponential: change by the same factor at each update. `start` and `end` must then be above 0.
     """
 
     start: float
     end: float
     updates: int
     period: int | None = None
+    exponential: bool = False
 
     def __post_init__(self) -> None:
         within("start", self.start, -math.inf, math.inf)
@@ -37,11 +40,18 @@ class Anneal:
         count("updates", self.updates)
         if self.period is not None:
             count("period", self.period)
+        if switch("exponential", self.exponential):
+            positive("start of an exponential Anneal", self.start)
+            positive("end of an exponential Anneal", self.end)
 
     def __call__(self, progress: Progress) -> float:
         """The value for the next batch."""
         done = progress.updates_done if self.period is None else progress.updates_done % self.period
-        return self.end if done >= self.updates else self.start + (self.end - self.start) * done / self.updates
+        if done >= self.updates:
+            return self.end
+        if self.exponential:
+            return self.start * math.pow(self.end / self.start, done / self.updates)
+        return self.start + (self.end - self.start) * done / self.updates
 
 
 class _StartOfRun(NamedTuple):
@@ -65,7 +75,7 @@ class Tunable:
         if check is None or name not in _SCHEDULABLE:
             return super().__setattr__(name, value if check is None else check(name, value))
         schedules = {other: schedule for other, schedule in self._schedules.items() if other != name}
-        if callable(value):
+        if callable(value) and not isinstance(value, Info):
             schedules[name] = value
             if isinstance(value, Anneal):
                 check(name, _rounded(name, value.end))
@@ -102,7 +112,11 @@ class Tunable:
     def _saved_settings(self) -> State:
         """The settings that have a schedule, or that were assigned after the constructor."""
         return {
-            name: {"built_with": built, "value": vars(self)[name], "schedule": _as_plain(self._schedules.get(name))}
+            name: {
+                "built_with": built,
+                "value": _as_plain(vars(self)[name]),
+                "schedule": _as_plain(self._schedules.get(name)),
+            }
             for name, built in self._built_with.items()
             if name in self._changed or name in self._schedules
         }
@@ -112,11 +126,12 @@ class Tunable:
             if saved["built_with"] != self._built_with.get(name, ...):
                 continue  # The resumed run was built with another value, which takes precedence.
             schedule = Anneal(**saved["schedule"]) if isinstance(saved["schedule"], dict) else None
+            value = Info(**saved["value"]) if isinstance(saved["value"], dict) else saved["value"]
             if saved["schedule"] == _FUNCTION and _as_plain(self._schedules.get(name)) != _FUNCTION:
                 self._schedules = {**self._schedules, name: _unsaved_function}
             elif saved["schedule"] != _FUNCTION:
-                setattr(self, name, schedule or saved["value"])
-            self._set_scheduled_value(name, saved["value"])
+                setattr(self, name, schedule or value)
+            self._set_scheduled_value(name, value)
             self._changed |= {name}
 
 
@@ -133,6 +148,11 @@ def _rounded(name: str, value: object) -> object:
 
 
 def _as_plain(setting: object) -> object:
+    """`setting` as a checkpoint holds it."""
+    if isinstance(setting, Info):
+        return {"key": setting.key, "default": None if setting.default is None else float(setting.default)}
     if isinstance(setting, Anneal) and type(setting) is Anneal:
-        return {name: None if value is None else float(value) for name, value in asdict(setting).items()}
+        numbers = asdict(setting)
+        shape = {"exponential": True} if numbers.pop("exponential") else {}  # A linear one is stored without the key.
+        return {name: None if value is None else float(value) for name, value in numbers.items()} | shape
     return _FUNCTION if callable(setting) else setting

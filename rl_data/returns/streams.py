@@ -16,42 +16,22 @@ from rl_data.nest import Nest
 from rl_data.protocols import Recurrent, State
 from rl_data.returns.critic import MAIN, ValueHead, stream_entry, uses_agent, with_value_cache
 from rl_data.returns.estimators import TIME, ReturnToGo, truncate_at_padding
-from rl_data.returns.protocol import Composite, Estimator, Stateful, Targets, estimate, running_transforms
+from rl_data.returns.info import Info
+from rl_data.returns.protocol import (
+    Composite,
+    Estimator,
+    Stateful,
+    Targets,
+    discount_infos,
+    estimate,
+    running_transforms,
+)
 from rl_data.returns.scan import window_ends
-from rl_data.settings import SettingError, count, suggestion, within
+from rl_data.settings import SettingError, count
 
 STREAMS = "_streams"  # The key of the streams' own targets, which become `batch.streams`.
+_NO_DISCOUNT = -1.0  # Stored where a step's info lacks its discount, so that the buffer refuses that step.
 _PER_STREAM_SETTINGS = ("gamma", "lam", "n", "horizon", "critic", "one_step", "transforms")
-
-
-@dataclass(frozen=True)
-class Info:
-    """A stream's source: an entry of each step's `info`, which is then stored as an extra.
-
-    Args:
-        key: the entry's name. It is a number or a vector.
-        default: stands in where the entry is absent. Without one, an entry that never comes is refused.
-    """
-
-    capturable = True
-    key: str
-    default: float | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.key, str):
-            raise SettingError(f"key must be the name of an entry of info; got {self.key!r}")
-        if self.default is not None:
-            within("default", self.default, -1e38, 1e38)
-
-    def __call__(self, steps: Steps) -> Tensor:
-        """The stored entry, `[T, B]` or `[T, B, K]`."""
-        if self.key in steps.extras:
-            entry: Tensor = steps.extras[self.key]
-            return entry
-        if self.default is None:
-            known = list(steps.extras)
-            raise SettingError(f"the steps have no extra {self.key!r}, only {known}.{suggestion(self.key, known)}")
-        return torch.full_like(steps.reward, self.default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,12 +220,17 @@ def streams_of(estimator: object) -> list[Stream]:
     return [estimator] if isinstance(estimator, Stream) else []
 
 
-def info_defaults(estimators: Iterable[object]) -> dict[str, float | None]:
+def info_defaults(estimators: Iterable[Estimator]) -> dict[str, float | None]:
     """The entries of `info` that the estimators read, each with its default."""
     defaults: dict[str, float | None] = {}
-    for source in (stream.source for estimator in estimators for stream in streams_of(estimator)):
-        if isinstance(source, Info) and defaults.setdefault(source.key, source.default) != source.default:
-            raise SettingError(f"Info({source.key!r}) is stored once, so it cannot have two defaults")
+    for estimator in estimators:
+        sources = [stream.source for stream in streams_of(estimator)]
+        entries = [(source.key, source.default) for source in sources if isinstance(source, Info)]
+        for info in discount_infos(estimator):
+            entries.append((info.key, _NO_DISCOUNT if info.default is None else info.default))
+        for key, default in entries:
+            if defaults.setdefault(key, default) != default:
+                raise SettingError(f"Info({key!r}) is stored once, so it cannot have two defaults")
     return defaults
 
 

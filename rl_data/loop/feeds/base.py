@@ -15,7 +15,7 @@ from rl_data.loop.ranks import Ranks
 from rl_data.moments import UnseenObservations
 from rl_data.nest import Nest
 from rl_data.protocols import Experience, Policy, State
-from rl_data.returns.protocol import Estimator, Stateful
+from rl_data.returns.protocol import Estimator, Stateful, discount_infos
 from rl_data.returns.streams import streams_of
 from rl_data.settings import SettingError, count
 from rl_data.transfer import PendingRead
@@ -94,6 +94,8 @@ class BufferFeed(Generic[AnyBuffer]):
         """Begin a fit. In a new run, the normalizers first see what the buffer holds, such as demonstrations."""
         if (state := policy.initial_state(1)) is not None:
             self.buffer.expect_state(state)
+        discounts = {info.key for estimator in self.estimators.values() for info in discount_infos(estimator)}
+        self.buffer.expect_discounts(tuple(sorted(discounts)))
         self.unseen.watch(policy.normalizers, policy.device)
         if policy.normalizers and not self.begun:
             for episode in self.buffer.episodes():
