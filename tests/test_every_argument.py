@@ -3,6 +3,7 @@
 A new argument fails here until it has a case.
 """
 
+import dataclasses
 import functools
 import inspect
 
@@ -17,15 +18,20 @@ from rl_data import (
     GAE,
     Draw,
     Info,
+    MonteCarlo,
     NStep,
     NStepBuffer,
     RayOptions,
+    Retrace,
+    ReturnToGo,
     RLDataModule,
     RolloutBuffer,
     SelfPlay,
     SettingError,
     Stream,
     Streams,
+    TDLambda,
+    VTrace,
 )
 from rl_data.agents import DQN, PPO
 from rl_data.attributes import argument_defaults
@@ -195,3 +201,25 @@ def test_an_offline_run_plays_its_eval_env_at_the_end():
     data = RLDataModule.offline(recorded(), Draw(4, NStep(1, 0.5)), updates=5, eval_env=Counting, eval_episodes=1)
     fit(Probe(), data)
     assert (data.metrics.latest["eval/return"], data.metrics.evaluations) == (1 + 2, 1)
+
+
+PARTS = [
+    NStep(2, 0.5),
+    MonteCarlo(0.5),
+    ReturnToGo(),
+    *(kind(0.5, 0.5) for kind in (GAE, TDLambda, Retrace, VTrace)),
+    Stream(NStep(1, 0.5)),
+    Draw(4),
+]
+
+
+@pytest.mark.parametrize("part", PARTS, ids=lambda part: type(part).__name__)
+def test_no_attribute_of_an_estimator_or_a_draw_takes_nonsense(part):
+    for name in argument_defaults(type(part)):
+        with pytest.raises((SettingError, dataclasses.FrozenInstanceError), match=name):
+            setattr(part, name, "nonsense")
+
+
+def test_a_buffers_device_is_checked_in_python_too():
+    with pytest.raises(SettingError, match="device=gpu is no device of torch's"):
+        NStepBuffer(device="gpu")

@@ -15,6 +15,7 @@ from rl_data.buffers.estimator_traits import buffer_refusal
 from rl_data.buffers.extras import ALWAYS_CHECKED, check_discount, checked_extras, floats, is_vector
 from rl_data.buffers.pickling import PicklesByState
 from rl_data.buffers.state_dtypes import StateDtypes
+from rl_data.devices import checked_device
 from rl_data.formats import FORMAT_VERSION, check_same, check_version
 from rl_data.graphs.recording import current
 from rl_data.migrations import format1
@@ -111,7 +112,7 @@ class Buffer(PicklesByState, ABC):
         if compress:
             zstandard()  # Fail now if the package is missing, and not at the first step.
         self.directory = None if directory is None else Path(directory).expanduser()
-        self.device = None if device is None else torch.device(device)
+        self.device = None if device is None else checked_device("device", device)
         self.resumed_from: Path | None = None
         self.store: Store | None = None
         self._direct_store: Store | None = None  # `store`, while `add` has nothing to update but the store.

@@ -20,7 +20,7 @@ from rl_data.returns.inputs import checked_discounts
 from rl_data.returns.scan import Discount, bootstrapped, td_scan, window_sums
 from rl_data.returns.schedules import Checks, Schedule, Tunable
 from rl_data.returns.transforms import BUFFER_KINDS, ON_POLICY, Transform
-from rl_data.settings import SettingError, choice, count, positive, within
+from rl_data.settings import SettingError, choice, count, positive, switch, within
 
 MAX_HORIZON = 1_000_000_000
 TIME = "_time"  # The target that becomes `batch.time`.
@@ -293,7 +293,7 @@ class NStep(BuiltIn):
 
     capturable = True
     obs_through_critic = True
-    _checks: ClassVar[Checks] = BuiltIn._checks | {"n": _look_ahead}
+    _checks: ClassVar[Checks] = BuiltIn._checks | {"n": _look_ahead, "one_step": switch}
     _critic: str | None = None
     n: int
 
