@@ -28,6 +28,7 @@ from rl_data.returns.protocol import (
 )
 from rl_data.returns.scan import window_ends
 from rl_data.settings import SettingError, count
+from rl_data.validator import REWARD, Validator
 
 STREAMS = "_streams"  # The key of the streams' own targets, which become `batch.streams`.
 _NO_DISCOUNT = -1.0  # Stored where a step's info lacks its discount, so that the buffer refuses that step.
@@ -90,7 +91,10 @@ class Stream(Composite):
             gave = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
             raise SettingError(f"the source of stream {self.name!r} must give a tensor {list(shape)}; got {gave}")
         values = values.to(steps.reward).squeeze(2) if values.ndim == 3 else values.to(steps.reward)
-        return torch.where(steps.valid[..., None] if values.ndim == 3 else steps.valid, values, 0.0)
+        values = torch.where(steps.valid[..., None] if values.ndim == 3 else steps.valid, values, 0.0)
+        if self.source != MAIN and values.is_cpu:  # On an accelerator, only the collector checks them.
+            Validator("time step").check(f"the stream {self.name!r}", values, REWARD)
+        return values
 
     @torch.no_grad()
     def __call__(self, steps: Steps, agent: object = None) -> Targets:
