@@ -91,13 +91,14 @@ def test_the_first_experiment_sweeps_and_reports():
         ("how-to/agents.md", "small_ppo", 100),  # Random play gets about 22 on CartPole.
         ("how-to/agents.md", "recurrent_dqn", -18),  # Never finding the goal gets -30.
         ("how-to/simulators.md", "line", -4),  # Standing still gets -10.
-        ("how-to/estimators.md", "one_step", 1),  # Too short a run to learn.
+        ("how-to/estimators.md", "one_step", 1),  # These two runs are too short to learn.
+        ("how-to/estimators.md", "hold_action", 1),
     ],
 )
 def test_a_program_of_the_guides(page, module, least_return):
     save_files("start/own-environment.md")
     assert module in save_files(page)
-    (command,) = (words for words in commands_of(page) if f"_target_={module}." in " ".join(words))
+    (command,) = (words for words in commands_of(page) if f"{module}." in " ".join(words))
     run(command, "hydra.run.dir=run")
     assert result("run")["updates"] and result("run")["eval_return"] > least_return
 
