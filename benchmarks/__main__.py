@@ -81,9 +81,10 @@ def _data_path(rounds: int) -> None:
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        from benchmarks.speed import data_path, data_path_extras, returns
+        from benchmarks.speed import data_path, data_path_extras, future_goals, returns
 
         _table("data", (race for module in (data_path, data_path_extras, returns) for race in module.races(rounds)))
+        future_goals.report(rounds)
     print_header("Agreement with rlax", "Function", "Largest difference")
     for name, difference in returns.differences_from_rlax().items():
         print_row(name, f"{difference:.0e}")

@@ -1,17 +1,21 @@
 """Raw steps, and the batches that an agent receives. The dataclasses are not frozen, because Lightning refuses that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from rl_data import nest, transfer
 from rl_data.nest import Nest
 
 VECTOR_REWARD = "reward_vector"  # The extra that holds a reward `[N, K]`. The step's `reward` is its sum.
 POLICY_VERSION = "policy_version"  # The extra that holds the update count of the weights that a Ray actor acted with.
+_WITHOUT_TIME_AXIS = ("state", "weight", "index")  # The fields of a time-major batch that are `[B, ...]`.
 
 
 class Lazy:
@@ -34,8 +38,75 @@ class Lazy:
         return self._made
 
 
+def _flatten(node: Any) -> tuple[list[Any], Any]:
+    """The children of a pytree node are the fields that hold tensors. To torch, None and flags would be leaves."""
+    fields = dict(vars(node))
+    if fields.get("streams"):
+        fields["streams"] = {name: _present(stream._asdict()) for name, stream in fields["streams"].items()}
+    children = {name: value for name, value in _present(fields).items() if not isinstance(value, bool)}
+    return list(children.values()), (list(children), {name: fields[name] for name in fields if name not in children})
+
+
+def _keyed(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    children, context = _flatten(node)
+    return list(zip(map(pytree.GetAttrKey, context[0]), children, strict=True)), context
+
+
+def _unflatten(kind: Callable[..., Any], children: Iterable[Any], context: Any) -> Any:
+    names, constants = context
+    fields = constants | dict(zip(names, children, strict=True))
+    if streams := fields.get("streams"):
+        fields["streams"] = {name: StreamTargets(*map(own.get, StreamTargets._fields)) for name, own in streams.items()}
+    return kind(**fields)
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class Batch:
-    """The base class of all batches."""
+    """The base class of all batches. `len`, indexing and joining work on the axis of `B`, wherever a field has it.
+
+    `batch[:32]` and `batch[mask]` select rows, or sequences. `torch.cat([first, second])` joins batches that have the
+    same fields. If a `Draw` has `repeat`, all three work on that axis instead, so `batch[i]` is one ordinary batch.
+    A batch is also a node of torch's pytrees, whose leaves are its tensors.
+    """
+
+    def __init_subclass__(cls) -> None:
+        name = f"{cls.__module__}.{cls.__qualname__}"
+        unflatten = partial(_unflatten, cls)
+        pytree.register_pytree_node(cls, _flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=_keyed)
+
+    def __len__(self) -> int:
+        fields = stored_fields(self)
+        name = "valid" if "valid" in fields else "returns"
+        return int(fields[name].shape[self._batch_axis(name)])
+
+    def __getitem__(self, key: int | slice | Sequence[int] | Tensor | np.ndarray) -> Self:
+        if isinstance(key, (str, tuple)):
+            raise TypeError(f"a batch takes one index, for its rows; got {key!r}. Its fields are attributes: batch.obs")
+        return map_rows(lambda axis, leaf: leaf[(*[slice(None)] * axis, key)], self)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: object, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return cls.cat(*args) if function is torch.cat and len(args) == 1 and not kwargs else NotImplemented
+
+    @classmethod
+    def cat(cls, batches: Sequence[Self]) -> Self:
+        """One batch with the rows of all `batches`, `[B1 + B2 + ...]`. `torch.cat(batches)` calls this."""
+        layouts = [_layout(batch) for batch in batches]
+        for layout in layouts[1:]:
+            for name in (name for name in layouts[0] | layout if layouts[0].get(name) != layout.get(name)):
+                found = " and ".join(each.get(name, "missing") for each in (layouts[0], layout))
+                raise ValueError(f"batches can be joined only if their fields agree, but {name} is {found}")
+        return map_rows(lambda axis, *leaves: torch.cat(leaves, axis), *batches)
+
+    def _batch_axis(self, name: str) -> int:
+        """The axis of the field `name` that `len`, indexing and joining work on."""
+        valid = stored_fields(self).get("valid")  # Only time-major batches have it. `repeat` gives it a third axis.
+        return int(valid is not None and valid.ndim == 2 and name not in _WITHOUT_TIME_AXIS)
 
     def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
         """The same data on `device`. Copies to a GPU are always asynchronous."""
@@ -43,6 +114,7 @@ class Batch:
         return moved
 
 
+AnyBatch = TypeVar("AnyBatch", bound=Batch)
 Served = Batch | dict[str, Batch | None]  # What an update gets: one batch, or a dict of batches by draw.
 
 
@@ -116,6 +188,8 @@ class Transitions(Batch):
         reward: `[B]` float32, from a `Draw` with no estimator.
         terminated: `[B]` bool, from a `Draw` with no estimator.
         truncated: `[B]` bool, from a `Draw` with no estimator.
+        future_obs: `[B, ...]`, a later observation of the step's episode, from a `Draw` with `future`.
+        future_steps: `[B]` int64, how many steps later that is: 1 or more.
     """
 
     obs: Nest
@@ -132,6 +206,8 @@ class Transitions(Batch):
     reward: Tensor | None = None
     terminated: Tensor | None = None
     truncated: Tensor | None = None
+    future_obs: Nest = None
+    future_steps: Tensor | None = None
 
     @property
     def step_index(self) -> Tensor:
@@ -226,6 +302,8 @@ class Sequences(Batch):
         streams: each reward stream's targets, with `Streams`.
         truncated: `[T, B]` bool.
         step_index: `[T, B]` int64, for `write`. From replay only.
+        future_obs: `[T, B, ...]`, a later observation of each step's episode, from a `Draw` with `future`.
+        future_steps: `[T, B]` int64, how many steps later that is. It is 0 in a row without a step.
     """
 
     obs: Nest
@@ -251,6 +329,35 @@ class Sequences(Batch):
     streams: dict[str, StreamTargets] | None = None
     truncated: Tensor | None = None
     step_index: Tensor | None = None
+    future_obs: Nest = None
+    future_steps: Tensor | None = None
+
+
+def map_rows(function: Callable[..., Tensor], first: AnyBatch, *others: AnyBatch) -> AnyBatch:
+    """A batch like `first`, whose leaves are `function(batch_axis, *matching_leaves)`."""
+    fields = dict(vars(first))
+    for name, value in fields.items():
+        matching = [vars(other)[name] for other in others]
+        if isinstance(value, Steps) and value.on_policy:  # The whole round, which has no row for each of the batch's.
+            fields[name] = value if all(other is value for other in matching) else None
+        elif isinstance(value, Steps):
+            fields[name] = map_rows(function, value, *matching)
+        elif not isinstance(value, bool):
+            fields[name] = nest.apply(partial(function, first._batch_axis(name)), value, *matching)
+    return type(first)(**fields)
+
+
+def _layout(batch: Batch) -> dict[str, str]:
+    """What must be equal in batches that are joined: the class, and each leaf's shape apart from the batch axis."""
+    layout = {"the class": type(batch).__name__}
+    for name, value in vars(batch).items():
+        if isinstance(value, Steps):
+            layout |= {} if value.on_policy else {f"{name}.{key}": text for key, text in _layout(value).items()}
+        elif not isinstance(value, bool):
+            for path, leaf in nest.named_leaves(value, name):
+                sizes = ("B" if axis == batch._batch_axis(name) else str(size) for axis, size in enumerate(leaf.shape))
+                layout[path] = f"[{', '.join(sizes)}]"
+    return layout
 
 
 def stored_fields(instance: object) -> dict[str, Any]:

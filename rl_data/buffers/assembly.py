@@ -1,6 +1,6 @@
 """Assembles batches from steps and their targets, and merges rows of demonstrations with rows of live steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_data import nest
-from rl_data.batch import Samples, Sequences, Steps, StreamTargets, Transitions
+from rl_data.batch import Samples, Sequences, Steps, StreamTargets, Transitions, map_rows
 from rl_data.boundary import ends
 from rl_data.buffers.extras import with_targets
 from rl_data.buffers.partition import Partition
@@ -24,7 +24,6 @@ from rl_data.storage.layout import Field
 
 WithTargets = TypeVar("WithTargets", bound=Transitions | Samples | Sequences)
 Replayed = TypeVar("Replayed", bound=Steps | Transitions | Sequences)
-_WITHOUT_TIME_AXIS = ("state", "weight", "index")
 _FILLED_WITH_ONES = ("weight", "action_mask")
 
 
@@ -149,22 +148,9 @@ def add_missing_extras(extras: dict[str, Nest], shape: tuple[int, ...], live: Pa
 
 def merged_rows(batches: Sequence[Replayed], order: Tensor) -> Replayed:
     """One batch whose row `i` is row `order[i]` of the concatenated `batches`."""
-    return _map_rows(lambda axis, *leaves: torch.cat(leaves, axis).index_select(axis, order), *batches)
+    return map_rows(lambda axis, *leaves: torch.cat(leaves, axis).index_select(axis, order), *batches)
 
 
 def stacked(batch: Replayed, repeat: int) -> Replayed:
     """Split a batch of `repeat * B` rows into `repeat` batches of `B`, along a new first axis of every field."""
-    return _map_rows(lambda axis, leaf: leaf.unflatten(axis, (repeat, -1)).movedim(axis, 0).contiguous(), batch)
-
-
-def _map_rows(function: Callable[..., Tensor], first: Replayed, *others: Replayed) -> Replayed:
-    """A batch like `first`, whose leaves are `function(batch_axis, *matching_leaves)`."""
-    fields: dict[str, Nest] = {}
-    for name, value in vars(first).items():
-        matching = [vars(other)[name] for other in others]
-        if isinstance(value, Steps):
-            fields[name] = _map_rows(function, value, *matching)
-        elif not isinstance(value, bool):
-            axis = 0 if isinstance(first, Transitions) or name in _WITHOUT_TIME_AXIS else 1
-            fields[name] = nest.apply(partial(function, axis), value, *matching)
-    return type(first)(**vars(first) | fields)
+    return map_rows(lambda axis, leaf: leaf.unflatten(axis, (repeat, -1)).movedim(axis, 0).contiguous(), batch)

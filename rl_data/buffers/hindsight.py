@@ -14,6 +14,7 @@ from rl_data.attributes import guard_arguments
 from rl_data.batch import Steps
 from rl_data.boundary import ends
 from rl_data.buffers.assembly import masked, rows_with_obs
+from rl_data.buffers.draw import Draw
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, choice, switch, within
 from rl_data.storage.kernels import episode_bounds
@@ -77,6 +78,14 @@ class Hindsight:
         if self.compute_reward is None:
             raise SettingError("hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info)")
         return self.compute_reward
+
+    def refusal(self, draw: Draw) -> str | None:
+        """Why the rows of `draw` cannot be relabelled. None if they can."""
+        if draw.future is not None and not draw.cross_episodes:
+            return "future excludes hindsight: a future observation would keep the real goal. Use one of the two"
+        if draw.full and self.compute_terminated is not None:
+            return "full excludes hindsight with compute_terminated, since reaching the new goal ends a sequence early"
+        return None
 
     def relabel(
         self, steps: Steps, store: Store, index: Tensor, rng: np.random.Generator, burn_in: int | None

@@ -1,6 +1,7 @@
 """Chooses the steps of a batch: how many are demonstrations, which steps, and in what order."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeGuard
 
@@ -59,7 +60,7 @@ class IndexSampler(NamedTuple):
     Attributes:
         items: which steps can be served, or can start a sequence.
         tree: the name of the partitions' sum tree that knows those steps and their priorities. None if none is needed.
-        share: the fraction of a batch that is demonstrations. None draws them like any other step.
+        share: gives the current fraction of demonstrations in a batch. None draws them like any other step.
         replace: whether uniform draws may repeat a step within a batch.
         shuffles: False puts the demonstrations first.
         needs_next_episode: whether to avoid an episode's last step until the next episode's first step is stored.
@@ -70,7 +71,7 @@ class IndexSampler(NamedTuple):
     items: ItemSpec
     tree: str | None
     sampler: Sampler | None
-    share: float | None
+    share: Callable[[], float] | None
     replace: bool
     shuffles: bool
     needs_next_episode: bool
@@ -130,7 +131,7 @@ class IndexSampler(NamedTuple):
         if not (self.demos and self.live and has_demos and has_live):
             return (size, 0) if has_demos else (0, size)
         if self.share is not None:
-            return _split_by_share(self.share, size)
+            return graphs.depends_on(partial(_split_by_share, self.share, size))
         graphs.refuse("without a fixed share, the number of demonstrations in a batch varies")
         demo_mass = self._mass(self.demos)
         live_mass = self._mass(self.live)
@@ -144,7 +145,7 @@ class IndexSampler(NamedTuple):
         """`[size]`: the positions of one batch's rows among all that were drawn. This batch's begin at `first`."""
         positions = np.arange(first, first + num_demos + num_live)
         if self.share is not None and len(positions) > size:
-            rounds_up = rng.random() < self.share * size % 1
+            rounds_up = rng.random() < self.share() * size % 1
             positions = np.delete(positions, -1 if rounds_up else num_demos - 1)
         if self.shuffles and num_demos and num_live:
             # A separate generator, so that shuffling does not change which steps later batches hold.
@@ -158,7 +159,7 @@ class IndexSampler(NamedTuple):
         if self.sampler is not None:
             graphs.refuse(f"{type(self.sampler).__name__} chooses on the host")
             return _checked(type(self.sampler).__name__, self.sampler.draw(held, size, rng), held, partition, size)
-        if self.tree is not None:
+        if self.tree is not None and self.replace:
             return held.by_priority(held.fractions(size, rng))[0], None
         if self.replace:
             return draw_uniformly(held, size, rng), None
@@ -213,13 +214,13 @@ def ones_if_none(weight: Tensor | None, index: Rows) -> Tensor:
     return torch.ones_like(nest.as_tensor(index), dtype=torch.float32) if weight is None else weight
 
 
-def _split_by_share(share: float, size: int) -> tuple[int, int]:
+def _split_by_share(share: Callable[[], float], size: int) -> tuple[int, int]:
     """The numbers of demonstrations and live steps to draw for a batch of `size`.
 
     If `share * size` is not whole, both are rounded up and `_arrange` drops one row at random. The share is then
     right on average, and the shapes stay fixed, as a graph needs.
     """
-    expected = round(share * size, 9)  # In floating point, 0.1 * 30 is not quite 3.
+    expected = round(share() * size, 9)  # In floating point, 0.1 * 30 is not quite 3.
     return math.ceil(expected), size - math.floor(expected)
 
 

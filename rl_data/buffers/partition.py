@@ -28,6 +28,7 @@ class ItemSpec(NamedTuple):
     length: int = 1
     stride: int = 1
     across: bool = False  # Whether an item may cross episode ends.
+    full: bool = False  # Whether an item must have all `length` steps, within one episode.
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Partition:
     def renew(self, written: Rows) -> Rows:
         """Update the trees for the steps just `written`, `[N]`. Returns whether each can be an item's first row."""
         for items, tree in self.draw_trees.values():
-            self.store.follow(tree, written, items[:3], items.across)
+            self.store.follow(tree, written, items[:3], items.across, items.full)
         return self.store.follow(self.tree, written, self.items[:3], self.items.across)
 
     def rebuilt(self, schema: Schema, allocator: Allocator) -> "Partition":
@@ -146,8 +147,9 @@ class Partition:
             return np.asarray(self.tree.state_dict()["slots"])
         index = self.store.index
         steps = index.host_index(np.arange(index.slots))
-        last = steps + (items.length - 1) * index.lanes
-        return np.flatnonzero((index.host_slots(steps) >= 0) & (index.host_slots(last) >= 0))
+        last = index.host_slots(steps + (items.length - 1) * index.lanes)
+        is_start = (index.host_slots(steps) >= 0) & (last >= 0)
+        return np.flatnonzero(is_start & (index.marks[last, AGE] >= items.length - 1) if items.full else is_start)
 
     def _tables(self) -> State:
         return {

@@ -283,6 +283,28 @@ class Reader(NamedTuple):
             )
 
 
+def add_future(
+    batch: Transitions | Sequences,
+    scale: float,
+    live: Partition | None,
+    demos: Partition | None,
+    rng: np.random.Generator,
+) -> None:
+    """Set `batch.future_obs` and `batch.future_steps`. See `Store.future` for `scale`."""
+    index = batch.step_index
+    assert index is not None
+    is_time_major = isinstance(batch, Sequences)
+    flat = index.flatten() if is_time_major else index
+    found = live.store.future(flat, rng, scale) if live else None
+    if demos:
+        of_demos = demos.store.future(~flat, rng, scale)
+        found = nest.where(flat < 0, of_demos, found) if found else of_demos
+    if is_time_major:
+        found = nest.apply(lambda leaf: leaf.unflatten(0, index.shape), found)
+    assert found
+    batch.future_obs, batch.future_steps = found
+
+
 def require_room(partition: Partition | None, batch_size: int, rows: int, with_obs: bool = True) -> None:
     """Refuse to read `[rows, batch_size]` steps from `partition` if they would not fit in memory."""
     assert partition is not None

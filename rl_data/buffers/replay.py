@@ -15,7 +15,7 @@ from rl_data.buffers.estimator_traits import buffer_refusal, ignores_episode_end
 from rl_data.buffers.hindsight import Hindsight
 from rl_data.buffers.index_sampler import IndexSampler, SampledIndices
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.reading import Reader, require_room
+from rl_data.buffers.reading import Reader, add_future, require_room
 from rl_data.buffers.replay_storage import ReplayStorage
 from rl_data.buffers.samplers import Sampler
 from rl_data.buffers.windows import SequenceSpec
@@ -34,7 +34,7 @@ _EXTRAS_THAT_CHANGE_TARGETS = frozenset(("weight", VECTOR_REWARD))
 # Attributes that a captured graph need not watch, or that `_declare_dependencies` names by themselves.
 _UNWATCHED = (
     *("store", "live", "demos", "sampler", "rewritten"),
-    *("_requirements", "_direct_store", "_validator", "_skipped_priorities"),
+    *("_requirements", "_full_items", "_direct_store", "_validator", "_skipped_priorities"),
 )
 _MISSING_STATE = (
     "the sequence in {} begins at a step that kept no recurrent state. A SequenceBuffer keeps every state "
@@ -65,7 +65,7 @@ class Replay(ReplayStorage):
         for name, draw in draws.items():
             if not (isinstance(name, str) and name and isinstance(draw, Draw)):
                 raise SettingError(f"draws must map names to Draw(...); got {name!r}: {draw!r}")
-            if reason := self._draw_refusal(draw, draw.estimator):
+            if reason := self._draw_refusal(draw, draw.estimator) or (self.hindsight and self.hindsight.refusal(draw)):
                 raise SettingError(f"draws.{name}: {reason}")
         required = DrawRequirements(self.sampler, self._items, draws)
         if self.store is not None and self.store.index.keep < required.min_lane_steps:
@@ -192,11 +192,16 @@ class Replay(ReplayStorage):
         is_small = type(size) is int and 0 < size * (draw.repeat or 1) <= _SMALL_BATCH
         if isinstance(estimator, NStep) and estimator.fusable:
             if is_small and (store := self._fast_path_store(draw)) is not None:
-                return store.nstep(self.rng.random(size), estimator.n, estimator.gamma)  # type: ignore[arg-type]
+                plain = store.nstep(self.rng.random(size), estimator.n, estimator.gamma)  # type: ignore[arg-type]
+                if draw.future is not None:
+                    plain.future_obs, plain.future_steps = store.future(plain.index, self.rng, draw.future_scale)
+                return plain
         elif reason := self._draw_refusal(draw, estimator):
             raise SettingError(reason)
         if draw.share and self.demos is None:
             raise SettingError("share needs demonstrations: first call buffer.add_demonstrations")
+        if self.hindsight and (reason := self.hindsight.refusal(draw)):
+            raise SettingError(reason)
         size = size if is_small else count("batch_size", size, maximum=MAX_BATCH_SIZE)
         index_sampler = self._index_sampler(draw, estimator)
         if current.recording is not None:
@@ -211,6 +216,8 @@ class Replay(ReplayStorage):
         batch = self._reader(self.hindsight if relabels else None).batch(chosen, spec, estimator, agent)
         if draw.length is not None:
             self._require_states(batch)
+        if draw.future is not None:
+            add_future(batch, draw.future_scale, self.live, self.demos, self.rng)
         return batch if draw.repeat is None else stacked(batch, draw.repeat)
 
     def _fast_path_store(self, draw: Draw) -> Store | None:
@@ -238,6 +245,7 @@ class Replay(ReplayStorage):
             tree = "" if is_own else self._requirements.trees.get((sampler, items))
             is_registered = tree is not None
         else:
+            tree = self._tree_of_full_sequences(items) if items.full else tree
             is_registered = draw.sampler is None or self._requirements.supports(draw.sampler)
         if not is_registered:
             raise SettingError(f"{type(sampler).__name__} has a state: first call buffer.set_draws({{name: draw}})")
@@ -248,13 +256,16 @@ class Replay(ReplayStorage):
             items,
             tree,
             sampler,
-            share=self.demo_share if draw.share is None else draw.share,
+            share=None if draw.share is None and self.demo_share is None else partial(self._share_of, draw),
             replace=self.replace or sampler is not None,
             shuffles=self._shuffles or bool(self._requirements.draws),
             needs_next_episode=is_single
             and not isinstance(estimator, NStep | None)
             and ignores_episode_ends(estimator),
         )
+
+    def _share_of(self, draw: Draw) -> float:
+        return (self.demo_share if draw.share is None else draw.current_share) or 0.0
 
     def _reader(self, hindsight: Hindsight | None) -> Reader:
         return Reader(self.live, self.demos, self.serve_steps, self.capacity, self._state_dtypes, hindsight, self.rng)
@@ -288,7 +299,7 @@ class Replay(ReplayStorage):
         if index_sampler.lacks_second_step():
             reason = "an environment's only step ends an episode, and episodic=False needs the step after it"
         elif not index_sampler.replace:
-            shared = "" if index_sampler.share is None else f", and demos.share is {index_sampler.share}"
+            shared = "" if index_sampler.share is None else f", and demos.share is {index_sampler.share()}"
             return f"cannot draw {size} steps without replacement: the buffer holds {len(self)}{shared}"
         else:
             reason = "no sequence is complete yet" if len(self) else "the buffer is empty"

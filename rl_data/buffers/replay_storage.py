@@ -49,6 +49,7 @@ class ReplayStorage(Buffer):
     rewritten: frozenset[str] = frozenset()
     demos_stand_in: State | None = None
     _items = ItemSpec()  # What the buffer serves to a draw without a `length`.
+    _full_items: frozenset[ItemSpec] = frozenset()  # Of the draws with `full` and without priorities.
     # Older checkpoints turn these off, so that their runs resume exactly.
     _relabels_draws = True  # Whether hindsight applies to draws with a `length`.
     _shuffles = True  # Whether demonstrations are shuffled among the live rows. With `set_draws` they always are.
@@ -257,8 +258,16 @@ class ReplayStorage(Buffer):
     def _update_trees(self) -> None:
         """Give both partitions a sum tree for each draw that has priorities of its own."""
         wanted = {name: items for (_, items), name in self._requirements.trees.items() if name}
+        wanted |= {_full_tree_name(items): items for items in sorted(self._full_items)}
         self._set_live(self.live and self.live.with_draw_trees(wanted))
         self.demos = self.demos and self.demos.with_draw_trees(wanted)
+
+    def _tree_of_full_sequences(self, items: ItemSpec) -> str:
+        """The name of a tree that gives each of these full `items` the same mass. It is built at its first use."""
+        if items not in self._full_items:
+            self._full_items |= {items}
+            self._update_trees()
+        return _full_tree_name(items)
 
     def _notify_listeners(self, partitions: Sequence[Partition | None], up_to_date: Sequence[object]) -> None:
         """Call each sampler's `added` with all the steps of `partitions`, oldest first. Skip those `up_to_date`."""
@@ -342,6 +351,10 @@ class ReplayStorage(Buffer):
             return None
         expect((saved["tree"] is not None) == self._has_tree, "priorities")
         return Partition.restored(self._load_store(saved["store"]), self._items, saved)
+
+
+def _full_tree_name(items: ItemSpec) -> str:
+    return f"(full sequences of {items.length})"
 
 
 def _check_common_extras(demos: Schema, live: Schema) -> None:

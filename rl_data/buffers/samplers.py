@@ -59,7 +59,11 @@ class Held:
         through = drawable.cumsum(0)
         ranks = nest.to_device(fractions, index.device) * through[-1]
         found = torch.searchsorted(through, torch.minimum(ranks.long(), through[-1] - 1), right=True)
-        return self._signed(self._as_rows(steps[found]))
+        chosen = steps[found]
+        if self._items.full and self._tree is not None:  # The newest steps may hold no full sequence. Then take any.
+            anywhere = index.index_of(self._tree.find(fractions)[0])
+            chosen = torch.where(through[-1] > 0, chosen, nest.as_tensor(anywhere))
+        return self._signed(self._as_rows(chosen))
 
     def fractions(self, n: int, rng: np.random.Generator) -> Rows:
         """`rng.random(n)`, `[n]`, on the store's device, for `by_priority`. A graph gets new numbers at each replay."""

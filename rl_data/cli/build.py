@@ -309,7 +309,10 @@ def members(name: str, sections: Section | None) -> dict[str, Section]:
 
 def draw_sections(draws: Section | None) -> dict[str, Section]:
     """Each draw's section, by its dotted key. `draws` is itself the only one if it holds a draw's settings."""
-    if draws and draws.keys() & {"_target_", *Draw.__annotations__}:
+    # Only these arguments can be groups of settings. A group named `future`, say, is a draw with that name.
+    objects = "estimator", "sampler", "share"
+    keys = {key for key, value in (draws or {}).items() if key in objects or not isinstance(value, dict)}
+    if draws and keys & {"_target_", *Draw.__annotations__}:
         return {"draws": draws}
     found = {f"draws.{name}": section for name, section in (draws or {}).items() if section is not None}
     for key, section in found.items():

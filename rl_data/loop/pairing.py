@@ -63,10 +63,10 @@ def agent_refusal(
     name = type(policy.module).__name__
     if acts and not policy.has("act"):
         return f"{name} has no act(obs, state, explore), which the collector needs"
-    if isinstance(draws, Mapping) or (draws is not None and (draws.repeat or draws.length or not draws.estimator)):
+    if isinstance(draws, Mapping) or (draws is not None and not _is_plain(draws)):
         if _takes_any_draw(policy.module):
             return None
-        plain = "one batch, with an estimator and no repeat or length"
+        plain = "one batch, with an estimator and no repeat, length or future"
         return f"{name} learns from {plain}: other draws are for your own agent, with takes_any_draw = True"
     recurrent = policy.initial_state(1) is not None
     if recurrent and not buffer.sequential:
@@ -95,6 +95,10 @@ def missing_method(policy: Policy, needs: Iterable[str], estimator: Estimator, b
 def corrects_lag(part: object) -> bool:
     """Whether an estimator or an agent corrects for steps that were collected with stale weights."""
     return isinstance(part, _MayCorrectLag) and part.corrects_lag
+
+
+def _is_plain(draw: Draw) -> bool:
+    return draw.estimator is not None and draw.repeat is None and draw.length is None and draw.future is None
 
 
 def _takes_any_draw(agent: object) -> bool:

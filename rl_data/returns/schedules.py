@@ -54,7 +54,9 @@ class Anneal:
         return self.start + (self.end - self.start) * done / self.updates
 
 
-class _StartOfRun(NamedTuple):
+class StartOfRun(NamedTuple):
+    """The `Progress` before the first step."""
+
     env_steps: int = 0
     updates_done: int = 0
     progress: float = 0.0
@@ -79,7 +81,7 @@ class Tunable:
             schedules[name] = value
             if isinstance(value, Anneal):
                 check(name, _rounded(name, value.end))
-            value = _rounded(name, value(_StartOfRun()))
+            value = _rounded(name, value(StartOfRun()))
         value = check(name, value)
         if name not in self._built_with:
             self._built_with = {**self._built_with, name: _as_plain(schedules.get(name, value))}

@@ -31,6 +31,7 @@ _Tables = tuple[np.ndarray, np.ndarray, np.ndarray, int, int]  # The payload, ma
 CACHE_LINE = 64
 _PREFETCHED_BYTES = 256
 _ROWS_AT_ONCE = 32
+_EPISODE_HOPS = 8
 _AHEAD = 64  # Rows between a prefetch and its copy.
 _WINDOWS_AHEAD = 16
 
@@ -532,6 +533,70 @@ def _compute_sequences(
                 step_index[row, b] = NO_STEP
                 valid[row, b] = row == stop
                 mask[row, b] = False
+
+
+@kernel
+def future(
+    payload: np.ndarray,
+    marks: np.ndarray,
+    starts: np.ndarray,
+    cursor: np.ndarray,
+    frames: int,
+    plan: np.ndarray,
+    index: np.ndarray,
+    exponentials: np.ndarray,
+    scale: float,
+    block: np.ndarray,
+    low: int,
+    high: int,
+) -> None:
+    """`Store.future` for rows `low` to `high`. `block` begins with the distances, and the observations follow.
+
+    All rows search for their episode's end in lockstep, and prefetch their next probe, so the cache misses overlap.
+    """
+    lanes = cursor.shape[1]
+    size = len(marks) // lanes
+    base = np.int64(marks.ctypes.data)
+    # Up to the distance `inside`, steps are in the episode. From `outside` on, they are not, or are not needed.
+    slots, lane_ends, offsets, inside, outside, searching = np.zeros((6, len(index)), np.int64)
+    left = 0
+    for i in range(low, high):
+        lane, t, slots[i] = _locate(max(index[i], 0), lanes, size)
+        if index[i] >= 0 and cursor[OLDEST, lane] <= t < cursor[COUNT, lane]:
+            lane_ends[i] = (lane + 1) * size
+            offsets[i] = np.int64(exponentials[i] * scale)
+            outside[i] = min(cursor[COUNT, lane] - t, offsets[i] + 1)
+            prefetch_far(base + MARK_BYTES * (slots[i] + outside[i] - 1))
+            searching[left] = i
+            left += 1
+    probes = 0
+    while left:
+        # A probe's age tells where its episode began, so step back one episode. Bisect if there are many.
+        bisects = probes > _EPISODE_HOPS and probes % 2 == 1
+        probes += 1
+        rows = left
+        left = 0
+        for i in searching[:rows]:
+            distance = (inside[i] + outside[i]) // 2 if bisects else outside[i] - 1
+            slot = slots[i] + distance
+            age = marks[slot - size * (slot >= lane_ends[i]), AGE]
+            is_inside = same_episode(age, marks[slots[i], AGE], distance)
+            inside[i] = distance if is_inside else inside[i]
+            outside[i] = outside[i] if is_inside else distance - age
+            prefetch_far(base + MARK_BYTES * (slots[i] + outside[i] - 1))
+            searching[left] = i
+            left += outside[i] - inside[i] > 1
+    distances = block[: 8 * len(index)].view(np.int64)
+    for i in range(low, high):
+        ahead = offsets[i] if offsets[i] == inside[i] else offsets[i] % (inside[i] + 1)
+        distances[i] = ahead + 1 if outside[i] else 0
+        slots[i] += ahead - size * (slots[i] + ahead >= lane_ends[i])
+        _prefetch_field(np.int64(payload.ctypes.data) + slots[i] * payload.shape[1], starts.shape[1])
+    tables = payload, marks, starts, size, frames
+    found = np.empty((3, frames), np.int64)
+    for i in range(low, high):
+        _find_frames(tables, slots[i] if outside[i] else -1, lane_ends[i] - size, True, found, NEXT_OBS, 0)
+        _copy_rows(plan, frames, found, 0, 1, block, i, 0)
 
 
 @kernel

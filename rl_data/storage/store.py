@@ -82,12 +82,15 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         """
 
     @abstractmethod
-    def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
+    def follow(
+        self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool, full: bool = False
+    ) -> Rows:
         """Update `tree` after the steps `written`, `[N]`, so that it holds the slots where a sequence can start.
 
         Args:
             shape: the sequences' burn-in, length and stride. A single step is `(0, 1, 1)`.
             across: whether they cross episodes.
+            full: whether they must have all `length` steps, within one episode. The shape is then `(0, length, 1)`.
 
         Returns:
             bool `[N]`: whether each written step can be the first row of a sequence.
@@ -98,6 +101,15 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         """The n-step transitions that start at the `chosen` steps, with weights of 1.
 
         `chosen`, `[B]`, holds step indices, or else uniform random floats that `Index.draw` turns into indices.
+        """
+
+    @abstractmethod
+    def future(self, index: Tensor, rng: np.random.Generator, scale: float) -> tuple[Nest, Tensor]:
+        """For each step of `index`, `[B]`: a later observation of its episode, `[B, ...]`, and its distance, `[B]`.
+
+        A step has m later observations: the `next_obs` of itself and of each later held step of its episode. The one
+        at distance `1 + offset % m` is chosen, where `offset` is `int(rng.standard_exponential() * scale)`. That is
+        geometric, and modulo m it is the same distribution truncated at m. A step that is not held gets zeros.
         """
 
     def gather(
@@ -140,6 +152,11 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         old, new = (nest.to_device(moved, self.device) for moved in self.index.grow(keep))
         payload.write(new, self.payload.read(old))
         self.payload = payload
+
+    def _obs_ahead(self, index: Tensor, distance: Tensor) -> Nest:
+        """`[B, ...]`: the observation `distance`, `[B]`, steps after each of `index`. Zeros where that is 0."""
+        slots = self.index.slots_of(index + (distance - 1) * self.lanes)
+        return self.gather(next_obs_at=torch.where(distance > 0, 2 * slots + 1, -1))[2]
 
     def _gather_leaves(self, slots: Tensor | None, *addresses: Tensor | None) -> list[Tensor]:
         """`gather` in fixed-shape torch calls. To avoid a GPU sync, it reads all rows and masks the padding."""

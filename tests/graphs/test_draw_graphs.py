@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from toys import Counting, fit
 
 from rl_data import (
+    Anneal,
     Draw,
     NStep,
     NStepBuffer,
@@ -106,6 +107,13 @@ CAPTURED = {  # What makes the buffer, and the estimator or the draws.
     "recent_sequences": lambda: (sequences(Recent(6)), Retrace(0.5, 0.5, horizon=2)),
     "named": lambda: (steps(), named_draws()),
     "demos": lambda: (lambda **place: with_demos(steps(Prioritized())(**place), share=0.4, bonus=1), NStep(2, 0.5)),
+    "future_and_full": lambda: (
+        lambda **place: with_demos(steps()(**place), share=0.5),
+        {
+            "goals": Draw(4, NStep(2, 0.5), future=0.7, share=Anneal(0.45, 0.1, 30), sampler=Prioritized()),
+            "chunks": Draw(4, length=3, full=True, future=0.7),
+        },
+    ),
     "td_lambda": lambda: (
         steps(steps=True),
         TDLambda(0.5, 0.5, [returns.Normalize("reward", running=True)], horizon=3),

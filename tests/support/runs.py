@@ -12,6 +12,8 @@ from stream_toys import StreamCritic, Toll, three_streams
 
 from rl_data import (
     GAE,
+    Anneal,
+    Draw,
     EpisodeBuffer,
     Hindsight,
     MonteCarlo,
@@ -71,6 +73,13 @@ def named_draws(storage):
     return Threefold, {"env": CARTPOLE, "buffer": buffer, "draws": three_draws(), **schedule}
 
 
+def goals_and_chunks(storage):
+    make_agent, arguments = named_draws(storage)
+    critic = Draw(4, NStep(3, 0.9), repeat=2, future=0.9, share=Anneal(0.6, 0.1, 12))
+    chunks = Draw(3, length=4, full=True, future=0.9, sampler=Prioritized())
+    return make_agent, arguments | {"draws": arguments["draws"] | {"critic": critic, "model": chunks}}
+
+
 def offline(make_buffer, storage):
     parts = {"episodes": recorded(), "draws": NStep(2, 0.5), "buffer": make_buffer(storage=storage)}
     return Validating, {**parts, "batch_size": 4, "updates": 16, "holdout": 0.25}
@@ -99,6 +108,8 @@ RUNS = {
     "gsde_ppo-5": lambda: on_policy(PENDULUM, small(PPO, smooth_steps=5)),
     "named_draws-ram": lambda: named_draws("ram"),
     "named_draws-device": lambda: named_draws("device"),
+    "goals_and_chunks-ram": lambda: goals_and_chunks("ram"),
+    "goals_and_chunks-device": lambda: goals_and_chunks("device"),
     "mappo": lambda: on_policy(SPREAD, MAPPO, **STATE),
     "mappo_groups": lambda: on_policy(SPEAKER_LISTENER, MAPPO, **STATE, **SPEAKER_GROUPS),
     "mappo_vmas": lambda: on_policy(VMAS, MAPPO, **STATE),

@@ -66,8 +66,8 @@ def _checked_on_policy_draw(buffer: OnPolicyBuffer, draws: Draws) -> Draw:
     """A pass serves each step of the round exactly once. So there is one draw, and it has no say in which steps."""
     if not isinstance(draws, Draw):
         raise SettingError(f"named draws need a replay buffer. buffer={buffer.kind} takes one Draw(size, estimator)")
-    for name in ("sampler", "share", "repeat", "cross_episodes"):
-        if vars(draws)[name]:
+    for name in ("sampler", "share", "repeat", "cross_episodes", "full", "future"):
+        if vars(draws)[name] or (name == "future" and draws.future is not None):
             raise SettingError(f"draws.{name} needs a replay buffer: buffer={buffer.kind} serves each step once a pass")
     if draws.length not in (None, buffer.length):
         raise SettingError(f"buffer={buffer.kind} cuts its own sequences: set buffer.length={draws.length}")

@@ -90,7 +90,7 @@ class ReplayFeed(BufferFeed[Replay]):
         self._pending_ages: list[PendingRead] = []
         keep = buffer.capacity // num_envs
         for name, draw in self.draws.items():
-            if draw.cross_episodes and keep < (draw.length or 0):
+            if (draw.cross_episodes or draw.full) and keep < (draw.length or 0):
                 raise SettingError(f"draws.{name}.length needs a buffer.capacity of that many for each environment")
             if not buffer.replace and draw.sampler is None and draw.size > keep * num_envs:
                 raise SettingError(f"batch_size={draw.size} without replacement needs a larger buffer.capacity")
@@ -136,6 +136,8 @@ class ReplayFeed(BufferFeed[Replay]):
         for name, draw in self.draws.items():
             estimator = draw.estimator
             follow(estimator, progress)
+            if draw.share is not None:
+                draw.follow(progress)
             if isinstance(sampler := draw.sampler or self.buffer.sampler, Prioritized):
                 sampler.progress = progress.progress
             if done % draw.every == 0:

@@ -23,6 +23,7 @@ from rl_data.storage.tree import SumTree
 from rl_data.validator import ValidatedStep, on_accelerator
 
 Events = tuple[Tensor, Tensor, Tensor]  # Slots that expired and slots now complete, padded with -1; `follow`'s result.
+_PROBES = 64  # How many ways each round of the search for an episode's end splits the distance.
 
 
 class DeviceStore(Store):
@@ -65,15 +66,24 @@ class DeviceStore(Store):
         if self.shared is not None:
             self.shared.confirm()
 
-    def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
+    def follow(
+        self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool, full: bool = False
+    ) -> Rows:
         index = self.index
-        across = across or shape == (0, 1, 1)
+        across = across or full or shape == (0, 1, 1)
         events = graphs.fused(_events_across if across else _events_within)
         steps = nest.to_device(written, self.device)
         expired, complete, begins = events(index.device_marks, index.device_cursor, steps, shape, index.keep)
+        if full:
+            complete = torch.where(index.ages(index.slots_of(steps)) >= shape[1] - 1, complete, -1)
         if isinstance(tree, DeviceTree):
             tree.renew(expired, complete)
-            graphs.on_host(partial(self._infer_emptiness, tree, shape, across))
+            infer = (
+                partial(tree.may_have_lost, len(expired))
+                if full
+                else partial(self._infer_emptiness, tree, shape, across)
+            )
+            graphs.on_host(infer)
         return begins
 
     def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
@@ -89,6 +99,12 @@ class DeviceStore(Store):
         extras, obs, next_obs = self._split(leaves, (True, True, True))
         ones = torch.ones_like(returns)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
+
+    def future(self, index: Tensor, rng: np.random.Generator, scale: float) -> tuple[Nest, Tensor]:
+        rows = len(index)
+        offsets = graphs.from_host(lambda: (rng.standard_exponential(rows) * scale).astype(np.int64), self.device)
+        distance = graphs.fused(_future_distance)(self.index.device_marks, self.index.device_cursor, index, offsets)
+        return self._obs_ahead(index, distance), distance
 
     def _checked(self, values: list[Nest], targets: np.ndarray | None, validate: bool) -> list[Tensor]:
         """Check a step. Returns both flags and the reward, `[N]`, then each field's bytes, `[N, (frames,) n]`."""
@@ -191,6 +207,21 @@ def _nstep_sums(marks: Tensor, cursor: Tensor, index: Tensor, powers: Tensor) ->
     terminated = rows[..., FLAGS].gather(0, last)[0] & TERMINATED != 0
     discount = powers[1:][last[0]] * bootstraps(terminated)
     return slots[0], slots.gather(0, last)[0], (rewards * powers[:-1, None]).sum(0).float(), discount.float()
+
+
+def _future_distance(marks: Tensor, cursor: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
+    """int64 `[B]`: the distances of `Store.future`. The search for each episode's end has a fixed number of rounds."""
+    lane, t, size = _locate(marks, cursor, index)
+    count = cursor[COUNT][lane]
+    age = marks[lane * size + t % size, AGE]
+    multiples = torch.arange(1, _PROBES, device=index.device)[:, None]
+    inside = torch.zeros_like(index)  # The largest distance that is known to be in the episode.
+    for stride in reversed([_PROBES**level for level in range(6) if _PROBES**level < size]):
+        distance = inside + stride * multiples
+        later = t + distance
+        is_inside = (later < count) & same_episode(marks[lane * size + later % size, AGE], age, distance)
+        inside = inside + stride * is_inside.sum(0)
+    return (offsets % (inside + 1) + 1) * ((t >= cursor[OLDEST][lane]) & (t < count))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -28,6 +28,7 @@ class DeviceTree(SumTree):
         self.wide = self.sums.dtype == torch.float64
         self.limits = (SMALLEST, LARGEST) if self.wide else _FLOAT32_LIMITS
         self.known_empty: bool | None = True
+        self._fewest = 0  # A lower bound on the drawable leaves, for `may_have_lost`.
 
     @property
     def empty(self) -> bool:
@@ -39,6 +40,11 @@ class DeviceTree(SumTree):
         held = self.sums[slots]
         largest = torch.where(self.maxima[-1] > 0, self.maxima[-1], 1.0)
         self._set(slots, torch.where((complete >= 0) & (held == 0), largest, held))
+
+    def may_have_lost(self, leaves: int) -> None:
+        """Note that at most this many `leaves` have expired. `empty` syncs the GPU only once all might have."""
+        self._fewest -= leaves
+        self.known_empty = False if self._fewest > 0 else None
 
     def update(self, slots: Tensor, errors: Tensor, shift: float, alpha: float) -> None:
         """See `SumTree.update`. Errors that are not finite are skipped too."""
@@ -66,6 +72,7 @@ class DeviceTree(SumTree):
 
     def load_state_dict(self, state: State) -> None:
         self.known_empty = not len(state["slots"])
+        self._fewest = len(state["slots"])
         for start in range(0, len(state["slots"]), _LEAVES_PER_COPY):
             part = slice(start, start + _LEAVES_PER_COPY)
             masses = self._upload(state["masses"][part].clip(*self.limits))
@@ -76,7 +83,8 @@ class DeviceTree(SumTree):
 
     def _is_empty(self) -> bool:
         if self.known_empty is None:
-            self.known_empty = not self.total
+            self._fewest = int((self.sums[: self.leaves] > 0).sum())
+            self.known_empty = not self._fewest
         return self.known_empty
 
     def _upload(self, values: Rows) -> Tensor:

@@ -27,6 +27,7 @@ BYTES_PER_THREAD = 1 << 20
 MAX_SUMMED = 8  # Up to this n, adding shifted copies of a sequence is quicker than the blocks of `returns.scan`.
 _ALL = True, True, True
 _NO_NEXT_OBS = True, True, False
+_ONLY_NEXT_OBS = False, False, True
 _NONE = False, False, False
 _NSTEP_DTYPES = "i8 f4 f4 f4"  # The dtypes of the arrays that each kernel computes.
 _SEQUENCE_DTYPES = "i8 i8 f4 f4 f4 ? ? ? ? ?"
@@ -106,9 +107,16 @@ class HostStore(Store):
         if self.shared is not None:
             self.shared.confirm()
 
-    def follow(self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool) -> Rows:
+    def follow(
+        self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool, full: bool = False
+    ) -> Rows:
         ring = self.index
-        expired, complete, begins = kernels.sequence_events(ring.marks, ring.cursor, written, shape, across, ring.keep)
+        expired, complete, begins = kernels.sequence_events(
+            ring.marks, ring.cursor, written, shape, across or full, ring.keep
+        )
+        if full:
+            last = ring.host_slots(ring.host_index(complete) + (shape[1] - 1) * ring.lanes)
+            complete = complete[ring.marks[last, kernels.AGE] >= shape[1] - 1]
         if tree is not None and (len(expired) or len(complete)):
             tree.renew(expired, complete)
         return begins
@@ -147,6 +155,19 @@ class HostStore(Store):
         else:
             extras, obs, next_obs = self._split(leaves, _ALL)
         return Transitions(obs, extras.pop("action"), returns, discount, next_obs, ones, index, extras)
+
+    def future(self, index: Tensor, rng: np.random.Generator, scale: float) -> tuple[Nest, Tensor]:
+        """See `Store.future`. One kernel searches and gathers."""
+        ring = self.index
+        steps = index.numpy()
+        key = steps.shape, _NONE if self.place.compress else _ONLY_NEXT_OBS, "i8"
+        block = self._blocks.get(key) or self._block(*key)
+        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
+        arguments = *tables, steps, rng.standard_exponential(len(steps)), scale
+        distance, *leaves = block.fill(kernels.future, arguments, len(steps))
+        if self.place.compress:
+            return self._obs_ahead(index, distance), distance
+        return leaves[0] if self._flat else self._split(leaves, _ONLY_NEXT_OBS)[2], distance
 
     def sequences(
         self, index: np.ndarray, burn_in: int, length: int, after: int, n: int, gamma: float
