@@ -27,6 +27,7 @@ from rl_data.collect.actors.source import LearnerInfo, RaySource
 from rl_data.collect.background import BackgroundSource
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.agent_groups import AgentGroups, Names, Reports
+from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.envs.pool import usable_cores
 from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.collect.multiagent.opponents import SelfPlay
@@ -34,7 +35,7 @@ from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.source import Source
 from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
-from rl_data.graphs import Graphs, depends_on
+from rl_data.graphs import Graphs, depends_on, refuse
 from rl_data.lightning import checkpoint, internals, loggers, trainer_settings, validation
 from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import ORIGIN_KEY, AtomicCheckpointIO
@@ -42,6 +43,7 @@ from rl_data.lightning.policy import ModulePolicy, as_opponent
 from rl_data.lightning.replica import ModuleLearnerPolicy
 from rl_data.lightning.updates import captured_updates
 from rl_data.loop import offline, pairing
+from rl_data.loop.episodes import EpisodeHooks
 from rl_data.loop.feeds import MAX_COUNT, Member, ReplayFeed, make_feed
 from rl_data.loop.goals import GoalFunctions
 from rl_data.loop.grouping import Grouping, Parts, refuse_for_one_agent
@@ -362,6 +364,23 @@ class RLDataModule(L.LightningDataModule):
         """Log numbers as `train/<name>`, like those that `training_step` returns, from any hook of the agent."""
         self.metrics.averages.observe(scalars)
 
+    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the method `name` of each of this rank's training environments, as a curriculum does.
+
+        Evaluation's environments are left alone. Checkpoints record the call, and a resume repeats it.
+
+        Args:
+            args, kwargs: numbers, strings, arrays or tensors, or lists, tuples and dicts of them.
+
+        Returns:
+            Each environment's result, or the one result of a batched simulator. Before the first step the list is
+            empty: the call is then made as soon as the environments are built.
+        """
+        if self.actors or not self._schedule.total_steps:
+            raise SettingError("call_envs needs training environments in this rank: set actors=0, and total_steps")
+        refuse("it calls call_envs")
+        return self._source.call_envs(EnvCall.queued(name, args, kwargs))
+
     def check(self, agent: L.LightningModule) -> None:
         """Refuse an agent that cannot work with this buffer and estimator, before any step is taken."""
         actor = ModulePolicy(agent)
@@ -552,6 +571,7 @@ class RLDataModule(L.LightningDataModule):
         self.check(self.agent)
         self._schedule.dev_run = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         self._attach_buffers(trainer)
+        self._attach_episode_hooks(trainer)
         self._match_policy_versions()
         self._stage.enter_context(self._goals.attached(self.buffer, self.recipe, self.observation_space))
         self._stage.enter_context(trainer_settings.dynamic_counters())
@@ -562,6 +582,13 @@ class RLDataModule(L.LightningDataModule):
             self._stage.enter_context(captured_updates(trainer, self.graphs))
         self._stage.callback(internals.set_max_steps, trainer, trainer.max_steps)
         trainer_settings.announce_length(trainer, self._schedule)
+
+    def _attach_episode_hooks(self, trainer: L.Trainer) -> None:
+        agents = [module for module in self.agent.modules() if isinstance(module, L.LightningModule)]  # And `Groups`'.
+        owners = [*agents, *trainer.callbacks]  # type: ignore[attr-defined]
+        hooks = [owner.on_episodes for owner in owners if callable(getattr(owner, "on_episodes", None))]
+        self.rounds.episode_hooks = EpisodeHooks(hooks, self._source.task.info_keys) if hooks else None
+        self._update_task(keeps_last_info=bool(hooks) and not self.actors and self._grouping is None)
 
     def _attach_buffers(self, trainer: L.Trainer) -> None:
         folder = Path(self.ranks.gather(trainer.default_root_dir)[0])

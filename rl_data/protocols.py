@@ -86,6 +86,7 @@ class StepResult(NamedTuple):
     info: dict[str, Nest]  # the entries that were asked for, and no others
     success: Array | None = None  # bool; None where the environments report none
     log: Log = _NO_LOG
+    last_info: dict[int, dict[str, Any]] | None = None  # if asked for: the whole `info` of each row that ended
 
 
 class PolicyOutput(NamedTuple):
@@ -111,6 +112,10 @@ class Policy(Protocol):
     def normalizers(self) -> Sequence[ObservationNormalizer]:
         """The agent's `ObservationNormalizer` submodules."""
 
+    @property
+    def stores_state(self) -> bool:
+        """False if the agent's state is only for acting, and is left out of the stored steps."""
+
     def has(self, method: str) -> bool:
         """Whether the agent has a method, such as one that an estimator `needs`."""
 
@@ -119,6 +124,9 @@ class Policy(Protocol):
 
     def initial_state(self, num_envs: int) -> Nest:
         """`[num_envs, ...]`, or None for a feed-forward agent."""
+
+    def stored_state(self) -> Nest:
+        """An example of the state that is stored with the steps, `[1, ...]`. None if the agent learns without one."""
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> PolicyOutput:
         """Choose actions for `obs`, `[num_envs, ...]`, changing neither argument."""
@@ -155,6 +163,7 @@ class Experience(NamedTuple):
     groups: dict[str, "Experience"] | None = None  # Multi-agent: each group's steps. The other fields are per copy.
     cut: np.ndarray | None = None  # bool. Like `restarted`, but for these lanes alone.
     more: bool = False  # The next `Experience` belongs to the same vector step, as when actors run ahead.
+    last_info: dict[int, dict[str, Any]] | None = None  # as in `StepResult`
 
 
 class Episodes(NamedTuple):

@@ -1,12 +1,18 @@
 """`background=true`: a thread collects the next round while the learner trains on the last one."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
-from rl_data.collect.source import Source
+from rl_data.collect.envs.calls import EnvCall
+from rl_data.collect.source import CALL_DURING_STEP, Source
 from rl_data.collect.task import Task
 from rl_data.protocols import Episodes, Experience, Policy, Seconds, Seeds, Sink, State
+from rl_data.settings import SettingError
 from rl_data.transfer import PendingRead, SideStream
+
+_THREAD_NAME = "collector"
 
 
 class BackgroundSource(Source):
@@ -48,6 +54,13 @@ class BackgroundSource(Source):
         if self.eval_envs is None:
             self._finish_job()
         return super().evaluate(actor, episodes, seeds)
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        """Wait for the thread first, so the call takes effect after the steps that it is collecting."""
+        if threading.current_thread().name.startswith(_THREAD_NAME):
+            raise SettingError(CALL_DURING_STEP)
+        self._finish_job()
+        return super().call_envs(call)
 
     def deferred(self) -> list[PendingRead]:
         """The pending device checks. While the thread is collecting, only those of earlier rounds."""
@@ -95,5 +108,5 @@ class _CollectorThread:
     def __init__(self, actor: Policy) -> None:
         self.actor = actor
         self.stream = SideStream(actor.device)  # On the learner's stream, reading actions would wait for updates.
-        self.thread = ThreadPoolExecutor(1, thread_name_prefix="collector")
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
         self.job: Future[None] | None = None

@@ -188,7 +188,7 @@ class Collector:
     ) -> tuple[Experience, Nest, Nest]:
         """A single agent's transition, followed by the recurrent state and the lives for its next step."""
         action, extras, state, initial_state = choice
-        next_obs, reward, terminated, truncated, active, info, success, log = outcome
+        next_obs, reward, terminated, truncated, active, info, success, log, last_info = outcome
         paid = None
         if self.reward_streams and (info or self.reward_streams.streams):
             paid = self.reward_streams(policy, obs, action, extras, outcome, self.envs.validator)
@@ -211,7 +211,7 @@ class Collector:
         if action.dtype is not self.envs.actions.dtype:
             action = self.envs.actions.stored(action)
         step = lanes, obs, action, reward, next_obs, terminated, truncated, extras
-        return Experience(*step, game_over, success, log, paid), state, lives
+        return Experience(*step, game_over, success, log, paid, last_info=last_info), state, lives
 
     def _add_time(self, part: str) -> None:
         """Add the time since the last call to `seconds[part]`."""
@@ -223,7 +223,7 @@ class Collector:
 def _choose(policy: Policy, obs: Nest, state: Nest, explore: bool, device: torch.device | None) -> _Choice:
     """Call the policy, and copy its action and extras to `device`. With None, they become NumPy arrays."""
     action, extras, next_state = policy.act(obs, state, explore)
-    if state is not None:
+    if state is not None and policy.stores_state:
         extras |= {"state": state, "next_state": next_state}
     if not extras and device is None and type(action) is Tensor and action.dtype in (torch.int64, torch.float32):
         return np.array(action.numpy(force=True), order="C"), extras, next_state, None

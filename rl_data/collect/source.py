@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from rl_data import nest
 from rl_data.collect import evaluation
 from rl_data.collect.collector import Collector
 from rl_data.collect.envs import VectorEnvAdapter
+from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.seeds import OPPONENTS, TRAIN, derive, for_envs, generators_kept
 from rl_data.collect.task import Task
 from rl_data.nest import Nest
@@ -20,6 +22,7 @@ from rl_data.protocols import Episodes, Experience, Policy, Seconds, Seeds, Sink
 from rl_data.settings import SettingError
 from rl_data.transfer import PendingRead
 
+CALL_DURING_STEP = "call_envs cannot be used during a step, as from act(). Call it from on_episodes or another hook"
 _NOT_RESTORED = (
     "The environments could not be restored by replaying their actions. Their open episodes are truncated, so this "
     "run differs from one that never stopped."
@@ -41,6 +44,7 @@ class Source:
         saved: the state of the environments while they are closed, so that a checkpoint after the fit is complete.
             An empty dict means that there were episodes, but that they cannot be continued.
         between_steps: False during a step, when the environments cannot be saved.
+        calls: every call that `call_envs` has made or queued, which a resume repeats.
     """
 
     lag: int | None = None
@@ -55,6 +59,8 @@ class Source:
         self.restarted = False
         self.pending_checks: list[PendingRead] = []
         self.prefetched: deque[Experience] = deque()
+        self.calls: list[EnvCall] = []
+        self._allows_second_env = True
         self.saved: State | None = None
         self.between_steps = True
 
@@ -82,6 +88,17 @@ class Source:
         self.restarted = False
         self.between_steps = True
         return experience
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        """Make `call` on the training environments, and return their results. While they are closed, queue it."""
+        if self.collector is not None and not self.between_steps:
+            raise SettingError(CALL_DURING_STEP)
+        self.calls.append(call)
+        try:
+            return [] if self.collector is None else self.collector.envs.make_calls()
+        except Exception:
+            self.calls.pop()
+            raise
 
     def upcoming_obs(self) -> Nest:
         """What the environments will act on next, `[num_envs, ...]`.
@@ -117,6 +134,7 @@ class Source:
             self.eval_envs.close()  # Left from an evaluation before the fit. Only one simulator may be open.
             self.eval_envs = None
         envs = task.training_envs()
+        envs.calls = self.calls
         self.collector = collector = Collector(
             envs, task.multi_agent_options, task.reward_streams, task.info_keys, task.life_key, self.seconds
         )
@@ -130,6 +148,7 @@ class Source:
         restored = bool(saved and collector.restore(saved, policy))
         self.restarted = False
         if saved and restored:
+            envs.make_calls()
             self.restarted = saved["restarted"]
             # A simulator's steps hold tensors, which the checkpoint may have loaded on another device.
             self.prefetched.extend(map(_from_plain, nest.apply(partial(_moved, envs.device), saved["ready"])))
@@ -185,6 +204,8 @@ class Source:
 
     def _open_evaluation(self, policy: Policy) -> VectorEnvAdapter:
         training = None if self.collector is None else self.collector.envs
+        if self.calls and self._allows_second_env:  # The calls must not change what evaluation measures.
+            self.eval_borrows_envs = False
         if training is not None and self.eval_borrows_envs:
             return training
         if self.eval_envs is None:
@@ -198,6 +219,7 @@ class Source:
                 message = f"A second env could not be built ({error!r}), so evaluation borrows the training one."
                 warnings.warn(message, stacklevel=1)
                 self.eval_borrows_envs = True
+                self._allows_second_env = False
                 return training
         return self.eval_envs
 

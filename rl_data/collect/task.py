@@ -36,6 +36,7 @@ class Task:
     multi_agent_options: MultiAgentOptions = field(default_factory=MultiAgentOptions)
     spaces: Spaces | None = None  # The training spaces. `eval_recipe` must have the same.
     cores: int | None = None  # This rank's or actor's share of the machine, for `env.vector=pool`.
+    keeps_last_info: bool = False  # Whether `on_episodes` needs the whole `info` of each episode's last step.
 
     def __post_init__(self) -> None:
         for key in self.info_keys:
@@ -49,7 +50,9 @@ class Task:
         """Build the training environments, or take over those that `EnvRecipe.probe` built."""
         seed = derive(self.seed, self.rank, FACTORY)
         keys = self.info_keys, self.life_key, self.stream_keys
-        return VectorEnvAdapter(self.recipe.on_cores(self.cores), self.num_envs, True, *keys, seed, self.rank)
+        return VectorEnvAdapter(
+            self.recipe.on_cores(self.cores), self.num_envs, True, *keys, seed, self.rank, self.keeps_last_info
+        )
 
     def evaluation_envs(self) -> VectorEnvAdapter:
         """Build the evaluation environments: no more of them than there are episodes to play."""

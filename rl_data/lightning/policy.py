@@ -32,6 +32,7 @@ class ModulePolicy:
     def __init__(self, module: LightningModule, device: torch.device | None = None) -> None:
         self.module = module
         self.device = device or module.device  # Cached, as Lightning's property is slow. `inference` refreshes it.
+        self.stores_state = bool(getattr(module, "stores_state", True))
         self._groups: dict[str, ModulePolicy] = {}
         self.normalizers = [part for part in module.modules() if isinstance(part, ObservationNormalizer)]
 
@@ -81,6 +82,10 @@ class ModulePolicy:
             return None
         state = cast(Recurrent, self.module).initial_state(num_envs)
         return nest.apply(lambda leaf: nest.to_device(leaf.detach(), self.device), state)
+
+    def stored_state(self) -> Nest:
+        """An example of the state that is stored with the steps, `[1, ...]`. None if the agent learns without one."""
+        return self.initial_state(1) if self.stores_state else None
 
     def act(self, obs: Nest, state: Nest, explore: bool) -> PolicyOutput:
         """Choose actions for `obs`, `[num_envs, ...]`."""

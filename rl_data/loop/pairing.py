@@ -68,9 +68,12 @@ def agent_refusal(
             return None
         plain = "one batch, with an estimator and no repeat, length or future"
         return f"{name} learns from {plain}: other draws are for your own agent, with takes_any_draw = True"
-    recurrent = policy.initial_state(1) is not None
+    recurrent = policy.stored_state() is not None
     if recurrent and not buffer.sequential:
-        return f"{name} is recurrent, so it needs buffer=sequence, or an on-policy buffer with buffer.length"
+        return (
+            f"{name} is recurrent, so it needs buffer=sequence, or an on-policy buffer with buffer.length. If its "
+            "state is only for acting, give its class stores_state = False"
+        )
     kinds = _learns_from(policy.module)
     if not kinds:
         return None

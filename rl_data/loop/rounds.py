@@ -13,7 +13,9 @@ from torch import Tensor
 from rl_data import graphs, nest, transfer
 from rl_data.batch import POLICY_VERSION, Served
 from rl_data.collect import seeds
+from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.source import Source
+from rl_data.loop.episodes import EpisodeHooks
 from rl_data.loop.metrics import Metrics
 from rl_data.loop.schedule import Position, Schedule
 from rl_data.protocols import Experience, Feed, Feedback, Log, Outputs, Policy, State
@@ -39,6 +41,7 @@ class Rounds:
         self.stamps = False  # Whether to add `POLICY_VERSION`: a run that began with actors resumed without them.
         # Called where a checkpoint is exact: before each batch, and between the rounds of the warm-up.
         self.listeners: list[Callable[[], None]] = []
+        self.episode_hooks: EpisodeHooks | None = None  # Set if the agent or a callback has `on_episodes`.
 
     @property
     def position(self) -> Position:
@@ -174,6 +177,7 @@ class Rounds:
         loop = {
             "position": dict(vars(self.position)),
             "source": source,
+            "env_calls": [tuple(call) for call in self.source.calls],
             "metrics": self.metrics.state_dict(),
             "random": self.loaded_random_state or seeds.random_state(device),
         }
@@ -188,6 +192,7 @@ class Rounds:
         self.served_at = None
         self.actor = None
         self.loaded_random_state = loop["random"]
+        self.source.calls = [EnvCall(*call) for call in loop.get("env_calls", ())]
         if state["buffer"] is not None:
             self.source.load_state_dict(loop["source"])
             return
@@ -203,6 +208,8 @@ class Rounds:
 
     def _store(self, experience: Experience) -> None:
         self.feed.add(experience)
+        if self.episode_hooks:
+            self.episode_hooks.add(experience, self.metrics.episodes.open[:2])
         self.metrics.episodes.add(experience)
 
     def _take_on_device(self, outputs: Outputs, work: Sequence[Feedback]) -> None:
@@ -237,6 +244,8 @@ class Rounds:
             started = perf_counter()
             self.feed.after_collecting(actor, schedule)
             self.metrics.parts["drawing"] += perf_counter() - started
+        if self.episode_hooks:
+            self.episode_hooks.report()
         self._postpone_evaluation()  # Ray actors report on their environments with their first steps.
         is_last = schedule.position.env_steps >= schedule.total_steps
         self.source.expect(actor, 0 if is_last else schedule.collect_steps, schedule.position.updates_done)

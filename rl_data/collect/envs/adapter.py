@@ -18,7 +18,17 @@ from rl_data.batch import VECTOR_REWARD
 from rl_data.collect import spaces
 from rl_data.collect.envs import results, simulators
 from rl_data.collect.envs.actions import Actions
-from rl_data.collect.envs.info import FINAL_INFO, FINAL_OBS, SUCCESS_KEYS, Defaults, Info, InfoColumns, InfoMerger
+from rl_data.collect.envs.calls import BEFORE_RESET, QUEUED, EnvCall
+from rl_data.collect.envs.info import (
+    FINAL_INFO,
+    FINAL_OBS,
+    SUCCESS_KEYS,
+    Defaults,
+    Info,
+    InfoColumns,
+    InfoMerger,
+    info_row,
+)
 from rl_data.collect.envs.lane import ActionLog, Lane, SerialLanes
 from rl_data.collect.envs.patch import VectorEnvPatch
 from rl_data.collect.envs.pool import WorkerPool
@@ -48,6 +58,7 @@ class VectorEnvAdapter:
         life_key: another such entry, which every step must have.
         defaults: more such entries, each with its value for the steps that lack it. They are never left out.
         seed, rank: passed to an environment factory that has such parameters.
+        keeps_last_info: fill `StepResult.last_info`.
 
     Attributes:
         envs: the vector environment.
@@ -61,6 +72,7 @@ class VectorEnvAdapter:
         action_device: the device on which the environments want their actions, or None for NumPy arrays.
         replayable: whether a resume can restore the environments by repeating their actions.
         saver: the simulator, if it can save and load its own state. It then needs no replay.
+        calls: the run's calls of the environments' methods. `reset` and `restore` make those that are still missing.
     """
 
     def __init__(
@@ -73,7 +85,10 @@ class VectorEnvAdapter:
         defaults: Defaults | None = None,
         seed: int = 0,
         rank: int = 0,
+        keeps_last_info: bool = False,
     ) -> None:
+        self.keeps_last_info = keeps_last_info
+        self.calls: list[EnvCall] = []
         self.recipe = recipe
         self.exact = exact
         self.defaults = defaults or {}
@@ -92,7 +107,8 @@ class VectorEnvAdapter:
         with contextlib.ExitStack() as closing:
             closing.callback(close, envs)
             # A vector wrapper may read any entry of `info`, so under one all entries are kept.
-            self._merger = InfoMerger(self.num_envs, self.info_keys if type(envs) in simulators.STOCK else None)
+            keeps_all = self.keeps_last_info or type(envs) not in simulators.STOCK
+            self._merger = InfoMerger(self.num_envs, None if keeps_all else self.info_keys)
             self.patch = closing.enter_context(VectorEnvPatch(envs, self._merger))
             self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
             simulators.refuse_observation_statistics(envs)
@@ -115,6 +131,8 @@ class VectorEnvAdapter:
         self.columns = InfoColumns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
         self._action_log = ActionLog(self.actions.shape, self.actions.dtype)
         self._seeds: list[int] = []
+        self._steps = 0  # Since `reset`.
+        self._calls_made = 0  # How many of `calls` these environments have had.
         self._reward_totals = np.zeros(self.num_envs)  # Total rewards since `reset`. A replay must reproduce them.
         self._resetting: np.ndarray | None = None  # The rows whose next step is a reset step.
         self.device: torch.device | None = None
@@ -136,6 +154,21 @@ class VectorEnvAdapter:
 
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start a new episode in every environment, and return `obs`."""
+        self.make_calls()
+        self.calls[:] = [call._replace(step=BEFORE_RESET) for call in self.calls]
+        return self._start_episodes(seeds)
+
+    def make_calls(self, until: int = QUEUED) -> list[Any]:
+        """Make the missing `calls` up to the step `until`. Returns the results of the last one."""
+        returned: list[Any] = []
+        while self._calls_made < len(self.calls) and (call := self.calls[self._calls_made]).step <= until:
+            returned = self.patch.call(call)
+            self.calls[self._calls_made] = call._replace(step=min(call.step, self._steps))
+            self._calls_made += 1
+        return returned
+
+    def _start_episodes(self, seeds: Sequence[int]) -> Nest:
+        self._steps = 0
         self._seeds = list(seeds[: self.num_seeds])
         self._reward_totals = np.zeros(self.num_envs)
         self._resetting = None
@@ -181,6 +214,7 @@ class VectorEnvAdapter:
     def simulate(self, action: Tensor) -> tuple[SimulatorStep, Log]:
         """Step a simulator that has `tensors` with a validated `action`. Its results are not yet validated."""
         assert self.tensors is not None
+        self._steps += 1
         if action.is_cpu:
             self._action_log.append(action.numpy())
         return self.tensors.select(self.envs.step(action if self.action_device else action.numpy()))
@@ -199,6 +233,7 @@ class VectorEnvAdapter:
 
     def _step_arrays(self, action: np.ndarray) -> StepResult:
         """`step` for environments whose results are NumPy arrays. `action` has been validated."""
+        self._steps += 1
         self._action_log.append(action)
         serial = self._serial
         obs, reward, terminated, truncated, info = serial.step(action) if serial else self._step_vector(action)
@@ -229,6 +264,7 @@ class VectorEnvAdapter:
         )
         if vector is not None:
             requested[VECTOR_REWARD] = vector.astype(np.float32)
+        last_info = self._last_infos(info, ended) if any_ended and self.keeps_last_info else None
 
         if has_reset:
             self._checked(obs)
@@ -244,9 +280,8 @@ class VectorEnvAdapter:
             self.validator.action_mask(obs, None if self._resetting is None else ~self._resetting)
             next_obs = with_legal_action(next_obs, truncated) if any_ended else next_obs
         self.obs = obs
-        return StepResult(
-            next_obs, reward, terminated, truncated, active, requested, _success(requested) if requested else None
-        )
+        success = _success(requested) if requested else None
+        return StepResult(next_obs, reward, terminated, truncated, active, requested, success, last_info=last_info)
 
     def _step_vector(self, action: np.ndarray) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Any]:
         try:
@@ -302,6 +337,12 @@ class VectorEnvAdapter:
         self._info_before = info if self._is_atari else {}
         return self.columns.take(info, active, reset, last)
 
+    def _last_infos(self, given: object, ended: np.ndarray) -> dict[int, dict[str, Any]]:
+        """The last step's whole `info` for each environment that `ended`, by its number."""
+        info = self._merger.joined(given)
+        last = self._merger.joined(info.get(FINAL_INFO, info))
+        return {lane: info_row(last, lane, self.num_envs) for lane in np.flatnonzero(ended).tolist()}
+
     def _last_observations(self, obs: Nest, given: object, ended: np.ndarray) -> Nest:
         """`obs`, with the episode's true last observation in the rows that a same-step autoreset has overwritten."""
         info = self._merger.joined(given)
@@ -344,6 +385,7 @@ class VectorEnvAdapter:
             "obs": nest.apply(nest.to_numpy, self.obs),
             "episodes": self.patch.saved_episodes(),
             "seeds": self._seeds,
+            "steps": self._steps,
             "actions": self._action_log.actions(),
             "paid": self._reward_totals.copy(),
             "info": self.columns.state_dict(),
@@ -357,7 +399,9 @@ class VectorEnvAdapter:
             False if no replay reaches the saved `obs`. If one does but other state differs, a warning names that state.
         """
         if self.saver and state["simulator"] is not None:
-            self.reset(state["seeds"])
+            self.make_calls(until=BEFORE_RESET)
+            self._start_episodes(state["seeds"])
+            self.make_calls(until=QUEUED - 1)
             self.saver.load_state_dict(copy.deepcopy(state["simulator"]))
             self.obs = transfer.beside(state["obs"], self.device)
             return True
@@ -383,8 +427,15 @@ class VectorEnvAdapter:
         if not self.patch.replays_episodes or not episodes or any(episode["actions"] is None for episode in episodes):
             return None
         self._reopen_if_used()
-        self.patch.replay_at_reset(episodes)
-        self.reset(state["seeds"])
+        steps = state.get("steps", 0 if state["actions"] is None else len(state["actions"]))
+        made = [call for call in self.calls if call.step != QUEUED]
+        replays = []
+        for episode in episodes:
+            start = steps - len(episode["actions"])
+            replays.append({**episode, "calls": [call._replace(step=call.step - start) for call in made]})
+        self.patch.replay_at_reset(replays)
+        self._start_episodes(state["seeds"])
+        self._steps, self._calls_made = steps, len(made)
         if not results.same(self.obs, state["obs"]):
             return None
         self._action_log.load(state["actions"])
@@ -397,12 +448,15 @@ class VectorEnvAdapter:
     def _replay_run(self, state: State) -> list[str] | None:
         """Replay the whole run from its first seeds. Returns the same as `_replay_episodes`."""
         self._reopen_if_used()
-        self.reset(state["seeds"])
+        self.make_calls(until=BEFORE_RESET)
+        self._start_episodes(state["seeds"])
         for action in state["actions"]:
+            self.make_calls(until=self._steps)
             if self.tensors:
                 self.step(action)
             else:
                 self._step_arrays(action.copy())
+        self.make_calls(until=self._steps)
         if not results.same(self.obs, state["obs"]):
             return None
         paid = state["paid"]  # NaN stands for a total that was not saved.

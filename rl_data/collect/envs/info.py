@@ -1,5 +1,6 @@
 """Extracts the requested entries from the environments' `info`, as arrays whose shapes are the same at every step."""
 
+import copy
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -7,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rl_data import nest_core as nest
+from rl_data.collect.envs.calls import is_plain
 from rl_data.conversion import BOOL, DataError, as_numbers
 from rl_data.nest_core import Nest
 from rl_data.settings import suggestion
@@ -286,6 +289,30 @@ class InfoColumns:
             f"the environments' info has no {key!r} at any step of {self._episodes:,} episodes; it has {known}."
             f"{suggestion(key, known)} If the entry is just rare, also give it in the info of reset()"
         )
+
+
+def info_row(info: Info, lane: int, num_envs: int) -> dict[str, Any]:
+    """One environment's entries of a vector's `info`. Objects that a checkpoint could not hold are left out."""
+    row = {}
+    for key, column in info.items():
+        is_mask = str(key).startswith("_") and key[1:] in info
+        if (
+            is_mask
+            or key in (*FINAL_OBS, FINAL_INFO, CARRIED)
+            or not np.all(_row(info.get(f"_{key}", True), lane, num_envs))
+        ):
+            continue
+        value = info_row(column, lane, num_envs) if isinstance(column, Mapping) else _row(column, lane, num_envs)
+        if is_plain(value):
+            row[key] = copy.deepcopy(value)
+    return row
+
+
+def _row(column: object, lane: int, num_envs: int) -> Any:
+    """The entry of `lane`, as a Python number if it is one. A value without rows holds for all environments."""
+    if (isinstance(column, np.ndarray) or nest.is_tensor(column)) and column.shape[:1] == (num_envs,):
+        column = nest.to_numpy(column)[lane]
+    return column.item() if isinstance(column, np.generic) else column
 
 
 def _carried(info: Info) -> tuple[np.ndarray, np.ndarray]:

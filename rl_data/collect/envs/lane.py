@@ -3,6 +3,7 @@
 import math
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -16,6 +17,7 @@ import numpy as np
 from rl_data import nest_core as nest
 from rl_data.collect import spaces
 from rl_data.collect.envs import results
+from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.envs.fingerprints import fingerprints
 from rl_data.collect.envs.info import CARRIED, InfoMerger, State
 from rl_data.conversion import BOOL, FLOAT, DataError, as_numbers, convert
@@ -138,6 +140,10 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             obs = results.convert_observation(self._leaf_spaces, obs, (), self.lane)
         return obs, info
 
+    def make_call(self, call: EnvCall) -> Any:
+        """Make `call` on this environment."""
+        return call.make_on(self.env)
+
     def saved_episode(self) -> State:
         """The seed, generator state and actions of the open episode, and checksums (`marks`) to verify a replay."""
         actions = None
@@ -148,15 +154,28 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         return {"seed": self._first_seed, "generator": self._generator, "actions": actions, "marks": marks}
 
     def _replay(self, episode: State) -> tuple[Nest, Info]:
+        """Repeat an episode's reset and actions, and its `calls`, whose steps count from the episode's start."""
         self.episode_to_replay = None
+        calls = deque(episode.get("calls", ()))
+
+        def make_calls(until: float) -> None:
+            while calls and calls[0].step <= until:
+                self.make_call(calls.popleft())
+
+        if episode["generator"] is None:
+            make_calls(until=-1)
         obs, info = self.reset(seed=episode["seed"])
         if episode["generator"] is not None:
+            make_calls(until=-1)
             _set_generator_state(self.np_random, episode["generator"])
             obs, info = self.reset()
-        for action in episode["actions"]:
-            obs, _, terminated, truncated, info = self.step(action)
+        for step, action in enumerate(episode["actions"]):
+            make_calls(until=step)
+            obs, _, terminated, truncated, info = self.step(action.copy())
             if terminated or truncated:
                 break
+        obs = nest.copy(obs)  # A call may change the environment's own array.
+        make_calls(until=math.inf)
         return obs, info
 
     def _reward(self, reward: object, info: object) -> tuple[float | np.ndarray, object]:

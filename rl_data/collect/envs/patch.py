@@ -1,6 +1,7 @@
 """Temporary changes to a vector environment while a `VectorEnvAdapter` steps it."""
 
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakValueDictionary
@@ -9,10 +10,11 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from rl_data import nest
+from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.envs.info import InfoMerger
 from rl_data.collect.envs.lane import SAME_OBJECT, Lane
 from rl_data.collect.envs.pool import WorkerPool
-from rl_data.collect.envs.simulator_adapter import SimulatorAdapter
+from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, attribute
 from rl_data.collect.envs.simulators import STOCK, Vector, layers
 from rl_data.conversion import DataError, as_numbers
 from rl_data.protocols import State
@@ -38,6 +40,7 @@ class VectorEnvPatch(ExitStack):
 
     def __init__(self, envs: Vector, merger: InfoMerger) -> None:
         super().__init__()
+        self._envs = envs
         inner = envs.unwrapped
         self._stock = inner if isinstance(inner, STOCK) else None
         self._unwrapped_reward: object = None
@@ -76,6 +79,19 @@ class VectorEnvPatch(ExitStack):
         """Make the next reset replay `episodes`."""
         assert self._stock is not None
         self._stock.set_attr("episode_to_replay", episodes)
+
+    def call(self, call: EnvCall) -> list[Any]:
+        """Make `call`, and return the result of each environment. A simulator or a vector class gives one result."""
+        if self._stock is not None and self.replays_episodes:
+            return list(self._stock.call("make_call", call))
+        if self._stock is not None and all(self._stock.call("has_wrapper_attr", call.name)):
+            if isinstance(self._stock, SyncVectorEnv):  # Its own `call` would give all of them the same arguments.
+                return [call.make_on(env) for env in self._stock.envs]
+            return list(call.make(partial(self._stock.call, call.name)))
+        # ManiSkill's vector class and VMAS hold the user's own class, as `unwrapped` and as `scenario`.
+        simulator = getattr(self._envs.unwrapped, "simulator", None)
+        owners = simulator, attribute(simulator, "unwrapped"), attribute(simulator, "scenario"), self._envs
+        return [call.make(next(filter(callable, (attribute(owner, call.name) for owner in owners)), None))]
 
     def _check_lanes(self, envs: "SyncVectorEnv[Any, Any]") -> None:
         # Patched in place and not wrapped, because the user may still read `envs.envs[0].attribute`.

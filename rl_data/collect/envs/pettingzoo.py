@@ -83,6 +83,14 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         reward = sum(float(group["reward"].sum()) for group in self._report["groups"].values())
         return self._report, reward, False, is_over, self._info
 
+    def has_wrapper_attr(self, name: str) -> bool:
+        """Whether the game has the attribute `name`."""
+        return hasattr(self.game, name) or hasattr(self.unwrapped_game, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """The game's attribute `name`. PettingZoo's wrappers do not all pass attributes on."""
+        return getattr(self.game if hasattr(self.game, name) else self.unwrapped_game, name)
+
     def render(self) -> Any:
         """The game's own rendering."""
         return self.game.render()

@@ -49,7 +49,8 @@ class Player:
         for name, (action, extras, next_state) in decisions.items():
             state = self.states[name]
             if state is not None:
-                extras |= {"state": state, "next_state": next_state}
+                if self.member(name).stores_state:
+                    extras |= {"state": state, "next_state": next_state}
                 self.states[name] = nest.where(acting[name], next_state, state)
             choices[name] = PlayerDecision(*transfer.download((action, extras)))
             for path, leaf in nest.named_leaves({"action": choices[name].action, **choices[name].extras}):

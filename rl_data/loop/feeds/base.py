@@ -92,7 +92,7 @@ class BufferFeed(Generic[AnyBuffer]):
 
     def start(self, policy: Policy) -> None:
         """Begin a fit. In a new run, the normalizers first see what the buffer holds, such as demonstrations."""
-        if (state := policy.initial_state(1)) is not None:
+        if (state := policy.stored_state()) is not None:
             self.buffer.expect_state(state)
         discounts = {info.key for estimator in self.estimators.values() for info in discount_infos(estimator)}
         self.buffer.expect_discounts(tuple(sorted(discounts)))

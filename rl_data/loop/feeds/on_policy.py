@@ -125,7 +125,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
         bootstrapping = (MonteCarlo, NStep) if self.buffer.kind == "rollout" else NStep
         if any(isinstance(part, bootstrapping) and "evaluate" not in part.needs for part in parts_of(estimator)):
             needs.append("value")
-        if policy.initial_state(1) is not None and policy.has("evaluate"):
+        if policy.stored_state() is not None and policy.has("evaluate"):
             needs = [method for method in needs if method != "value"]
         if lags and not all(map(pairing.corrects_lag, parts_of(estimator))) and not pairing.corrects_lag(policy.module):
             name = type(policy.module).__name__

@@ -182,7 +182,7 @@ class ReplayFeed(BufferFeed[Replay]):
         if missing := self._missing_source(policy):
             return missing
         # Replay keeps a recurrent state only where a sequence begins, so the value of a step needs an unroll.
-        unrolls = policy.initial_state(1) is not None
+        unrolls = policy.stored_state() is not None
         for estimator in self.estimators.values():
             needs = ["evaluate" if unrolls and method == "value" else method for method in estimator.needs]
             if missing := pairing.missing_method(policy, needs, estimator, self.buffer):
