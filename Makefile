@@ -9,7 +9,7 @@ train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" --hypothesis-profile quick $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" --hypothesis-profile quick -o filterwarnings=error $(ARGS)
 
 test-all: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
