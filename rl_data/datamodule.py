@@ -370,7 +370,8 @@ class RLDataModule(L.LightningDataModule):
         Evaluation's environments are left alone. Checkpoints record the call, and a resume repeats it.
 
         Args:
-            args, kwargs: numbers, strings, arrays or tensors, or lists, tuples and dicts of them.
+            *args: numbers, strings, arrays or tensors, or lists, tuples and dicts of them.
+            **kwargs: likewise.
 
         Returns:
             Each environment's result, or the one result of a batched simulator. Before the first step the list is
