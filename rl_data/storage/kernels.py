@@ -587,16 +587,14 @@ def future(
             searching[left] = i
             left += outside[i] - inside[i] > 1
     distances = block[: 8 * len(index)].view(np.int64)
+    tables = payload, marks, starts, size, frames
+    found = np.empty((3, (high - low) * frames + _WINDOWS_AHEAD), np.int64)
     for i in range(low, high):
         ahead = offsets[i] if offsets[i] == inside[i] else offsets[i] % (inside[i] + 1)
         distances[i] = ahead + 1 if outside[i] else 0
-        slots[i] += ahead - size * (slots[i] + ahead >= lane_ends[i])
-        _prefetch_field(np.int64(payload.ctypes.data) + slots[i] * payload.shape[1], starts.shape[1])
-    tables = payload, marks, starts, size, frames
-    found = np.empty((3, frames), np.int64)
-    for i in range(low, high):
-        _find_frames(tables, slots[i] if outside[i] else -1, lane_ends[i] - size, True, found, NEXT_OBS, 0)
-        _copy_rows(plan, frames, found, 0, 1, block, i, 0)
+        slot = slots[i] + ahead - size * (slots[i] + ahead >= lane_ends[i])
+        _find_frames(tables, slot if outside[i] else -1, lane_ends[i] - size, True, found, NEXT_OBS, i - low)
+    _copy_rows(plan, frames, found, 0, high - low, block, low, _WINDOWS_AHEAD)
 
 
 @kernel

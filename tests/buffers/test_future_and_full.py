@@ -201,3 +201,15 @@ def test_the_config_tells_a_draw_named_future_from_the_argument():
     assert draw_sections(named) == {"draws.future": named["future"], "draws.full": named["full"]}
     for lone in ({"future": 0.9}, {"share": {"_target_": "rl_data.Anneal"}}):
         assert draw_sections(lone) == {"draws": lone}
+
+
+def test_large_nested_observations_are_gathered_by_several_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    buffer = NStepBuffer(99, seed=0)
+    for t in range(20):
+        obs, next_obs = ({"image": np.full((1, 200, 200), at, np.uint8), "t": [at]} for at in (t, t + 1))
+        buffer.add(obs, [0], [0], next_obs, [t == 9], [False])
+    batch = buffer.draw(Draw(100, NStep(1, 0.5), future=0.9))
+    expected = batch.obs["t"] + batch.future_steps
+    assert torch.equal(batch.future_obs["t"], expected) and expected[batch.obs["t"] < 10].max() == 10
+    assert (batch.future_obs["image"] == expected[:, None, None]).all()

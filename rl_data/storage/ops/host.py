@@ -160,14 +160,15 @@ class HostStore(Store):
         """See `Store.future`. One kernel searches and gathers."""
         ring = self.index
         steps = index.numpy()
-        key = steps.shape, _NONE if self.place.compress else _ONLY_NEXT_OBS, "i8"
+        rows = len(steps)
+        compressed = self.place.compress
+        key = (rows,), _NONE if compressed else _ONLY_NEXT_OBS, "i8"
         block = self._blocks.get(key) or self._block(*key)
         tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
-        arguments = *tables, steps, rng.standard_exponential(len(steps)), scale
-        distance, *leaves = block.fill(kernels.future, arguments, len(steps))
-        if self.place.compress:
-            return self._obs_ahead(index, distance), distance
-        return leaves[0] if self._flat else self._split(leaves, _ONLY_NEXT_OBS)[2], distance
+        filled = block.fill(kernels.future, (*tables, steps, rng.standard_exponential(rows), scale), rows)
+        if compressed:
+            return self._obs_ahead(index, filled[0]), filled[0]
+        return filled[1] if self._flat else self._split(filled[1:], _ONLY_NEXT_OBS)[2], filled[0]
 
     def sequences(
         self, index: np.ndarray, burn_in: int, length: int, after: int, n: int, gamma: float
