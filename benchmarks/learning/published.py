@@ -1,4 +1,4 @@
-"""The published scores, and the file of our runs beside them."""
+"""The published scores that we compare with, and the file that holds the results of our runs."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -13,23 +13,23 @@ class Published:
     steps: int
     score: float
     source: str
-    seeds: int  # of ours, counted from 0
-    episodes: int | None  # greedy ones with the final weights; None: the last 100 of training
-    spread: float | None = None  # over the source's seeds
+    seeds: int  # how many seeds we run, counting from 0
+    episodes: int | None  # greedy episodes to score with the final weights; None: the last 100 training episodes
+    spread: float | None = None  # the standard deviation over the source's seeds
     in_sb3: bool = True  # whether Stable-Baselines3 has the algorithm and can run the environment
 
     @property
     def margin(self) -> float:
-        """Scores this far apart count as level: the spread, or a tenth of the score where it has none."""
+        """The largest difference that counts as a tie: the spread, or without one a tenth of the score."""
         return self.spread or abs(self.score) / 10
 
     @property
     def bar(self) -> float:
-        """The least mean that reproduces the score."""
+        """The lowest mean score that reproduces the score."""
         return self.score - self.margin
 
 
-# The cheapest come first. The Zoo played 150,000 steps, which were this many episodes.
+# The cheapest rows come first. A Zoo row has as many episodes as the Zoo's evaluation of 150,000 steps had.
 PUBLISHED = {
     "a2c_cartpole": Published(500_000, 500, "RL Zoo", 5, 300),
     "td3_pendulum": Published(20_000, -151.9, "RL Zoo", 5, 750),

@@ -1,4 +1,4 @@
-"""Runs what the table of published scores lacks, then writes its page. An interrupted run goes on where it was."""
+"""Runs the seeds that the table of published scores lacks, then rewrites the table. Interrupted runs resume."""
 
 import argparse
 import os
@@ -43,7 +43,7 @@ def main() -> None:
                 published.append(args.results, result)
                 print(f"{result.library}, {result.experiment}, seed {result.seed}: {result.score:.1f}", flush=True)
         finally:
-            pool.shutdown(cancel_futures=True)  # Or Ctrl-C would only start the next runs.
+            pool.shutdown(cancel_futures=True)  # Otherwise the queued runs would start after Ctrl-C.
     if args.results == published.RESULTS:
         score_page.write()
     if failed:
@@ -77,7 +77,7 @@ def _greedy_return(folder: Path, episodes: int) -> float:
 
 
 def _commit() -> str:
-    """Empty outside a clone."""
+    """The current commit's hash. Empty outside a git clone."""
     return subprocess.run(
         ["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True, text=True
     ).stdout.strip()

@@ -1,4 +1,4 @@
-"""Scores a run as the sources did. It plays in bare Gymnasium, so that no code of ours grades itself."""
+"""Scores a run as the published sources did. Episodes are played in plain Gymnasium, without this library's code."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ Report = tuple[int, float, float]  # steps so far, and the mean return and lengt
 
 
 def greedy_return(policy: Callable[[np.ndarray], np.ndarray], env_id: str, episodes: int) -> float:
-    """The mean return of `policy`, from `obs` `[B, ...]` to actions `[B, ...]`. Every run meets the same starts."""
+    """The mean return of `policy`, from `obs` `[B, ...]` to actions `[B, ...]`. All runs use the same reset seeds."""
     envs = [gym.make(env_id) for _ in range(min(AT_ONCE, episodes))]
     space = envs[0].action_space
     total = 0.0
@@ -34,7 +34,7 @@ def greedy_return(policy: Callable[[np.ndarray], np.ndarray], env_id: str, episo
 
 
 def training_return(reports: list[Report], episodes: int = 100) -> float:
-    """The mean of the last `episodes` of training. A report's episodes are counted as its steps over their length."""
+    """The mean return of the last `episodes` of training. A report has its steps / mean length episodes."""
     steps, returns, lengths = np.array(reports).T
     counts = np.diff(steps, prepend=0) / lengths
     later = counts[::-1].cumsum()[::-1] - counts
@@ -42,7 +42,7 @@ def training_return(reports: list[Report], episodes: int = 100) -> float:
 
 
 def thinned(reports: list[Report]) -> list[tuple[int, float]]:
-    """The mean steps and return of each of a few stretches, which are equally many steps long."""
+    """The learning curve, averaged into at most `CURVE_POINTS` bins of equally many steps."""
     table = np.array(reports)
     stretch = np.ceil(table[:, 0] * CURVE_POINTS / table[-1, 0])
     stretches = [table[stretch == number] for number in np.unique(stretch)]
