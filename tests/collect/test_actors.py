@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import threading
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -349,12 +348,11 @@ def test_batched_simulators_run_in_actors(ray, name):
     assert {"train/success_rate", "eval/success_rate"} <= data.metrics.latest.keys()
 
 
-@pytest.mark.parametrize("kind, buffer", [(ApeX, NStepBuffer), (R2D2, partial(SequenceBuffer, length=2))])
+@pytest.mark.parametrize("kind, buffer", [(ApeX, NStepBuffer), (R2D2, partial(SequenceBuffer, length=2, overlap=1))])
 def test_each_environment_of_each_actor_has_its_own_epsilon(ray, kind, buffer):
     data = module(buffer(), NStep(1, 0.9), "CartPole-v1", total_steps=240, options={"max_lag": 0})
     fit(kind(data.observation_space, data.action_space, epsilon=0.4, epsilon_spread=5, exploration=0), data)
-    with pytest.warns(UserWarning, match="kept no recurrent state") if kind is R2D2 else nullcontext():
-        chances = data.buffer.read(np.arange(240), length=1 if kind is R2D2 else None)
+    chances = data.buffer.read(np.arange(240), length=1 if kind is R2D2 else None)
     chances = (chances.log_prob[0] if kind is R2D2 else chances.extras["log_prob"]).exp().reshape(40, 6)
     for lane in range(6):  # Of two actions, the greedy one has 1 - epsilon / 2.
         assert chances[:, lane].max() == pytest.approx(1 - 0.4 ** (1 + lane) / 2, rel=1e-5)

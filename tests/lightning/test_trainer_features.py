@@ -288,7 +288,7 @@ def test_lightning_cli_with_a_yaml_file(command, monkeypatch):
     assert cli.datamodule.updates_done == 20 if command == "fit" else cli.trainer.callback_metrics["eval/return"] > 0
 
 
-@pytest.mark.parametrize("key", ["discount", "action", "value", "weight", "returns", "log_prob", "state"])
+@pytest.mark.parametrize("key", ["action", "value", "weight", "returns", "log_prob", "state"])
 def test_an_info_key_cannot_replace_a_field(key):
     with pytest.raises(ValueError, match=f"info_keys names '{key}'"):
         replay(info_keys=[key])

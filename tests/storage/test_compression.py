@@ -227,7 +227,7 @@ def test_damage_is_refused_and_changes_nothing(damage):
 def test_bad_settings_are_named(monkeypatch):
     with pytest.raises(SettingError, match="needs storage=ram or memmap"):
         SequenceBuffer(storage="device", compress=True)
-    with pytest.raises(SettingError, match="compress must be one of False, True; got 'zstd'"):
+    with pytest.raises(SettingError, match="compress must be one of True, False; got 'zstd'"):
         NStepBuffer(compress="zstd")
     monkeypatch.setitem(sys.modules, "zstandard", None)
     with pytest.raises(SettingError, match="Install the compress extra"):

@@ -173,7 +173,7 @@ def test_what_a_graph_cannot_hold_is_added_eagerly(sim):
     for buffer, reason in (
         (NStepBuffer(40), "the steps are stored on the host"),
         (Own(40, storage="device"), "Own does not declare capturable = True"),
-        (NStepBuffer(40, listener, storage="device"), "Listener hears of each step"),
+        (NStepBuffer(40, listener, storage="device"), "Listener.added must see each step"),
     ):
         run = graphs.Graphs(sim.DEVICE)
         with run.active():
