@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -140,8 +140,18 @@ class Policy(Protocol):
     def restart(self, state: Nest, starting: Array) -> Nest:
         """`state`, with the initial state in the rows where `starting`, `[num_envs]`, is set."""
 
-    def copy(self) -> Self:
-        """A policy with its own copy of the weights."""
+    def copy(self) -> "PolicyCopy":
+        """A policy with its own copy of the agent."""
+
+
+class PolicyCopy(Policy, Protocol):
+    """A copy of a `Policy`, which can act while the original learns."""
+
+    def refresh(self) -> None:
+        """Take over the original's weights, and the numbers and strings that it has changed."""
+
+    def original_acting(self) -> AbstractContextManager[None]:
+        """A context in which the original acts. `refresh` ignores the attributes that it changes there."""
 
 
 class Experience(NamedTuple):

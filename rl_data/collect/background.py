@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from typing import Any
 
 from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.source import CALL_DURING_STEP, Source
 from rl_data.collect.task import Task
-from rl_data.protocols import Episodes, Experience, Policy, Seconds, Seeds, Sink, State
+from rl_data.protocols import Episodes, Experience, Policy, PolicyCopy, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError
 from rl_data.transfer import PendingRead, SideStream
 
@@ -44,7 +45,7 @@ class BackgroundSource(Source):
         self._finish_job()
         self.lag = 0 if self.weights_version is None else updates_done - self.weights_version
         self.weights_version = updates_done
-        self.worker.actor.module.load_state_dict(actor.module.state_dict())
+        self.worker.actor.refresh()
         self.earlier_checks = super().deferred()
         self.worker.stream.follow_caller()
         self.worker.job = self.worker.thread.submit(self._collect_ahead, self.worker, steps)
@@ -53,7 +54,8 @@ class BackgroundSource(Source):
         """Evaluate while the thread collects. Waits for the thread first if there are no evaluation environments."""
         if self.eval_envs is None:
             self._finish_job()
-        return super().evaluate(actor, episodes, seeds)
+        with self.worker.actor.original_acting() if self.worker else nullcontext():
+            return super().evaluate(actor, episodes, seeds)
 
     def call_envs(self, call: EnvCall) -> list[Any]:
         """Wait for the thread first, so the call takes effect after the steps that it is collecting."""
@@ -105,7 +107,7 @@ class BackgroundSource(Source):
 class _CollectorThread:
     """The thread, with its copy of the agent, its GPU stream and its current job."""
 
-    def __init__(self, actor: Policy) -> None:
+    def __init__(self, actor: PolicyCopy) -> None:
         self.actor = actor
         self.stream = SideStream(actor.device)  # On the learner's stream, reading actions would wait for updates.
         self.thread = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)

@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
-from typing import Protocol, Self, cast
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 
 from rl_data import graphs, nest, transfer
 from rl_data.collect.multiagent.collector import Opponent
+from rl_data.lightning.mirroring import AttributeTracker, Mirror
 from rl_data.moments import ObservationNormalizer
 from rl_data.nest import Nest
 from rl_data.protocols import Acts, Array, PolicyOutput, Recurrent
@@ -122,16 +123,32 @@ class ModulePolicy:
             return state
         return nest.where(starting, self.initial_state(len(starting)), state)
 
-    def copy(self) -> Self:
-        """A policy with a deep copy of the agent, which is attached to the same Trainer."""
-        module = copy.deepcopy(self.module)
-        module.trainer = self.module.trainer
-        return type(self)(module)
+    def copy(self) -> "ModulePolicyCopy":
+        """A policy with a deep copy of the agent."""
+        return ModulePolicyCopy(self.module)
 
     def _act(self, obs: Nest, state: Nest, explore: bool) -> Nest:
         # `upload` copies, so that an agent that modifies `obs` in place cannot change what is stored.
         obs = transfer.upload(obs, self.device)
         return graphs.run("act" if explore else "evaluate", _act_on_copy, self.module, obs, state, explore)
+
+
+class ModulePolicyCopy(ModulePolicy):
+    """The `PolicyCopy` for a LightningModule. The copy is attached to the Trainer of the `original`."""
+
+    def __init__(self, original: LightningModule) -> None:
+        super().__init__(copy.deepcopy(original))
+        self.module.trainer = original.trainer
+        self._tracker = AttributeTracker(original)
+        self._mirror = Mirror(self.module)
+
+    def refresh(self) -> None:
+        """See `PolicyCopy.refresh`."""
+        self._mirror.load(self._tracker.module.state_dict(), self._tracker.changes())
+
+    def original_acting(self) -> AbstractContextManager[None]:
+        """See `PolicyCopy.original_acting`."""
+        return self._tracker.paused()
 
 
 def as_opponent(given: object) -> Opponent:

@@ -1,9 +1,9 @@
 """The agent's copy in a Ray actor. It is pickled once, gets updates from the learner, and has a stub for a Trainer."""
 
-import contextlib
 import io
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple, NoReturn, cast
@@ -13,19 +13,17 @@ import numpy as np
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl_data import nest
 from rl_data.averages import Averages
 from rl_data.collect.actors.worker import WorkerSlot
-from rl_data.lightning import internals
+from rl_data.lightning.mirroring import Attributes, AttributeTracker, Mirror
 from rl_data.lightning.policy import ModulePolicy
 from rl_data.protocols import Policy, Progress
 from rl_data.settings import SettingError
 
-_PLAIN = (bool, int, float, str, np.generic, type(None))
 _Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
-Attributes = dict[tuple[str, str], object]  # By the submodule's name and the attribute's name.
 
 
 class WeightUpdate(NamedTuple):
@@ -52,8 +50,7 @@ class ModuleLearnerPolicy:
     def __init__(self, actor: Policy, progress: Progress) -> None:
         self.module = cast(LightningModule, actor.module)
         self.progress = progress
-        self.seen = _plain_attributes(self.module)
-        self.changed: Attributes = {}
+        self.tracker = AttributeTracker(self.module)
 
     def replicator(self) -> Callable[[WorkerSlot, Averages], "ModuleWorkerPolicy"]:
         """A picklable function that builds the agent's copy in an actor."""
@@ -89,12 +86,11 @@ class ModuleLearnerPolicy:
         """The weights and the run's progress, as they are now."""
         state = self.module.state_dict()
         arrays = {name: nest.to_numpy(value) for name, value in state.items() if isinstance(value, Tensor)}
-        self._record_changes()
         progress = self.progress
         return WeightUpdate(
             arrays=arrays,
             extra_state={name: value for name, value in state.items() if name not in arrays},
-            attributes=dict(self.changed),
+            attributes=self.tracker.changes(),
             trainer={"global_step": self.module.global_step, "current_epoch": self.module.current_epoch},
             datamodule={
                 "env_steps": progress.env_steps,
@@ -104,21 +100,9 @@ class ModuleLearnerPolicy:
             },
         )
 
-    @contextlib.contextmanager
-    def acting(self) -> Iterator[None]:
-        """Attributes changed within this context are not sent to the actors.
-
-        Otherwise a counter that `act` keeps would be overwritten in every actor by its value after an evaluation.
-        """
-        self._record_changes()
-        yield
-        self.seen = _plain_attributes(self.module)
-
-    def _record_changes(self) -> None:
-        now = _plain_attributes(self.module)
-        fresh = {key: value for key, value in now.items() if key not in self.seen or self.seen[key] != value}
-        self.changed = {key: value for key, value in self.changed.items() if key in now} | fresh
-        self.seen = now
+    def acting(self) -> AbstractContextManager[None]:
+        """Attributes changed within this context are not sent to the actors."""
+        return self.tracker.paused()
 
 
 class ModuleWorkerPolicy(ModulePolicy):
@@ -129,7 +113,7 @@ class ModuleWorkerPolicy(ModulePolicy):
         super().__init__(module.cpu())
         for generator in generators:
             _reseed(generator)
-        self.received: dict[str, Tensor] = {}  # Copies of the persistent buffers, as the learner last sent them.
+        self.mirror = Mirror(self.module)
         self.trainer: _Stub = trainer
         trainer.global_rank = trainer.global_rank * slot.actors + slot.number
         trainer.world_size *= slot.actors
@@ -142,23 +126,9 @@ class ModuleWorkerPolicy(ModulePolicy):
         """Apply what `ModuleLearnerPolicy.weight_update` returned."""
         assert isinstance(update, WeightUpdate)
         tensors = {name: torch.tensor(array) for name, array in update.arrays.items()}
-        self._refuse_changed_buffers()
-        self.module.load_state_dict(tensors | update.extra_state)
-        self.received = {name: buffer.clone() for name, buffer in self.module.named_buffers() if name in tensors}
-        for (path, name), value in update.attributes.items():
-            vars(self.module.get_submodule(path))[name] = value
+        self.mirror.load(tensors | update.extra_state, update.attributes)
         vars(self.trainer).update(update.trainer)
         vars(vars(self.trainer)["datamodule"]).update(update.datamodule)
-
-    def _refuse_changed_buffers(self) -> None:
-        for name, buffer in self.module.named_buffers():
-            received = self.received.get(name)
-            if received is not None and not torch.equal(buffer.nan_to_num(), received.nan_to_num()):
-                raise SettingError(
-                    f"act() changes {type(self.module).__name__}'s buffer {name}, but an actor's changes never reach "
-                    "the learner. Change it in training_step, or use an ObservationNormalizer. If each actor should "
-                    "have its own, register it with persistent=False"
-                )
 
 
 def _reseed(generator: _Generator) -> None:
@@ -170,15 +140,6 @@ def _reseed(generator: _Generator) -> None:
         generator.manual_seed(seed)
     else:
         generator.seed(seed)
-
-
-def _plain_attributes(module: nn.Module) -> Attributes:
-    return {
-        (path, name): value
-        for path, part in module.named_modules()
-        for name, value in vars(part).items()
-        if isinstance(value, _PLAIN) and name not in ("training", internals.CURRENT_HOOK)
-    }
 
 
 def _same(value: object) -> object:

@@ -41,7 +41,7 @@ def load(state: State, frames: int, place: Allocator, disk: FileAllocator, check
     if file.stat().st_size != slots * (STAMP_BYTES + schema.width):
         raise SettingError(f"{file} is cut off or belongs to another buffer")
     claim = disk.claim(file, state["run"], checkpoint) if place == disk else None
-    reopened = claim and FilePayload(claim, slots, schema.obs.stop, disk)
+    reopened = None if claim is None else FilePayload(claim, slots, schema.obs.stop, disk)
     store = _with_empty_ring(state, schema, schema, place, reopened)
     stamps, rows = split_file(np.memmap(file, np.uint8, "r"), slots)
     filled = store.index.filled()
@@ -133,7 +133,8 @@ def _restore_columns(store: Store, saved: Schema, arrays: list[np.ndarray]) -> N
         rows = converted(rows, fields, store.schema.columns.fields)
         current = nest.to_numpy(store.payload.read(nest.to_device(slots, store.device), part))
         changed = (index.host_slots(index.host_index(slots)) >= 0) & (rows != current).any(1)
-        store.payload.write(*(nest.to_device(array[changed], store.device) for array in (slots, rows)), part)
+        device = store.device
+        store.payload.write(nest.to_device(slots[changed], device), nest.to_device(rows[changed], device), part)
 
 
 def _drop_overwritten(store: Store, state: State, file: Path, stamps: np.ndarray, checksums: np.ndarray) -> None:
