@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from rl_data.returns import GAE as GAE
     from rl_data.returns import Anneal as Anneal
     from rl_data.returns import Estimator as Estimator
+    from rl_data.returns import GroupRelative as GroupRelative
     from rl_data.returns import Info as Info
     from rl_data.returns import MonteCarlo as MonteCarlo
     from rl_data.returns import NStep as NStep

@@ -194,6 +194,7 @@ class RLDataModule(L.LightningDataModule):
         self.collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
         self._requested_envs = None if num_envs is None else _envs_in_one_process(num_envs, self.actors)
         self.num_envs = (self._requested_envs or (self._probe[0] if self.has_env else 1)) * (self.actors or 1)
+        pairing.check_groups(buffer, self.num_envs, self.collect_steps, background, self.actors, life_key)
         averages = Averages()
         self._make_feed = partial(
             make_feed,
@@ -234,6 +235,7 @@ class RLDataModule(L.LightningDataModule):
             life_key=life_key,
             stream_keys=stream_keys,
             reward_streams=RewardStreams(estimators),
+            group_size=buffer.group_size,
             seed=self.seed,
             rank=_launcher_rank(),
             multi_agent_options=MultiAgentOptions(switch("teams", teams), sides, self_play, as_opponent(eval_opponent)),
@@ -385,6 +387,11 @@ class RLDataModule(L.LightningDataModule):
     def check(self, agent: L.LightningModule) -> None:
         """Refuse an agent that cannot work with this buffer and estimator, before any step is taken."""
         actor = ModulePolicy(agent)
+        if self.buffer.group_size and (self._grouping is not None or not self.recipe.can_use_pool):
+            raise SettingError(
+                "buffer.group_size needs environments of one agent that can be reset one by one: have env return a "
+                "single gymnasium.Env, not a vector environment or a simulator"
+            )
         if self._grouping is None:
             refusal = pairing.agent_refusal(actor, self.buffer, self.has_env, self.draws)
             pairing.refuse(refusal or self._feed.refusal(actor, self.background))

@@ -6,6 +6,7 @@ defaults:
 buffer:
   _target_: rl_data.EpisodeBuffer
   max_episode_steps: 100_000
+  group_size: null  # this many environments share a seed, and a round is one episode in each
   length: null
   recompute: false
   frame_stack: ${frame_stack}

@@ -73,6 +73,7 @@ class Buffer(PicklesByState, ABC):
         kind: the buffer's name in the config.
         sequential: whether its batches are `Sequences`.
         on_policy: whether it serves a round's steps and then drops them.
+        group_size: see `EpisodeBuffer`. None for the other buffers.
         resumed_from: the checkpoint being loaded. A memmap file is looked for next to it.
         shares_state: whether `obs["state"]`, which the agents of one environment have in common, is stored only once.
     """
@@ -80,6 +81,7 @@ class Buffer(PicklesByState, ABC):
     kind: str
     sequential = False
     on_policy = False
+    group_size: int | None = None
     shares_state = False
     # With storage=auto, the store moves to the run's accelerator as soon as a step arrives from there.
     _run_accelerator: torch.device | None = None
@@ -187,12 +189,12 @@ class Buffer(PicklesByState, ABC):
         if self._state_dtypes.names:
             extras = self._state_dtypes.encode(extras)
         if not ALWAYS_CHECKED.isdisjoint(extras):
-            extras = checked_extras(extras, store.lanes, targets, self._validator)
+            extras = checked_extras(extras, store.lanes, targets, self._validator, action)
         try:
             self._write(store, targets, step, extras)
         except DoesNotFit:
             # Convert `log_prob` and `value` first: they stay float32, and must not be widened.
-            extras = checked_extras(extras, store.lanes, targets, self._validator)
+            extras = checked_extras(extras, store.lanes, targets, self._validator, action)
             with self._rollback_on_error():
                 self._write(self._widen(store, action, extras), targets, step, extras)
 
@@ -303,7 +305,7 @@ class Buffer(PicklesByState, ABC):
         lanes = _count_rows(reward)
         with self._rollback_on_error():
             self._state_dtypes = self._state_dtypes or StateDtypes.of(extras.get("state"))
-            extras = checked_extras(self._state_dtypes.encode(extras), lanes, targets, self._validator)
+            extras = checked_extras(self._state_dtypes.encode(extras), lanes, targets, self._validator, action)
             example = shared.numbered(obs) if self.shares_state else obs
             store = self._create_store(example, {"action": action, **extras}, lanes)
             if self.shares_state:

@@ -15,16 +15,21 @@ ALWAYS_CHECKED = frozenset(("action", "weight", "action_mask"))  # For other ext
 
 
 def checked_extras(
-    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, validator: Validator
+    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, validator: Validator, action: Nest = None
 ) -> dict[str, Nest]:
-    """The extras that are not None. Those with a special meaning are validated, except in rows that `targets` skips."""
+    """The extras that are not None. Those with a special meaning are validated, except in rows that `targets` skips.
+
+    `log_prob` is `[N]`. If the step's `action` is a row of tokens, integers `[N, K]`, it may also be `[N, K]`.
+    """
     extras = {name: value for name, value in given.items() if value is not None}
     rows = lanes if targets is None else len(targets)
     if "action" in extras:
         raise SettingError("an extra cannot be named 'action': it would replace the step's own. Rename it")
     for name in extras.keys() & _SCALARS.keys():
         value = extras[name]
-        if name != "value":
+        if name == "log_prob" and is_vector(name, value) and (tokens := _count_tokens(action)):
+            extras[name] = _conformed(Field(name, (tokens,), np.float32), value, rows, validator)
+        elif name != "value":
             extras[name] = _conformed(_SCALARS[name], value, rows, validator)
         elif isinstance(value, Mapping):  # One for each reward stream.
             extras[name] = {key: floats(f"value.{key}", part, rows, validator) for key, part in value.items()}
@@ -56,6 +61,15 @@ def floats(name: str, value: Nest, rows: int, validator: Validator) -> Rows:
     shape = no_rows(name, value).shape[1:] if is_vector(name, value) else ()
     field = _SCALARS[name] if name in _SCALARS and not shape else Field(name, shape, np.float32)
     return _conformed(field, value, rows, validator)
+
+
+def _count_tokens(action: Nest) -> int:
+    """K for integer actions `[N, K]`, and otherwise 0."""
+    if action is None or not is_vector("action", action):
+        return 0
+    rows = action if isinstance(action, Tensor) else as_array("action", action)
+    is_float = rows.is_floating_point() if isinstance(rows, Tensor) else rows.dtype.kind == "f"
+    return 0 if is_float else int(rows.shape[1])
 
 
 def _conformed(field: Field, value: Nest, rows: int, validator: Validator) -> Rows:

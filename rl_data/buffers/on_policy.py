@@ -8,14 +8,15 @@ import numpy as np
 from rl_data import graphs, nest
 from rl_data.attributes import guard_arguments
 from rl_data.batch import Samples, Sequences, Steps, device_of
-from rl_data.buffers.base import MAX_LENGTH, Buffer, Options
+from rl_data.buffers.base import MAX_LANES, MAX_LENGTH, Buffer, Options
 from rl_data.buffers.estimator_traits import ignores_episode_ends, settings_of
 from rl_data.buffers.round import Round
 from rl_data.graphs.recording import current
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.estimators import BuiltIn
-from rl_data.returns.protocol import Estimator, Targets
+from rl_data.returns.group_relative import NEEDS_GROUPS, SERVED, GroupRelative
+from rl_data.returns.protocol import Estimator, Targets, parts_of
 from rl_data.settings import SettingError, count, switch
 from rl_data.storage import saving
 from rl_data.storage.damage import expect, expect_array, expect_places
@@ -82,13 +83,18 @@ class OnPolicyBuffer(Buffer):
         if self._estimated_with not in (None, settings):
             self.estimate_again(estimator, agent)
         self._estimated_with = settings
-        return self.next_batch(self.batches_per_pass(self.round_size(agent), batch_size), estimator, agent)
+        if not (items := self.round_size(agent)):
+            raise ValueError("nothing is ready to draw: drop_equal has dropped every group. Add more steps first")
+        return self.next_batch(self.batches_per_pass(items, batch_size), estimator, agent)
 
     def batches(
         self, batch_size: int, estimator: Estimator, agent: object = None, passes: int = 1
     ) -> Iterator[Samples | Sequences]:
         """The batches of `passes` whole passes over the round. See `sample` for their shapes."""
-        for _ in range(count("passes", passes)):
+        count("passes", passes)
+        if self.taken is None:
+            self.start_round(estimator, agent)
+        for _ in range(passes if self.round_size(agent) else 0):  # `drop_equal` may leave nothing to serve.
             self.order = []
             yield self.sample(batch_size, estimator, agent)
             while self.order:
@@ -130,6 +136,7 @@ class OnPolicyBuffer(Buffer):
             raise ValueError("nothing is ready to draw: the buffer is empty. Add more steps first")
         if not (taken := self._servable(self.store, estimator)).any():
             reason = _NEEDS_NEXT_EPISODE if self._servable(self.store).any() else "no episode has ended yet"
+            reason = "some environment has not ended an episode yet" if self.group_size else reason
             raise ValueError(f"nothing is ready to draw: {reason}. Add more steps first")
         started = self._begin_round(self.store, taken, agent)
         targets = started.estimate(estimator, agent, False, self.upcoming_obs)
@@ -172,6 +179,12 @@ class OnPolicyBuffer(Buffer):
             self._clear_round()
             self._make_room(self.store)
 
+    def drop_waiting(self) -> None:
+        """Drop the steps that wait for a round, such as an interrupted group's. Call `end_round` first."""
+        if self.store is not None and len(self.store):
+            self.cut()
+            self.store.index.release(self.store.index.held)
+
     def cut(self, lanes: np.ndarray | None = None) -> None:
         """See `Buffer.cut`. A newest step that was dropped is truncated too, so that the next one starts an episode."""
         if self.store is not None:
@@ -201,7 +214,9 @@ class OnPolicyBuffer(Buffer):
 
     def _recompute(self, estimator: Estimator, agent: object) -> None:
         served = self._current_round(agent)
-        self.targets = served.estimate(estimator, agent, True, self.upcoming_obs)
+        targets = dict(served.estimate(estimator, agent, True, self.upcoming_obs))
+        targets.pop(SERVED, None)  # The round's batches have been counted, so it keeps its items.
+        self.targets = targets | ({SERVED: self.targets[SERVED]} if SERVED in self.targets else {})
         served.set_targets(self.targets)
 
     def _current_round(self, agent: object) -> Round:
@@ -215,7 +230,7 @@ class OnPolicyBuffer(Buffer):
         return self._round
 
     def _begin_round(self, store: Store, taken: np.ndarray, agent: object) -> Round:
-        begun = self._previous_round or Round()
+        begun = self._previous_round or Round(self.group_size)
         self._previous_round = None
         begun.begin(store, taken, self.length, device_of(agent, store.device), self._planned_steps, self._state_dtypes)
         return begun
@@ -317,6 +332,8 @@ class EpisodeBuffer(OnPolicyBuffer):
 
     Args:
         max_episode_steps: the steps of an open episode wait for a later round. More than this many is an error.
+        group_size: this many adjacent environments form a group, which `RLDataModule` resets with one seed. A round is
+            then exactly one episode of each environment. See `GroupRelative`.
     """
 
     kind = "episode"
@@ -327,11 +344,34 @@ class EpisodeBuffer(OnPolicyBuffer):
         length: int | None = None,
         *,
         max_episode_steps: int = 100_000,
+        group_size: int | None = None,
         recompute: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(length, recompute=recompute, **options)
         self.max_episode_steps = count("max_episode_steps", max_episode_steps)
+        self.group_size = None if group_size is None else count("group_size", group_size, maximum=MAX_LANES)
+
+    def check_groups(self, num_envs: int) -> None:
+        """Refuse a number of environments that cannot be divided into groups."""
+        if (size := self.group_size) and num_envs % size:
+            raise SettingError(
+                f"num_envs={num_envs} cannot be divided into groups of buffer.group_size={size}: set "
+                f"num_envs={(num_envs // size + 1) * size}, or another multiple"
+            )
+
+    def refusal(self, estimator: Estimator) -> str | None:
+        """See `Buffer.refusal`."""
+        for number, part in enumerate(parts_of(estimator)):
+            if isinstance(part, GroupRelative) and (self.group_size or 1) < 2:
+                return NEEDS_GROUPS
+            if isinstance(part, GroupRelative) and part.drop_equal and number:
+                return "drop_equal chooses the steps of all streams, so only the first stream's estimator may have it"
+        return super().refusal(estimator)
+
+    def settings(self) -> dict[str, object]:
+        """See `Buffer.settings`. This adds the size of a group."""
+        return {**super().settings(), "buffer.group_size": self.group_size}
 
     def can_serve(self, batches: int, planned_steps: int, estimator: Estimator | None = None) -> bool:
         """Whether the finished episodes have `planned_steps` steps, and enough to fill `batches` batches."""
@@ -345,7 +385,15 @@ class EpisodeBuffer(OnPolicyBuffer):
         if self._lacks_upcoming_obs(estimator):  # Each lane's newest episode waits, even if it has ended.
             waiting = np.minimum(index.marks[index.host_slots(index.cursor[WRITTEN]), AGE] + 1, index.held)
         finished: np.ndarray = index.held - waiting
+        if self.group_size:  # Each lane's oldest episode, once all lanes have one. Only there is a step's age its row.
+            rows = np.arange(finished.max() if finished.all() else 0)[:, None]
+            slots = index.host_slots((index.oldest + rows * store.lanes).ravel()).reshape(-1, store.lanes)
+            finished = ((index.marks[slots, AGE] == rows) & (rows < finished)).sum(0)
         return finished
+
+    def _create_store(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:
+        self.check_groups(lanes)
+        return super()._create_store(obs, columns, lanes)
 
     def _make_room(self, store: Store) -> None:
         limit = self.max_episode_steps

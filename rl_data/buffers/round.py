@@ -21,6 +21,7 @@ from rl_data.graphs.recording import current
 from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.returns.estimators import TIME, BuiltIn, ReturnToGo
+from rl_data.returns.group_relative import GROUP, SERVED
 from rl_data.returns.protocol import Estimator, Targets, estimate
 from rl_data.returns.streams import STREAMS, with_successors
 from rl_data.storage.index import Window
@@ -38,6 +39,9 @@ class Round:
     there once, into `table`. One `Round` is reused for round after round. While graphs are on, it also reuses its
     tensors for rounds of the planned shape, so that captured graphs stay valid.
 
+    Args:
+        group_size: see `EpisodeBuffer`.
+
     Attributes:
         positions: where each item lies in the flattened steps: `[N]` for single steps, and `[N, length + 1]` for
             sequences, padded with -1.
@@ -51,7 +55,8 @@ class Round:
     _sample_fields: dict[str, Nest]  # Each `[T * lanes, ...]`.
     _steps: Steps | None
 
-    def __init__(self) -> None:
+    def __init__(self, group_size: int | None = None) -> None:
+        self.group_size = group_size
         self._static: dict[str, Nest] = {}  # The tensors that graphs read, which are refilled in place.
         self._spare_table_rows = 0  # For each `next_obs` that is not also some step's `obs`.
         self._most_rows = 0  # The longest round so far, which is known to fit in memory.
@@ -128,6 +133,10 @@ class Round:
 
     def set_targets(self, targets: Targets) -> None:
         """Serve these targets from now on, each `[T, lanes, ...]`."""
+        targets = dict(targets)
+        if SERVED in targets:  # A sequence is served if its first step is.
+            firsts = self.positions if self.positions.ndim == 1 else self.positions[:, 0]
+            self.positions = self.positions[nest.to_numpy(targets.pop(SERVED)).ravel()[firsts]]
         self._targets = self._on_device("targets", targets)
         others = dict(self._targets)
         fields = self.columns | {"returns": others.pop("returns"), "advantage": others.pop("advantage")}
@@ -263,6 +272,9 @@ class Round:
         if with_obs:
             require_draw_room(self.store.lanes, len(self._valid), 2 * self.obs_bytes, self.device, "num_envs")
             steps.obs, steps.next_obs = map(self._gather, self.addresses.unflatten(1, self._valid.shape))
+        if size := self.group_size:
+            groups = torch.arange(self.store.lanes, device=steps.valid.device).view(-1, 1, size)
+            steps.around = {GROUP: groups.expand(-1, size, -1).flatten(0, 1).expand(len(self._valid), -1, -1)}
         return steps if ages is None else with_time(steps, ages)
 
     def _has_plain_values(self, agent: object) -> bool:

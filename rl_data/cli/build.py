@@ -26,7 +26,7 @@ from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
 from rl_data.devices import checked_device
 from rl_data.loop import pairing
-from rl_data.returns import Estimator, TDLambda
+from rl_data.returns import Estimator, GroupRelative, TDLambda
 from rl_data.settings import SettingError, count
 
 
@@ -137,11 +137,16 @@ class Builder:
         draws = self.draws()
         estimator = None if draws else self.estimator("estimator", config.estimator)
         scheduled = not draws and has_target(config.estimator.get("gamma"))
-        if scheduled and "gamma" in self.typed_keys and not members("transforms", config.transforms):
+        only_estimator_reads_gamma = "gamma" in self.typed_keys and not members("transforms", config.transforms)
+        if scheduled and only_estimator_reads_gamma:
             raise SettingError("gamma has no effect beside the schedule in estimator.gamma: change that")
+        if isinstance(estimator, GroupRelative) and only_estimator_reads_gamma and config.gamma != 1:
+            raise SettingError(
+                "gamma has no effect with estimator=group_relative, which does not discount: leave it out"
+            )
         if sampler is not None and getattr(buffer, "sampler", None) is not sampler:
             raise SettingError("a sampler needs a replay buffer: buffer=nstep or buffer=sequence")
-        plain = ("total_steps", "num_envs", "collect_steps", "updates", "passes", "seed")
+        plain = ("total_steps", "num_envs", "updates", "passes", "seed")
         demos = config.demos
         has_env = config.env.named or config.total_steps
         if not (has_env or (demos.dataset and demos.updates)):
@@ -152,6 +157,7 @@ class Builder:
         if buffer.on_policy and typed_horizon and isinstance(estimator, TDLambda):
             raise SettingError("estimator.horizon has no effect on-policy, where the whole round is read: leave it out")
         warms_up = not buffer.on_policy or ("warmup_steps" in self.typed_keys and self.is_new)
+        counts_steps = not buffer.group_size or ("collect_steps" in self.typed_keys and self.is_new)
         data = RLDataModule(
             self.env() if has_env else None,
             buffer,
@@ -159,6 +165,7 @@ class Builder:
             draws=draws,
             **{name: getattr(config, name) for name in plain},
             batch_size=None if draws else config.batch_size,
+            collect_steps=config.collect_steps if counts_steps else 1,
             warmup_steps=config.warmup_steps if warms_up else 0,
             eval_every=config.eval.every,
             eval_episodes=config.eval.episodes,

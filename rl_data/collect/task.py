@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
 from rl_data.collect.envs.agent_groups import Reports
+from rl_data.collect.envs.group_adapter import GroupAdapter
 from rl_data.collect.envs.info import SUCCESS_KEYS, Defaults
 from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.collect.multiagent.view import spaces_of, views_of
@@ -37,6 +38,7 @@ class Task:
     spaces: Spaces | None = None  # The training spaces. `eval_recipe` must have the same.
     cores: int | None = None  # This rank's or actor's share of the machine, for `env.vector=pool`.
     keeps_last_info: bool = False  # Whether `on_episodes` needs the whole `info` of each episode's last step.
+    group_size: int | None = None  # See `EpisodeBuffer`. Evaluation has no groups.
 
     def __post_init__(self) -> None:
         for key in self.info_keys:
@@ -50,9 +52,8 @@ class Task:
         """Build the training environments, or take over those that `EnvRecipe.probe` built."""
         seed = derive(self.seed, self.rank, FACTORY)
         keys = self.info_keys, self.life_key, self.stream_keys
-        return VectorEnvAdapter(
-            self.recipe.on_cores(self.cores), self.num_envs, True, *keys, seed, self.rank, self.keeps_last_info
-        )
+        arguments = self.recipe.on_cores(self.cores), self.num_envs, True, *keys, seed, self.rank, self.keeps_last_info
+        return GroupAdapter(self.group_size, *arguments) if self.group_size else VectorEnvAdapter(*arguments)
 
     def evaluation_envs(self) -> VectorEnvAdapter:
         """Build the evaluation environments: no more of them than there are episodes to play."""

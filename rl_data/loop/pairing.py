@@ -5,6 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.draw import Draw
+from rl_data.buffers.on_policy import EpisodeBuffer
 from rl_data.buffers.sequence import SequenceBuffer
 from rl_data.graphs import declares_capture
 from rl_data.protocols import Policy
@@ -15,7 +16,8 @@ PAIRINGS = """These work together:
   buffer=nstep     estimator=nstep|td_lambda|retrace                 agent=dqn|dqfd|sac|td3|iql (retrace: dqn|dqfd)
   buffer=sequence  estimator=nstep|td_lambda|retrace|vtrace          agent=r2d2
   buffer=rollout   estimator=gae|monte_carlo|nstep|td_lambda|vtrace  agent=ppo|a2c|reinforce|pqn (pqn: not vtrace)
-  buffer=episode   estimator=monte_carlo|nstep|td_lambda|gae|vtrace  agent=reinforce|ppo|a2c|pqn (pqn: not vtrace)"""
+  buffer=episode   estimator=monte_carlo|nstep|td_lambda|gae|vtrace  agent=reinforce|ppo|a2c|pqn (pqn: not vtrace)
+  buffer=episode   estimator=group_relative, with buffer.group_size  agent=reinforce|ppo|a2c"""
 _FAMILIES = ({"nstep", "sequence"}, {"rollout", "episode"})
 
 
@@ -47,6 +49,21 @@ def check_estimator(buffer: object, estimator: object) -> None:
     if not isinstance(estimator, Estimator):
         raise SettingError(f"estimator must be callable, with `horizon` and `needs`; got {estimator!r}")
     refuse(buffer.refusal(estimator))
+
+
+def check_groups(
+    buffer: Buffer, num_envs: int, collect_steps: int, background: bool, actors: int, life_key: str | None
+) -> None:
+    """Refuse the settings of a run that cannot work with the buffer's `group_size`, if it has one."""
+    if not (isinstance(buffer, EpisodeBuffer) and buffer.group_size):
+        return
+    rule = "a round is one whole episode in each environment, by the newest weights"
+    for name, value in {"background": background, "actors": actors, "life_key": life_key}.items():
+        if value:
+            raise SettingError(f"buffer.group_size and {name} exclude each other: {rule}. Leave {name} out")
+    if collect_steps != 1:
+        raise SettingError(f"collect_steps has no effect with buffer.group_size: {rule}. Set num_envs instead")
+    buffer.check_groups(num_envs)
 
 
 def check_kind(buffer: Buffer, agent_class: type) -> None:

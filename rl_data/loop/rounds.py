@@ -238,7 +238,10 @@ class Rounds:
         schedule = self.schedule
         with actor.inference():
             self.feed.before_collecting(actor)
-            self._collect(actor, schedule.collect_steps)
+            if self.source.task.group_size:
+                self._collect_groups(actor)
+            else:
+                self._collect(actor, schedule.collect_steps)
             while self.feed.wants_more():
                 self._collect(actor, 1)
             started = perf_counter()
@@ -253,9 +256,21 @@ class Rounds:
         if schedule.warm and self.feed.ready():
             return self.feed.batches_per_round
         self.sync_pending()
-        self._report(evaluate=is_last and schedule.evaluation_due)
+        has_learned = is_last or self.source.task.group_size  # Groups have no warm-up: `drop_equal` left nothing.
+        self._report(evaluate=bool(has_learned) and schedule.evaluation_due)
         schedule.position.evaluated_at = schedule.clock
         return 0
+
+    def _collect_groups(self, actor: Policy) -> None:
+        """Play one episode in every environment. The ranks take different numbers of steps, so they add them up."""
+        playing = np.ones(self.source.task.num_envs, bool)
+        steps = 0
+        while playing.any():
+            experience = self.source.step(actor)
+            self.add(experience)
+            steps += int(playing.sum())
+            playing &= ~np.asarray(experience.game_over)
+        self.position.env_steps += sum(self.metrics.ranks.gather(steps))
 
     def _collect(self, actor: Policy, steps: int) -> None:
         schedule = self.schedule

@@ -13,6 +13,7 @@ from rl_data.returns.functions import nstep as nstep
 from rl_data.returns.functions import retrace as retrace
 from rl_data.returns.functions import td_lambda as td_lambda
 from rl_data.returns.functions import vtrace as vtrace
+from rl_data.returns.group_relative import GroupRelative as GroupRelative
 from rl_data.returns.info import Info as Info
 from rl_data.returns.protocol import Estimator as Estimator
 from rl_data.returns.schedules import Anneal as Anneal

@@ -24,6 +24,7 @@ LAGGING = f"{REPLAY} agent.hidden=[16] agent.lr=0.1 estimator.n=1"
 PPO = f"buffer=rollout {ROUNDS} agent.lr=0.1"
 R2D2 = f"buffer=sequence {REPLAY} agent.memory=4 buffer.length=4 buffer.burn_in=2 buffer.overlap=2"
 EPISODES = f"buffer=episode {ROUNDS}"
+GROUPS = f"{EPISODES} estimator=group_relative buffer.group_size=2 num_envs=4 collect_steps=1 total_steps=400"
 CROWD = f"{PPO} env._target_=game_toys.Crowd"
 DUEL = f"{PPO} env._target_=game_toys.Duel eval.every=48 eval.episodes=6"
 DEMOS = f"{DQN} agent=dqfd env.id=MountainCar-v0 sampler=prioritized demos.dataset=DATASET demos.share=0.5"
@@ -67,6 +68,7 @@ EFFECTS = {
     f"{PPO} agent=a2c": under("agent", f"{AGENT} final_lr=0.02 normalize_advantage=! max_grad_norm=1e-9"),
     EPISODES: under("agent", f"{AGENT} final_lr=0.02 baseline=! beta=1.0 max_grad_norm=1e-9"),
     f"{EPISODES} agent=ppo estimator=gae buffer.length=2 agent.memory=4": "buffer.length=4 buffer.recompute=!",
+    f"{GROUPS} env.kwargs={{max_episode_steps:16}}": "buffer.group_size=4 estimator.std=! estimator.drop_equal=!",
     f"{DQN} transforms=clip_reward": "transforms.clip_reward.high=0.5",
     f"{REPLAY} agent=sac env=pendulum transforms=clip_reward": "transforms.clip_reward.low=-0.01",
     f"{DQN} transforms=scale_reward": "transforms.scale_reward.factor=2",
@@ -103,6 +105,7 @@ REFUSED = {
     + under("ray", "address=auto cpus=2 gpus=1 max_lag=1 timeout=1 start_timeout=1 restarts=1 evaluate=true"),
     PPO: "updates=2 warmup_steps=40 +draws.size=3 demos.dataset=x",
     EPISODES: "buffer.max_episode_steps=3",
+    GROUPS: "gamma=0.5 collect_steps=4 num_envs=3 background=true",
 }
 # These change how a run is carried out and not what it learns, or need another library. Each file tests its own.
 ELSEWHERE = {

@@ -84,7 +84,8 @@ class BufferFeed(Generic[AnyBuffer]):
         else:
             buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras, True)
         if self.unseen.normalizers:
-            self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=not experience.more)
+            on_all_ranks = not (experience.more or buffer.group_size)  # Whether each rank adds such a step.
+            self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=on_all_ranks)
 
     def deferred(self, round_over: bool) -> list[PendingRead]:
         """The buffer's checks that were postponed to avoid a GPU sync."""

@@ -45,6 +45,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
         self.passes = count("passes", passes, 1, MAX_COUNT)
         self.upcoming_obs = upcoming_obs
         self.peers = [self]
+        self._agent: object = None
         buffer.expect(collect_steps)
         self._own_batches = self._planned_batches()  # In a pass over the current round, ignoring the peers.
 
@@ -62,6 +63,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
     def start(self, policy: Policy) -> None:
         """Begin a fit. A resumed round may be estimated again, which can need the upcoming observations."""
         super().start(policy)
+        self._agent = policy.module
         self.buffer.upcoming_obs = self.upcoming_obs()
 
     def before_collecting(self, policy: Policy) -> None:
@@ -69,6 +71,8 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
         if self.unseen.normalizers:
             self.unseen.show()
         self.buffer.end_round()
+        if self.buffer.group_size:
+            self.buffer.drop_waiting()
 
     def wants_more(self) -> bool:
         """Whether some rank has too few steps for its batches, or too few steps of finished episodes."""
@@ -86,13 +90,14 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
         self.drawn_under = [tuning(estimator)]
         buffer.start_round(estimator, policy.module)
         items = self.planned_items
-        if buffer.sequential and self._counts_sequences:  # Each episode start in the round adds a sequence.
+        # Each episode start in the round adds a sequence, and a round of groups is as long as its episodes.
+        if buffer.group_size or (buffer.sequential and self._counts_sequences):
             [items] = self.ranks.largest(buffer.round_size())
         self._own_batches = buffer.batches_per_pass(items, self.batch_size)
 
     def ready(self) -> bool:
-        """Always True: `wants_more` has extended the round until it can be served."""
-        return True
+        """Whether every rank has something to serve. `wants_more` ensures that, unless all its groups are dropped."""
+        return not self.buffer.group_size or self.ranks.all(self.buffer.round_size(self._agent) > 0)
 
     def next_batch(self, policy: Policy, progress: Progress) -> Served:
         """The next update's batch. The same one is returned until it gets its `feedback`."""

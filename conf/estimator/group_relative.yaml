@@ -1,0 +1,3 @@
+_target_: rl_data.GroupRelative
+std: true
+drop_equal: false
