@@ -65,6 +65,8 @@ eval:
   episodes: 20
   max_steps: 30_000  # cuts off an episode that does not end
   opponent: null  # with several agents: random, or a run whose agent has the other sides
+  explore: false  # true samples actions as in training, and does not take the greedy ones
+  env: {}  # evaluate elsewhere: any key of env, like eval.env.id or eval.env.kwargs.g
 
 checkpoint:
   seconds: 10  # between saves of last.ckpt; longer if saving would take over 5% of the time

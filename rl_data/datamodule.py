@@ -100,10 +100,11 @@ class RLDataModule(L.LightningDataModule):
         warmup_steps: a replay buffer serves no batch until more than this many environment steps are taken.
         seed: seeds the environments and the buffer's sampling.
         eval_every: environment steps between evaluations; 0 means none, or one at the end if `eval_env` is given.
-        eval_episodes: greedy episodes in an evaluation, over all ranks.
+        eval_episodes: episodes in an evaluation, over all ranks.
         eval_env: where to evaluate, given like `env` and with the same spaces. By default, new copies of `env`; a
             batched simulator is shared with training instead.
         eval_max_steps: cuts off an evaluation episode that does not end.
+        eval_explore: evaluate with `act(explore=True)`, on a copy of the agent, instead of greedily.
         offline_updates: batches of demonstrations alone, before any acting. With `total_steps=0` they are the
             whole run, and `eval_every` counts updates.
         info_keys: these entries of each step's `info` are stored, and come back in `batch.extras`.
@@ -146,6 +147,7 @@ class RLDataModule(L.LightningDataModule):
         eval_episodes: int = 20,
         eval_env: EnvSource | None = None,
         eval_max_steps: int = evaluation.MAX_EPISODE_STEPS,
+        eval_explore: bool = False,
         offline_updates: int = 0,
         info_keys: Sequence[str] = (),
         life_key: str | None = None,
@@ -188,6 +190,7 @@ class RLDataModule(L.LightningDataModule):
         self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env, agent_groups)
         self.eval_episodes = count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES)
         self.eval_max_steps = count("eval_max_steps", eval_max_steps, 1, MAX_STEPS)
+        self.eval_explore = switch("eval_explore", eval_explore)
         self.seed = count("seed", seed, 0)
         self.estimator = cast(Estimator, estimator)  # None only with `draws`.
         self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
@@ -231,6 +234,7 @@ class RLDataModule(L.LightningDataModule):
             evaluates=bool(eval_every),
             eval_episodes=self.eval_episodes,
             eval_max_steps=self.eval_max_steps,
+            eval_explore=self.eval_explore,
             info_keys=list(dict.fromkeys([*([info_keys] if isinstance(info_keys, str) else info_keys), *stream_keys])),
             life_key=life_key,
             stream_keys=stream_keys,
@@ -498,8 +502,7 @@ class RLDataModule(L.LightningDataModule):
         device = self._require_trainer().strategy.root_device  # After a fit, Lightning has moved the agent to the CPU.
         own = self.rounds.state_dict(device, self.save_buffer)
         ranks = self.ranks.gather_states(own, Path(self._require_trainer().default_root_dir))
-        origin = checkpoint.pack_spaces(self._spaces)
-        return {VERSION_KEY: FORMAT_VERSION, ORIGIN_KEY: origin, "settings": self._settings(), "ranks": ranks}
+        return {VERSION_KEY: FORMAT_VERSION, ORIGIN_KEY: self._origin(), "settings": self._settings(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: State) -> None:
         """Resume from a state of any format. `validate` and `test` take only the weights from their `ckpt_path`."""
@@ -619,6 +622,23 @@ class RLDataModule(L.LightningDataModule):
         if self._require_trainer().state.fn == TrainerFn.FITTING:
             self.check_state(checkpoint.find_state(loaded))
 
+    def _origin(self) -> State:
+        """What `load_agent`, `rl-data eval` and `export` need to know about a run that has no config."""
+        recipe = self.eval_recipe
+        is_plain_id = not (recipe.kwargs or recipe.wrappers or recipe.vector == "native")
+        return {
+            **checkpoint.pack_spaces(self._spaces),
+            "agent": f"{type(self.agent).__module__}.{type(self.agent).__qualname__}",
+            "has_env": self.has_env,
+            "env_id": recipe.name if is_plain_id else None,
+            "eval_max_steps": self.eval_max_steps,
+            "eval_explore": self.eval_explore,
+            "groups": _as_text(recipe.agent_groups.groups),
+            "global_state": recipe.agent_groups.global_state,
+            "teams": self._source.task.multi_agent_options.teams,
+            "sides": _as_text(self._source.task.multi_agent_options.sides),
+        }
+
     def _settings(self, ranks: int | None = None) -> dict[str, object]:
         return {
             "env.id": self.recipe.name,
@@ -690,6 +710,10 @@ class RLDataModule(L.LightningDataModule):
 def _recipe(env: EnvSource, agent_groups: AgentGroups) -> EnvRecipe:
     recipe = env if isinstance(env, EnvRecipe) else EnvRecipe(env)
     return recipe if agent_groups == AgentGroups() else replace(recipe, agent_groups=agent_groups)
+
+
+def _as_text(names: Names | None) -> dict[str, list[str]] | None:
+    return None if names is None else {name: list(map(str, agents)) for name, agents in names.items()}
 
 
 def _launcher_rank() -> int:

@@ -57,6 +57,10 @@ def evaluating():
     return replay() | {"eval_every": 16}
 
 
+def sampling():
+    return on_policy() | {"eval_every": 16}
+
+
 def with_lives():
     return replay() | {"env": loses_lives}
 
@@ -96,6 +100,7 @@ EFFECTS = {
         "save_buffer": False,
     },
     on_policy: {"passes": 2},
+    sampling: {"eval_explore": True},
     drawing: {"draws": Draw(5, NStep(1, 0.5))},
     evaluating: {
         "eval_episodes": 5,
@@ -122,6 +127,7 @@ REFUSED = {
         "background": "no",
         "save_buffer": "no",
         "compile": "no",
+        "eval_explore": "no",
     },
     on_policy: {"updates": 2, "warmup_steps": 8},
     drawing: {"batch_size": 256, "estimator": NStep(1, 0.5)},

@@ -31,11 +31,16 @@ def save_spaces(checkpoint: State, observation_space: Space[Any], action_space: 
     checkpoint[SPACES_KEY] = nest.pack({name: to_plain(space) for name, space in spaces.items()})
 
 
+def constructor_spaces_in(checkpoint: State) -> dict[str, Space[Any]]:
+    """What `save_spaces` saved. Empty for an agent that does not call it."""
+    return {name: from_plain(space) for name, space in nest.unpack(checkpoint.get(SPACES_KEY, {})).items()}
+
+
 def check_spaces(
     checkpoint: State, hyperparameters: Mapping[str, Any], observation_space: Space[Any], action_space: Space[Any]
 ) -> None:
     """Refuse a checkpoint of an agent that was built for other spaces."""
-    saved = {name: from_plain(space) for name, space in nest.unpack(checkpoint.get(SPACES_KEY, {})).items()}
+    saved = constructor_spaces_in(checkpoint)
     own = _constructor_spaces(hyperparameters, observation_space, action_space)
     if len(saved) == len(SPACE_NAMES) and saved.keys() == own.keys():
         first, second = SPACE_NAMES if saved.keys() == set(SPACE_NAMES) else saved
@@ -67,7 +72,7 @@ def load_spaces(kind: type, source: Source, weights_only: bool | None, given: Ma
     if sum(isinstance(value, Space) for value in given.values()) >= len(SPACE_NAMES):
         return dict(given)
     if SPACES_KEY in checkpoint:
-        return {name: from_plain(space) for name, space in nest.unpack(checkpoint[SPACES_KEY]).items()} | dict(given)
+        return constructor_spaces_in(checkpoint) | dict(given)
     if trained_in := saved_spaces(checkpoint):
         return dict(zip(SPACE_NAMES, trained_in, strict=True)) | dict(given)
     wanted = set(SPACE_NAMES) & set(inspect.signature(kind).parameters)

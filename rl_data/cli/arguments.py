@@ -187,7 +187,7 @@ def _normalized(override: str, multirun: bool) -> str:
     for word in value.split(",") if "." in key and not is_for_hydra(key) else ():
         if meant := _YAML_WORDS.get(word.lower()):
             raise SettingError(f"{override} is ambiguous: write {meant}, or \"{key}='{word}'\" for that text")
-    if "." in key and key.partition(".")[0] in OPEN_SECTIONS:
+    if ("." in key and key.partition(".")[0] in OPEN_SECTIONS) or key.startswith("eval.env."):
         key = f"++{key}"
     normalized = f"{key}{equals}{value}"
     try:

@@ -16,7 +16,7 @@ from rl_data.agents import Agent, Groups
 from rl_data.buffers.base import MAX_FRAME_STACK
 from rl_data.buffers.draw import Draw
 from rl_data.cli import variables
-from rl_data.cli.config import Config, Section, coerce, has_target, parameters_of, unknown_key
+from rl_data.cli.config import Config, EnvConfig, Section, changed_env, coerce, has_target, parameters_of, unknown_key
 from rl_data.cli.imports import locate, offer
 from rl_data.collect import placement, presets, seeds
 from rl_data.collect.envs import EnvRecipe
@@ -74,33 +74,15 @@ class Builder:
         sections = [value] if isinstance(value, dict) else value or []
         return [self.make(f"{name}.{number}", section) for number, section in enumerate(sections)]
 
-    def env(self, **more_kwargs: Any) -> EnvRecipe:
-        """How to build the environments, with their wrappers."""
-        env = self.config.env
-        kwargs = env.kwargs
-        target = env._target_
-        if target and "env.id" in self.typed_keys:
-            if "env._target_" in self.typed_keys:
-                raise SettingError("env.id and env._target_ exclude each other: give one")
-            # The id replaces the file's class, and the arguments that were meant for it.
-            kwargs = {key: kwargs[key] for key in kwargs if {"env.kwargs", f"env.kwargs.{key}"} & self.typed_keys}
-            target = None
-        source = locate("env._target_", target) if target else env.id
-        if source is None:
-            raise SettingError("env.id is missing: give a Gymnasium id, or env._target_")
-        offer(str(env.id).rpartition(":")[0])
-        if not self.is_new and source in (presets.envpool, presets.vmas):  # They refuse a seed, which had no effect.
-            kwargs = {key: item for key, item in kwargs.items() if key not in presets.SEED_KEYS}
-        hints = parameters_of(source)[0] if callable(source) and self.is_new else {}
-        # Environments' type hints are often loose, so only booleans are checked: any string would count as true.
-        switches = {key: hint for key, hint in hints.items() if hint in (bool, bool | None)}
-        kwargs = {key: self._argument(f"env.kwargs.{key}", item, switches.get(key)) for key, item in kwargs.items()}
-        lineup = AgentGroups(self.config.groups, self.config.global_state)
-        recipe = EnvRecipe(source, kwargs | more_kwargs, self._wrappers(), env.vector, env.autoreset, lineup)
-        # A saved run may go on under another `env.vector`, to which its workers' settings do not apply.
-        workers = env.workers if self.is_new or env.vector == "pool" else None
-        timeout = env.worker_timeout if self.is_new or recipe.uses_workers else recipe.worker_timeout
-        return replace(recipe, workers=workers, worker_timeout=timeout)
+    def env(self) -> EnvRecipe:
+        """How to build the training environments, with their wrappers."""
+        return self._recipe("env", self._training_env(), {})
+
+    def eval_env(self, **more_kwargs: Any) -> EnvRecipe:
+        """How to build the evaluation environments: as those of training, but for the keys under `eval.env`."""
+        if changes := self.config.eval.env:
+            return self._recipe("eval.env", changed_env(self._training_env(), changes), more_kwargs)
+        return self._recipe("env", self._training_env(), more_kwargs)
 
     def estimator(self, name: str, section: Section | None) -> Estimator | None:
         """An estimator, with the top-level `gamma` unless it has its own, and with new copies of the `transforms`."""
@@ -169,6 +151,8 @@ class Builder:
             warmup_steps=config.warmup_steps if warms_up else 0,
             eval_every=config.eval.every,
             eval_episodes=config.eval.episodes,
+            eval_env=self.eval_env() if config.eval.env else None,
+            eval_explore=config.eval.explore,
             eval_max_steps=config.eval.max_steps,
             offline_updates=config.demos.updates,
             info_keys=config.env.info_keys,
@@ -224,6 +208,37 @@ class Builder:
         data.check(agent)
         return data, agent
 
+    def _training_env(self) -> EnvConfig:
+        env = self.config.env
+        if not (env._target_ and "env.id" in self.typed_keys):
+            return env
+        if "env._target_" in self.typed_keys:
+            raise SettingError("env.id and env._target_ exclude each other: give one")
+        # A typed id replaces the file's class, and the arguments that were meant for it.
+        kwargs = {key: env.kwargs[key] for key in env.kwargs if {"env.kwargs", f"env.kwargs.{key}"} & self.typed_keys}
+        return replace(env, _target_=None, kwargs=kwargs)
+
+    def _recipe(self, name: str, env: EnvConfig, more_kwargs: Section) -> EnvRecipe:
+        kwargs = env.kwargs
+        source = locate(f"{name}._target_", env._target_) if env._target_ else env.id
+        if source is None:
+            raise SettingError("env.id is missing: give a Gymnasium id, or env._target_")
+        offer(str(env.id).rpartition(":")[0])
+        if not self.is_new and source in (presets.envpool, presets.vmas):  # They refuse a seed, which had no effect.
+            kwargs = {key: item for key, item in kwargs.items() if key not in presets.SEED_KEYS}
+        hints = parameters_of(source)[0] if callable(source) and self.is_new else {}
+        # Environments' type hints are often loose, so only booleans are checked: any string would count as true.
+        switches = {key: hint for key, hint in hints.items() if hint in (bool, bool | None)}
+        kwargs = {key: self._argument(f"{name}.kwargs.{key}", item, switches.get(key)) for key, item in kwargs.items()}
+        agent_groups = AgentGroups(self.config.groups, self.config.global_state)
+        recipe = EnvRecipe(
+            source, kwargs | more_kwargs, self._wrappers(name, env), env.vector, env.autoreset, agent_groups
+        )
+        # A saved run may go on under another `env.vector`, to which its workers' settings do not apply.
+        workers = env.workers if self.is_new or env.vector == "pool" else None
+        timeout = env.worker_timeout if self.is_new or recipe.uses_workers else recipe.worker_timeout
+        return replace(recipe, workers=workers, worker_timeout=timeout)
+
     def _self_play(self) -> SelfPlay | None:
         settings = vars(self.config.self_play)
         try:
@@ -244,15 +259,14 @@ class Builder:
         draw: Draw = self.make(name, own, **offered)
         return draw
 
-    def _wrappers(self) -> list[Callable[[Any], Any]]:
-        env = self.config.env
+    def _wrappers(self, name: str, env: EnvConfig) -> list[Callable[[Any], Any]]:
         frames = self.config.frame_stack
         wrappers: list[Callable[[Any], Any]] = []
         for number, wrapper in enumerate(env.wrappers):
             section = {"_target_": wrapper} if isinstance(wrapper, str) else wrapper
             if not has_target(section):
-                raise SettingError(f"env.wrappers.{number} needs a _target_; got {wrapper!r}")
-            wrappers.append(self._partial(f"env.wrappers.{number}", section, {}, "the environment"))
+                raise SettingError(f"{name}.wrappers.{number} needs a _target_; got {wrapper!r}")
+            wrappers.append(self._partial(f"{name}.wrappers.{number}", section, {}, "the environment"))
         if frames > 1 and env.vector != "native":
             wrappers.append(partial(gym.wrappers.FrameStackObservation, stack_size=frames))
         if env.action_mask:

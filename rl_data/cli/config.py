@@ -90,6 +90,8 @@ class EvalConfig:
     episodes: int
     max_steps: int
     opponent: str | None = None
+    explore: bool = False
+    env: Section = field(default_factory=dict)  # What differs from the top-level `env`.
 
 
 @dataclass
@@ -181,7 +183,7 @@ def to_plain(composed: DictConfig) -> Section:
             named = dict(leaves(OmegaConf.to_container(composed, resolve=True)))
 
     def hidden(key: str, text: str) -> str:
-        section, *inner = key.split(".")
+        section, *inner = key.removeprefix("eval.").split(".")
         is_ours = section == "env" and set(inner[:1]) <= EnvConfig.__annotations__.keys() - {"kwargs", "wrappers"}
         is_argument = section in _MAY_BE_SECRET and inner and not is_ours and inner[-1] != "_target_"
         return named[key] if is_argument and variables.VARIABLE.search(str(named.get(key))) else text
@@ -195,10 +197,7 @@ def typed(plain: Section) -> Config:
         check_key(key, plain)
     if has_target(plain.get("gamma")):
         raise SettingError("gamma must be a number: give its schedule as estimator.gamma")
-    env = dict(coerce("env", plain["env"], Section))
-    if env.get("_target_"):  # Keys beside a `_target_` are its arguments.
-        own = {key: env.pop(key) for key in list(env) if key not in EnvConfig.__annotations__}
-        env["kwargs"] = {**(env.get("kwargs") or {}), **own}
+    env = _with_arguments_in_kwargs(coerce("env", plain["env"], Section))
     config: Config = _build(Config, {**plain, "env": env}, "")
     within("gamma", config.gamma)
     count("seed", config.seed, 0)
@@ -221,6 +220,36 @@ def typed(plain: Section) -> Config:
     if config.resume and config.resume != "auto" and config.weights:
         raise SettingError(RESUME_OR_WEIGHTS)
     return config
+
+
+def changed_env(env: EnvConfig, changes: Section) -> EnvConfig:
+    """The training `env` with the keys under `eval.env`. Its `kwargs` are kept, unless they are for another class."""
+    for key in changes.keys() & {"info_keys", "life_key"}:
+        raise SettingError(f"eval.env.{key} has no effect, since evaluation stores no steps: leave it out")
+    if changes.get("id") and changes.get("_target_"):
+        raise SettingError("eval.env.id and eval.env._target_ exclude each other: give one")
+    inherited = dict(vars(env))
+    if changes.get("_target_", None if changes.get("id") else env._target_) != env._target_:
+        inherited |= {"id": None, "_target_": None, "kwargs": {}}
+    if changes.get("vector", env.vector) != env.vector:
+        del inherited["workers"], inherited["worker_timeout"]
+    kwargs = inherited["kwargs"] | coerce("eval.env.kwargs", changes.get("kwargs", {}), Section)
+    merged = _with_arguments_in_kwargs(inherited | changes | {"kwargs": kwargs})
+    for key in merged.keys() - inherited.keys() - EnvConfig.__annotations__.keys():
+        raise SettingError(unknown_key(f"eval.env.{key}", EnvConfig.__annotations__))
+    changed: EnvConfig = _build(EnvConfig, merged, "eval.env.")
+    if not changed.named:
+        raise SettingError("eval.env names no environment: give eval.env.id, or eval.env._target_")
+    return changed
+
+
+def _with_arguments_in_kwargs(env: Section) -> Section:
+    """Unknown keys beside a `_target_` are its arguments."""
+    if not env.get("_target_"):
+        return env
+    known = {key: value for key, value in env.items() if key in EnvConfig.__annotations__}
+    arguments = {key: value for key, value in env.items() if key not in known}
+    return {**known, "kwargs": {**(env.get("kwargs") or {}), **arguments}}
 
 
 def has_target(setting: object) -> bool:

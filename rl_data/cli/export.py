@@ -9,10 +9,8 @@ from urllib.parse import quote
 
 from gymnasium.spaces import Dict
 
-from rl_data import nest
 from rl_data.cli.imports import use_working_folder
-from rl_data.cli.saved import load_agent, read_run
-from rl_data.collect import spaces
+from rl_data.cli.saved import open_run
 from rl_data.lightning.export import ONNX_MODULES, export_policy
 from rl_data.lightning.policy import ModulePolicy
 from rl_data.lightning.run.folder import folder_of
@@ -22,10 +20,11 @@ from rl_data.settings import SettingError, choice
 def export_command(args: argparse.Namespace) -> None:
     """Write a run's greedy policy, and list the files' inputs."""
     use_working_folder(None if args.trust else args.run)
-    saved = read_run(args.run, "best.ckpt", args.trust)
-    path = saved.path
-    observation_space, action_space = map(spaces.from_plain, nest.unpack(saved.record["spaces"]))
-    agent = load_agent(args.run, trust=args.trust)
+    run = open_run(args.run, ("agent",), args.trust, agent=args.agent, env=args.env)
+    path, agent = run.saved.path, run.agent
+    if run.spaces is None:
+        raise SettingError(f"{path} holds no spaces: name its environment with --env")
+    observation_space, action_space = run.spaces
     if isinstance(action_space, Dict) and isinstance(observation_space, Dict):
         group = choice("--group", args.group, list(action_space))
         agent = ModulePolicy(agent).group(group).module

@@ -43,6 +43,11 @@ class Resume:
         if command.value_of("weights") and command.value_of("resume") not in (None, "auto"):
             raise SettingError(RESUME_OR_WEIGHTS)
         self.run = read_run(path, "last.ckpt", trusted)
+        if self.run.is_from_python:
+            raise SettingError(
+                f"{self.run.path} is not a checkpoint of an rl-data run, so it has no config. Resume it in Python with "
+                f"ckpt_path=, or start from its weights: weights={self.run.path}"
+            )
         record = self.run.record
         self.saved: Section = record["config"]
         self.config_dir = command.config_dir or self.run.import_from_config_dir()

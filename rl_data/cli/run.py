@@ -95,7 +95,7 @@ def train(job: Job) -> None:
                     rank.send_signal(signal.SIGKILL)
             raise
         if trainer.is_global_zero and saver.result:
-            _finish(folder, saver.result)
+            _finish(folder, saver.result, config.eval.explore)
             if hint := pool_hint(data, saver.result.seconds):
                 print(hint)
 
@@ -200,12 +200,13 @@ def _exit_after_signal(trainer: L.Trainer, number: int, folder: RunFolder) -> No
     sys.exit(0 if _CHILD_RANK in HydraConfig.get().job.name else 128 + number)
 
 
-def _finish(folder: RunFolder, result: Result) -> None:
+def _finish(folder: RunFolder, result: Result, explored: bool) -> None:
     text = json.dumps(result._asdict(), indent=2)
     checkpoint.write_atomically(folder.path / RESULT, lambda file: file.write(text.encode()))
     plot_run(folder.path)
     score, best = result.eval_return, result.best_eval_return
-    outcome = "Finished" if score is None else f"Greedy return {score:.1f} (best {best:.1f})"
+    kind = "Exploring" if explored else "Greedy"
+    outcome = "Finished" if score is None else f"{kind} return {score:.1f} (best {best:.1f})"
     print(
         f"{outcome} after {result.env_steps:,} steps and {result.updates:,} updates, "
         f"in {result.seconds:.1f} s.\nFiles: {folder.path}"

@@ -120,7 +120,13 @@ def check_config(
         named_by: the folder of the untrusted run that names this one as its opponent.
     """
     chosen = dict(leaves(given or {}))
-    for section, value in config.items():
+    evaluation = dict(config.get("eval") or {})
+    if changes := evaluation.pop("env", None):
+        # Checked as a whole `env`, because its arguments may go to the `_target_` of that.
+        given = given or {}
+        given_env = {**given.get("env", {}), **given.get("eval", {}).get("env", {})}
+        check_config({"env": {**config.get("env", {}), **changes}}, folder, built, {"env": given_env}, named_by)
+    for section, value in {**config, "eval": evaluation}.items():
         check = _SectionCheck(folder, named_by, chosen, built is None or section in built)
         allowed = _Arguments.PATHS_IN_RUN if section == "trainer" else _Arguments.ANY
         check.visit(section, value, _KINDS.get(section, _ARGUMENT), allowed)

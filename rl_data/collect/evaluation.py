@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rl_data import transfer
+from rl_data import graphs, transfer
 from rl_data.collect.envs import simulators
 from rl_data.collect.seeds import generators_kept, seed_globals
 from rl_data.nest import Nest
@@ -26,12 +26,15 @@ def play(
     seeds: list[int],
     max_steps: int = MAX_EPISODE_STEPS,
     on_step: Callable[[], None] | None = None,
+    explore: bool = False,
 ) -> Episodes:
-    """Play `episodes` greedy episodes. The global random generators are restored afterwards.
+    """Play `episodes` episodes, greedily unless `explore`. The global random generators are restored afterwards.
 
     Each environment plays a fixed number of episodes, because taking the first ones to end would favour short
     episodes. In a multi-agent environment, an episode lasts until no agent is left.
     """
+    if explore:  # Exploring may change the agent, as gSDE's noise does, and evaluation must not change a run's course.
+        policy = policy.copy()
     envs = collector.envs
     num_envs = envs.num_envs
     playing = np.zeros(num_envs, bool)
@@ -41,7 +44,8 @@ def play(
     played = Episodes([], [], [], {}, [])
     opponent = collector.multi_agent_options.opponent
     opponent_ready = nullcontext() if opponent is None or opponent == "random" else opponent.inference()
-    with generators_kept(policy.device), policy.inference(), opponent_ready:
+    eagerly = graphs.disabled() if explore else nullcontext()  # Each copy would need graphs of its own.
+    with generators_kept(policy.device), policy.inference(), opponent_ready, eagerly:
         seed_globals(seeds[0])
         if collector.multi_agent is not None:
             collector.multi_agent.use_eval_opponent()
@@ -54,7 +58,7 @@ def play(
                 playing = remaining > 0
             if on_step:
                 on_step()
-            step = collector.step(policy, explore=False)
+            step = collector.step(policy, explore)
             transfer.sync_pending(envs.deferred())  # This loop syncs with the GPU at every step anyway.
             signals: Nest = step.reward, step.game_over, step.success, step.paid or {}
             reward, ended, success, paid = transfer.download(signals) if envs.device or step.paid else signals

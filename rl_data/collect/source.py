@@ -120,7 +120,8 @@ class Source:
         own_seeds = seeds(envs.num_seeds)
         collector = Collector(envs, self.task.multi_agent_options, self.task.reward_streams)
         with contextlib.nullcontext() if envs is self.eval_envs else self._borrowed(envs, policy, own_seeds[0]):
-            return [evaluation.play(collector, policy, episodes, own_seeds, self.task.eval_max_steps)]
+            limit, explore = self.task.eval_max_steps, self.task.eval_explore
+            return [evaluation.play(collector, policy, episodes, own_seeds, limit, explore=explore)]
 
     def deferred(self) -> list[PendingRead]:
         """The environments' unread error flags. A set flag raises at every read, so bad steps are never saved."""

@@ -187,5 +187,6 @@ def _equal(one: Any, other: Any) -> bool:
 def _text(value: object) -> str:
     if not isinstance(value, np.ndarray):
         return str(value)
-    is_uniform = len(np.unique(value)) == 1
-    return str(value.flat[0]) if is_uniform else np.array2string(value.ravel(), max_line_width=10**6, threshold=8)
+    if len(np.unique(value)) == 1:
+        return str(value.flat[0])
+    return " ".join(np.array2string(value.ravel(), threshold=8).split())

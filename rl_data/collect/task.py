@@ -36,6 +36,7 @@ class Task:
     rank: int = 0
     multi_agent_options: MultiAgentOptions = field(default_factory=MultiAgentOptions)
     spaces: Spaces | None = None  # The training spaces. `eval_recipe` must have the same.
+    eval_explore: bool = False
     cores: int | None = None  # This rank's or actor's share of the machine, for `env.vector=pool`.
     keeps_last_info: bool = False  # Whether `on_episodes` needs the whole `info` of each episode's last step.
     group_size: int | None = None  # See `EpisodeBuffer`. Evaluation has no groups.

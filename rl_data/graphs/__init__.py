@@ -14,7 +14,8 @@ Python. So `work` keeps its state in tensors that change in place, and declares 
 Outside a capture these helpers do almost nothing, so the same function serves the eager and the captured case.
 """
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -36,6 +37,7 @@ __all__ = [
     "are_on",
     "declares_capture",
     "depends_on",
+    "disabled",
     "from_host",
     "fused",
     "is_capturable",
@@ -65,6 +67,16 @@ def run(name: str, work: Callable[..., Result], *inputs: Nest, key: Hashable = N
         return work(*inputs)
     result: Result = current.graphs.call(name, key, work, inputs)
     return result
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Within this block, `run` captures and replays nothing in this thread."""
+    active, current.graphs = current.graphs, None
+    try:
+        yield
+    finally:
+        current.graphs = active
 
 
 def requires(*parts: object) -> None:

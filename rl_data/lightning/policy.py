@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
 from typing import Protocol, cast
 
@@ -138,7 +138,8 @@ class ModulePolicyCopy(ModulePolicy):
 
     def __init__(self, original: LightningModule) -> None:
         super().__init__(copy.deepcopy(original))
-        self.module.trainer = original.trainer
+        with suppress(RuntimeError):  # It has no Trainer.
+            self.module.trainer = original.trainer
         self._tracker = AttributeTracker(original)
         self._mirror = Mirror(self.module)
 

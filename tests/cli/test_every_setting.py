@@ -43,8 +43,9 @@ EFFECTS = {
     "frame_stack=2 eval.every=48 env.id=Acrobot-v1 env._target_=toys.Counting estimator.n=1 "
     "env.kwargs={sutton_barto_reward:true} buffer.capacity=40 buffer.replace=! background=true "
     "env.wrappers=[{_target_:gymnasium.wrappers.TimeLimit,max_episode_steps:3}]",
-    f"{DQN} eval.every=48": "eval.max_steps=2",
+    f"{DQN} eval.every=48": "eval.max_steps=2 eval.env.kwargs={sutton_barto_reward:true}",
     f"{DQN} eval.every=48 eval.max_steps=99": "eval.episodes=3",
+    f"{PPO} eval.every=48 eval.max_steps=99": "eval.explore=true",
     f"{DQN} agent.lr=0.1": under("agent", DEEP_Q),
     f"{DQN} agent=apex agent.lr=0.1": under("agent", f"{DEEP_Q} epsilon_spread=0"),
     f"{LAGGING} agent=dqn": "agent.double=!",
@@ -186,7 +187,12 @@ def test_every_key_has_a_case():
         key = arguments.key_of(setting)
         group = key.partition(".")[0]
         section = composed(run)[0][group]
-        covered |= {key, group, (key, section.get("_target_") if isinstance(section, dict) else None)}
+        covered |= {
+            key,
+            group,
+            key.rpartition(".")[0],
+            (key, section.get("_target_") if isinstance(section, dict) else None),
+        }
     assert not set(typed_keys(Config)) - covered - elsewhere - {"logger", "trainer"}
     set_at_the_top = {"estimator.gamma", "buffer.frame_stack"}
     assert not [pair for pair in keys_in_files() if pair not in covered and pair[0] not in elsewhere | set_at_the_top]

@@ -285,7 +285,7 @@ def test_a_variables_value_is_in_no_file_and_a_resume_is_exact(sweep):
     output += Command("resume=all/0", "total_steps=96", **secret | {"RATE": "9"}).wait()
     Command(*arguments, "total_steps=96", "hydra.run.dir=all/whole", **secret).wait()
     resumed, whole = (read_run(Path("all", name), "last.ckpt", False) for name in ("0", "whole"))
-    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+    torch.testing.assert_close(resumed.entries["state_dict"], whole.entries["state_dict"], rtol=0, atol=0)
     assert resumed.record["config"]["agent"]["lr"] == 0.25
     assert "hunter2" not in output and not [name for name, data in contents("all").items() if b"hunter2" in data]
 

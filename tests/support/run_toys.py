@@ -85,7 +85,7 @@ class RecordsSettings(L.Callback):
 
 def succeeds_once():
     """Episodes of one step, of which the first succeeds."""
-    space = gym.spaces.Box(0, 9, (4,))
+    space = gym.make("CartPole-v1").observation_space  # It stands in for that environment.
     return Counter(space, length=1, info=lambda env: {"is_success": env.episode == 0})
 
 
