@@ -85,7 +85,7 @@ ray:
   evaluate: false  # play the evaluation episodes in the actors
 
 demos:
-  dataset: null  # a local Minari id or folder
+  dataset: null  # a local Minari id or folder, or an .npz or .hdf5 file of D4RL's flat arrays
   share: null  # this part of each batch
   holdout: 0.0  # this part of the episodes is validated on, and never trained on
   bonus: 0.0  # added to a demonstration's priority

@@ -300,7 +300,8 @@ class RLDataModule(L.LightningDataModule):
         """Make `episodes` the replay buffer's demonstrations. Checkpoints hold only their digest. Call it once.
 
         Args:
-            episodes: a local Minari id or folder; or any iterable of what `buffer.add_demonstrations` takes.
+            episodes: a local Minari id or folder; an `.npz` or `.hdf5` file or a dict of D4RL's flat arrays; or any
+                iterable of the episodes that `buffer.add_demonstrations` takes.
             share: the dataset's fraction of each batch, once there are live steps. None draws its steps like others.
             holdout: this fraction of the episodes goes to `validation_step`, and is never trained on.
             info_keys: these entries of each episode's `infos` become extras. So do the run's own.

@@ -16,6 +16,7 @@ import numpy as np
 from rl_data import nest
 from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.extras import checked_extras, is_vector
+from rl_data.buffers.flat_arrays import FlatArrays, flat_episodes, is_flat_file
 from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.conversion import BOOL, DataError, as_numbers, cast, check_shape, values_of
 from rl_data.nest import Nest
@@ -42,6 +43,7 @@ class EpisodeData(Protocol):
 
 
 Episode = Mapping[str, Nest] | EpisodeData
+Episodes = Iterable[Episode] | FlatArrays
 
 
 class EpisodeArrays(NamedTuple):
@@ -97,6 +99,7 @@ class EpisodeDataset:
     a list or a tuple, they are copied to a temporary file in `folder`.
 
     Args:
+        episodes: any iterable of episodes; or flat arrays, as a dict or as the path of a file.
         info_keys: the entries of each episode's `infos` that become extras.
         stream_keys: further entries, which are the rewards of streams, each with its default if it has one.
 
@@ -106,18 +109,23 @@ class EpisodeDataset:
 
     def __init__(
         self,
-        episodes: Iterable[Episode],
+        episodes: Episodes,
         info_keys: Sequence[str] = (),
         folder: Path | None = None,
         stream_keys: Mapping[str, float | None] | None = None,
     ) -> None:
-        if isinstance(episodes, (Mapping, str, Path)) or not isinstance(episodes, Iterable):
-            raise SettingError(f"episodes must be a list or an iterable of episodes; got {type(episodes).__name__}")
         stream_keys = stream_keys or {}
         keys = {**dict.fromkeys([info_keys] if isinstance(info_keys, str) else info_keys), **stream_keys}
         for key in keys.keys() & _RESERVED:
             raise SettingError(f"info_keys names {key!r}, which would replace the batch's own {key}. Rename it")
         self._spool = _Spool(folder)
+        if isinstance(episodes, Mapping) or (isinstance(episodes, (str, Path)) and is_flat_file(episodes)):
+            episodes = flat_episodes(episodes, keys, folder)
+        elif isinstance(episodes, (str, Path)) or not isinstance(episodes, Iterable):
+            raise SettingError(
+                "episodes must be a list or an iterable of episodes, a dict of flat arrays, or an .npz or .hdf5 file; "
+                f"got {episodes!r:.60}. For a Minari dataset, pass load_minari(...)"
+            )
         self._entries: list[_Entry] = []
         self.example: dict[str, Nest] = {}
         validator = Validator("step")

@@ -1,7 +1,7 @@
 """The storing half of a replay buffer: its live steps and demonstrations, and how they are added, saved and loaded."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Unpack
@@ -15,7 +15,7 @@ from rl_data.buffers.draw import DrawRequirements
 from rl_data.buffers.hindsight import Hindsight, checked_hindsight
 from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.buffers.prioritized import Prioritized
-from rl_data.buffers.recorded import Episode, EpisodeDataset
+from rl_data.buffers.recorded import EpisodeDataset, Episodes
 from rl_data.buffers.samplers import Sampler, checked_sampler
 from rl_data.nest import Nest
 from rl_data.protocols import State
@@ -90,7 +90,7 @@ class ReplayStorage(Buffer):
 
     def add_demonstrations(
         self,
-        episodes: Iterable[Episode] | EpisodeDataset,
+        episodes: Episodes | EpisodeDataset,
         *,
         share: float | None = None,
         bonus: float = 0.0,
@@ -101,6 +101,7 @@ class ReplayStorage(Buffer):
         Args:
             episodes: mappings or objects with `observations` `[T + 1, ...]`, and `actions`, `rewards`, `terminations`
                 and `truncations` `[T, ...]`, as in Minari. An episode with an open end counts as truncated.
+                Or D4RL's flat arrays: a dict of them, or the path of an `.npz` or `.hdf5` file.
             share: the fraction of each batch that is demonstrations. By default they are drawn like any other step.
             bonus: added to a demonstration's error before that becomes a priority.
             info_keys: these entries of each episode's `infos`, `[T, ...]` or `[T + 1, ...]`, become extras.

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
@@ -13,7 +13,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from rl_data import nest
 from rl_data.batch import Batch, Served
-from rl_data.buffers.recorded import Episode, EpisodeDataset
+from rl_data.buffers.flat_arrays import is_flat_file
+from rl_data.buffers.recorded import EpisodeDataset
+from rl_data.buffers.recorded import Episodes as Episodes
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Held
 from rl_data.buffers.summary import summarise
@@ -27,7 +29,6 @@ from rl_data.returns.estimators import follow
 from rl_data.settings import SettingError, within
 from rl_data.validator import Validator
 
-Episodes = Iterable[Episode] | str | Path
 Spaces = tuple[Space[Any], Space[Any]]  # of observations, and of actions
 _ONLINE_SETTINGS = ("env.id", "num_envs", "buffer.capacity")
 _SEED = 0  # Fixed, so that all seeds and ranks validate on the same episodes and batches.
@@ -63,7 +64,7 @@ class Dataset:
         stream_keys: Mapping[str, float | None],
     ) -> None:
         holdout = within("holdout", holdout)
-        if isinstance(episodes, (str, Path)):
+        if isinstance(episodes, (str, Path)) and not is_flat_file(episodes):
             episodes = MinariEpisodes(episodes)
         recorded = EpisodeDataset(episodes, info_keys, folder, stream_keys)
         self._declared = episodes if isinstance(episodes, _HasSpaces) else None
