@@ -284,13 +284,7 @@ class VectorEnvAdapter:
         return StepResult(next_obs, reward, terminated, truncated, active, requested, success, last_info=last_info)
 
     def _step_vector(self, action: np.ndarray) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Any]:
-        try:
-            result = self.envs.step(
-                action if self.action_device is None else nest.to_device(action, self.action_device)
-            )
-        except ValueError as error:
-            results.explain_old_api(error)
-            raise
+        result = self.envs.step(action if self.action_device is None else nest.to_device(action, self.action_device))
         if not self._checked_by_lane:
             result = results.convert_step(self._parts, result, self.num_envs)
         obs, reward, terminated, truncated, info = result
@@ -299,8 +293,8 @@ class VectorEnvAdapter:
     def _reset(self, **arguments: Any) -> tuple[Nest, Info]:
         try:
             result = self.envs.reset(**arguments)
-        except TypeError as error:
-            results.explain_old_api(error)
+        except TypeError:
+            results.check_reset_signature(self.envs)
             raise
         obs, info = results.unpack_reset(result)
         if not self._checked_by_lane:

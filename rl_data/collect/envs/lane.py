@@ -56,7 +56,8 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         self.episode_to_replay: State | None = None
         self._replays = replays
         self._stacks_vectors = stacks_vectors
-        self._step = env.step  # Bound here, because `VectorEnvPatch` may replace `env.step` with `self.step`.
+        self._env_step = env.step  # Bound here, because `VectorEnvPatch` may replace `env.step` with `self.step`.
+        self._step: Callable[[Any], Any] = self._first_step
         self._reset = env.reset
         self._leaf_spaces = spaces.leaf_spaces(env.observation_space)
         self._shape = env.observation_space.shape
@@ -92,11 +93,7 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
                 log.extend(action if type(action) is dtype.type else np.asarray(action, dtype).tobytes())
                 if len(log) > lane._limit:
                     lane._actions = None
-            try:
-                result: Any = lane._step(action)
-            except ValueError as error:
-                results.explain_old_api(error)
-                raise
+            result: Any = lane._step(action)
             if type(result) is not tuple or len(result) != 5:
                 result = results.unpack_step(result)
             obs, reward, terminated, truncated, info = result
@@ -130,8 +127,8 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             self._first_seed = self._first_seed if seed is None else seed
         try:
             result: Any = self._reset(seed=seed, options=options or None)
-        except TypeError as error:
-            results.explain_old_api(error)
+        except TypeError:
+            results.check_reset_signature(self.env)
             raise
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
             result = results.unpack_reset(result)[0], self._info(result[1])
@@ -152,6 +149,10 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
             actions = np.frombuffer(self._actions.copy(), self._action_dtype).reshape(-1, *shape)
         marks = {"the episode's rewards": float(self._episode_return), **fingerprints(self.env)}
         return {"seed": self._first_seed, "generator": self._generator, "actions": actions, "marks": marks}
+
+    def _first_step(self, action: object) -> Any:
+        self._step = self._env_step
+        return results.first_step(self.env, self._step, action)
 
     def _replay(self, episode: State) -> tuple[Nest, Info]:
         """Repeat an episode's reset and actions, and its `calls`, whose steps count from the episode's start."""

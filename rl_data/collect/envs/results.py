@@ -3,6 +3,7 @@
 Environment workers import this module, so it must not import torch.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rl_data import nest_core as nest
+from rl_data.collect.envs.layers import layers
 from rl_data.conversion import BOOL, FLOAT, DataError, as_numbers, convert, describe, of_lane
 from rl_data.nest_core import Nest
 
@@ -36,12 +38,37 @@ def unpack_reset(result: Any) -> tuple[Any, Any]:
     return tuple(result)
 
 
-def explain_old_api(error: Exception) -> None:
-    """Raise a clear error if `error` came from the old Gym interface, inside a wrapper or in the call itself."""
-    if "(expected 5, got 4)" in str(error):
-        raise DataError(f"step() gave 4 values; expected {_STEP}. {OLD_API}") from error
-    if "reset() got an unexpected keyword argument" in str(error):
-        raise DataError(f"{error}; it must take seed and options. {OLD_API}") from error
+def check_reset_signature(env: object) -> None:
+    """Refuse an environment, or a wrapper around it, whose `reset` has the old Gym signature."""
+    for layer in layers(env):
+        kind: Any = type(layer)
+        try:
+            inspect.signature(kind.reset).bind(layer, seed=None, options=None)
+        except TypeError:
+            raise DataError(f"{kind.__name__}.reset() must take seed and options. {OLD_API}") from None
+
+
+def first_step(env: object, step: Callable[[Any], Any], action: object) -> Any:
+    """`step(action)`. If a wrapper of `env` fails to unpack the inner environment's result, say what that was."""
+    inner: Any = list(layers(env))[-1]
+    if inner is env or "step" in vars(inner):
+        return step(action)
+    inner_step = inner.step
+    returned = []
+
+    def watched(action: object) -> object:
+        returned.append(inner_step(action))
+        return returned[-1]
+
+    inner.step = watched
+    try:
+        return step(action)
+    except ValueError:
+        for result in returned:
+            unpack_step(result)
+        raise
+    finally:
+        del inner.step
 
 
 def convert_step(parts: Nest, result: object, num_envs: int) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Any]:
