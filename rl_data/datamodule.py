@@ -596,8 +596,9 @@ class RLDataModule(L.LightningDataModule):
         trainer_settings.announce_length(trainer, self._schedule)
 
     def _attach_episode_hooks(self, trainer: L.Trainer) -> None:
-        agents = [module for module in self.agent.modules() if isinstance(module, L.LightningModule)]  # And `Groups`'.
-        owners = [*agents, *trainer.callbacks]  # type: ignore[attr-defined]
+        # The members of `Groups` are submodules.
+        agents = [module for module in self.agent.modules() if isinstance(module, L.LightningModule)]
+        owners: list[Any] = [*agents, *trainer.callbacks]  # type: ignore[attr-defined]
         hooks = [owner.on_episodes for owner in owners if callable(getattr(owner, "on_episodes", None))]
         self.rounds.episode_hooks = EpisodeHooks(hooks, self._source.task.info_keys) if hooks else None
         self._update_task(keeps_last_info=bool(hooks) and not self.actors and self._grouping is None)

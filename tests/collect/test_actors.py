@@ -14,12 +14,14 @@ import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
+import stand_ins as sims
 import torch
 from actor_toys import Diary, RecurrentAgent, VersionedAgent, check_replay, diaries
 from commands import TINY, checkpoint, refused, train
 from hover_toys import SIMULATOR_RUNS, simulator_runs
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import LambdaCallback
 from pretend_ray import PretendRay, copied
 from reference import STORAGES, seeds
 from toys import Probe, fit, vector
@@ -602,3 +604,18 @@ def test_a_checkpoint_cannot_choose_a_cluster():
     torch.save(saved, Path("run/checkpoints/last.ckpt"))
     assert "Give ray.address again" in refused("resume=run", "total_steps=128")
     assert "Install the ray extra" in refused("resume=run", "total_steps=128", "ray.address=127.0.0.1:1")
+
+
+def test_actors_evaluate_only_at_the_end_on_a_simulator_that_cannot_save_itself(ray):
+    episodes = []
+    watcher = LambdaCallback()
+    watcher.on_episodes = episodes.extend
+    settings = {"num_envs": 6, "total_steps": 72, "collect_steps": 4, "batch_size": 2, "eval_every": 24}
+    options = RayOptions(evaluate=True)
+    data = RLDataModule(sims.SameStep, NStepBuffer(999), NStep(1, 1), actors=2, ray=options, **settings)
+    with pytest.warns(UserWarning, match="only at the end"):
+        fit(sims.Player(), data, callbacks=[watcher])
+    assert data.metrics.evaluations == 1
+    assert {episode["lane"] for episode in episodes} == set(range(6))
+    with pytest.raises(SettingError, match="actors=0"):
+        data.call_envs("set_level", 1)
