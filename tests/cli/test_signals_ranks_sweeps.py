@@ -116,7 +116,7 @@ def test_bad_resumes_name_the_cause_and_harm_nothing():
         "resume=run buffer=rollout": "buffer is rollout",
         "resume=run agent.hidden=[9]": "does not fit",
         "resume=run trainer=ddp trainer.devices=2": "ranks (trainer.devices) is 2",
-        "weights=run env.id=Acrobot-v1": "does not fit",
+        "weights=run env.id=Acrobot-v1": "obs has the shape [4] in the checkpoint, but [6]",
     }.items():
         output = Command(*arguments.split()).wait(1)
         assert message in output and "Traceback" not in output, arguments

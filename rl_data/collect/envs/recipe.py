@@ -69,7 +69,7 @@ class EnvRecipe:
         vector: `sync` runs the environments one after another in this process, `pool` in `workers` processes, `async`
             in a process each, and `native` in the id's own vector class.
         autoreset: `next_step`, `same_step` or `disabled`. With None, a vector environment must declare its mode.
-        lineup: the groups of a multi-agent environment. `RLDataModule` sets it.
+        agent_groups: the groups of a multi-agent environment. `RLDataModule` sets it.
         workers: for `pool`. The default is one for each usable core; ranks on one machine share the cores.
         worker_timeout: for `pool` and `async`: the run ends if building, resetting or stepping one environment takes
             more seconds than this.
