@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from rl_data.settings import SettingError
 
 Class = TypeVar("Class", bound=type)
+Item = TypeVar("Item")
 Change = Callable[[Any, str, Any], Any]  # From the object, the argument's name and a new value, to the value to store.
 _BUILT = "_is_built"
 
@@ -57,6 +58,22 @@ def argument_defaults(cls: type) -> dict[str, Any]:
         if not parameters or parameters[-1].kind is not inspect.Parameter.VAR_KEYWORD:
             break
     return defaults
+
+
+class ReadOnlyMapping(Mapping[str, Item]):
+    """A copy of `items` that cannot be assigned to. Unlike `MappingProxyType`, it can be pickled."""
+
+    def __init__(self, items: Mapping[str, Item]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, name: str) -> Item:
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
 
 
 class _Guard:

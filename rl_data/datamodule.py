@@ -14,7 +14,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 
-from rl_data.attributes import guard_arguments
+from rl_data.attributes import ReadOnlyMapping, guard_arguments
 from rl_data.averages import Averages, EpisodeStatistics
 from rl_data.batch import POLICY_VERSION, Samples, Sequences, Transitions
 from rl_data.buffers.base import Buffer
@@ -170,7 +170,7 @@ class RLDataModule(L.LightningDataModule):
         elif batch_size is not None:
             raise SettingError("batch_size has no effect beside draws: give each Draw its size")
         self.buffer = buffer
-        self.draws = draws
+        self.draws = ReadOnlyMapping(draws) if isinstance(draws, Mapping) else draws
         self.background = switch("background", background)
         self.actors = count("actors", actors, 0, MAX_ACTORS)
         self.save_buffer = switch("save_buffer", save_buffer)

@@ -81,7 +81,9 @@ class RunLogger(Logger):
         self._before_writing()
         numbers = _numbers(metrics)
         counts = {"env_steps": self._data.env_steps, "updates": self._data.updates_done}
-        row = numbers | counts
+        # A user's own metric named like one of these columns gets a column of its own.
+        renamed = {f"agent_{name}": numbers[name] for name, own in counts.items() if numbers.get(name, own) != own}
+        row = numbers | renamed | counts
         if row.keys() <= set(self._columns):
             path = self._folder / "metrics.csv"
             try:
