@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rl_data.cli.saved import load_agent as load_agent
     from rl_data.collect.actors.options import RayOptions as RayOptions
     from rl_data.collect.envs.check import check_env as check_env
+    from rl_data.collect.envs.recipe import EnvRecipe as EnvRecipe
     from rl_data.collect.multiagent.opponents import SelfPlay as SelfPlay
     from rl_data.collect.wrappers import ActionMask as ActionMask
     from rl_data.collect.wrappers import PreviousActionReward as PreviousActionReward

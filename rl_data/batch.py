@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
@@ -130,7 +130,7 @@ class Steps(Batch):
         terminated: `[T, B]` bool. It wins if `truncated` is set too.
         truncated: `[T, B]` bool.
         first: `[T, B]` bool, the first step of an episode.
-        valid: `[T, B]` bool, False on padding.
+        valid: `[T, B]` bool, the rows that hold a step. The others are padding.
         extras: each `[T, B, ...]`, the other fields that were added with the step.
         log_prob: `[T, B]`, of the action under the policy that took it, if it was added.
         value: `[T, B]`, the value that `act` gave, if it was added.
@@ -167,6 +167,19 @@ class StreamTargets(NamedTuple):
     next_index: Tensor | None
     value: Tensor | None
     extras: dict[str, Nest]
+
+
+class _OnPolicyOnly:
+    """Stands for a field that only `Samples` has, so that reading it from a replayed batch names the way out."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, batch: object, owner: type) -> NoReturn:
+        raise AttributeError(
+            f"a replayed batch has no field {self.name}. For an on-policy agent, use buffer=rollout (RolloutBuffer). "
+            "In replay, what act() or the estimator gave is in batch.extras"
+        )
 
 
 @dataclass
@@ -208,6 +221,10 @@ class Transitions(Batch):
     truncated: Tensor | None = None
     future_obs: Nest = None
     future_steps: Tensor | None = None
+
+    advantage = _OnPolicyOnly()
+    log_prob = _OnPolicyOnly()
+    value = _OnPolicyOnly()
 
     @property
     def step_index(self) -> Tensor:
@@ -285,7 +302,7 @@ class Sequences(Batch):
         returns: `[T, B]` float32.
         discount: `[T, B]` float32.
         extras: each `[T, B, ...]`: the steps' other stored fields, and the estimator's other targets.
-        valid: `[T, B]` bool, the rows that hold an observation. The others are padding.
+        valid: `[T, B]` bool, the rows that hold an observation: one more than hold a step. The rest is padding.
         mask: `[T, B]` bool, the rows to learn from.
         first: `[T, B]` bool, the first step of an episode.
         terminated: `[T, B]` bool.

@@ -94,7 +94,7 @@ class RLDataModule(L.LightningDataModule):
         total_steps: environment steps in the run, over all environments and ranks.
         num_envs: for each rank. The default is 1, or the size of a ready vector environment, for each of `actors`.
         batch_size: rows or sequences in a batch, `B`, for each rank (default 64).
-        collect_steps: steps that each environment takes in a round.
+        collect_steps: steps that each environment takes in a round. `RolloutBuffer` needs it; otherwise it is 1.
         updates: batches per round, from a replay buffer (default 1).
         passes: passes over each round, from an on-policy buffer (default 1).
         warmup_steps: a replay buffer serves no batch until more than this many environment steps are taken.
@@ -138,7 +138,7 @@ class RLDataModule(L.LightningDataModule):
         total_steps: int,
         num_envs: int | None = None,
         batch_size: int | None = None,
-        collect_steps: int = 1,
+        collect_steps: int | None = None,
         updates: int | None = None,
         passes: int | None = None,
         warmup_steps: int = 0,
@@ -194,7 +194,7 @@ class RLDataModule(L.LightningDataModule):
         self.seed = count("seed", seed, 0)
         self.estimator = cast(Estimator, estimator)  # None only with `draws`.
         self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
-        self.collect_steps = count("collect_steps", collect_steps, 1, MAX_COUNT)
+        self.collect_steps = count("collect_steps", 1 if collect_steps is None else collect_steps, 1, MAX_COUNT)
         self._requested_envs = None if num_envs is None else _envs_in_one_process(num_envs, self.actors)
         self.num_envs = (self._requested_envs or (self._probe[0] if self.has_env else 1)) * (self.actors or 1)
         pairing.check_groups(buffer, self.num_envs, self.collect_steps, background, self.actors, life_key)
@@ -208,6 +208,11 @@ class RLDataModule(L.LightningDataModule):
             upcoming_obs=self._upcoming_obs,
         )
         self._feed = self._feed_of((buffer, estimator, draws), self.num_envs)
+        if collect_steps is None and buffer.kind == "rollout":
+            raise SettingError(
+                "RolloutBuffer needs collect_steps, the length of a rollout, since no return looks further ahead than "
+                "that. A usual value is collect_steps=128"
+            )
         self.batch_size = self._feed.batch_size
         self.passes = 1 if passes is None else int(passes)
         self.warmup_steps = count("warmup_steps", warmup_steps, 0, MAX_STEPS)

@@ -169,9 +169,9 @@ class Experience(NamedTuple):
     success: Array | None = None
     log: Log = _NO_LOG
     paid: dict[str, Array] | None = None  # the reward of each stream or group; NaN where an opponent plays it
-    restarted: bool = False  # Evaluation reset the environments before this step, which cut their episodes.
+    restarted: bool = False  # Cut every lane's open episode before this step: evaluation reset the environments.
     groups: dict[str, "Experience"] | None = None  # Multi-agent: each group's steps. The other fields are per copy.
-    cut: np.ndarray | None = None  # bool. Like `restarted`, but for these lanes alone.
+    cut: np.ndarray | None = None  # bool. Cut only these lanes' open episodes before this step.
     more: bool = False  # The next `Experience` belongs to the same vector step, as when actors run ahead.
     last_info: dict[int, dict[str, Any]] | None = None  # as in `StepResult`
 

@@ -329,7 +329,7 @@ class NoValue(Probe):
 
 
 def rollout(estimator, **options):
-    return RLDataModule(Counting, RolloutBuffer(), estimator, total_steps=9, **options)
+    return RLDataModule(Counting, RolloutBuffer(), estimator, total_steps=9, collect_steps=1, **options)
 
 
 TEXT = gym.spaces.Dict(note=gym.spaces.Tuple([gym.spaces.Text(5)]))

@@ -188,9 +188,13 @@ class Replay(ReplayStorage):
         return pending
 
     def _draw(self, draw: Draw, size: int, estimator: Estimator | None, agent: object) -> Transitions | Sequences:
-        """Every batch is made here: choose the indices, read their windows, and estimate."""
+        """Make one drawn batch.
+
+        For a uniform draw of plain `NStep` sums on the host, `kernels.nstep` does it all, without calling the
+        estimator. Any other draw chooses indices with an `IndexSampler`, and a `Reader` builds their batch.
+        """
         is_small = type(size) is int and 0 < size * (draw.repeat or 1) <= _SMALL_BATCH
-        if isinstance(estimator, NStep) and estimator.fusable:
+        if fusable(estimator):
             if is_small and (store := self._fast_path_store(draw)) is not None:
                 plain = store.nstep(self.rng.random(size), estimator.n, estimator.gamma)  # type: ignore[arg-type]
                 if draw.future is not None:

@@ -22,8 +22,8 @@ from rl_data.protocols import Array, Experience, Log, Policy, Seconds, Sink, Sta
 from rl_data.settings import SettingError
 
 _SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
-# Copies of the action, the extras and the next state, each `[num_envs, ...]`. On a GPU the fourth part is the initial
-# state, computed at every step because checking whether any episode has ended would force a sync.
+# (action, extras, next state, initial state), each `[num_envs, ...]`. The initial state is None except on a GPU, where
+# it is computed at every step because checking whether any episode has ended would force a sync.
 _Choice = tuple[Array, dict[str, Nest], Nest, Nest]
 
 

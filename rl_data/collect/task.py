@@ -61,7 +61,9 @@ class Task:
         seed = derive(self.seed, self.rank, FACTORY, 1)
         size = min(self.num_envs, self.eval_episodes)
         recipe = self.eval_recipe.on_cores(self.cores)
-        envs = VectorEnvAdapter(recipe, size, False, SUCCESS_KEYS, None, self.stream_keys, seed, self.rank)
+        envs = VectorEnvAdapter(
+            recipe, size, exact=False, info_keys=SUCCESS_KEYS, defaults=self.stream_keys, seed=seed, rank=self.rank
+        )
         if self.spaces is not None:
             try:
                 advice = "Give it the wrappers of training, or a wrapper that declares the same spaces"

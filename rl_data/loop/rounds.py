@@ -38,7 +38,7 @@ class Rounds:
         self.actor: Policy | None = None  # Set from `start` until `close` or `load_state_dict`.
         self.loaded_random_state: State | None = None  # From a checkpoint, until `start` applies it.
         self.served_at: float | None = None  # When the current batch was served; None between batches.
-        self.stamps = False  # Whether to add `POLICY_VERSION`: a run that began with actors resumed without them.
+        self.stamps = False  # Add `POLICY_VERSION` to each step. True when a run with Ray actors resumed without them.
         # Called where a checkpoint is exact: before each batch, and between the rounds of the warm-up.
         self.listeners: list[Callable[[], None]] = []
         self.episode_hooks: EpisodeHooks | None = None  # Set if the agent or a callback has `on_episodes`.

@@ -56,7 +56,11 @@ class Schedule:
 
     @property
     def warm(self) -> bool:
-        """Whether the buffer has been filling for long enough to serve."""
+        """Whether the buffer has been filling for over `warmup_steps`, and so may serve.
+
+        This is not the opposite of `warming_up`: both are False at exactly `warmup_steps`, and while a run that was
+        resumed without its buffer fills it again.
+        """
         return self.dev_run or self.position.env_steps > self.position.filling_since + self.warmup_steps
 
     @property

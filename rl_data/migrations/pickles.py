@@ -1,4 +1,4 @@
-"""Opens the buffers that formats 1 and 2 pickled whole, with all their internal objects.
+"""Opens the buffers that earlier releases pickled whole, with all their internal objects.
 
 Those objects are only read from, by the attributes that they had then. So it does not matter what a class of that name
 has become since, and a `Retired` stands in for each one that is gone.

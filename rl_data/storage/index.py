@@ -184,9 +184,10 @@ class Index:
         return self.device_marks[slots, AGE].long() * (slots >= 0)
 
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
-        """`[rows, B]`: up to `before` steps before each of `index` `[B]`, then up to `after` from it on, then padding.
+        """`[rows, B]`: the steps around each of `index` `[B]`, followed by padding.
 
-        A column stays within the episode of its index, unless `across` is set.
+        A column has up to `before` earlier steps, and then up to `after` steps of which the first is the index itself.
+        It stays within the episode of its index, unless `across` is set.
         """
         *arrays, flags = kernels.window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
         return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))

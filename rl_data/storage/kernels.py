@@ -140,23 +140,25 @@ def write(
         slot = lane * size + np.int64(np.uint64(t) % np.uint64(size))
         previous = slot - 1 if slot > lane * size else slot + size - 1
         last = np.int64(newest.ctypes.data) + lane * frames * frame_width
-        fresh = t == 0
+        obs_is_new = t == 0
         for f in range(observed):
             for frame in range(frames):
                 source = staged + plan[f, BLOCK] + (row * frames + frame) * plan[f, NBYTES]
-                fresh = fresh or bytes_differ(source, last + frame * frame_width + plan[f, OFFSET], plan[f, NBYTES])
+                obs_is_new = obs_is_new or bytes_differ(
+                    source, last + frame * frame_width + plan[f, OFFSET], plan[f, NBYTES]
+                )
         ended = t == 0 or marks[previous, FLAGS] & ENDED != 0
-        if fresh and not ended:
+        if obs_is_new and not ended:  # The caller restarted the episode without a flag, so cut it there.
             marks[previous, FLAGS] |= TRUNCATED
         if marks[slot, FLAGS] >> LINK_SHIFT:
             free[0] += 1
             free[free[0]] = marks[slot, FLAGS] >> LINK_SHIFT
         link = 0
-        if fresh:
+        if obs_is_new:
             link = free[free[0]]
             free[0] -= 1
         reward_marks[slot, REWARD] = doubles[row] if wide else singles[row]
-        marks[slot, AGE] = 0 if fresh or ended else marks[previous, AGE] + 1
+        marks[slot, AGE] = 0 if obs_is_new or ended else marks[previous, AGE] + 1
         flags = TERMINATED * (block[row] != 0) + TRUNCATED * (block[rows + row] != 0)
         marks[slot, FLAGS] = (link << LINK_SHIFT) | flags
         here = np.int64(payload.ctypes.data) + (slot if len(payload) == len(marks) else row) * width
@@ -167,7 +169,7 @@ def write(
             source = staged + plan[f, BLOCK] + row * stack
             if plan[f, KIND] != OBS:
                 copy_bytes(here + offset, source + stack - nbytes, nbytes)
-            if plan[f, KIND] == NEXT_OBS or (plan[f, KIND] == OBS and fresh):
+            if plan[f, KIND] == NEXT_OBS or (plan[f, KIND] == OBS and obs_is_new):
                 first = np.int64(starts.ctypes.data) + (link - 1) * frames * frame_width
                 whole = last if plan[f, KIND] == NEXT_OBS else first
                 for frame in range(frames):
@@ -346,7 +348,7 @@ def nstep(
     lanes = cursor.shape[1]
     size = len(marks) // lanes
     tables = payload, marks, starts, size, frames
-    rows = np.int64(payload.ctypes.data)
+    payload_address = np.int64(payload.ctypes.data)
     width = payload.shape[1]
     frame_width = starts.shape[1]
     rewards = marks.view(np.float32)
@@ -356,8 +358,8 @@ def nstep(
     if chosen is not None:
         count = len(chosen)
     index = block[: 8 * count].view(np.int64)
-    sums = block[8 * count : 20 * count].view(np.float32).reshape(3, count)
-    places = np.empty((count, 3), np.int64)
+    sums = block[8 * count : 20 * count].view(np.float32).reshape(3, count)  # returns, discounts, importance weights
+    places = np.empty((count, 3), np.int64)  # Each window's first slot, its most steps, and its lane's first slot.
     for i in range(low, high):  # Touch each page first: a TLB miss would stall the prefetches after it.
         b = np.uint64(i)
         if fractions is not None:
@@ -370,16 +372,16 @@ def nstep(
         places[b, 1] = min(n, cursor[COUNT, np.uint64(lane)] - t)
         places[b, 2] = lane * size
         prefetch_far(np.int64(marks.ctypes.data) + MARK_BYTES * slot)
-        prefetch_far(rows + (slot - 1) * width)
+        prefetch_far(payload_address + (slot - 1) * width)
     found = np.empty((3, frames), np.int64)
     for i in range(low - _WINDOWS_AHEAD, high):
         if i + _WINDOWS_AHEAD < high:
             slot = places[np.uint64(i + _WINDOWS_AHEAD), 0]
             stop = slot + places[np.uint64(i + _WINDOWS_AHEAD), 1]  # Unless the episode ends before.
             prefetch_far(np.int64(marks.ctypes.data) + MARK_BYTES * stop - 1)
-            _prefetch_field(rows + (slot - 1) * width, frame_width)
-            _prefetch_field(rows + slot * width + frame_width, width - frame_width)
-            _prefetch_field(rows + (stop - 1) * width, frame_width)
+            _prefetch_field(payload_address + (slot - 1) * width, frame_width)
+            _prefetch_field(payload_address + slot * width + frame_width, width - frame_width)
+            _prefetch_field(payload_address + (stop - 1) * width, frame_width)
         if i < low:
             continue
         b = np.uint64(i)
@@ -387,18 +389,19 @@ def nstep(
         left = places[b, 1]
         lane_start = places[b, 2]
         total = np.float64(rewards[np.uint64(first), REWARD])
-        weight = gamma
+        discount = gamma
+        # Either flag stops the sum, and so does the newest step. Only a termination zeroes the discount.
         while left > 1 and not marks[np.uint64(last), FLAGS] & ENDED:
             last = last + 1 if last + 1 < lane_start + size else lane_start
-            total += weight * rewards[np.uint64(last), REWARD]
-            weight *= gamma
+            total += discount * rewards[np.uint64(last), REWARD]
+            discount *= gamma
             left -= 1
         sums[0, b] = total
-        sums[1, b] = weight if bootstraps(marks[np.uint64(last), FLAGS] & TERMINATED != 0) else 0.0
+        sums[1, b] = discount if bootstraps(marks[np.uint64(last), FLAGS] & TERMINATED != 0) else 0.0
         sums[2, b] = 1
         if last_slots is not None:
             last_slots[b] = last
-        found[STEP, 0] = rows + first * width
+        found[STEP, 0] = payload_address + first * width
         _find_frames(tables, first, lane_start, False, found, OBS, 0)
         _find_frames(tables, last, lane_start, True, found, NEXT_OBS, 0)
         _copy_rows(plan, frames, found, 0, 1, block, i, 0)

@@ -161,7 +161,8 @@ def test_a_share_follows_its_schedule(share):
 
 
 def on_policy(**options):
-    return RLDataModule(Counting, RolloutBuffer(2), draws=Draw(4, GAE(0.5, 0.5), **options), total_steps=8)
+    draw = Draw(4, GAE(0.5, 0.5), **options)
+    return RLDataModule(Counting, RolloutBuffer(2), draws=draw, total_steps=8, collect_steps=2)
 
 
 def relabelling(draw):

@@ -73,7 +73,7 @@ def test_background_collection_loses_no_step_also_across_a_resume():
 
 @pytest.mark.parametrize("critic_obs", [["state"], ["obs", "state"]])
 def test_naming_the_state_for_the_critic_keeps_it_from_the_actor(critic_obs):
-    data = RLDataModule(SPREAD, RolloutBuffer(), GAE(0.9, 0.9), total_steps=8, **STATE)
+    data = RLDataModule(SPREAD, RolloutBuffer(), GAE(0.9, 0.9), total_steps=8, collect_steps=1, **STATE)
     agent = PPO(data.observation_space, data.action_space, critic_obs=critic_obs)
     assert agent.act({"obs": torch.zeros(1, 18)})["action"].shape == (1,)
     assert agent.critic.layers[0].in_features == 54 + 18 * ("obs" in critic_obs)
@@ -451,7 +451,7 @@ def test_one_game_cannot_serve_two_copies_and_the_check_of_one_agent_says_so():
 def test_a_run_does_not_wait_for_ever_for_a_group_that_never_comes(monkeypatch, parts):
     monkeypatch.setattr(grouping, "MAX_IDLE_STEPS", 20)
     env = partial(Scripted, [{"a": (1, "terminated")}], first=["a"])
-    data = RLDataModule(env, parts[0](), parts[1], total_steps=40, groups={"here": "a", "never": "b"})
+    data = RLDataModule(env, parts[0](), parts[1], total_steps=40, collect_steps=1, groups={"here": "a", "never": "b"})
     agent = Watchers()
     agent.member.choose = lambda obs: torch.zeros(1, dtype=torch.long)
     with pytest.raises(RunError, match="group 'never' has made a step"):

@@ -249,7 +249,7 @@ def test_an_entry_of_info_named_as_a_method_is_explained():
 
 
 def test_a_missing_bonus_is_refused_before_the_first_step():
-    data = RLDataModule(Toll, RolloutBuffer(), three_streams(True), total_steps=4)
+    data = RLDataModule(Toll, RolloutBuffer(), three_streams(True), total_steps=4, collect_steps=1)
     with pytest.raises(SettingError, match=r"PPO has no bonus\(\)"):
         data.check(PPO(data.observation_space, data.action_space))
 

@@ -52,8 +52,9 @@ class VectorEnvAdapter:
     observation. `state_dict` and `restore` let a resumed run continue the open episodes.
 
     Args:
-        exact: False for evaluation. A ready vector environment may then have another size than `num_envs`, and each of
-            `info_keys` is optional: it is left out of `StepResult.info` until it comes as a single number.
+        exact: require `num_envs` and `info_keys` exactly as given; this is not about exact resumes. With False, as in
+            evaluation, a ready vector environment may have another size, and each of `info_keys` is left out of
+            `StepResult.info` until it comes as a single number.
         info_keys: the entries of each step's `info` to return in `StepResult.info`.
         life_key: another such entry, which every step must have.
         defaults: more such entries, each with its value for the steps that lack it. They are never left out.
@@ -421,6 +422,7 @@ class VectorEnvAdapter:
         if not self.patch.replays_episodes or not episodes or any(episode["actions"] is None for episode in episodes):
             return None
         self._reopen_if_used()
+        # Older checkpoints have no "steps".
         steps = state.get("steps", 0 if state["actions"] is None else len(state["actions"]))
         made = [call for call in self.calls if call.step != QUEUED]
         replays = []
@@ -453,7 +455,7 @@ class VectorEnvAdapter:
         self.make_calls(until=self._steps)
         if not results.same(self.obs, state["obs"]):
             return None
-        paid = state["paid"]  # NaN stands for a total that was not saved.
+        paid = state["paid"]  # NaN stands for a total that an older checkpoint lacks.
         return [] if (np.isnan(paid) | (paid == self._reward_totals)).all() else ["the rewards"]
 
     def _reopen_if_used(self) -> None:

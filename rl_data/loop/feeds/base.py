@@ -80,9 +80,10 @@ class BufferFeed(Generic[AnyBuffer]):
         takes_tensors = device != nest.CPU and graphs.is_capturable(buffer) and not buffer.shares_state
         if takes_tensors and lanes is None and isinstance(reward, np.ndarray):
             step = obs, action, reward.astype(np.float32), next_obs, terminated, truncated, extras
-            graphs.run("record", buffer.add_to, None, *transfer.upload(step, device), True, key=self)
+            validated = True  # By the collector. A graph takes only positional inputs.
+            graphs.run("record", buffer.add_to, None, *transfer.upload(step, device), validated, key=self)
         else:
-            buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras, True)
+            buffer.add_to(lanes, obs, action, reward, next_obs, terminated, truncated, extras, validated=True)
         if self.unseen.normalizers:
             on_all_ranks = not (experience.more or buffer.group_size)  # Whether each rank adds such a step.
             self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=on_all_ranks)

@@ -20,7 +20,7 @@ from rl_data.loop.feeds.base import LONE, MAX_COUNT, NO_CONTEXT, BufferFeed, Dra
 from rl_data.loop.ranks import Ranks
 from rl_data.nest import Nest
 from rl_data.protocols import Experience, Feedback, Outputs, Policy, Progress, State
-from rl_data.returns.estimators import NStep, follow, tuning
+from rl_data.returns.estimators import follow, fusable, tuning
 from rl_data.settings import RunError, SettingError, count, suggestion
 from rl_data.transfer import PendingRead, sync_pending
 
@@ -142,7 +142,7 @@ class ReplayFeed(BufferFeed[Replay]):
                 sampler.progress = progress.progress
             if done % draw.every == 0:
                 due += (name,)
-                calls_agent |= not (estimator is None or (isinstance(estimator, NStep) and estimator.fusable))
+                calls_agent |= not (estimator is None or fusable(estimator))
         if self.restored and self.drawn_under in (None, self._draw_settings()):
             self.batch = self.restored.pop(0)
             return self.batch
