@@ -34,6 +34,7 @@ nav:
   - How-to guides:
       - how-to/configure.md
       - how-to/environments.md
+      - how-to/curricula.md
       - how-to/observations.md
       - how-to/simulators.md
       - how-to/multi-agent.md

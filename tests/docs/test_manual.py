@@ -91,6 +91,7 @@ def test_the_first_experiment_sweeps_and_reports():
         ("how-to/agents.md", "small_ppo", 100),  # Random play gets about 22 on CartPole.
         ("how-to/agents.md", "recurrent_dqn", -18),  # Never finding the goal gets -30.
         ("how-to/simulators.md", "line", -4),  # Standing still gets -10.
+        ("how-to/agents.md", "held_noise", -2000),  # Too short to learn.
         ("how-to/estimators.md", "one_step", 1),  # These two runs are too short to learn.
         ("how-to/estimators.md", "hold_action", 1),
     ],
