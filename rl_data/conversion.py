@@ -3,7 +3,8 @@
 Environment workers import this module, so it must not import torch. `validator` checks the converted values.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,33 @@ UNNUMBERED = -1  # As a `lane`: a single environment whose number is unknown.
 
 class DataError(SettingError, RunError):
     """An environment, an agent or a dataset gave a value that cannot be stored or learned from."""
+
+
+class Range(NamedTuple):
+    """The values of a discrete `space`, from `low` to `high` inclusive. A bound that all entries share is a number."""
+
+    low: int | np.ndarray
+    high: int | np.ndarray
+    space: object
+
+
+class Limits(NamedTuple):
+    """What a run's spaces and streams ask of each step. A buffer outside a run has none.
+
+    Attributes:
+        obs: the range of each `Discrete` or `MultiDiscrete` array of an observation, after the keys that lead to it.
+        action: the range of a discrete action.
+        choices: `[parts]`, the number of choices in each part of an action that has an `action_mask`.
+        rewards: the extras that are the rewards of streams.
+    """
+
+    obs: tuple[tuple[tuple[Hashable, ...], Range], ...] = ()
+    action: Range | None = None
+    choices: np.ndarray | None = None
+    rewards: tuple[str, ...] = ()
+
+
+NO_LIMITS = Limits()
 
 
 def convert(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype, lane: int | None = None) -> np.ndarray:

@@ -324,7 +324,7 @@ class RLDataModule(L.LightningDataModule):
         dataset = Dataset(episodes, holdout, keys, self.buffer.directory, task.stream_keys)
         if not self.has_env:
             self._probe = 1, *(spaces or dataset.spaces)
-        self.held_out = dataset.add_to(self._feed, self._schedule, self._spaces, self.has_env, share, bonus)
+        self.held_out = dataset.add_to(self._feed, self._schedule, self._spaces, share, bonus)
 
     @property
     def has_env(self) -> bool:
@@ -412,6 +412,8 @@ class RLDataModule(L.LightningDataModule):
             offline.check_stream_keys(self.buffer, self._source.task.stream_keys)
         elif self._schedule.offline_updates:
             raise SettingError("offline_updates needs a replay buffer with demonstrations: set demos.dataset")
+        if self._grouping is None and not self.env_steps:  # Later, the buffer holds this run's own steps.
+            self.buffer.expect_limits(spaces.limits(*self._spaces, self._source.task.stream_keys))
 
     def evaluate(self, agent: L.LightningModule, final: bool = False) -> float:
         """Play `eval_episodes` episodes, split over the ranks, and return their mean return. All ranks must call.

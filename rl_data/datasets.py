@@ -46,7 +46,10 @@ class MinariEpisodes:
 
     def __iter__(self) -> Iterator["EpisodeData"]:
         with self._reading():
-            yield from self.opened.iterate_episodes()
+            for episode in self.opened.iterate_episodes():
+                # On each episode, so that a slice or a filter of them keeps the spaces.
+                vars(episode).update(observation_space=self.observation_space, action_space=self.action_space)
+                yield episode
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -59,6 +62,7 @@ class MinariEpisodes:
 def load_minari(dataset: str | Path) -> list["EpisodeData"]:
     """The episodes of a local dataset, given by id or by folder, ready for `buffer.add_demonstrations`.
 
+    Each has the dataset's `observation_space` and `action_space`, which a run compares with its own.
     No code that the dataset names is imported or run.
     """
     return list(MinariEpisodes(dataset))

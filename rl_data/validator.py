@@ -2,13 +2,14 @@
 
 | Value                        | NaN             | Infinity          | Also refused                      |
 |------------------------------|-----------------|-------------------|-----------------------------------|
-| observation                  | refused         | stored, and warns |                                   |
+| observation                  | refused         | stored, and warns | a discrete one outside its space  |
 | terminal observation         | 0, and warns    | 0, and warns      |                                   |
-| action                       | refused         | refused           | a discrete one outside its space  |
+| action                       | refused         | refused           | outside its space or its mask     |
+| `log_prob`, `value`          | refused         | refused           |                                   |
 | reward, or a stream's reward | refused         | refused           | one too large for float32         |
 | `weight`                     | refused         | refused           | a negative one                    |
 | a step's discount            | refused         | refused           | one outside 0 to 1                |
-| `action_mask`                |                 |                   | an empty one, before the end      |
+| `action_mask`                |                 |                   | an empty part, before the end     |
 
 Shapes and dtypes are checked before this, by `conversion` and by the store's `Field`s.
 """
@@ -17,7 +18,8 @@ import math
 import sys
 import warnings
 from collections.abc import Mapping
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -25,11 +27,12 @@ import torch
 from torch import Tensor
 
 from rl_data import graphs, nest
-from rl_data.conversion import MAX_FLOAT32, DataError, first_entry, is_finite_float32
+from rl_data.conversion import MAX_FLOAT32, NO_LIMITS, DataError, Limits, Range, first_entry, is_finite_float32
 from rl_data.nest import Nest, Rows
 from rl_data.transfer import PendingRead
 
 MASK = "action_mask"
+FINITE_EXTRAS = ("log_prob", "value")
 
 
 class Rule(NamedTuple):
@@ -56,6 +59,9 @@ OBSERVATION: Rules = (
 TERMINAL_OBSERVATION: Rules = (Rule("At a terminal step, {}. It is stored as 0.", warns=True),)
 ACTION: Rules = (Rule("{}; expected a finite number"),)
 POLICY_ACTION: Rules = (Rule("{}; expected a finite number. Have the weights diverged?"),)
+RETURNS: Rules = (
+    Rule("{}: look for NaN in the agent's value or log_prob. Have the weights diverged?", limit=math.inf),
+)
 REWARD: Rules = (Rule("{}; expected a finite number that float32 can hold", limit=MAX_FLOAT32),)
 
 
@@ -70,56 +76,73 @@ class Validator:
 
     Args:
         row: what error messages call a row.
+        limits: those of the run that the data is for.
     """
 
-    def __init__(self, row: str = "environment") -> None:
+    def __init__(self, row: str = "environment", limits: Limits = NO_LIMITS) -> None:
         self.row = row
+        self.limits = limits
         self.flags: dict[tuple[str, Rules | bool, int], Tensor] = {}
         self._warned: set[str] = set()
 
-    def step(self, step: Nest, rows: Rows = None) -> Nest:
+    def step(self, step: Nest, extras: Mapping[str, Nest], rows: Rows = None) -> Nest:
         """Check `(obs, action, reward, next_obs, terminated, truncated)`. Returns the `next_obs` to store."""
         obs, action, reward, next_obs, terminated, truncated = step
         self.observation("obs", obs, rows=rows)
         self.action_mask(obs, rows)
         for name, leaf in nest.named_leaves(action, "action"):
             self.check(name, leaf, ACTION, rows)
+        if self.limits.action is not None:
+            self._in_range("action", action, self.limits.action, rows)
+            if self.limits.choices is not None:
+                forbidden = _forbidden(obs[MASK], action, self.limits.action, self.limits.choices)
+                self.refuse(forbidden, f"the action of {{}} is one that its {MASK} forbids", rows)
         self.check("reward", reward, REWARD, rows)
+        self.finite_extras(extras, rows)
         next_obs = with_legal_action(self.observation("next_obs", next_obs, terminated, rows), truncated)
         if has_mask(next_obs):
-            self.action_mask(next_obs, _both(~terminated, rows))
+            self.action_mask(next_obs, _both(~(terminated | truncated), rows))
         return next_obs
 
     def observation(self, name: str, obs: Nest, terminated: Rows = None, rows: Rows = None) -> Nest:
         """Check `obs`. Returns it with NaN and infinity set to 0 in the `terminated` rows, and does not change it."""
+        for keys, allowed in self.limits.obs:
+            self._in_range(name, reduce(getitem, keys, obs), allowed, rows, terminated)
         if all(type(leaf) is np.ndarray and is_finite_float32(leaf) for leaf in nest.leaves(obs)):
             return obs
         checked = iter([self._observation(*named, terminated, rows) for named in nest.named_leaves(obs, name)])
         return nest.apply(lambda _: next(checked), obs)
 
     def action_mask(self, holder: Nest, rows: Rows = None) -> None:
-        """Refuse an `action_mask` that allows no action, if `holder` is a dict that has one."""
+        """Refuse an `action_mask` that leaves some part of the action no choice, if `holder` is a dict that has one."""
         if has_mask(holder):
-            self.refuse(_allows_nothing(holder[MASK]), f"{MASK} of {{}} allows no action", rows)
+            self.refuse(_allows_nothing(holder[MASK], self.limits.choices), f"{MASK} of {{}} allows no action", rows)
+
+    def finite_extras(self, extras: Mapping[str, Nest], rows: Rows = None) -> None:
+        """Check the extras that returns are computed from: `log_prob`, `value` and the rewards of streams."""
+        for key in (*FINITE_EXTRAS, *self.limits.rewards):
+            for name, leaf in nest.named_leaves(extras[key], key) if key in extras else ():
+                self.check(name, leaf, REWARD, rows)
 
     def extras(self, extras: Mapping[str, Rows], rows: Rows = None) -> None:
         """Check the extras that change a batch: `weight` and `action_mask`."""
         if (weight := extras.get("weight")) is not None:
             self.refuse(~((weight >= 0) & (weight < math.inf)), "weight of {} must be finite and not negative", rows)
-        self.action_mask(extras, rows)
+        if MASK in extras:
+            self.refuse(_allows_nothing(extras[MASK]), f"{MASK} of {{}} allows no action", rows)
 
     def discount(self, name: str, values: Rows, rows: Rows = None) -> None:
         """Check the extra `name`, which an estimator takes as each step's discount."""
         message = f"the discount {name!r} of {{}} is outside 0 to 1, or is absent and its Info has no default"
         self.refuse(~((values >= 0) & (values <= 1)), message, rows)
 
-    def in_space(self, name: str, action: Rows, clipped: Rows, space: object) -> None:
-        """Refuse a discrete `action` unless it equals `clipped`, the nearest whole numbers within `space`."""
-        outside = clipped != action
+    def in_space(self, name: str, values: Rows, outside: Rows, space: object) -> None:
+        """Refuse `values` if any entry of `outside`, bool of the same shape, says that it is not in `space`."""
         if on_accelerator(outside):
             self.refuse(outside, f"{name} of {{}} is not one in {space}")
         elif outside.any():
-            raise DataError(f"{first_entry(name, action, outside, self.row)}; expected one in {space}")
+            entry = first_entry(name, nest.to_numpy(values), nest.to_numpy(outside), self.row)
+            raise DataError(f"{entry}; expected one in {space}")
 
     def cast(self, value: Tensor, dtype: torch.dtype, message: str) -> Tensor:
         """`value` in `dtype`. Floats may be rounded. Any other change of a value is refused with `message`."""
@@ -147,6 +170,15 @@ class Validator:
     def deferred(self) -> list[PendingRead]:
         """The error flags on an accelerator. Reading them raises or warns as the checks would have on the CPU."""
         return [PendingRead(flag, partial(self._read, text, rules)) for (text, rules, _), flag in self.flags.items()]
+
+    def _in_range(self, name: str, values: Rows, allowed: Range, rows: Rows, terminated: Rows = None) -> None:
+        outside = (values < _like(values, allowed.low)) | (values > _like(values, allowed.high))
+        if type(outside) is np.ndarray and 1 not in outside.tobytes():  # Much quicker than `any`.
+            return
+        rows = rows if terminated is None else _both(~terminated, rows)
+        if rows is not None:
+            outside = outside & _like(outside, rows).reshape(-1, *[1] * (outside.ndim - 1))
+        self.in_space(name, values, outside, allowed.space)
 
     def _observation(self, name: str, leaf: Rows, terminated: Rows, rows: Rows) -> Rows:
         if (summary := _summary(leaf)) is None:
@@ -240,8 +272,20 @@ def _summary(values: Rows) -> Rows | None:
     return None if is_finite_float32(values) else values
 
 
-def _allows_nothing(mask: Rows) -> Rows:
-    return (mask.reshape(len(mask), -1) == 0).all(1)
+def _allows_nothing(mask: Rows, choices: np.ndarray | None = None) -> Rows:
+    """bool `[N]`: whether `mask` is empty, or any of its parts, which have `choices`, `[parts]`, entries each."""
+    if choices is None or len(choices) == 1:
+        return (mask.reshape(len(mask), -1) == 0).all(1)
+    so_far = (mask.reshape(len(mask), -1) != 0).cumsum(1)[:, _like(mask, choices.cumsum() - 1)]
+    return (so_far[:, 0] == 0) | (so_far[:, 1:] == so_far[:, :-1]).any(1)
+
+
+def _forbidden(mask: Rows, action: Rows, allowed: Range, choices: np.ndarray) -> Rows:
+    """bool `[N, entries of mask]`: where `action` takes a choice that `mask` forbids."""
+    part = np.repeat(np.arange(len(choices)), choices)
+    value = np.arange(len(part)) - (choices.cumsum() - choices - np.ravel(allowed.low))[part]
+    taken = _like(mask, action).reshape(len(mask), -1)[:, _like(mask, part)] == _like(mask, value)
+    return taken & (mask.reshape(len(mask), -1) == 0)
 
 
 def _both(first: Rows, second: Rows) -> Rows:
@@ -249,7 +293,9 @@ def _both(first: Rows, second: Rows) -> Rows:
 
 
 def _like(model: Rows, rows: Rows) -> Rows:
-    """`rows` as an array if `model` is one, and otherwise as a tensor on its device."""
+    """`rows` as an array if `model` is one, and otherwise as a tensor on its device. A number stays one."""
+    if type(rows) is int:
+        return rows
     if not isinstance(model, Tensor):
         return nest.to_numpy(rows)
     return nest.to_device(rows, model.device) if isinstance(rows, Tensor) else graphs.from_host(rows.view, model.device)

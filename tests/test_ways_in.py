@@ -16,11 +16,16 @@ from pettingzoo import ParallelEnv
 from simulated_fork import simulated
 from toys import Probe, make_trainer
 
-from rl_data import Draw, Info, NStep, NStepBuffer, RLDataModule, Stream, Streams, nest, transfer
+from rl_data import GAE, Draw, Info, NStep, NStepBuffer, RLDataModule, RolloutBuffer, Stream, Streams, nest, transfer
 from rl_data.conversion import DataError
 
 WIDTH = 3
-OBS = spaces.Dict(t=spaces.Discrete(9), x=spaces.Box(-9, 9, (WIDTH,)), action_mask=spaces.MultiBinary(4))
+OBS = spaces.Dict(
+    level=spaces.Discrete(3, start=1),
+    t=spaces.Discrete(9),
+    x=spaces.Box(-9, 9, (WIDTH,)),
+    action_mask=spaces.MultiBinary(4),
+)
 ACTIONS = {"box": spaces.Box(-1, 1, (2,)), "choices": spaces.MultiDiscrete([2, 2])}
 ESTIMATOR = Streams(NStep(1, 0.5), cost=Stream(NStep(1, 0.5), Info("cost")))
 SPOILS = [  # The field, the value, and where: at any step, or at an end of that kind.
@@ -31,6 +36,10 @@ SPOILS = [  # The field, the value, and where: at any step, or at an end of that
     *[("choices", value, "any") for value in (5, -1)],
     *[("action_mask", 0, place) for place in ("first", "inner", "truncated")],
     ("terminated", 0.5, "any"),
+    *[("mask_part", 0, place) for place in ("first", "inner", "truncated")],
+    *[("level", value, place) for value in (0, 4) for place in ("first", "inner", "terminated", "truncated")],
+    ("forbidden", 0, "any"),
+    *[(field, np.nan, "any") for field in ("log_prob", "value")],
 ]
 
 
@@ -49,16 +58,24 @@ class Case:
         terminates = self.place == "terminated" or (self.place != "truncated" and rng.random() < 0.5)
         self.obs = {
             "action_mask": np.ones((steps + 1, 4), np.int8),
+            "level": rng.integers(1, 4, steps + 1),
             "t": np.arange(steps + 1),
             "x": rng.normal(size=(steps + 1, WIDTH)).astype(np.float32),
         }
         self.action = rng.integers(2, size=(steps, 2)).astype(self.action_space.dtype)
-        self.reward, self.cost = rng.normal(size=(2, steps)).astype(np.float32)
+        self.reward, self.cost, log_prob, value = rng.normal(size=(4, steps)).astype(np.float32)
+        self.extras = {"cost": self.cost, "log_prob": log_prob, "value": value}
         self.terminated, self.truncated = (last & terminates).astype(np.float32), last & (not terminates)
         rows = {"first": 0, "inner": rng.integers(1, steps), "any": rng.integers(steps)}
-        arrays = {**self.obs, **vars(self), "box": self.action, "choices": self.action}
-        row = arrays[self.field][rows.get(self.place, steps) :][:1].reshape(-1)
-        row[slice(None) if self.field == "action_mask" else rng.integers(len(row))] = self.value
+        arrays = {**self.obs, **vars(self), **self.extras, "box": self.action, "choices": self.action}
+        at, part = rows.get(self.place, steps), 2 * rng.integers(2)
+        if self.field == "mask_part":
+            self.obs["action_mask"][at, part : part + 2] = 0
+        elif self.field == "forbidden":
+            self.obs["action_mask"][at, part + self.action[at, part // 2]] = 0
+        else:
+            row = arrays[self.field][at:][:1].reshape(-1)
+            row[slice(None) if self.field == "action_mask" else rng.integers(len(row))] = self.value
 
     def seen(self, t):
         return {key: rows[t] for key, rows in self.obs.items()}
@@ -68,7 +85,7 @@ class Case:
 
     def episode(self):
         names = "observations", "actions", "rewards", "terminations", "truncations", "infos"
-        arrays = self.obs, self.action, self.reward, self.terminated, self.truncated, {"cost": self.cost}
+        arrays = self.obs, self.action, self.reward, self.terminated, self.truncated, self.extras
         return dict(zip(names, arrays, strict=True))
 
     def expected(self):
@@ -78,6 +95,8 @@ class Case:
             next_obs["x"][~np.isfinite(next_obs["x"])] = 0
         elif self.field == "action_mask" and self.place == "truncated":
             next_obs["action_mask"][-1] = 1
+        elif (self.field, self.place) in (("level", "terminated"), ("mask_part", "truncated")):
+            pass  # No action is chosen there, and no value is read from a terminal observation.
         elif not ((self.field == "x" and not np.isnan(self.value)) or (self.field, self.value) == ("box", 5)):
             return None
         return {key: rows.tolist() for key, rows in next_obs.items()}, bool(
@@ -157,22 +176,30 @@ def live(make, case, trainer_options=dict):
 
 
 def dataset(case):
-    given = iter([case.episode()])
-    return RLDataModule.offline(given, Draw(2, ESTIMATOR), updates=1, spaces=(OBS, case.action_space)).buffer
+    given, both = iter([case.episode()]), (OBS, case.action_space)
+    return RLDataModule.offline(given, Draw(2, ESTIMATOR), updates=1, info_keys=list(case.extras), spaces=both).buffer
 
 
 def demonstrations(case):
     buffer = NStepBuffer(9)
-    buffer.add_demonstrations([case.episode()], info_keys=["cost"])
+    buffer.add_demonstrations([case.episode()], info_keys=list(case.extras))
     data = RLDataModule(partial(Env, case), buffer, ESTIMATOR, num_envs=1, total_steps=0, offline_updates=1)
     make_trainer().fit(Player(case), datamodule=data)
     return buffer
 
 
-def added(case, convert=np.array, **storage):
+def in_a_run(buffer, case):
+    RLDataModule(partial(Env, case), buffer, ESTIMATOR, num_envs=1, total_steps=1).check(Player(case))
+    return buffer
+
+
+def added(case, convert=np.array, run=False, **storage):
     buffer = NStepBuffer(9, **storage)
+    if run:
+        in_a_run(buffer, case)
     for t in range(case.steps):
-        next_obs, reward, terminated, truncated, info = case.outcome(t)
+        next_obs, reward, terminated, truncated, _ = case.outcome(t)
+        info = {key: rows[t] for key, rows in case.extras.items()}
         step = case.seen(t), case.action[t], reward, next_obs, terminated, truncated
         step, info = nest.apply(lambda value: convert(np.array([value])), (step, info))
         buffer.add(*step, **info)
@@ -181,8 +208,8 @@ def added(case, convert=np.array, **storage):
 
 
 def written(case):
-    buffer = added(Case("x", 0, "any", case.seed))
-    buffer.write(np.arange(case.steps), {"cost": case.cost})
+    buffer = added(Case("x", 0, "any", case.seed), run=True)
+    buffer.write(np.arange(case.steps), case.extras)
     return buffer
 
 
@@ -191,7 +218,6 @@ def answer(way, case):
         warnings.simplefilter("always")
         try:
             buffer = way(case)
-            buffer.read(np.arange(case.steps) ^ -(buffer.live is None), ESTIMATOR)  # Streams are paid at a draw.
         except ValueError as error:
             assert "\n" not in str(error) and (isinstance(error, DataError) or "does not fit" in str(error)), error
             return None
@@ -200,28 +226,32 @@ def answer(way, case):
     return {key: rows[1:].tolist() for key, rows in stored.items()}, bool(said)
 
 
-def check(way, seeds, fields=None):
+def check(way, seeds, fields):
     for seed in seeds:
         for number, spoil in enumerate(SPOILS):
-            if fields is None or spoil[0] in fields:
+            if spoil[0] in fields:
                 case = Case(*spoil, seed=100 * seed + number)
                 before = nest.copy(case.episode())
                 assert answer(way, case) == case.expected(), case
                 np.testing.assert_equal(case.episode(), before)  # The caller's arrays are never changed.
 
 
-WITHOUT_SPACES = {"x", "reward", "cost", "box", "action_mask", "terminated"}  # A lone buffer knows no action space.
+FIELDS = {spoil[0] for spoil in SPOILS}
+LIVE = FIELDS - {"forbidden", "log_prob", "value"}  # The agent gives these. The environment judges its action.
+LONE = FIELDS - {"choices", "level", "mask_part", "forbidden", "cost"}  # A lone buffer knows no spaces and no streams.
 WAYS = {
-    "environment": (partial(live, Env), None),
-    "simulator": (partial(live, partial(Simulator, device="cpu")), None),
-    "pettingzoo": (partial(live, Game), None),
-    "dataset": (dataset, None),
-    "demonstrations": (demonstrations, None),
-    "add": (added, WITHOUT_SPACES),
-    "add_tensors": (partial(added, convert=torch.from_numpy), WITHOUT_SPACES),
-    "add_to_memmap": (partial(added, storage="memmap"), WITHOUT_SPACES),
-    "add_to_device": (partial(added, storage="device", device="cpu"), WITHOUT_SPACES),
-    "write": (written, {"cost"}),
+    "environment": (partial(live, Env), LIVE),
+    "simulator": (partial(live, partial(Simulator, device="cpu")), LIVE),
+    "pettingzoo": (partial(live, Game), LIVE),
+    "dataset": (dataset, FIELDS),
+    "demonstrations": (demonstrations, FIELDS),
+    "add": (added, LONE),
+    "add_tensors": (partial(added, convert=torch.from_numpy), LONE),
+    "add_to_memmap": (partial(added, storage="memmap"), LONE),
+    "add_before_a_run": (lambda case: in_a_run(added(case), case), FIELDS),
+    "add_in_a_run": (partial(added, run=True), FIELDS),
+    "add_to_device": (partial(added, run=True, storage="device", device="cpu"), FIELDS),
+    "write": (written, {"cost", "log_prob", "value"}),
 }
 
 
@@ -234,11 +264,27 @@ def test_every_way_in_gives_the_same_answer(way, fields, seeds):
 @pytest.mark.slow
 @simulated
 def test_a_simulator_on_the_device_gives_the_same_answer(sim):
-    check(partial(live, partial(Simulator, device=sim.DEVICE), trainer_options=sim.trainer_options), [0])
+    check(partial(live, partial(Simulator, device=sim.DEVICE), trainer_options=sim.trainer_options), [0], LIVE)
 
 
 @pytest.mark.slow
 @simulated
 def test_add_on_the_device_gives_the_same_answer(sim):
-    way = partial(added, convert=lambda array: torch.from_numpy(array).to(sim.DEVICE), storage="device")
-    check(way, [0, 1], WITHOUT_SPACES - {"cost"})
+    way = partial(added, convert=lambda array: torch.from_numpy(array).to(sim.DEVICE), run=True, storage="device")
+    check(way, [0, 1], FIELDS)
+
+
+@pytest.mark.parametrize("source", ["act", "value"])
+def test_an_agents_nan_value_gives_no_batch(source):
+    class Diverged(Player):
+        def act(self, obs, state, explore):
+            stored = {"value": torch.full((1,), torch.nan)} if source == "act" else {}
+            return {"action": super().act(obs, state, explore), **stored}
+
+        def value(self, obs, state=None):
+            return torch.full((len(obs["t"]),), torch.nan if source == "value" else 0.0)
+
+    case = Case("x", 0, "any", 0)
+    data = RLDataModule(partial(Env, case), RolloutBuffer(), GAE(0.9, 0.9), total_steps=4, collect_steps=4)
+    with pytest.raises(DataError, match="return of time step 0 is NaN"):
+        make_trainer().fit(Diverged(case), datamodule=data)

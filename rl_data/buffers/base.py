@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from rl_data import graphs, nest
-from rl_data.batch import VECTOR_REWARD
+from rl_data.batch import VECTOR_REWARD, Steps
 from rl_data.buffers.estimator_traits import buffer_refusal
 from rl_data.buffers.extras import ALWAYS_CHECKED, check_discount, checked_extras, floats, is_vector
 from rl_data.buffers.pickling import PicklesByState
 from rl_data.buffers.state_dtypes import StateDtypes
+from rl_data.conversion import Limits
 from rl_data.devices import checked_device
 from rl_data.formats import FORMAT_VERSION, check_same, check_version
 from rl_data.graphs.recording import current
@@ -182,6 +183,7 @@ class Buffer(PicklesByState, ABC):
             step = ValidatedStep(step)
         if store is None:
             return self._add_first(targets, step, extras)
+        store.validator.limits = self._validator.limits
         for name, value in extras.items():
             if value is None:
                 extras = extras.copy()
@@ -201,6 +203,19 @@ class Buffer(PicklesByState, ABC):
     def expect_state(self, example: Nest) -> None:
         """Serve recurrent states in the dtypes of `example`, `[N, ...]`. Default: those of the first step added."""
         self._state_dtypes = StateDtypes.of(example)
+
+    def expect_limits(self, limits: Limits) -> None:
+        """Refuse steps that break a run's `limits`: those that are held already, and all that are added or written."""
+        reads_obs = bool(limits.obs) or limits.choices is not None
+        for store in self._stores() if reads_obs or limits.action or limits.rewards else ():
+            index = store.index
+            for slots in index.filled().chunks(store.schema.width * store.schema.frames):
+                held = index.host_index(slots)
+                if len(held := held[index.host_slots(held) >= 0]):
+                    window = index.window(nest.to_device(held, store.device), 0, 1, 1)
+                    _check_held(store.steps(window, reads_obs, reads_obs), limits)
+        self._validator.limits = limits
+        self._direct_store = None
 
     def expect_discounts(self, keys: tuple[str, ...]) -> None:
         """Refuse each step that is added with a value outside 0 to 1 in one of these extras."""
@@ -273,7 +288,7 @@ class Buffer(PicklesByState, ABC):
             check_same(state["settings"], self.settings())
             with self._rollback_on_error():
                 self._direct_store = None
-                self._validator = Validator("row")
+                self._validator = Validator("row", self._validator.limits)
                 self._state_dtypes = StateDtypes(dict(state.get("state_dtypes", {})))
                 self._auto_on_device |= self._run_accelerator is not None and bool(state["on_device"])
                 self.rng = np.random.default_rng()
@@ -310,6 +325,7 @@ class Buffer(PicklesByState, ABC):
             store = self._create_store(example, {"action": action, **extras}, lanes)
             if self.shares_state:
                 store.shared = shared.SharedStates(obs[shared.KEY], store.device)
+            store.validator.limits = self._validator.limits
             self._write(store, targets, step, extras)
 
     def _stores(self) -> list[Store]:
@@ -370,6 +386,13 @@ class Buffer(PicklesByState, ABC):
         except BaseException:
             vars(self).update(before)
             raise
+
+
+def _check_held(steps: Steps, limits: Limits) -> None:
+    """Validate stored `steps`, `[1, B]`."""
+    step = steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated, steps.truncated
+    step, extras = nest.apply(lambda leaf: nest.to_numpy(leaf[0]), (step, steps.extras))
+    Validator("step", limits).step(step, extras)
 
 
 def _count_rows(reward: Nest) -> int:

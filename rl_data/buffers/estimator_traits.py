@@ -6,7 +6,7 @@ Each `isinstance` names the built-in classes before a protocol, because testing 
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from rl_data.returns.estimators import BuiltIn, ReturnToGo, VTrace
+from rl_data.returns.estimators import BuiltIn, ReturnToGo, TDLambda, VTrace
 from rl_data.returns.info import Info
 from rl_data.returns.protocol import Composite, Estimator, parts_of
 from rl_data.returns.streams import streams_of
@@ -46,6 +46,8 @@ def buffer_refusal(estimator: Estimator, kind: str) -> str | None:
     for part in (each for own in parts_of(estimator) for each in (own, *_transforms(own))):
         if isinstance(part, (BuiltIn, Transform, _NamesBuffers)) and part.serves and kind not in part.serves:
             return f"{type(part).__name__} works only with buffer={' or buffer='.join(part.serves)}"
+    if any(isinstance(part, TDLambda) and not part.works_with(kind) for part in parts_of(estimator)):
+        return "estimator.horizon has no effect on-policy, where the whole round is read: leave it out"
     return None
 
 

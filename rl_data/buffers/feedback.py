@@ -19,7 +19,7 @@ from rl_data.devices import widest_float
 from rl_data.nest import Nest, Rows
 from rl_data.settings import suggestion
 from rl_data.storage.store import Store
-from rl_data.validator import Validator
+from rl_data.validator import FINITE_EXTRAS, Validator
 
 _READ_ONLY = frozenset({"obs", "next_obs", "action", "reward", VECTOR_REWARD, "terminated", "truncated"})
 
@@ -101,8 +101,9 @@ def write_back(
             state = own.pop("state") if partition.states is not None and "state" in own else None
             for field, leaf in store.schema.columns.paired(own):  # Validate all before writing any.
                 field.as_tensor(leaf, len(slots), validator)
-            if not ALWAYS_CHECKED.isdisjoint(own):
+            if not own.keys().isdisjoint((*ALWAYS_CHECKED, *FINITE_EXTRAS, *validator.limits.rewards)):
                 validator.extras(own, slots >= 0)
+                validator.finite_extras(own, slots >= 0)
             if partition.states is not None and not own:  # Do not count the steps that keep no state.
                 slots = torch.where(partition.states.places[slots] > 0, slots, -1)
             writes.append((name, partition, slots, state, own))

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -18,14 +18,14 @@ from rl_data.batch import VECTOR_REWARD
 from rl_data.buffers.extras import checked_extras, is_vector
 from rl_data.buffers.flat_arrays import FlatArrays, flat_episodes, is_flat_file
 from rl_data.buffers.partition import ItemSpec, Partition
-from rl_data.conversion import BOOL, DataError, as_numbers, cast, check_shape, values_of
+from rl_data.conversion import BOOL, DataError, Limits, as_numbers, cast, check_shape, values_of
 from rl_data.nest import Nest
 from rl_data.settings import SettingError, suggestion
 from rl_data.storage.layout import Schema
 from rl_data.storage.ops import new_store
 from rl_data.storage.payload import Allocator
 from rl_data.storage.store import Step
-from rl_data.validator import REWARD, ValidatedStep, Validator
+from rl_data.validator import ValidatedStep, Validator
 
 _NAMES = ("observations", "actions", "rewards", "terminations", "truncations")
 _RESERVED = ("action", "demo", "state")
@@ -40,6 +40,12 @@ class EpisodeData(Protocol):
     rewards: Nest
     terminations: Nest
     truncations: Nest
+
+
+@runtime_checkable
+class _HasSpaces(Protocol):
+    observation_space: object
+    action_space: object
 
 
 Episode = Mapping[str, Nest] | EpisodeData
@@ -105,6 +111,7 @@ class EpisodeDataset:
 
     Attributes:
         example: `obs`, `action` and the extras with zero rows, in dtypes that fit every episode.
+        spaces: each pair of an observation space and an action space that `episodes`, or one of them, declares.
     """
 
     def __init__(
@@ -128,8 +135,10 @@ class EpisodeDataset:
             )
         self._entries: list[_Entry] = []
         self.example: dict[str, Nest] = {}
-        validator = Validator("step")
+        self.spaces = _declared(episodes, [])
+        validator = Validator("step", Limits(rewards=tuple(stream_keys)))
         for number, given in enumerate(episodes):
+            self.spaces += _declared(given, self.spaces)
             try:
                 if (raw := _read(given, keys, validator)) is None:
                     continue
@@ -198,6 +207,14 @@ class EpisodeDataset:
         self.example = nest.apply(_in_common_dtype, self.example or fields, fields)
 
 
+def _declared(data: object, known: list[tuple[object, object]]) -> list[tuple[object, object]]:
+    """The pair of spaces of a dataset or an episode, if it has one that is not yet `known`."""
+    if isinstance(data, dict) or not isinstance(data, _HasSpaces):
+        return []
+    pair = data.observation_space, data.action_space
+    return [] if pair in known else [pair]
+
+
 def _in_episode(number: int, error: ValueError) -> DataError:
     return DataError(f"demonstration episode {number}: {error}")
 
@@ -242,14 +259,11 @@ def _validated(episode: EpisodeArrays, stream_keys: Mapping[str, float | None], 
         (truncated & ~terminated)[:-1],
         "{} is truncated but is not the last, so its last observation is missing. Split the episode there",
     )
-    checked = validator.step((obs, action, reward, next_obs, terminated, truncated))
+    checked = validator.step((obs, action, reward, next_obs, terminated, truncated), episode.extras)
     observations = nest.apply(_with_last_row, episode.observations, checked)
     extras = dict(episode.extras)
     for key, default in stream_keys.items():
-        if key in extras:
-            for name, leaf in nest.named_leaves(extras[key], f"infos[{key!r}]"):
-                validator.check(name, leaf, REWARD)
-        elif default:  # A batch has zeros for an extra that the demonstrations lack.
+        if default and key not in extras:  # A batch has zeros for an extra that the demonstrations lack.
             extras[key] = np.full(len(reward), default, np.float32)
     return EpisodeArrays(observations, action, reward, terminated, truncated, extras)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -42,11 +42,13 @@ class ReplayStorage(Buffer):
         live: the steps that `add` gave. None before the first one.
         demos: the demonstrations, if there are any.
         rewritten: the names of those two that `write` has changed.
+        demos_spaces: the pairs of spaces that the demonstrations declare.
         demos_stand_in: the `digest` and `summary` of the demonstrations, if checkpoints hold those and not the steps.
     """
 
     hindsight: Hindsight | None = None
     rewritten: frozenset[str] = frozenset()
+    demos_spaces: Sequence[tuple[Any, Any]] = ()
     demos_stand_in: State | None = None
     _items = ItemSpec()  # What the buffer serves to a draw without a `length`.
     _full_items: frozenset[ItemSpec] = frozenset()  # Of the draws with `full` and without priorities.
@@ -124,24 +126,23 @@ class ReplayStorage(Buffer):
         if demos.empty:
             raise SettingError(f"the {total:,} demonstration steps are too few for one sequence")
         self.demos = demos
+        self.demos_spaces = recorded.spaces
         self.demo_share = share
         self.demo_bonus = bonus
         self._update_trees()
         self._notify_listeners([demos], [])
 
-    def check_demonstrations(self, obs: Nest, action: np.ndarray) -> np.ndarray:
+    def check_demonstrations(self, obs: Nest, action: np.ndarray) -> None:
         """Check the demonstrations against an environment's example `obs` and `action`, `[rows, ...]`.
 
         The demonstrations are converted to the example's dtypes, so batches have the same dtypes before and after the
-        first live step. For integer actions, this returns those of the demonstrations, `[steps, ...]`, so that the
-        caller can check their range.
+        first live step.
         """
         if self.demos is None:
-            return action[:0]
+            return
         with self._rollback_on_error():
             self._env_schema = Schema(obs, {"action": action}, self.frame_stack)
             self.demos = self._in_batch_dtypes(self.demos)
-        return action[:0] if action.dtype.kind == "f" else _demonstrations_column(self.demos.store, "action")
 
     def expect_discounts(self, keys: tuple[str, ...]) -> None:
         """See `Buffer.expect_discounts`. The demonstrations are checked at once."""
@@ -367,6 +368,6 @@ def _check_common_extras(demos: Schema, live: Schema) -> None:
 
 
 def _demonstrations_column(store: Store, name: str) -> np.ndarray:
-    """The action or one extra of all steps, `[steps, ...]`. The store is one full lane, so an index is a slot."""
+    """One extra of all steps, `[steps, ...]`. The store is one full lane, so an index is a slot."""
     chunks = torch.split(torch.arange(len(store), device=store.device), CHUNK_BYTES // store.schema.width + 1)
     return np.concatenate([nest.to_numpy(store.gather(slots)[0][name]).copy() for slots in chunks])

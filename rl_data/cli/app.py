@@ -88,7 +88,7 @@ def _resume_run(command: Command) -> None:
     with composer(command.config_dir, command, with_hydra=True) as compose:
         composed = compose(hydra_settings)
     typed_dir = command.value_of("hydra.run.dir")
-    if "${" in str(typed_dir):  # The folder may be named after a setting.
+    if typed_dir and OmegaConf.is_interpolation(composed.hydra.run, "dir"):  # The folder may be named after a setting.
         with explained(), open_dict(composed):
             composed.merge_with(resume.as_config())
     in_place = None if typed_dir else folder_of(resume.run.path)

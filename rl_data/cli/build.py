@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,17 @@ from rl_data.agents import Agent, Groups
 from rl_data.buffers.base import MAX_FRAME_STACK
 from rl_data.buffers.draw import Draw
 from rl_data.cli import variables
-from rl_data.cli.config import Config, EnvConfig, Section, changed_env, coerce, has_target, parameters_of, unknown_key
+from rl_data.cli.config import (
+    Config,
+    EnvConfig,
+    Section,
+    changed_env,
+    coerce,
+    has_target,
+    parameters_of,
+    unknown_key,
+    without,
+)
 from rl_data.cli.imports import locate, offer
 from rl_data.collect import placement, presets, seeds
 from rl_data.collect.envs import EnvRecipe
@@ -26,7 +35,7 @@ from rl_data.collect.wrappers import ActionMask
 from rl_data.datamodule import MAX_EVAL_EPISODES, RLDataModule
 from rl_data.devices import checked_device
 from rl_data.loop import pairing
-from rl_data.returns import Estimator, GroupRelative, TDLambda
+from rl_data.returns import Estimator, GroupRelative
 from rl_data.settings import SettingError, count
 
 
@@ -117,7 +126,8 @@ class Builder:
         section = config.buffer | {"frame_stack": frames} if "frame_stack" in config.buffer else config.buffer
         buffer = self.make("buffer", section, sampler=sampler, frame_stack=frames)
         draws = self.draws()
-        estimator = None if draws else self.estimator("estimator", config.estimator)
+        unread = ["horizon"] if buffer.on_policy and not self.is_new else []  # A new run refuses it.
+        estimator = None if draws else self.estimator("estimator", without(config.estimator, unread))
         scheduled = not draws and has_target(config.estimator.get("gamma"))
         only_estimator_reads_gamma = "gamma" in self.typed_keys and not members("transforms", config.transforms)
         if scheduled and only_estimator_reads_gamma:
@@ -135,9 +145,6 @@ class Builder:
             raise SettingError("a run with no environment needs demos.dataset and demos.updates")
         if not config.actors and (idle := [key for key in self.typed_keys if key.startswith("ray.")]):
             raise SettingError(f"{min(idle)} has no effect without actors: set actors=<number>")
-        typed_horizon = self.is_new and "estimator.horizon" in self.typed_keys
-        if buffer.on_policy and typed_horizon and isinstance(estimator, TDLambda):
-            raise SettingError("estimator.horizon has no effect on-policy, where the whole round is read: leave it out")
         warms_up = not buffer.on_policy or ("warmup_steps" in self.typed_keys and self.is_new)
         counts_steps = not buffer.group_size or ("collect_steps" in self.typed_keys and self.is_new)
         data = RLDataModule(
@@ -350,5 +357,5 @@ def _device_ids(trainer: Section) -> list[int]:
 
 def _with_section_name(error: SettingError, name: str, keys: Collection[str]) -> SettingError:
     """Prefix the section's `name` to a constructor's error that begins with one of its argument names."""
-    first_word = re.split("[ =]", str(error))[0]
-    return SettingError(f"{name}.{error}") if first_word in keys else error
+    beginnings = tuple(f"{key}{after}" for key in keys for after in " =")
+    return SettingError(f"{name}.{error}") if str(error).startswith(beginnings) else error

@@ -33,7 +33,10 @@ _OPERATIONAL = (
     *("trainer.accelerator", "trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.profiler"),
     *("eval", "checkpoint", "logger", *PER_COMMAND_KEYS),
 )
-_MAY_BE_SECRET = ("agent", "callbacks", "env", "estimator", "logger", "sampler", "transforms")
+_MAY_BE_SECRET = (  # The sections that hold constructors' arguments.
+    *("agent", "callbacks", "draws", "env", "estimator", "logger", "sampler", "transforms"),
+    *("eval.env", "trainer.callbacks", "trainer.plugins"),
+)
 MAX_THREADS = 4_096
 MAX_DEVICES = 4_096  # of one node
 MAX_NODES = 100_000
@@ -185,8 +188,11 @@ def to_plain(composed: DictConfig) -> Section:
     def hidden(key: str, text: str) -> str:
         section, *inner = key.removeprefix("eval.").split(".")
         is_ours = section == "env" and set(inner[:1]) <= EnvConfig.__annotations__.keys() - {"kwargs", "wrappers"}
-        is_argument = section in _MAY_BE_SECRET and inner and not is_ours and inner[-1] != "_target_"
-        return named[key] if is_argument and variables.VARIABLE.search(str(named.get(key))) else text
+        if not is_under(key, _MAY_BE_SECRET) or not inner or is_ours or inner[-1] == "_target_":
+            return text
+        if key not in named:  # A resolver has made a list or a dict out of a variable.
+            raise SettingError(f"{key} would be saved with its variable's value: give it its own ${{oc.env:NAME}}")
+        return named[key] if variables.VARIABLE.search(str(named[key])) else text
 
     return typing.cast(Section, map_strings(hidden, plain))
 

@@ -7,12 +7,14 @@ their saved value, even if the defaults have changed since.
 
 import contextlib
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from rl_data.cli import config as schema
 from rl_data.cli import trust, variables
 from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, parse, unresolved
 from rl_data.cli.config import (
@@ -71,23 +73,19 @@ class Resume:
     def is_other_run(self, job: Job, in_sweep: bool) -> bool:
         """For `resume=auto`: whether `job` is a different experiment from the saved run, and so must start anew.
 
-        A single run with steps left resumes, and takes the changed settings. A sweep's folders are only numbered, so
-        there a different job replaces a finished one, and is refused if it would replace an unfinished one.
+        All settings that affect learning are compared, whether they are typed or come from a file. A single run with
+        steps left resumes, and takes the typed changes. Otherwise a different job replaces only a finished run.
         """
-        if not in_sweep and not _has_reached(job.folder, job.settings):
-            return False
-        record = self.run.record
-        keys = self.typed | ({*map(key_of, record["overrides"])} if in_sweep else set())
-        groups = keys & record["choices"].keys() - {"transforms", "callbacks"}  # Hydra records only one of a list.
-        regrouped = [group for group in groups if job.choices.get(group) != record["choices"][group]]
-        changed = differences(map_strings(variables.read, self.saved), map_strings(variables.read, job.settings))
-        relevant = [*filter(affects_learning, [*regrouped, *(key for key in changed if is_under(key, keys - groups))])]
-        if relevant and in_sweep and not _has_reached(job.folder, self.saved):
+        goes_on = not in_sweep and not _has_reached(job.folder, job.settings)
+        compared = self.settings() if goes_on else self.saved, job.settings
+        run, wanted = (asdict(schema.typed(map_strings(variables.read, settings))) for settings in compared)
+        changed = [*filter(affects_learning, differences(run, wanted))]
+        if changed and (goes_on or (in_sweep and not _has_reached(job.folder, self.saved))):
             raise SettingError(
-                f"{job.folder} holds an unfinished job with another {', '.join(relevant)}. Repeat the sweep as it was, "
-                f"choose another hydra.sweep.dir, or change that job with resume={job.folder}"
+                f"{job.folder} holds an unfinished job with another {', '.join(changed)}. Repeat its command as it "
+                f"was, choose another hydra.{'sweep' if in_sweep else 'run'}.dir, or go on with resume={job.folder}"
             )
-        return bool(relevant)
+        return bool(changed)
 
     def settings(self) -> Section:
         """The resolved config of the resumed run."""

@@ -1,35 +1,31 @@
-"""Reads config files. Hydra's own reader misses a `@package` header that follows a comment, `---` or a BOM."""
+"""Makes an experiment file set top-level keys, wherever its `@package` line stands. Hydra has no setting for that."""
 
-import re
 from pathlib import Path
 
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from rl_data.settings import SettingError
-
-_HEADER = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
     """Replaces Hydra's class of this name. Hydra's registry would refuse a class with another name."""
 
     def load_config(self, config_path: str) -> ConfigResult:
-        """Read one file. An experiment file sets top-level keys, even without a header."""
+        """Read one file, as Hydra does."""
         path = Path(self.path, self._normalize_file_name(config_path))
         try:
-            with path.open(encoding="utf-8-sig") as file:
-                header = _HEADER.search(file.read())
-                file.seek(0)
-                config = OmegaConf.load(file)
+            result = super().load_config(config_path)
         except UnicodeDecodeError:
             raise SettingError(f"{path} is not UTF-8 text: save it with that encoding") from None
-        default = "_global_" if config_path.startswith("experiment/") else None
-        if not isinstance(config, DictConfig) or (default and not header and not config):
+        lacks_header = config_path.startswith("experiment/") and result.header["package"] is None
+        if not isinstance(result.config, DictConfig) or (lacks_header and not result.config):
             raise SettingError(f"{path} must hold lines of key: value")
-        return ConfigResult(self.provider, f"file://{self.path}", config, {"package": header[1] if header else default})
+        if lacks_header:
+            result.header["package"] = "_global_"
+        return result
 
 
 def install() -> None:

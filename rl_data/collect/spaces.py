@@ -1,11 +1,12 @@
 """Gymnasium spaces: which ones can be stored, how they are saved, and the one way in which they are compared."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from rl_data.conversion import Limits, Range
 from rl_data.nest_core import Nest
 from rl_data.settings import SettingError
 
@@ -37,6 +38,31 @@ def bounds(space: ArraySpace) -> tuple[np.ndarray, np.ndarray]:
     size = space.n if isinstance(space, spaces.Discrete) else space.nvec
     low = np.asarray(space.start, np.int64)
     return low, low + np.asarray(size, np.int64) - 1
+
+
+def limits(observation_space: Space[Any], action_space: Space[Any], rewards: Iterable[str] = ()) -> Limits:
+    """What a `Validator` must know of these spaces. `rewards` names the extras that pay streams."""
+    is_discrete = isinstance(action_space, ARRAY_SPACES) and not isinstance(action_space, spaces.Box)
+    mask = observation_space.spaces.get("action_mask") if isinstance(observation_space, spaces.Dict) else None
+    choices = None
+    if mask is not None and isinstance(action_space, (spaces.Discrete, spaces.MultiDiscrete)):
+        low, high = bounds(action_space)
+        choices = np.ravel(high - low + 1) if np.prod(mask.shape or 0) == np.sum(high - low + 1) else None
+    action = _range(action_space) if is_discrete else None
+    return Limits(tuple(_ranges(leaf_spaces(observation_space), ())), action, choices, tuple(rewards))
+
+
+def _ranges(parts: Nest, keys: tuple[Hashable, ...]) -> Iterator[tuple[tuple[Hashable, ...], Range]]:
+    if isinstance(parts, (spaces.Discrete, spaces.MultiDiscrete)):
+        yield keys, _range(parts)
+    elif isinstance(parts, (dict, tuple)):
+        for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            yield from _ranges(part, (*keys, key))
+
+
+def _range(space: Any) -> Range:
+    low, high = (int(bound.flat[0]) if np.ptp(bound) == 0 else bound for bound in bounds(space))
+    return Range(low, high, space)
 
 
 def includes(outer: Space[Any], inner: Space[Any]) -> bool:

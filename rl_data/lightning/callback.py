@@ -73,6 +73,8 @@ class FitHooks(Callback):
         show_to_callbacks(trainer, self.rounds.metrics.latest)
         if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
             internals.validate_at_epoch_end(trainer)
+        if trainer.ckpt_path and self.rounds.schedule.finished:
+            trainer.should_stop = True  # Lightning would run an empty epoch, whose end lacks the validation's metrics.
         if trainer.ckpt_path and internals.is_accumulating(trainer):
             warnings.warn(
                 "The checkpoint was saved between two steps of the optimizer, and does not hold the gradients that "

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 from gymnasium import Space
@@ -27,17 +27,10 @@ from rl_data.nest import Nest, Rows
 from rl_data.protocols import Policy, Progress, State
 from rl_data.returns.estimators import follow
 from rl_data.settings import SettingError, within
-from rl_data.validator import Validator
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations, and of actions
 _ONLINE_SETTINGS = ("env.id", "num_envs", "buffer.capacity")
 _SEED = 0  # Fixed, so that all seeds and ranks validate on the same episodes and batches.
-
-
-@runtime_checkable
-class _HasSpaces(Protocol):
-    observation_space: Space[Any]
-    action_space: Space[Any]
 
 
 def no_environment() -> NoReturn:
@@ -67,7 +60,6 @@ class Dataset:
         if isinstance(episodes, (str, Path)) and not is_flat_file(episodes):
             episodes = MinariEpisodes(episodes)
         recorded = EpisodeDataset(episodes, info_keys, folder, stream_keys)
-        self._declared = episodes if isinstance(episodes, _HasSpaces) else None
         self._action_range = _action_range(recorded)
         held_out = _held_out(len(recorded), holdout)
         self.training = recorded.only(~held_out)
@@ -76,24 +68,23 @@ class Dataset:
     @property
     def spaces(self) -> Spaces:
         """The spaces that the dataset declares, or else the simplest ones that contain its values."""
-        if self._declared is not None:
-            return self._declared.observation_space, self._declared.action_space
+        if self.training.spaces:
+            return cast(Spaces, self.training.spaces[0])
         return _observation_space(self.training.example["obs"]), _action_space(*self._action_range)
 
     def add_to(
-        self, feed: ReplayFeed, schedule: Schedule, served: Spaces, has_env: bool, share: float | None, bonus: float
+        self, feed: ReplayFeed, schedule: Schedule, served: Spaces, share: float | None, bonus: float
     ) -> HeldOut | None:
         """Add the training episodes to the feed's buffer, in the dtypes of the spaces `served`. Returns the others."""
         spaces.check(*served)
-        if self._declared is not None and has_env:
-            advice = "Use a dataset that was recorded in this environment, with the same wrappers"
-            spaces.require_same(self.spaces, served, ("the dataset", "env"), advice, cast=True)
+        _check_declared(self.training.spaces, served)  # Before anything is stored.
         buffer = feed.buffer
         validation = copy.copy(buffer)
         if not schedule.total_steps:
             buffer.capacity = self.training.steps
         buffer.add_demonstrations(self.training, share=share, bonus=bonus)
         check_demonstrations(buffer, *served)
+        buffer.expect_limits(limits := spaces.limits(*served))
         if schedule.offline_updates:
             _check_servable(buffer, feed, "training")
         assert buffer.demos is not None
@@ -110,6 +101,7 @@ class Dataset:
         except SettingError as error:
             raise SettingError(f"in the held-out episodes: {error}") from None
         check_demonstrations(validation, *served)
+        validation.expect_limits(limits)
         _check_servable(validation, feed, "held-out")
         return HeldOut(self.held_out.numbers, validation)
 
@@ -166,11 +158,14 @@ def check_demonstrations(buffer: Replay, observation_space: Space[Any], action_s
     def example(space: Space[Any]) -> np.ndarray:
         return np.empty((0, *(space.shape or ())), space.dtype)
 
-    obs = nest.apply(example, spaces.leaf_spaces(observation_space))
-    actions = buffer.check_demonstrations(obs, example(action_space))
-    if not isinstance(action_space, Box):  # As with live steps, a Box's action is stored unclipped.
-        clipped = np.clip(actions, *spaces.bounds(spaces.leaf_spaces(action_space)))
-        Validator("step").in_space("the demonstrations' action", actions, clipped, action_space)
+    _check_declared(buffer.demos_spaces, (observation_space, action_space))
+    buffer.check_demonstrations(nest.apply(example, spaces.leaf_spaces(observation_space)), example(action_space))
+
+
+def _check_declared(declared: Sequence[tuple[Any, Any]], served: Spaces) -> None:
+    advice = "Use a dataset that was recorded in this environment, with the same wrappers, and give no other spaces"
+    for pair in declared:
+        spaces.require_same(pair, served, ("the dataset", "env"), advice, cast=True)
 
 
 def check_stream_keys(buffer: Replay, stream_keys: Mapping[str, float | None]) -> None:

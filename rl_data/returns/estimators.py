@@ -21,8 +21,10 @@ from rl_data.returns.scan import Discount, bootstrapped, td_scan, window_sums
 from rl_data.returns.schedules import Checks, Schedule, Tunable
 from rl_data.returns.transforms import BUFFER_KINDS, ON_POLICY, Transform
 from rl_data.settings import SettingError, choice, count, positive, switch, within
+from rl_data.validator import RETURNS, Validator
 
 MAX_HORIZON = 1_000_000_000
+_DEFAULT_HORIZON = 8
 TIME = "_time"  # The target that becomes `batch.time`.
 _COPIED = ("gamma", "lam", "n", "horizon", "clips", "_critic", "one_step", "_schedules", "_changed")
 _OF_SOME_ESTIMATORS = ("lam", "n", "critic", "one_step", "clip_rho", "clip_c", "clip_pg_rho")
@@ -148,7 +150,10 @@ class BuiltIn(Tunable):
                 _add_advantage(targets, critic)
             if transform.key != "reward":
                 targets[transform.output] = transform(targets[transform.key], steps, critic)
-        return complete_on_policy(targets, steps, critic)
+        targets = complete_on_policy(targets, steps, critic)
+        if steps.reward.is_cpu and "returns" in targets:  # On an accelerator, the NaN loss stops the run.
+            Validator("time step").check("the return", targets["returns"], RETURNS)
+        return targets
 
     def state_dict(self) -> State:
         """The running statistics of its transforms, and the settings that have changed since it was built."""
@@ -389,7 +394,7 @@ class HorizonEstimator(TraceEstimator):
         lam: float | Schedule,
         transforms: Transforms = (),
         *,
-        horizon: int | Schedule = 8,
+        horizon: int | Schedule = _DEFAULT_HORIZON,
     ) -> None:
         super().__init__(gamma, lam, transforms)
         self.horizon = horizon  # type: ignore[assignment]
@@ -402,11 +407,16 @@ class TDLambda(HorizonEstimator):
         gamma: the discount, from 0 to 1; or `Info(key)`, for a discount that each step's `info` gives.
         lam: 0 gives one-step returns, and 1 the longest.
         transforms: of the rewards, the returns or the advantage.
-        horizon: steps of look-ahead in replay, up to a billion. On-policy, it reads the whole round.
+        horizon: steps of look-ahead in replay, up to a billion. On-policy it reads the whole round: leave it out.
     """
 
     capturable = True
     obs_through_critic = True
+
+    def works_with(self, kind: str) -> bool:
+        """See `BuiltIn.works_with`. A `horizon` other than the default needs replay."""
+        has_horizon = self.horizon not in (None, _DEFAULT_HORIZON) or "horizon" in self._schedules
+        return super().works_with(kind) and not (has_horizon and kind in ("rollout", "episode"))
 
     def targets(self, steps: Steps, critic: Critic) -> Targets:
         """`returns`, `[T, B]`."""

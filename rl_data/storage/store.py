@@ -194,9 +194,9 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         terminated, truncated, *leaves, reward = values
         count = len(layout.fields)
         obs, next_obs, columns = leaves[:count], leaves[count : 2 * count], leaves[2 * count :]
-        action = self.schema.columns.build(columns)["action"]
-        step = layout.build(obs), action, reward, layout.build(next_obs), terminated, truncated
-        next_obs = nest.leaves(self.validator.step(step, None if targets is None else targets >= 0))
+        extras = self.schema.columns.build(columns)
+        step = layout.build(obs), extras["action"], reward, layout.build(next_obs), terminated, truncated
+        next_obs = nest.leaves(self.validator.step(step, extras, None if targets is None else targets >= 0))
         return [terminated, truncated, *obs, *next_obs, *columns, reward]
 
     def _split(self, leaves: list[Tensor], wanted: Wanted) -> Gathered:

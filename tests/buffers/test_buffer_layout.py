@@ -163,7 +163,7 @@ def test_one_layout_whichever_rows_were_drawn(storage, kind):
 
 def test_offline_batches_have_the_environments_dtypes():
     buffer = with_demos(NStepBuffer(8, seed=0), demonstration(actions=np.int8(1)))
-    assert buffer.check_demonstrations(np.empty((0, 1), np.float32), np.empty(0, np.int64)).tolist() == [1, 1, 1]
+    buffer.check_demonstrations(np.empty((0, 1), np.float32), np.empty(0, np.int64))
     offline = buffer.sample(4, ONE_STEP)
     assert (offline.obs.dtype, offline.action.dtype) == (torch.float32, torch.int64)
     assert layout(add(buffer, 0.5, np.int32(0)).sample(40, ONE_STEP)) == layout(offline)

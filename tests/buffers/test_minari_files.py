@@ -4,12 +4,14 @@ import json
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
+from toys import Probe
 
-from rl_data import NStepBuffer, export_minari, load_minari
+from rl_data import NStep, NStepBuffer, RLDataModule, export_minari, load_minari
 from rl_data.settings import SettingError
 
 pytest.importorskip("minari")
@@ -23,6 +25,29 @@ def exported(tmp_path, monkeypatch):
     for t in range(3):
         buffer.add(np.float32([[t]]), [0], [1], np.float32([[t + 1]]), [t == 2], [False], cost=[10.0 * (t + 1)])
     return export_minari(buffer, "tests/costs-v0", spaces.Box(0, 9, (1,)), spaces.Discrete(2))
+
+
+class ThreeActions(gym.Env):
+    observation_space = spaces.Box(0, 9, (1,))
+    action_space = spaces.Discrete(3)
+
+
+def test_declared_spaces_are_compared_however_the_episodes_come(exported):
+    def run():
+        return RLDataModule(ThreeActions, NStepBuffer(9), NStep(1, 1), total_steps=1, num_envs=1)
+
+    differ = {"expected_exception": SettingError, "match": "action has the size 2 in the dataset, but 3"}
+    other = ThreeActions.observation_space, ThreeActions.action_space
+    for episodes in (exported, load_minari(exported)[:1]):
+        with pytest.raises(**differ):
+            run().add_dataset(episodes)
+        with pytest.raises(**differ):
+            RLDataModule.offline(episodes, NStep(1, 1), updates=1, spaces=other)
+        assert RLDataModule.offline(episodes, NStep(1, 1), updates=1).action_space == spaces.Discrete(2)
+    data = run()
+    data.buffer.add_demonstrations(load_minari(exported))
+    with pytest.raises(**differ):
+        data.check(Probe())
 
 
 def test_exported_infos_have_a_row_for_the_reset(exported):

@@ -1,10 +1,23 @@
 """A dataset and no environment, from the command line."""
 
 import shutil
+import signal
+from pathlib import Path
 
 import pytest
 import torch
-from commands import ROOT, Command, assert_same_weights, metrics, refused, result, train, train_on_two_ranks
+from commands import (
+    ROOT,
+    SHORT,
+    Command,
+    assert_same_weights,
+    metrics,
+    refused,
+    result,
+    train,
+    train_on_two_ranks,
+    wait_for,
+)
 from gymnasium import spaces
 from offline_toys import places, recorded
 
@@ -44,6 +57,22 @@ def test_train_resume_inspect_report_and_eval():
     assert "mean return" in Command("eval", "runs/whole", "--env", "CartPole-v1", "--episodes", "2").wait()
     assert "name one with --env" in refused("eval", "runs/whole")
     assert "obs has the shape [4] in the run, but [6]" in refused("eval", "runs/whole", "--env", "Acrobot-v1")
+
+
+def test_a_killed_memmap_run_leaves_no_copy_of_its_dataset_once_it_has_finished():
+    settings = *OFFLINE, "buffer.storage=memmap", "agent.final_lr=null", "checkpoint.every=10"
+    command = *SHORT, *settings, "resume=auto", "hydra.run.dir=run"
+    for _ in range(2):
+        before = len(metrics("run"))
+        killed = Command(*command, "demos.updates=1e8")
+        wait_for(lambda before=before: len(metrics("run")) > before + 2)
+        killed.process.kill()
+        killed.wait(-signal.SIGKILL)
+        assert list(Path("run/buffer").glob("*.bin"))
+    updates = int(metrics("run")[-1]["updates"]) + 20
+    Command(*command, f"demos.updates={updates}").wait()
+    assert result("run")["updates"] == updates and not Path("run/earlier-runs").exists()
+    assert not list(Path("run/buffer").glob("*"))
 
 
 def test_a_finished_run_goes_on_online():

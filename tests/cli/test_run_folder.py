@@ -146,14 +146,29 @@ def test_resume_auto_starts_and_then_goes_on():
 @pytest.mark.parametrize(
     "where", [["-m", "hydra.sweep.dir=sweep"], ["hydra.run.dir=sweep/0"]], ids=["a sweep", "a run"]
 )
-def test_resume_auto_never_reports_one_runs_score_as_anothers(where):
+@pytest.mark.parametrize("typed", [["gamma=0.1"], []], ids=["typed", "left out"])
+def test_resume_auto_never_reports_one_runs_score_as_anothers(where, typed):
     train("sweep/0", *TINY, "gamma=0.9")
     Path("sweep/0/policy.pt2").write_text("of gamma 0.9")
     first = contents("sweep/0")
-    Command(*where, *SHORT, *TINY, "gamma=0.1", "resume=auto").wait()
+    Command(*where, *SHORT, *TINY, *typed, "resume=auto").wait()
     assert contents("sweep/0/earlier-runs/1") == first
-    train("alone", *TINY, "gamma=0.1")
+    train("alone", *TINY, *typed)
     assert_same_weights("sweep/0", "alone")
+
+
+@pytest.mark.slow
+def test_resume_auto_sees_an_edited_experiment_file():
+    file = Path("own/experiment/mine.yaml")
+    file.parent.mkdir(parents=True)
+    command = "--config-dir", "own", "experiment=mine", *SHORT, *TINY, "resume=auto", "hydra.run.dir=run"
+    for gamma in (0.9, 0.9, 0.1):
+        file.write_text(f"gamma: {gamma}")
+        Command(*command).wait()
+        assert checkpoint("run")["rl_data_run"]["config"]["gamma"] == gamma
+    assert os.listdir("run/earlier-runs") == ["1"]
+    file.write_text("gamma: 0.5")
+    assert "with another gamma" in refused(*command, "total_steps=96")
 
 
 @pytest.mark.slow

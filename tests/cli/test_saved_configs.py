@@ -11,12 +11,15 @@ import pytest
 import torch
 import yaml
 from commands import SHORT, TINY, Command, checkpoint, contents, refused, result, train
+from omegaconf import OmegaConf
 
 from rl_data import load_agent
 from rl_data.cli import dispatch
+from rl_data.cli.config import to_plain
 from rl_data.cli.report import _read_run
 from rl_data.cli.saved import read_run
 from rl_data.cli.trust import check_callback_states, check_config
+from rl_data.settings import SettingError
 
 OWN_AGENT = "agent._target_=run_toys.SavesHyperparameters", "~agent.hidden"
 MAKES_X = {"_target_": "os.makedirs", "name": "x"}
@@ -288,6 +291,14 @@ def test_a_variables_value_is_in_no_file_and_a_resume_is_exact(sweep):
     torch.testing.assert_close(resumed.entries["state_dict"], whole.entries["state_dict"], rtol=0, atol=0)
     assert resumed.record["config"]["agent"]["lr"] == 0.25
     assert "hunter2" not in output and not [name for name, data in contents("all").items() if b"hunter2" in data]
+
+
+def test_no_argument_keeps_a_variables_text(monkeypatch):
+    monkeypatch.setenv("AUTH", "{token:hunter2}")
+    hidden = {"trainer": {"plugins": [{"token": "${oc.env:AUTH}"}]}, "draws": {"sampler": {"token": "${oc.env:AUTH}"}}}
+    assert to_plain(OmegaConf.create(hidden)) == hidden
+    with pytest.raises(SettingError, match=r"agent\.auth\.token would be saved"):
+        to_plain(OmegaConf.create({"agent": {"auth": "${oc.decode:${oc.env:AUTH}}"}}))
 
 
 # A run from a stranger

@@ -54,8 +54,7 @@ def test_a_resumed_run_ends_with_the_same_bits(run, device):
     for stop in sorted([*stops, 7], reverse=True):  # Latest first: a resume writes to the memmap file.
         resumed, resumed_data = build(run, seed=1, eval_every=every)
         finished = stop == data.updates_done
-        watchers = [] if offline and finished else [EarlyStopping(score, patience=99)]  # Else its metric must be there.
-        fit(resumed, resumed_data, f"{stop}.ckpt", callbacks=watchers, accelerator=device)
+        fit(resumed, resumed_data, f"{stop}.ckpt", callbacks=[EarlyStopping(score, patience=99)], accelerator=device)
         assert_same_bits(whole, resumed)
         assert resumed_data.updates_done == data.updates_done
         assert finished or logged(resumed_data) == logged(saved_data)

@@ -45,7 +45,7 @@ class Actions:
             taken = action if self.dtype.kind == "f" else action.round()
         taken = np.minimum(np.maximum(taken, self.low), self.high)
         if not self.clips and taken.tobytes() != action.tobytes():  # Comparing bytes is the fastest test.
-            self.validator.in_space(_NAME, action, taken, self.space)
+            self.validator.in_space(_NAME, action, taken != action, self.space)
         return taken if taken.dtype == self.dtype else convert(_NAME, taken, self.shape, self.dtype)
 
     def move_to(self, device: torch.device) -> None:
@@ -67,7 +67,7 @@ class Actions:
             taken = taken if low.is_floating_point() else taken.round()
         taken = taken.clamp(low, high)
         if not self.clips:
-            self.validator.in_space(_NAME, action, taken, self.space)
+            self.validator.in_space(_NAME, action, taken != action, self.space)
         return taken.to(low.dtype)
 
     def stored(self, action: Array) -> Array:

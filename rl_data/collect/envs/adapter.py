@@ -18,6 +18,7 @@ from rl_data.batch import VECTOR_REWARD
 from rl_data.collect import spaces
 from rl_data.collect.envs import results, simulators
 from rl_data.collect.envs.actions import Actions
+from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.envs.calls import BEFORE_RESET, QUEUED, EnvCall
 from rl_data.collect.envs.info import (
     FINAL_INFO,
@@ -35,7 +36,7 @@ from rl_data.collect.envs.pool import WorkerPool
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, check_masked_reset
 from rl_data.collect.envs.tensors import SimulatorStep, TensorSteps
-from rl_data.conversion import MAX_FLOAT32, DataError
+from rl_data.conversion import MAX_FLOAT32, NO_LIMITS, DataError
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Log, State, StepResult
 from rl_data.transfer import PendingRead
@@ -127,7 +128,10 @@ class VectorEnvAdapter:
         self._checked_by_lane = type(envs) in (SyncVectorEnv, WorkerPool)  # Each `Lane` checks its own results.
         self._serial = _serial_lanes(envs, self.mode, self._merger)
         self._parts = spaces.leaf_spaces(envs.single_observation_space)
-        self.validator = Validator()
+        is_game = isinstance(self.observation_space, Reports)  # Its adapter checks each agent.
+        self.validator = Validator(
+            limits=NO_LIMITS if is_game else spaces.limits(self.observation_space, self.action_space)
+        )
         self.actions = Actions(self.action_space, self.num_envs)
         self.columns = InfoColumns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
         self._action_log = ActionLog(self.actions.shape, self.actions.dtype)
@@ -313,7 +317,9 @@ class VectorEnvAdapter:
 
     def _checked(self, obs: Nest, terminated: np.ndarray | None = None) -> Nest:
         """`Validator.observation`. Its fast test is repeated here, to save three calls at every step."""
-        if type(obs) is np.ndarray and (obs.dtype.kind != "f" or float(np.vdot(obs, obs)) < MAX_FLOAT32):
+        if type(obs) is np.ndarray and (
+            float(np.vdot(obs, obs)) < MAX_FLOAT32 if obs.dtype.kind == "f" else not self.validator.limits.obs
+        ):
             return obs
         return self.validator.observation("the observation", obs, terminated)
 

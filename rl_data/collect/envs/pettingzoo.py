@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 import gymnasium as gym
@@ -14,7 +15,7 @@ from rl_data import nest_core as nest
 from rl_data.collect.envs import results
 from rl_data.collect.envs.agent_groups import MASK, AgentGroups, Reports, Space, placeholder
 from rl_data.collect.envs.info import SUCCESS_KEYS, Info
-from rl_data.collect.spaces import ARRAY_SPACES, leaf_spaces
+from rl_data.collect.spaces import ARRAY_SPACES, leaf_spaces, limits
 from rl_data.collect.wrappers import flat_mask
 from rl_data.conversion import BOOL, FLOAT, UNNUMBERED, DataError, as_numbers, convert
 from rl_data.nest_core import Nest
@@ -48,6 +49,7 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         self._masked = {agent for agent, pair in own.items() if masks_in_info and _lacks_mask(*pair)}
         self._parts = {agent: leaf_spaces(observation_space) for agent, (observation_space, _) in own.items()}
         given = {agent: (_with_mask(*pair), pair[1]) if agent in self._masked else pair for agent, pair in own.items()}
+        self._limits = {agent: limits(*pair) for agent, pair in given.items()}
         state = self._state_space() if agent_groups.global_state else None
         self.observation_space = reports = Reports(given, agent_groups, state, self.turn_based)
         self.action_space = reports.actions
@@ -134,8 +136,12 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         """Report that `agent` must act on its reported observation, which opens a transition."""
         name, row = self._row_of(agent)
         group = self._report["groups"][name]
-        if type(group["obs"]) is dict and MASK in group["obs"] and not group["obs"][MASK][row].any():
-            raise DataError(f"the {MASK} of {agent} allows no action, though it must act")
+        if type(group["obs"]) is dict and MASK in group["obs"]:
+            choices = self._limits[agent].choices
+            starts = [0] if choices is None or len(choices) == 1 else choices.cumsum() - choices
+            if 0 in np.logical_or.reduceat(group["obs"][MASK][row].ravel(), starts).tobytes():
+                raise DataError(f"the {MASK} of {agent} allows no action, though it must act")
+        self._check_ranges(agent, group["obs"], row)
         group["acts"][row] = True
         self._acting.append(agent)
         self._open[agent] = self._report
@@ -153,12 +159,20 @@ class _PettingZooAdapter(gym.Env[Nest, np.ndarray], ABC):
         if terminated:  # Nothing bootstraps from it, but 0 times NaN would still spoil a loss.
             for leaf in nest.leaves(obs):
                 leaf[row] = np.where(np.isfinite(leaf[row]), leaf[row], 0)
+        elif truncated:  # Any other observation is checked when the agent acts on it.
+            self._check_ranges(agent, obs, row)
         if (terminated or truncated) and type(obs) is dict and MASK in obs and not obs[MASK][row].any():
             obs[MASK][row] = 1  # A value is a maximum or mean over the legal actions, so some must be legal.
         for key, default in self._defaults.items():
             given = info.get(key)
             group["info"][key][row] = default or 0 if given is None else _number(f"info[{key!r}] of {agent}", given)
         self._report_info_keys(info)
+
+    def _check_ranges(self, agent: Hashable, obs: Nest, row: int) -> None:
+        for keys, (low, high, space) in self._limits[agent].obs:
+            value = reduce(getitem, keys, obs)[row]
+            if 1 in ((value < low) | (value > high)).tobytes():
+                raise DataError(f"the observation of {agent} is {value}; expected one in {space}")
 
     def _report_reward(self, agent: Hashable, reward: object) -> None:
         name, row = self._row_of(agent)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rl_data import graphs
+from rl_data import graphs, nest
 from rl_data.batch import Sequences, Transitions
-from rl_data.conversion import DataError
+from rl_data.conversion import NO_LIMITS, DataError
 from rl_data.graphs.recording import current
 from rl_data.nest import Nest, Rows
 from rl_data.storage import kernels
@@ -21,7 +21,7 @@ from rl_data.storage.payload import Allocator, Payload
 from rl_data.storage.store import REWARD_FIELD, Gathered, Step, Store, Wanted
 from rl_data.storage.tree import SumTree
 from rl_data.transfer import download
-from rl_data.validator import ValidatedStep, has_mask, on_accelerator
+from rl_data.validator import FINITE_EXTRAS, ValidatedStep, has_mask, on_accelerator
 
 BYTES_PER_THREAD = 1 << 20
 MAX_SUMMED = 8  # Up to this n, adding shifted copies of a sequence is quicker than the blocks of `returns.scan`.
@@ -52,7 +52,8 @@ class HostStore(Store):
     def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
         """See `Store.write`. Arrays that already have the stored shapes and dtypes skip conversion.
 
-        The kernel scans for NaN and infinity as it copies, so the validator runs only if it finds one, or for a mask.
+        The kernel scans for NaN and infinity as it copies, so the validator runs only if it finds one, or for a mask
+        or a run's limits.
         """
         if current.recording is not None:
             graphs.refuse("the steps are stored on the host")
@@ -81,8 +82,9 @@ class HostStore(Store):
             joined = b"".join(values) if is_right else None
         except (AttributeError, TypeError):
             joined = None
-        if joined is None or (scan and self._has_mask):
-            joined = self._converted(step, extras, targets, validate=scan and self._has_mask)
+        validate = scan and (self._has_mask or self.validator.limits is not NO_LIMITS)
+        if joined is None or validate:
+            joined = self._converted(step, extras, targets, validate)
             plan = plan if len(targets) == self.lanes else self._plan_for(len(targets), scan)
         store = kernels.write if type(self.payload) is Payload else self._write_with_hook
         while fault := store(
@@ -250,13 +252,14 @@ class HostStore(Store):
         return b"".join([np.ascontiguousarray(value).data for value in values])
 
     def _plan_for(self, rows: int, scan: bool) -> np.ndarray:
-        """The copy plan of `kernels.write`. With `scan`, it checks that observations and actions are finite."""
+        """The copy plan of `kernels.write`. With `scan`, it checks the floats that must be finite."""
         schema = self.schema
+        finite = nest.leaves([schema.columns.template.get(name) for name in ("action", *FINITE_EXTRAS)])
         plan = []
         at = 2 * rows  # After the two flags.
         for kind, layout in (OBS, schema.obs), (NEXT_OBS, schema.obs), (STEP, schema.columns):
             for field in layout.fields:
-                scanned = scan and field.dtype.kind == "f" and (kind != STEP or field in schema.action)
+                scanned = scan and field.dtype.kind == "f" and (kind != STEP or field in finite)
                 plan.append((kind, field.offset, field.nbytes, at, field.dtype.itemsize * scanned))
                 at += rows * field.nbytes * (1 if kind == STEP else schema.frames)
         return np.array(plan, np.int64)
