@@ -62,7 +62,10 @@ class FastTD3(L.LightningModule):
         self.register_buffer("atoms", torch.linspace(0, MAX_VALUE, ATOMS))
 
     def initial_state(self, num_envs):
-        """The noise scales, `[num_envs, 1]`. An environment gets its row of a new call when its episode ends."""
+        """The noise scales, `[num_envs, 1]`. An environment gets its row of a new call when its episode ends.
+
+        To export the policy, return zeros here and draw the scales in `act`, as docs/how-to/agents.md shows.
+        """
         return torch.empty(num_envs, 1, device=self.device).uniform_(MIN_NOISE, MAX_NOISE)
 
     def act(self, obs, state, explore):

@@ -12,7 +12,7 @@ from torch import Tensor
 from rl_data import graphs, nest
 from rl_data.devices import widest_float
 from rl_data.jit import kernel
-from rl_data.protocols import Experience, Outputs, State
+from rl_data.protocols import Array, Experience, Outputs, State
 from rl_data.settings import suggestion
 from rl_data.transfer import PendingRead
 
@@ -149,15 +149,22 @@ class Averages:
 class EpisodeStatistics:
     """Tracks the totals of episodes without a GPU sync, and adds them to `averages` when an episode ends.
 
+    Args:
+        gamma: the discount of `discounted_return`, or the name of the extra that holds each step's discount. A
+            multi-agent step has no extras of its own, and is then not discounted.
+
     Attributes:
         open: `[len(names), num_envs]`, the totals of the unfinished episodes. On a device it is updated in place.
+        weights: `[num_envs]`, the product of each such episode's discounts so far, which multiplies its next reward.
     """
 
-    def __init__(self, num_envs: int, gamma: float, averages: Averages) -> None:
-        self.gamma = gamma
+    def __init__(self, num_envs: int, gamma: float | str, averages: Averages) -> None:
+        self.discount_key, self.gamma = (gamma, 1.0) if isinstance(gamma, str) else ("", gamma)
         self.averages = averages
         self.names = list(_EPISODE_TOTALS)
         self.open: np.ndarray | Tensor = np.zeros((len(_EPISODE_TOTALS), num_envs))
+        self.weights: np.ndarray | Tensor = np.ones(num_envs)
+        self._gammas = np.full(num_envs, self.gamma)
 
     def add(self, experience: Experience) -> None:
         """Add one vector step to the totals. A CUDA graph may capture this."""
@@ -165,16 +172,18 @@ class EpisodeStatistics:
         paid = experience.paid or {}
         if paid or len(self.names) > len(_EPISODE_TOTALS):
             self._set_names([*_EPISODE_TOTALS, *(f"{name}_return" for name in paid)])
+        discount = experience.extras.get(self.discount_key)
         if isinstance(reward, Tensor) and not reward.is_cpu:
-            return self._add_on_device(experience, reward)
-        assert isinstance(self.open, np.ndarray)
+            return self._add_on_device(experience, reward, discount)
+        assert isinstance(self.open, np.ndarray) and isinstance(self.weights, np.ndarray)
         over = np.asarray(experience.game_over)
         if paid:
             active = True if experience.lanes is None else experience.lanes >= 0
             self.open[len(_EPISODE_TOTALS) :] += np.where(active, [nest.to_numpy(each) for each in paid.values()], 0)
         ended = np.empty((2, len(self.names)))
-        steps = np.asarray(reward, np.float64), experience.lanes, over
-        if episodes := _accumulate(self.open, *steps, self.gamma, experience.groups is not None, ended):
+        discounts = self._gammas if discount is None else np.asarray(discount, np.float64).ravel()
+        steps = np.asarray(reward, np.float64), discounts, experience.lanes, over
+        if episodes := _accumulate(self.open, self.weights, *steps, experience.groups is not None, ended):
             self.averages.add_on_host(zip(map("train/{}".format, self.names), *ended.tolist(), strict=True))
             if experience.success is not None:
                 self.averages.add("train/success_rate", float(np.asarray(experience.success)[over].sum()), episodes)
@@ -182,14 +191,17 @@ class EpisodeStatistics:
     def cut(self, lanes: np.ndarray | None = None) -> None:
         """Discard the unfinished episodes' totals: all, or those where `lanes`, bool `[num_envs]`, is set."""
         self.open[:, slice(None) if lanes is None else lanes] = 0
+        self.weights[slice(None) if lanes is None else lanes] = 1
 
     def state_dict(self) -> State:
         """The totals of the unfinished episodes."""
-        return {"open": nest.to_numpy(self.open).astype(np.float64), "names": self.names}
+        totals, weights = (nest.to_numpy(each).astype(np.float64) for each in (self.open, self.weights))
+        return {"open": totals, "weights": weights, "names": self.names}
 
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`."""
         self.open = state["open"].copy()
+        self.weights = state.get("weights", self.gamma ** self.open[1]).copy()
         self.names = list(state["names"])
 
     def _set_names(self, names: list[str]) -> None:
@@ -198,20 +210,24 @@ class EpisodeStatistics:
             self.open = np.stack([rows.get(name, 0 * rows["length"]) for name in names])
             self.names = names
 
-    def _add_on_device(self, experience: Experience, reward: Tensor) -> None:
+    def _add_on_device(self, experience: Experience, reward: Tensor, discount: Array | None) -> None:
         device = reward.device
-        if isinstance(self.open, np.ndarray):
-            self.open = nest.to_device(torch.from_numpy(self.open).to(widest_float(device)), device)
+        if isinstance(self.open, np.ndarray) or isinstance(self.weights, np.ndarray):
+            self.open = nest.to_device(torch.as_tensor(self.open).to(widest_float(device)), device)
+            self.weights = nest.to_device(torch.as_tensor(self.weights).to(widest_float(device)), device)
+            self._ones = torch.ones_like(self.weights)  # Kept, to save a kernel launch at each step.
         graphs.depends_on(lambda: (self.open, self.gamma))
         over = torch.as_tensor(experience.game_over)
-        ones = torch.ones_like(reward)
+        ones = self._ones
         paid = [nest.to_device(each, device) for each in (experience.paid or {}).values()]
-        self.open.add_(torch.stack([reward, ones, self.gamma ** self.open[1] * reward, *paid]))
+        self.open.add_(torch.stack([reward, ones, self.weights * reward, *paid]))
+        self.weights.mul_(self.gamma if discount is None else nest.to_device(discount, device).flatten())
         rows = {f"train/{name}": row for name, row in zip(self.names, self.open, strict=True)}
         if experience.success is not None:
             rows["train/success_rate"] = torch.as_tensor(experience.success)
         self.averages.add_on_device(tuple(rows), torch.stack([*rows.values(), ones]).where(over, 0).sum(1))
         self.open.masked_fill_(over, 0)
+        self.weights.masked_fill_(over, 1)
 
 
 def scalar(value: object) -> Number | None:
@@ -237,23 +253,27 @@ def means(parts: list[Sums]) -> dict[str, float]:
 @kernel
 def _accumulate(
     totals: np.ndarray,
+    weights: np.ndarray,
     reward: np.ndarray,
+    discounts: np.ndarray,
     lanes: np.ndarray | None,
     game_over: np.ndarray,
-    gamma: float,
     has_groups: bool,
     ended: np.ndarray,
 ) -> int:
     """Add one step to `totals`, `[rows, num_envs]`, and return the number of episodes that ended.
 
-    The totals of those episodes are reset. Their sums and counts are written to `ended`, `[2, rows]`.
+    The totals and `weights` of those episodes are reset. Their sums and counts are written to `ended`, `[2, rows]`.
     """
     ended[:] = 0
     for env in range(len(reward)):
         if lanes is None or lanes[env] >= 0:
             totals[0, env] += reward[env]
-            totals[2, env] += gamma ** totals[1, env] * reward[env]
+            totals[2, env] += weights[env] * reward[env]
             totals[1, env] += 1
+            weights[env] *= discounts[env]
+        if game_over[env]:
+            weights[env] = 1
         for row in range(len(totals) * game_over[env]):
             if not (has_groups and np.isnan(totals[row, env])):  # NaN marks a group that an opponent played.
                 ended[0, row] += totals[row, env]

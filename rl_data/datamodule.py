@@ -55,7 +55,7 @@ from rl_data.loop.schedule import Schedule
 from rl_data.migrations import format1
 from rl_data.nest import Nest
 from rl_data.protocols import Policy, State
-from rl_data.returns import Estimator
+from rl_data.returns import Estimator, Info
 from rl_data.returns.streams import info_defaults
 from rl_data.settings import SettingError, choice, count, switch
 from rl_data.transfer import SideStream
@@ -250,8 +250,8 @@ class RLDataModule(L.LightningDataModule):
             multi_agent_options=MultiAgentOptions(switch("teams", teams), sides, self_play, as_opponent(eval_opponent)),
         )
         gammas = [each.gamma for each in estimators if isinstance(each, _HasGamma)]
-        gamma = next((float(each) for each in gammas if isinstance(each, SupportsFloat)), 1.0)
-        episodes = EpisodeStatistics(self.num_envs, gamma, averages)
+        gamma = next((each for each in gammas if isinstance(each, (SupportsFloat, Info))), 1.0)
+        episodes = EpisodeStatistics(self.num_envs, gamma.key if isinstance(gamma, Info) else float(gamma), averages)
         self.metrics = Metrics(self._schedule, self.ranks, episodes, self._evaluation_metrics, self._publish)
         self._source = self._make_source(task, RayOptions() if ray is None else ray)
         self.rounds = Rounds(self._source, self._feed, self._schedule, self.metrics, self.seed)
@@ -386,8 +386,8 @@ class RLDataModule(L.LightningDataModule):
             **kwargs: likewise.
 
         Returns:
-            Each environment's result, or the one result of a batched simulator. Before the first step the list is
-            empty: the call is then made as soon as the environments are built.
+            Each environment's result, or the one result of a batched simulator. Before the first step and after
+            the fit, no environments exist, so the list is empty: the call is made as soon as they are built.
         """
         if self.actors or not self._schedule.total_steps:
             raise SettingError("call_envs needs training environments in this rank: set actors=0, and total_steps")

@@ -2,6 +2,7 @@
 
 import io
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import simulated_checks
 import torch
+from stand_ins import Player, SameStep
 from toys import Probe, fit
 
 from rl_data import (
@@ -299,6 +301,26 @@ def test_a_run_with_demonstrations_resumes_exactly():
         assert torch.equal(batch.obs, again.obs) and torch.equal(batch.discount, again.discount)
 
 
+class OneEpisode(Options):
+    """Repeats episode 3, whose rewards are 2, 3, 4, 1, 2 and whose discounts are 0.8, 0.5, 1, 0.9, 0."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode = 3
+        return np.float32([3, 0]), {}
+
+
+def test_the_logged_discounted_return_uses_the_steps_discounts_over_a_resume():
+    def start():
+        return Critic(), run_of(NStepBuffer(99), NStep(1, DISCOUNT), OneEpisode, total_steps=12, collect_steps=3)
+
+    fit(*start(), max_steps=1).save_checkpoint("saved.ckpt")  # Three steps into the first episodes.
+    agent, data = start()
+    fit(agent, data, "saved.ckpt")
+    expected = 2 + 0.8 * (3 + 0.5 * (4 + 1 * (1 + 0.9 * 2)))
+    assert data.metrics.latest["train/discounted_return"] == pytest.approx(expected)
+
+
 def reloaded(estimator, into):
     torch.save(estimator.state_dict(), file := io.BytesIO())
     into.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
@@ -409,7 +431,26 @@ def a_bad_discount_is_refused_on_the_device():
     assert data.env_steps == 24  # The error flags are read once a round.
 
 
-CHECKS = {"captured": captured_runs_serve_the_same, "refused": a_bad_discount_is_refused_on_the_device}
+def the_logged_return_uses_a_simulators_discounts():
+    import simulated_device as sim
+
+    class Discounting(SameStep):
+        def step(self, action):
+            *results, info = super().step(action)
+            return *results, info | {"discount": 1 / (1 + info["final_info"]["t"])}
+
+    data = run_of(NStepBuffer(99), NStep(1, DISCOUNT), partial(Discounting, device=sim.DEVICE), num_envs=3)
+    fit(Player(), data, **sim.trainer_options())
+    # Episodes of one, two and three steps are equally common. Over the lanes, the mean rewards are 11, 12.25 and 13.5.
+    expected = np.mean([11, 11 + 12.25 / 2, 11 + 12.25 / 2 + 13.5 / 6])
+    assert data.metrics.latest["train/discounted_return"] == pytest.approx(expected)
+
+
+CHECKS = {
+    "captured": captured_runs_serve_the_same,
+    "refused": a_bad_discount_is_refused_on_the_device,
+    "logged": the_logged_return_uses_a_simulators_discounts,
+}
 
 if __name__ == "__main__":
     simulated_checks.main(CHECKS)
