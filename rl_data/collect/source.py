@@ -23,6 +23,10 @@ from rl_data.settings import SettingError
 from rl_data.transfer import PendingRead
 
 CALL_DURING_STEP = "call_envs cannot be used during a step, as from act(). Call it from on_episodes or another hook"
+_SECOND_ENV = (
+    "Evaluation's environments were being built while training's are open. If env allows only one instance, set "
+    "eval.every=0 to evaluate after training, or env.vector=async to give each instance a process."
+)
 _NOT_RESTORED = (
     "The environments could not be restored by replaying their actions. Their open episodes are truncated, so this "
     "run differs from one that never stopped."
@@ -60,7 +64,6 @@ class Source:
         self.pending_checks: list[PendingRead] = []
         self.prefetched: deque[Experience] = deque()
         self.calls: list[EnvCall] = []
-        self._allows_second_env = True
         self.saved: State | None = None
         self.between_steps = True
 
@@ -203,9 +206,14 @@ class Source:
                 self.collector = None
                 self.prefetched.clear()
 
+    def end_training(self) -> None:
+        """Close the training environments if evaluation has yet to build its own, as env may allow one instance."""
+        if self.collector is not None and self.eval_envs is None and (self.calls or not self.eval_borrows_envs):
+            self.close()
+
     def _open_evaluation(self, policy: Policy) -> VectorEnvAdapter:
         training = None if self.collector is None else self.collector.envs
-        if self.calls and self._allows_second_env:  # The calls must not change what evaluation measures.
+        if self.calls:  # The calls must not change what evaluation measures.
             self.eval_borrows_envs = False
         if training is not None and self.eval_borrows_envs:
             return training
@@ -214,14 +222,9 @@ class Source:
                 with generators_kept(policy.device):
                     self.eval_envs = self.task.evaluation_envs()
             except Exception as error:
-                # Some environments allow one instance in a process, and only this failure shows it.
-                if training is None or self.task.eval_recipe is not self.task.recipe or isinstance(error, SettingError):
-                    raise
-                message = f"A second env could not be built ({error!r}), so evaluation borrows the training one."
-                warnings.warn(message, stacklevel=1)
-                self.eval_borrows_envs = True
-                self._allows_second_env = False
-                return training
+                if training is not None:
+                    error.add_note(_SECOND_ENV)
+                raise
         return self.eval_envs
 
     @contextlib.contextmanager

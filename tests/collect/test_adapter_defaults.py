@@ -156,14 +156,51 @@ def test_normalize_observation_with_frozen_statistics_is_taken():
     [
         lambda: gym.wrappers.NormalizeReward(Counter(reward=5.0)),
         lambda: gym.wrappers.vector.NormalizeReward(sync(Counter(reward=5.0))),
-        lambda: forked(gym.wrappers.NormalizeReward(Counter(reward=5.0))),
+        lambda: gym.wrappers.ClipReward(gym.wrappers.NormalizeReward(Counter(reward=5.0)), -1, 1),
+        lambda: gym.wrappers.vector.ClipReward(sync(gym.wrappers.NormalizeReward(Counter(reward=5.0))), -1, 1),
+        lambda: gym.wrappers.NormalizeReward(gym.wrappers.ClipReward(Counter(reward=7.0), -5, 5)),
     ],
-    ids=["single", "vector", "workers"],
+    ids=["single", "vector", "clipped", "clipped-by-the-vector", "clipped-beneath"],
 )
 def test_evaluation_reports_the_return_before_normalize_reward(env):
     data = module(env, 4, eval_every=4, eval_episodes=3)
     fit(Probe(), data)
     assert data.metrics.latest["eval/return"] == pytest.approx(10)
+
+
+def test_a_normalizer_that_evaluation_cannot_reach_is_refused():
+    with pytest.raises(SettingError, match=r"NormalizeReward is inside the workers.*env\.vector=async"):
+        stored(lambda: forked(gym.wrappers.NormalizeReward(Counter())), 8)
+
+
+def with_noise(envs):
+    noise = np.random.default_rng(0)
+    return gym.wrappers.vector.TransformObservation(envs, lambda obs: obs + noise.random(obs.shape, np.float32) / 9)
+
+
+def test_a_masked_reset_is_checked_beneath_a_wrapper_that_adds_noise():
+    class DropsTheMask(gym.vector.VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed=seed)
+
+    def make():
+        return sync(Counter(), Counter(length=3), mode="Disabled")
+
+    assert {tuple(map(int, each)) for each in counts(stored(lambda: with_noise(make()), 12))} == {
+        (0, 1, 2),
+        (0, 1, 2, 3),
+    }
+    assert "outside the mask" not in str(check_env(lambda: with_noise(make()), steps=10))
+    with pytest.raises(SettingError, match="outside the mask"):
+        stored(lambda: with_noise(DropsTheMask(make())), 12)
+
+
+def test_an_error_in_building_evaluations_environments_ends_the_run_before_any_step(monkeypatch):
+    monkeypatch.setattr(sims.Script, "open", 0)
+    data = module(sims.OneInstanceUnbatched, 8, eval_every=4)
+    with pytest.raises(RuntimeError, match=r"(?s)already exists.*eval\.every=0"):
+        fit(Probe(), data)
+    assert data.env_steps == 0
 
 
 class IsaacCounter(gym.Env):

@@ -311,7 +311,7 @@ def test_a_worker_refuses_one_object_for_two_environments_and_unequal_spaces():
     with pytest.raises(DataError, match="the same object for several of the 2"):
         EnvRecipe(lambda: shared, vector="pool", workers=1).build(2)
     parent = os.getpid()
-    with pytest.raises(DataError, match=r"environment 0 has the space Discrete\(3\), but the first has Discrete\(2\)"):
+    with pytest.raises(SettingError, match="obs has the size 2 in the first environment, but 3 in environment 0"):
         EnvRecipe(lambda: Random(gym.spaces.Discrete(2 + (os.getpid() != parent))), vector="async").build(1)
     assert not any(
         "pool.worker" in " ".join(child.cmdline()) for child in psutil.Process().children() if not is_gone(child)

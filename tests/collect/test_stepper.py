@@ -322,15 +322,10 @@ def test_an_announced_entry_has_its_dtype_from_the_start():
     assert {step.info["cost"].dtype for step in outcomes} == {np.dtype(float)}
 
 
-def test_a_run_that_has_come_far_is_not_refused_for_a_key_also_after_a_resume(monkeypatch):
+def test_a_key_that_never_comes_is_refused_also_if_no_episode_ends(monkeypatch):
     monkeypatch.setattr("rl_data.collect.envs.info.PATIENCE_STEPS", 50)
-    with pytest.warns(UserWarning, match="has given 'won'"), opened(late("won", {}), info_keys=["won"]) as stepper:
-        stepper.reset([0, 1])
-        play(stepper, 110)
-        state = saved(stepper)
-    with opened(late("won", {}), info_keys=["won"]) as stepper:
-        assert stepper.restore(state)
-        assert sum(taken(play(stepper, 20), lambda step: step.info["won"])) == 2
+    with pytest.raises(DataError, match="no 'won' at any step"):
+        run(partial(Counter, gym.spaces.Box(0, 99, (1,)), length=99), 50, info_keys=["won"])
 
 
 def test_evaluation_gets_only_those_keys_that_come_as_a_number():

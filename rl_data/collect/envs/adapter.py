@@ -308,11 +308,13 @@ class VectorEnvAdapter:
 
     def _reset_ended(self, obs: Nest, ended: np.ndarray) -> Nest:
         """Reset the environments that `ended`, and give `obs` with their first observations."""
+        before = self.patch.untransformed(obs)
         after_reset, _ = self._reset(options={"reset_mask": ended.copy()})
         obs = nest.where(ended, after_reset, obs)
         if not self._is_stock:
             self._checked(obs)  # First, because a NaN would also fail the comparison.
-            check_masked_reset(after_reset, obs)
+            after = self.patch.untransformed(after_reset)
+            check_masked_reset(after, nest.where(ended, after, before))
         return obs
 
     def _checked(self, obs: Nest, terminated: np.ndarray | None = None) -> Nest:
@@ -442,7 +444,7 @@ class VectorEnvAdapter:
             return None
         self._action_log.load(state["actions"])
         self._reward_totals = np.array(state["paid"])
-        differences = set(simulators.running_statistics(self.envs))
+        differences = simulators.running_statistics(self.envs)
         for saved, now in zip(episodes, self.patch.saved_episodes() or (), strict=True):
             differences |= {name for name, mark in saved["marks"].items() if now["marks"].get(name) != mark}
         return sorted(differences)

@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
+from gymnasium import logger
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
@@ -113,15 +115,14 @@ class _Checker:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Catch errors as the report's faults, and warnings as its notes."""
-        with warnings.catch_warnings(record=True) as caught:
+        """Catch errors as the report's faults, and warnings other than Gymnasium's as its notes."""
+        with warnings.catch_warnings(record=True) as caught, patch.object(logger, "min_level", logger.ERROR):
             warnings.simplefilter("always")
             try:
                 yield
             except DataError as error:
                 self.report.faults = list(dict.fromkeys([*self.report.faults, str(error)]))
-        own = [str(warning.message) for warning in caught if "WARN:" not in str(warning.message)]  # Not Gymnasium's.
-        self.report.notes = list(dict.fromkeys([*self.report.notes, *own]))
+        self.report.notes = list(dict.fromkeys([*self.report.notes, *(str(each.message) for each in caught)]))
 
     def run_and_resume(self) -> None:
         """Step as training does, save, step on, and check that a restored environment repeats those last steps."""
@@ -247,8 +248,8 @@ class _Checker:
         if any(key in info for key in FINAL_OBS):
             return "same_step"
         if envs.mode == AutoresetMode.DISABLED:
-            before = nest.copy(obs)
-            after, _ = envs.envs.reset(options={"reset_mask": ended.copy()})
+            before = envs.patch.untransformed(nest.copy(obs))
+            after = envs.patch.untransformed(envs.envs.reset(options={"reset_mask": ended.copy()})[0])
             check_masked_reset(after, nest.where(ended, after, before))
             return "disabled"
         _, reward, terminated, truncated, _ = envs.envs.step(_as_input(envs, policy(obs)))

@@ -26,9 +26,9 @@ FINAL_INFO = "final_info"
 CARRIED = "rl_data/reward"
 SUCCESS_KEYS = ("is_success", "success")
 
-# A key may appear only at the end of some episodes, so it is refused as unknown only after this many.
+# A key may appear only at the end of some episodes, so it is refused as unknown only at the first of these limits.
 PATIENCE_EPISODES = 100
-PATIENCE_STEPS = 10_000  # Later than this a missing key only warns, so that a long run is not lost.
+PATIENCE_STEPS = 10_000
 
 
 class InfoMerger:
@@ -185,10 +185,9 @@ class InfoColumns:
         """Count a step at which `episodes` ended. Refuse a key that looks misspelt, or is absent for too long."""
         self._steps += 1
         self._episodes += episodes
-        if self._steps == PATIENCE_STEPS:
-            self.warn_of_missing()
-        elif self._steps < PATIENCE_STEPS and episodes and self._episodes >= self.merger.num_envs:
-            patient = self._episodes < max(PATIENCE_EPISODES, 2 * self.merger.num_envs)
+        is_late = self._steps == PATIENCE_STEPS
+        if is_late or (self._steps < PATIENCE_STEPS and episodes and self._episodes >= self.merger.num_envs):
+            patient = not is_late and self._episodes < max(PATIENCE_EPISODES, 2 * self.merger.num_envs)
             for key in self._unknown():
                 unasked = [name.lower() for name in self._known() if name not in self.keys]
                 if not patient or get_close_matches(key.lower(), unasked, cutoff=0.8):  # It is misspelt.

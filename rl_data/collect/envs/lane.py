@@ -141,6 +141,10 @@ class Lane(gym.Wrapper[Any, Any, Any, Any]):
         """Make `call` on this environment."""
         return call.make_on(self.env)
 
+    def run_on_env(self, function: Callable[[Env], Any]) -> Any:
+        """`function(env)`, for a pool to run in the environment's process."""
+        return function(self.env)
+
     def saved_episode(self) -> State:
         """The seed, generator state and actions of the open episode, and checksums (`marks`) to verify a replay."""
         actions = None

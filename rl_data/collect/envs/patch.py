@@ -1,5 +1,6 @@
 """Temporary changes to a vector environment while a `VectorEnvAdapter` steps it."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from unittest.mock import patch
 from weakref import WeakValueDictionary
 
 import numpy as np
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorObservationWrapper
 
 from rl_data import nest
 from rl_data.collect.envs.calls import EnvCall
@@ -16,7 +17,9 @@ from rl_data.collect.envs.lane import SAME_OBJECT, Lane
 from rl_data.collect.envs.pool import WorkerPool
 from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, attribute
 from rl_data.collect.envs.simulators import STOCK, Vector, layers
+from rl_data.collect.spaces import leaf_spaces
 from rl_data.conversion import DataError, as_numbers
+from rl_data.nest import Nest
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
@@ -60,6 +63,13 @@ class VectorEnvPatch(ExitStack):
         if inner is not envs:
             self._unwrapped_step = inner.step
             self.enter_context(patch.object(inner, "step", self._watched_step))
+        self._untransformed: Nest = None
+        for layer in reversed(list(layers(envs))):
+            if isinstance(layer, VectorObservationWrapper):
+                with suppress(SettingError):  # It converts observations that cannot be compared.
+                    leaf_spaces(layer.env.single_observation_space)
+                    self.enter_context(patch.object(layer, "observations", partial(self._watched, layer.observations)))
+                    break
         for member in _members(envs):
             _HOLDERS[id(member)] = self
             self.callback(_HOLDERS.pop, id(member), None)
@@ -70,6 +80,10 @@ class VectorEnvPatch(ExitStack):
         if self._unwrapped_reward is not None and paid.any():
             paid &= as_numbers("the reward", self._unwrapped_reward).reshape(len(reward), -1).any(1)
         return paid
+
+    def untransformed(self, obs: Nest) -> Nest:
+        """The latest `obs` as it was before the vector's observation wrappers, which may add noise."""
+        return obs if self._untransformed is None else nest.copy(self._untransformed)
 
     def saved_episodes(self) -> list[State] | None:
         """Each environment's `Lane.saved_episode`, or None without `replays_episodes`."""
@@ -102,6 +116,10 @@ class VectorEnvPatch(ExitStack):
                 checks = Lane(env, lane, replays=False, stacks_vectors="reward_space" in vars(envs))
                 self.enter_context(patch.object(env, "step", checks.step))
                 self.enter_context(patch.object(env, "reset", checks.reset))
+
+    def _watched(self, transform: Callable[[Nest], Nest], obs: Nest) -> Nest:
+        self._untransformed = obs
+        return transform(obs)
 
     def _watched_step(self, actions: object) -> object:
         result = self._unwrapped_step(actions)

@@ -2,12 +2,13 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from rl_data.collect.envs.layers import NORMALIZERS, unscale_rewards, updating_normalizers
 from rl_data.collect.envs.layers import layers as layers
 from rl_data.collect.envs.pool import WorkerPool
 from rl_data.conversion import DataError
@@ -22,7 +23,6 @@ STOCK = SyncVectorEnv, AsyncVectorEnv, WorkerPool
 # Classes of optional libraries, for `is_instance`.
 ATARI = "ale_py.vector_env.AtariVectorEnv"
 GYMNAX_VECTOR = "gymnax.wrappers.gym.GymnaxToVectorGymWrapper"
-_NORMALIZERS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}  # With their statistics.
 
 
 class UndeclaredAutoresetError(DataError):
@@ -111,21 +111,9 @@ def refuse_other_mode(setting: str | None, known: AutoresetMode, name: str) -> N
         )
 
 
-def running_statistics(envs: Vector) -> list[str]:
+def running_statistics(envs: Vector) -> set[str]:
     """Which of `NormalizeObservation` and `NormalizeReward` wrap `envs` and still update their statistics."""
-    inner = envs.unwrapped
-    updating = [wrapper for wrapper in _local_layers(envs) if getattr(wrapper, "update_running_mean", False)]
-    in_workers = (
-        isinstance(inner, IN_WORKERS)
-        and all(inner.call("has_wrapper_attr", "update_running_mean"))
-        and any(inner.call("update_running_mean"))
-    )
-    return [
-        name
-        for name, statistics in _NORMALIZERS.items()
-        if any(hasattr(wrapper, statistics) for wrapper in updating)
-        or (in_workers and isinstance(inner, IN_WORKERS) and all(inner.call("has_wrapper_attr", statistics)))
-    ]
+    return updating_normalizers(envs).union(*_on_each_env(envs, updating_normalizers))
 
 
 def refuse_observation_statistics(envs: Vector) -> None:
@@ -139,19 +127,20 @@ def refuse_observation_statistics(envs: Vector) -> None:
 
 
 def stop_reward_scaling(envs: Vector) -> None:
-    """Freeze a new `NormalizeReward` at its initial variance of 1, so that evaluation reports unscaled returns."""
-    if "NormalizeReward" not in running_statistics(envs):
-        return
-    for wrapper in _local_layers(envs):
-        if hasattr(wrapper, "return_rms"):
-            wrapper.update_running_mean = False
-    inner = envs.unwrapped
-    if isinstance(inner, IN_WORKERS) and all(inner.call("has_wrapper_attr", "return_rms")):
-        inner.set_attr("update_running_mean", False)
+    """Make `envs` pay the rewards that enter `NormalizeReward`, so that evaluation reports unscaled returns."""
+    unscale_rewards(envs, any(_on_each_env(envs, unscale_rewards)))
 
 
-def _local_layers(envs: Vector) -> list[Any]:
-    """The wrappers of the vector, and those of its environments that run in this process."""
+def _on_each_env(envs: Vector, function: Callable[[object], Any]) -> Sequence[Any]:
+    """The result of `function`, which looks for normalisers, for each single environment of `envs`."""
     inner = envs.unwrapped
-    members = inner.envs if isinstance(inner, SyncVectorEnv) else []
-    return [layer for env in (envs, *members) for layer in layers(env)]
+    if isinstance(inner, WorkerPool):
+        return inner.call("run_on_env", function)
+    for name, statistics in NORMALIZERS.items():
+        if isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", statistics)):
+            raise DataError(
+                f"{name} is inside the workers of an AsyncVectorEnv, where evaluation cannot control it. Return a "
+                "single environment and set env.vector=async, or use agent.normalize_obs=true and "
+                "transforms=scale_by_return"
+            )
+    return [function(env) for env in inner.envs] if isinstance(inner, SyncVectorEnv) else []

@@ -110,6 +110,7 @@ class Saver(Callback):
         self._check_new_evaluation()
         self._save_last()
         self.signals.stop_listening()
+        self.data.rounds.source.end_training()
         score = self.data.evaluate(pl_module, final=True) if self.data.has_env else None
         if score is not None:
             self._save_if_best(score)

@@ -21,6 +21,8 @@ from gymnasium.vector.utils import batch_space
 
 from rl_data import nest_core as nest
 from rl_data.collect.envs.lane import Env, Info
+from rl_data.collect.envs.layers import layers
+from rl_data.collect.envs.pool.copies import CopiedState
 from rl_data.collect.envs.pool.cores import usable_cores
 from rl_data.collect.envs.pool.process import WorkerProcess
 from rl_data.collect.envs.pool.shared import Layout, SharedArrays, anonymous_file
@@ -41,6 +43,9 @@ class WorkerPool(VectorEnv[Nest, np.ndarray, np.ndarray]):
 
     The caller restarts ended episodes with `reset(options={"reset_mask": ended})`. That costs no message, because a
     worker resets an environment as soon as its episode ends.
+
+    The `CopiedState` of all processes is checked at the start, after 1, 2, 4, 8... steps, and at each seeded reset and
+    `call`. So every evaluation and every checkpoint is preceded by a check.
 
     Args:
         example: an environment from `make`, for its spaces and metadata.
@@ -70,11 +75,15 @@ class WorkerPool(VectorEnv[Nest, np.ndarray, np.ndarray]):
         self._kill = weakref.finalize(self, _kill, self.workers, self._owner)
         self._layout = Layout(example.observation_space, example.action_space, num_envs, min(num_workers, num_envs))
         self._pickled_make = _pickled_factory(make)
+        self._originals = make, [type(layer) for layer in layers(example)]  # `make` may find a class by its id.
+        self._steps = 0
 
     def start(self, seed: int) -> None:
         """Start the workers, and wait until they have built the environments. `seed` is for their global generators."""
         try:
             self._start(WorkerSetup(self._layout, self._pickled_make, list(_pickled_registry()), sys.argv, seed))
+            self._copied = CopiedState(self._originals)
+            self._refuse_changes()
         except BaseException:
             self.close()
             raise
@@ -99,6 +108,7 @@ class WorkerPool(VectorEnv[Nest, np.ndarray, np.ndarray]):
         if np.count_nonzero(pending):
             given: Sequence[int | None] = [None] * self.num_envs
             if seed is not None:
+                self._refuse_changes()
                 given = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed
             seeds = [{lane: given[lane] for lane in worker.lanes if pending[lane]} for worker in self.workers]
             infos += chain(*self._ask_each("reset", [(own, options) for own in seeds]))
@@ -106,6 +116,9 @@ class WorkerPool(VectorEnv[Nest, np.ndarray, np.ndarray]):
 
     def step(self, actions: np.ndarray) -> tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Info]:
         """As `VectorEnv.step`; all arrays are `[num_envs, ...]`. Where an episode ends, `obs` is its last."""
+        if self._steps.bit_count() == 1:
+            self._refuse_changes()
+        self._steps += 1
         shared = self._shared
         shared.actions[...] = actions
         infos: Infos = []
@@ -120,6 +133,7 @@ class WorkerPool(VectorEnv[Nest, np.ndarray, np.ndarray]):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call the method `name` of each environment, or read the attribute. Returns a result for each."""
+        self._refuse_changes()
         return tuple(chain(*self._ask_all("call", name, args, kwargs)))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -177,6 +191,11 @@ class WorkerPool(VectorEnv[Nest, np.ndarray, np.ndarray]):
                     "env.workers, or raise the system's limit"
                 ) from None
         self._ask_each("open", [(setup, number, lanes) for number, lanes in enumerate(shares)])
+
+    def _refuse_changes(self) -> None:
+        for modules in self._ask_all("refuse_changes"):
+            self._copied.modules |= modules
+        self._copied.refuse_changes(self._copied.modules)
 
     def _ask_all(self, method: str, *arguments: object) -> list[Any]:
         return self._exchange(repeat(cloudpickle.dumps((method, arguments))))

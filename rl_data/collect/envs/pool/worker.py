@@ -18,8 +18,11 @@ import gymnasium as gym
 import numpy as np
 
 from rl_data import nest_core as nest
+from rl_data.collect.envs.calls import is_plain
 from rl_data.collect.envs.lane import SAME_OBJECT, Env, Info, Lane, Step
+from rl_data.collect.envs.pool.copies import Checksums, CopiedState, user_modules
 from rl_data.collect.envs.pool.shared import LANE, NO_LANE, REPLAYED_STEPS, Layout, SharedArrays
+from rl_data.collect.spaces import require_same
 from rl_data.conversion import DataError
 from rl_data.nest_core import Nest
 from rl_data.settings import RunError
@@ -72,13 +75,23 @@ class Worker:
                     loaded = pickle.loads(spec)
                     gym.registry[loaded.id] = loaded
             make: Callable[[], Env] = pickle.loads(setup.make)
+            self._copied = CopiedState(make)
             _seed_globals(setup.seed + number)
             for lane in lanes:
                 self._progress[LANE] = lane
-                self._lanes.append(_ReportingLane(make(), lane, self._progress))
-                _check_spaces(self._lanes[-1], setup.layout)
+                env = _ReportingLane(make(), lane, self._progress)
+                self._lanes.append(env)
+                names = "the first environment", f"environment {lane}"
+                require_same(setup.layout[:2], (env.observation_space, env.action_space), names, "They must be equal")
+                if lane == lanes.start:  # The first build may fill caches, as it did in the parent.
+                    self.refuse_changes()
         if len({id(lane.unwrapped) for lane in self._lanes}) < len(lanes):
             raise DataError(SAME_OBJECT.format(setup.layout.num_envs))
+
+    def refuse_changes(self) -> Checksums:
+        """See `CopiedState`. Returns the checksums of the user's modules that this worker has imported."""
+        self._copied.refuse_changes(user_modules())
+        return self._copied.modules
 
     def step(self) -> tuple[Infos, Infos] | None:
         """Step with the shared actions, and reset ended episodes. Returns the steps' and resets' infos, if any."""
@@ -155,9 +168,8 @@ class Worker:
         self._add_info(infos, info, lane.lane)
 
     def _add_info(self, infos: Infos, info: Info, lane: int) -> None:
-        """Values are copied, because the environment may change them before they are sent."""
         wanted = info if self._info_keys is None else self._info_keys
-        sent = {key: copy.deepcopy(info[key]) for key in wanted if key in info}
+        sent = {key: _sendable(info[key]) for key in wanted if key in info}
         if not self._sent_names.issuperset(info):  # Other names are sent once, for messages about misspelt keys.
             self._sent_names.update(info)
             sent = dict.fromkeys(info) | sent
@@ -207,12 +219,16 @@ def _seed_globals(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
-def _check_spaces(env: Lane, layout: Layout) -> None:
-    for own, first in ((env.observation_space, layout.observation_space), (env.action_space, layout.action_space)):
-        if own != first:
-            raise DataError(
-                f"environment {env.lane} has the space {own}, but the first has {first}; they must be equal"
-            )
+def _sendable(value: object) -> object:
+    """A copy of an entry of `info`, which the environment may change. What cannot be pickled becomes a bare object."""
+    if isinstance(value, (int, float, np.generic)):
+        return value
+    if isinstance(value, dict):
+        return {key: _sendable(part) for key, part in value.items()}
+    try:
+        return copy.deepcopy(value) if is_plain(value) else pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return object()
 
 
 def _pickled_failure(error: Exception, lane: int) -> bytes:
