@@ -61,6 +61,7 @@ def test_train_resume_inspect_report_and_eval():
 
 def test_a_killed_memmap_run_leaves_no_copy_of_its_dataset_once_it_has_finished():
     settings = *OFFLINE, "buffer.storage=memmap", "agent.final_lr=null", "checkpoint.every=10"
+    settings += ("buffer.directory=run/buffer",)  # Without one, the dataset's file has no name.
     command = *SHORT, *settings, "resume=auto", "hydra.run.dir=run"
     for _ in range(2):
         before = len(metrics("run"))
