@@ -7,7 +7,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from rl_data.cli import arguments, imports, sources, sweep
 from rl_data.cli.arguments import CONF, Command, composer, is_for_hydra, key_of, quoted, unresolved
 from rl_data.cli.config import PER_COMMAND_KEYS, Job, coerce, explained, to_plain, typed
+from rl_data.cli.own_classes import inherited_keys
 from rl_data.lightning.run.folder import folder_of
 from rl_data.settings import SettingError
 
@@ -66,6 +67,7 @@ def _start(command: Command) -> None:
     """Start a new run. With `resume=auto`, resume the one in its folder if there is one."""
     with composer(command.config_dir, command, with_hydra=True) as compose:
         composed = compose(command.overrides)
+        inherited = inherited_keys(compose, command.overrides, composed)
     if composed.hydra.mode == RunMode.MULTIRUN:
         return _sweep(command)
     folder = _run_dir(composed)
@@ -78,7 +80,7 @@ def _start(command: Command) -> None:
         raise SettingError(
             "resume=auto would never find this run, whose folder is named by the time: set hydra.run.dir"
         )
-    _run(command, command.overrides, folder, composed.hydra.output_subdir, resume)
+    _run(command, command.overrides, folder, composed.hydra.output_subdir, resume, inherited)
 
 
 def _resume_run(command: Command) -> None:
@@ -113,13 +115,21 @@ def _run_dir(composed: DictConfig) -> Path:
         return Path(composed.hydra.run.dir).resolve()
 
 
-def _run(command: Command, overrides: list[str], folder: Path, subdir: str | None, resume: "Resume | None") -> None:
+def _run(
+    command: Command,
+    overrides: list[str],
+    folder: Path,
+    subdir: str | None,
+    resume: "Resume | None",
+    inherited: Collection[str] = (),
+) -> None:
     def task(composed: DictConfig) -> None:
         sys.argv[1:] = command.argv(command.overrides)  # Lightning launches the other ranks with `sys.argv`.
         hydra_settings = HydraConfig.get()
         as_typed = unresolved(cast(DictConfig, hydra_settings.overrides))["task"]
         kept = [override for override in as_typed if key_of(override) not in PER_COMMAND_KEYS]
         job = Job(to_plain(composed), kept, dict(hydra_settings.runtime.choices), command.config_dir, folder)
+        job.inherited = inherited
         automatic = job.settings.get("resume") == "auto"
         if resume and not (automatic and resume.is_other_run(job, sweep.JOB_MARK in command.overrides)):
             job = Job(resume.settings(), resume.overrides, resume.choices, resume.config_dir, folder)

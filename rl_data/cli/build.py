@@ -306,7 +306,9 @@ class Builder:
                 self.left_out.add(place)
                 continue
             if key not in hints and not takes_more:
-                raise SettingError(unknown_key(place, [hint for hint in hints if hint not in offered]))
+                message = unknown_key(place, [hint for hint in hints if hint not in offered])
+                source = "" if place in self.typed_keys else f". A config file sets it: to drop it, add '~{place}'"
+                raise SettingError(f"{message} (for {section['_target_']}){source}")
             keywords[key] = self._argument(place, item, hints.get(key))
         return partial(target, *self._argument(f"{name}._args_", section.get("_args_", [])), **keywords)
 

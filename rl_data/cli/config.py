@@ -52,6 +52,7 @@ class Job:
         folder: the run's folder.
         texts: the content of the files in `.hydra/`, by their path in the folder.
         source_folder: the folder that came with the checkpoint being resumed.
+        inherited: in a new run, the dotted keys that are left over from a class which the user's own has replaced.
     """
 
     settings: Section
@@ -61,6 +62,7 @@ class Job:
     folder: Path
     texts: dict[str, str] = field(default_factory=dict)
     source_folder: Path | None = None
+    inherited: Collection[str] = ()
 
 
 @dataclass

@@ -79,7 +79,8 @@ class Resume:
         goes_on = not in_sweep and not _has_reached(job.folder, job.settings)
         compared = self.settings() if goes_on else self.saved, job.settings
         run, wanted = (asdict(schema.typed(map_strings(variables.read, settings))) for settings in compared)
-        changed = [*filter(affects_learning, differences(run, wanted))]
+        dropped = {*job.inherited} - flatten(self.saved).keys()  # The saved run's own classes did not take these.
+        changed = [key for key in differences(run, wanted) if affects_learning(key) and key not in dropped]
         if changed and (goes_on or (in_sweep and not _has_reached(job.folder, self.saved))):
             raise SettingError(
                 f"{job.folder} holds an unfinished job with another {', '.join(changed)}. Repeat its command as it "

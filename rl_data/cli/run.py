@@ -26,6 +26,7 @@ from rl_data.cli.build import Builder
 from rl_data.cli.changes import Changes, check_fixed
 from rl_data.cli.config import Config, Job, parameters_of, typed, without
 from rl_data.cli.curves import plot_run
+from rl_data.cli.own_classes import without_inherited
 from rl_data.cli.trainer import make_trainer
 from rl_data.cli.variables import VARIABLE
 from rl_data.collect.envs.pool import usable_cores
@@ -44,6 +45,7 @@ _CHILD_RANK = "train_ddp_process"  # Part of the Hydra job name of each rank tha
 
 def train(job: Job) -> None:
     """Build and check everything, then train in the job's folder."""
+    job.settings = without_inherited(job.settings, job.inherited)
     config = typed(job.settings)
     quieten()
     if config.threads:
@@ -191,7 +193,7 @@ def _ranks_started_here() -> list[psutil.Process]:
 
 def _exit_after_signal(trainer: L.Trainer, number: int, folder: RunFolder) -> NoReturn:
     if trainer.is_global_zero:
-        print(f"Stopped and saved. Go on with resume={folder.last}", file=sys.stderr)
+        print(f"Stopped and saved. To continue: rl-data resume={folder.path}", file=sys.stderr)
     # NCCL's ranks must leave their group together. Leaving at exit would hang, as rank 0 waits for the others to exit.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -206,7 +208,7 @@ def _finish(folder: RunFolder, result: Result, explored: bool) -> None:
     plot_run(folder.path)
     score, best = result.eval_return, result.best_eval_return
     kind = "Exploring" if explored else "Greedy"
-    outcome = "Finished" if score is None else f"{kind} return {score:.1f} (best {best:.1f})"
+    outcome = "Finished" if score is None else f"{kind} return {score:.1f} (best evaluation {best:.1f})"
     print(
         f"{outcome} after {result.env_steps:,} steps and {result.updates:,} updates, "
         f"in {result.seconds:.1f} s.\nFiles: {folder.path}"

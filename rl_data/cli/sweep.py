@@ -23,10 +23,11 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from rl_data.cli.arguments import Command, composer, is_for_hydra, key_of, quoted, unresolved
-from rl_data.cli.config import Config, explained, to_plain, typed
+from rl_data.cli.config import Section, explained, to_plain, typed
+from rl_data.cli.own_classes import inherited_keys, without_inherited
 from rl_data.lightning.run.folder import read_result
 from rl_data.lightning.run.signals import STOPS
 from rl_data.locks import sole_writer, try_lock
@@ -94,25 +95,29 @@ def _check_jobs(command: Command) -> None:
     import_module("rl_data.cli.trainer")  # Once, before the forks.
     runs_here = not str(command.value_of("hydra/launcher")).startswith("submitit")
     built = set()
-    with composer(command.config_dir, command) as compose:
+    with composer(command.config_dir, command, with_hydra=True) as compose:
         for job in _grid(command):
             try:
-                config = typed(to_plain(compose(job)))
+                composed = compose(job)
+                inherited = inherited_keys(compose, job, composed)
+                plain = to_plain(OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]))
+                config = typed(plain)
                 settings = tuple(text for text in job if key_of(text) != "seed")
                 if settings not in built and config.resume in (None, "auto"):
                     built.add(settings)
                     # A simulator may hold a GPU or a licence until its process ends.
                     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                        process.submit(_try_to_build, config, set(map(key_of, job)), runs_here).result()
+                        process.submit(_try_to_build, plain, inherited, set(map(key_of, job)), runs_here).result()
             except SettingError as error:
                 raise SettingError(f"no job was started, because of the job {' '.join(job)}: {error}") from None
 
 
-def _try_to_build(config: Config, typed_keys: set[str], runs_here: bool) -> None:
+def _try_to_build(plain: Section, inherited: set[str], typed_keys: set[str], runs_here: bool) -> None:
     from rl_data.cli.build import Builder
     from rl_data.cli.trainer import check_devices
     from rl_data.collect import envs
 
+    config = typed(without_inherited(plain, inherited))
     data, _ = Builder(config, typed_keys).run()
     if data.has_env:  # Close the simulator that was built to read the spaces.
         envs.close(data.recipe.build(1, exact=False, in_process=True))

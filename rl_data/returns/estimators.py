@@ -201,7 +201,7 @@ def copy_settings(copy: BuiltIn, original: BuiltIn) -> None:
 def truncate_at_padding(steps: Steps) -> Steps:
     """`steps`, marked as truncated wherever padding follows an unfinished episode, so that no sum runs into it."""
     truncated = steps.truncated.clone()
-    truncated[:-1] |= (steps.valid[:-1] > steps.valid[1:]) > steps.terminated[:-1]
+    truncated[:-1] |= (steps.valid[:-1] > steps.valid[1:]) > steps.terminated[:-1]  # a & ~b & ~c, in two kernels
     return replace(steps, truncated=truncated)
 
 
@@ -287,6 +287,9 @@ class MonteCarlo(BuiltIn):
 
 class NStep(BuiltIn):
     """Sums up to `n` rewards. In replay it leaves the bootstrap to the agent, through `discount`.
+
+    With a constant `gamma` and no options, replay computes these sums in `storage.kernels.nstep`, and does not call
+    `targets`. A subclass is always called.
 
     Args:
         n: the most steps to sum, up to a billion.

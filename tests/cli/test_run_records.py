@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 def test_the_config_lists_only_what_the_agent_was_given():
     train("run", *TINY, "agent._target_=run_toys.SavesHyperparameters", "~agent.hidden")
     agent = yaml.safe_load(Path("run/config.yaml").read_text())["agent"]
-    assert "lr" in agent and "tau" not in agent
+    assert set(agent) == {"_target_"}
 
 
 def test_resume_auto_needs_a_folder_that_it_can_find_again():

@@ -171,7 +171,7 @@ def test_a_users_own_parts_open_everywhere():
     saved = torch.load("run/checkpoints/last.ckpt", weights_only=False)
     assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == 0.125
     assert "mean return" in Command("eval", "run", "--episodes", "1").wait()
-    assert load_agent("run").hparams.lr in (1e-3, 0.125)
+    assert load_agent("run").hparams.lr in (0.01, 0.125)
     Command("trainer.accelerator=cpu", "eval.episodes=1", *TINY, OWN_AGENT[0], "weights=run").wait()
 
 
