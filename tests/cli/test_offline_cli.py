@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,7 +73,8 @@ def test_a_killed_memmap_run_leaves_no_copy_of_its_dataset_once_it_has_finished(
         killed.wait(-signal.SIGKILL)
         assert list(Path("run/buffer").glob("*.bin"))
     updates = int(metrics("run")[-1]["updates"]) + 20
-    Command(*command, f"demos.updates={updates}").wait()
+    # A real interpreter, because a forked `Command` skips the exit handlers.
+    subprocess.run([sys.executable, ROOT / "train.py", *command, f"demos.updates={updates}"], check=True)
     assert result("run")["updates"] == updates and not Path("run/earlier-runs").exists()
     assert not list(Path("run/buffer").glob("*"))
 
