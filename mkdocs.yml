@@ -43,6 +43,7 @@ nav:
       - how-to/draws.md
       - how-to/streams.md
       - how-to/goals.md
+      - how-to/language-models.md
       - how-to/datasets.md
       - how-to/resume.md
       - how-to/results.md

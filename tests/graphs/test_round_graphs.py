@@ -18,6 +18,7 @@ from rl_data import (
     GAE,
     Anneal,
     EpisodeBuffer,
+    GroupRelative,
     MonteCarlo,
     NStep,
     ObservationNormalizer,
@@ -47,7 +48,7 @@ ENVS = {
 def program(compile, env, estimator, buffer=RolloutBuffer, change=None, ckpt_path=None, agent=PPO, **data):
     """The weights, and every batch as it is read after the run. Also the graphs' status, and their captures by name."""
     settings = {"total_steps": 12 * ROUNDS, "num_envs": 2, "collect_steps": 6, "batch_size": 6, "passes": 2} | data
-    module = RLDataModule(ENVS[env], buffer(), estimator(), eval_episodes=1, compile=compile, **settings)
+    module = RLDataModule(ENVS.get(env, env), buffer(), estimator(), eval_episodes=1, compile=compile, **settings)
     L.seed_everything(0, verbose=False)
     learner = agent(module.observation_space, module.action_space, hidden=[8], normalize_obs=True, compile=compile)
     kept = {}
@@ -100,6 +101,18 @@ def once_for_the_run(env):
     _, captures = obeys(env, running, buffer=partial(RolloutBuffer, steps=True))
     assert (captures["draw"], captures["normalize"]) == (1, 1), captures
     assert captures["estimate"] == (2 if env == "simulator" else 1), captures  # Reading the store is one of its own.
+
+
+def groups(whole_answers, drop_equal):
+    env = partial(
+        gym.make, "Pendulum-v1" if whole_answers else "CartPole-v1", max_episode_steps=1 if whole_answers else 18
+    )
+    buffer = partial(EpisodeBuffer, group_size=2, storage="device")
+    parts = ("draw", "estimate") if whole_answers else ()
+    estimator = partial(GroupRelative, drop_equal=drop_equal)
+    steps = 60 if whole_answers else 400
+    result, _ = obeys(env, estimator, buffer, captured=parts, num_envs=6, collect_steps=1, total_steps=steps)
+    assert any(leaf.any() for name, leaf in result.items() if name.endswith("advantage"))
 
 
 def recording_is_one_graph():
@@ -228,6 +241,9 @@ def statistics_take_few_launches(steps, most_bytes):
 
 CHECKS = {
     "recording": recording_is_one_graph,
+    "groups-answers": partial(groups, whole_answers=True, drop_equal=False),
+    "groups-answers-dropping": partial(groups, whole_answers=True, drop_equal=True),
+    "groups-tokens-dropping": partial(groups, whole_answers=False, drop_equal=True),
     "two_sizes": batches_of_two_sizes,
     **{f"estimates-{name}": partial(estimates, name) for name in ESTIMATORS},
     **{f"change-{name}": partial(follows_a_change, name) for name in CHANGES},

@@ -47,9 +47,9 @@ class GroupAdapter(VectorEnvAdapter):
         if active is None and not self._has_warned:
             self._warn_if_starts_differ()
         outcome = super()._step_arrays(action)
-        self._playing = ~(outcome.terminated | outcome.truncated) & (True if active is None else active)
-        if not self._playing.any():
-            self._playing = None
+        playing = ~np.asarray(outcome.terminated | outcome.truncated) & (True if active is None else active)
+        self._playing = playing if playing.any() else None
+        if self._playing is None:
             seeds = {seed: derive(seed, 0, TRAIN, self._steps) for seed in set(self._seeds)}
             self.obs = self._checked(self._reset(seed=[seeds[seed] for seed in self._seeds])[0])
             self.validator.action_mask(self.obs)
