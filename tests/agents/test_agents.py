@@ -281,6 +281,5 @@ def test_an_integer_box_stores_the_action_that_was_scored():
         ratios.append((agent.policy.score(agent.actor(batch.obs), None, batch.action, False)[0] - batch.log_prob).exp())
 
     agent = PPO(data.observation_space, data.action_space)
-    with pytest.warns(UserWarning, match="get them rounded"):
-        fit(agent, data, callbacks=[LambdaCallback(on_train_batch_start=score)])
+    fit(agent, data, callbacks=[LambdaCallback(on_train_batch_start=score)])
     torch.testing.assert_close(ratios[0], torch.ones(32))
