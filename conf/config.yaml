@@ -56,6 +56,7 @@ env:
   workers: null  # of the pool; null: one for each usable core
   worker_timeout: 300  # seconds after which an environment in a worker is taken to hang
   autoreset: null  # next_step, same_step or disabled, for a ready vector environment that declares none
+  final_obs: true  # false: for a simulator that cannot give last observations; truncations then bootstrap one step early
   info_keys: []  # stored, and served in batch.extras
   life_key: null  # when this info entry falls, the return ends but the logged episode goes on
   action_mask: false  # move the environment's action mask into the observation

@@ -52,7 +52,7 @@ from rl_data.loop.offline import Dataset, Episodes, HeldOut, HeldOutBatches, Spa
 from rl_data.loop.ranks import Ranks
 from rl_data.loop.rounds import Rounds
 from rl_data.loop.schedule import Schedule
-from rl_data.migrations import format1
+from rl_data.migrations import format1, format2
 from rl_data.nest import Nest
 from rl_data.protocols import Policy, State
 from rl_data.returns import Estimator, Info
@@ -321,7 +321,11 @@ class RLDataModule(L.LightningDataModule):
             raise SettingError("spaces is for a run with no environment: this one has its environment's")
         task = self._source.task
         keys = [*([info_keys] if isinstance(info_keys, str) else info_keys), *task.info_keys]
-        dataset = Dataset(episodes, holdout, keys, self.buffer.directory, task.stream_keys)
+        is_legacy = self.recipe.legacy_defaults  # Such a run took a dataset with other bounds, or without its keys.
+        defaults = {**dict.fromkeys(task.info_keys if is_legacy else (), 0.0), **task.stream_keys}
+        dataset = Dataset(episodes, holdout, keys, self.buffer.directory, defaults)
+        if is_legacy and self.has_env:
+            dataset.training.spaces = dataset.held_out.spaces = []
         if not self.has_env:
             self._probe = 1, *(spaces or dataset.spaces)
         self.held_out = dataset.add_to(self._feed, self._schedule, self._spaces, share, bonus)
@@ -510,7 +514,8 @@ class RLDataModule(L.LightningDataModule):
         device = self._require_trainer().strategy.root_device  # After a fit, Lightning has moved the agent to the CPU.
         own = self.rounds.state_dict(device, self.save_buffer)
         ranks = self.ranks.gather_states(own, Path(self._require_trainer().default_root_dir))
-        return {VERSION_KEY: FORMAT_VERSION, ORIGIN_KEY: self._origin(), "settings": self._settings(), "ranks": ranks}
+        versions = {VERSION_KEY: FORMAT_VERSION, format2.LEGACY_DEFAULTS: self.recipe.legacy_defaults}
+        return {**versions, ORIGIN_KEY: self._origin(), "settings": self._settings(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: State) -> None:
         """Resume from a state of any format. `validate` and `test` take only the weights from their `ckpt_path`."""
@@ -518,6 +523,8 @@ class RLDataModule(L.LightningDataModule):
             checkpoint.check_spaces(state_dict, self._spaces)
             return
         self.check_state(state_dict)
+        if format2.has_legacy_defaults(state_dict):  # In place, because a probed simulator is tied to its recipe.
+            self.recipe.legacy_defaults = self.eval_recipe.legacy_defaults = True
         state_dict = format1.upgrade_run(state_dict, self.warmup_steps)
         state_dict = offline.unbound(state_dict, self._schedule, self.metrics.episodes.state_dict())
         if self.trainer is not None and self.trainer.ckpt_path:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rl_data.settings import SettingError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_KEY = "rl_data_format"
 
 

@@ -82,7 +82,7 @@ class Validator:
     def __init__(self, row: str = "environment", limits: Limits = NO_LIMITS) -> None:
         self.row = row
         self.limits = limits
-        self.flags: dict[tuple[str, Rules | bool, int], Tensor] = {}
+        self.flags: dict[tuple[str, Rules | None, int], Tensor] = {}
         self._warned: set[str] = set()
 
     def step(self, step: Nest, extras: Mapping[str, Nest], rows: Rows = None) -> Nest:
@@ -159,13 +159,13 @@ class Validator:
         if (summary := _summary(values)) is not None:
             self._apply(name, summary, rules, rows)
 
-    def refuse(self, bad: Rows, message: str, rows: Rows = None, warns: bool = False) -> None:
+    def refuse(self, bad: Rows, message: str, rows: Rows = None) -> None:
         """Raise `message` if any of `bad`, bool `[N, ...]`, is set. Its `{}` becomes, say, "environment 2"."""
         bad = _both(bad if bad.ndim == 1 else bad.reshape(len(bad), -1).any(1), rows)
         if on_accelerator(bad):
-            self._flag(message, warns, bad).logical_or_(bad)
+            self._flag(message, None, bad).logical_or_(bad)
         elif bad.any():
-            self._report(message, f"{self.row} {nest.to_numpy(bad).argmax()}", warns)
+            self._report(message, f"{self.row} {nest.to_numpy(bad).argmax()}", warns=False)
 
     def deferred(self) -> list[PendingRead]:
         """The error flags on an accelerator. Reading them raises or warns as the checks would have on the CPU."""
@@ -207,17 +207,17 @@ class Validator:
             if bad.any():
                 self._report(rule.message, first_entry(name, summary, bad, self.row), rule.warns)
 
-    def _flag(self, text: str, rules: Rules | bool, like: Tensor) -> Tensor:
-        """The error flag of one check, `[N]`. `rules` is that of `check`, or the `warns` of `refuse`."""
+    def _flag(self, text: str, rules: Rules | None, like: Tensor) -> Tensor:
+        """The error flag of one check, `[N]`. `rules` is that of `check`, or None for `refuse`."""
         key = text, rules, len(like)
         if key not in self.flags:
             with torch.inference_mode(False):  # An inference tensor cannot be updated outside inference mode.
                 self.flags[key] = torch.zeros_like(like)
         return self.flags[key]
 
-    def _read(self, text: str, rules: Rules | bool, flag: np.ndarray) -> None:
-        if isinstance(rules, bool):
-            self.refuse(flag, text, warns=rules)
+    def _read(self, text: str, rules: Rules | None, flag: np.ndarray) -> None:
+        if rules is None:
+            self.refuse(flag, text)
         else:
             self.check(text, flag, rules)
 

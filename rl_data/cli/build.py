@@ -241,6 +241,7 @@ class Builder:
         recipe = EnvRecipe(
             source, kwargs | more_kwargs, self._wrappers(name, env), env.vector, env.autoreset, agent_groups
         )
+        recipe = replace(recipe, final_obs=env.final_obs, legacy_defaults=env.legacy_defaults)
         # A saved run may go on under another `env.vector`, to which its workers' settings do not apply.
         workers = env.workers if self.is_new or env.vector == "pool" else None
         timeout = env.worker_timeout if self.is_new or recipe.uses_workers else recipe.worker_timeout

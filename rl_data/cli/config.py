@@ -29,7 +29,7 @@ PER_COMMAND_KEYS = ("resume", "weights", "trust")  # These apply to one command,
 _OPERATIONAL = (
     *("total_steps", "demos.updates", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
     *("actors", "ray", "threads", "compile", "buffer.directory", "buffer.device"),
-    *("env.vector", "env.workers", "env.worker_timeout"),
+    *("env.vector", "env.workers", "env.worker_timeout", "env.legacy_defaults"),
     *("trainer.accelerator", "trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.profiler"),
     *("eval", "checkpoint", "logger", *PER_COMMAND_KEYS),
 )
@@ -77,9 +77,11 @@ class EnvConfig:
     workers: int | None = None
     worker_timeout: float = 300.0
     autoreset: str | None = None
+    final_obs: bool = True
     info_keys: list[str] = field(default_factory=list)
     life_key: str | None = None
     action_mask: bool = False
+    legacy_defaults: bool = False  # Set by the migration of a run of format 1 or 2.
 
     @property
     def named(self) -> bool:

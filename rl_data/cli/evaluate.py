@@ -16,7 +16,7 @@ from rl_data.cli.imports import use_working_folder
 from rl_data.cli.saved import find_opponent, open_run
 from rl_data.collect import evaluation, seeds, spaces
 from rl_data.collect.collector import Collector
-from rl_data.collect.envs import VectorEnvAdapter
+from rl_data.collect.envs import VectorEnvAdapter, simulators
 from rl_data.collect.envs.adapter import SUCCESS_KEYS
 from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.multiagent.collector import MultiAgentOptions
@@ -47,6 +47,7 @@ def eval_command(args: argparse.Namespace) -> None:
     recipe = builder.eval_env()
     num_envs = min(episodes, builder.config.num_envs or 1)
     with contextlib.closing(VectorEnvAdapter(recipe, num_envs, exact=False, info_keys=SUCCESS_KEYS)) as envs:
+        simulators.refuse_observation_statistics(envs.envs)  # Also with `legacy_defaults`: the score would be wrong.
         env_seeds = seeds.for_envs(envs.num_envs, seed, 0, seeds.FINAL_EVALUATION, 0)
         if isinstance(envs.observation_space, Reports):
             rules.check(envs.observation_space)

@@ -26,7 +26,7 @@ from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
 from rl_data.lightning.checkpoint import ORIGIN_KEY, RUN_KEY
 from rl_data.lightning.run.folder import folder_of
-from rl_data.migrations import format1
+from rl_data.migrations import format1, format2
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
@@ -120,7 +120,7 @@ def read_run(named: Path, default: str, trust: bool) -> SavedRun:
         saved = checkpoint.read(path, trust=trust)  # The agent's `on_load_checkpoint` may need any entry.
         return SavedRun(path, folder, saved, from_python.record_of(saved), trust)
     check_version(saved[RUN_KEY]["format"])
-    record = format1.upgrade_config(saved[RUN_KEY])
+    record = format2.upgrade_config(format1.upgrade_config(saved[RUN_KEY]))
     for section, name in _RELATIVE_PATHS if record.get("cwd", os.getcwd()) != os.getcwd() else ():
         value = record["config"][section].get(name)
         if value and value not in _OPPONENTS and os.path.exists(Path(record["cwd"], value)):

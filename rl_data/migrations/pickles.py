@@ -86,6 +86,8 @@ def upgrade(old: State) -> State:
         state |= {name: old[name] for name in ("taken", "targets", "order", "passes")}
         state["store"] = None if old["store"] is None else _store(old["store"])
     arguments = {name: old[name] for name in _ARGUMENTS.split() if name in old} | {"steps": old["serve_steps"]}
+    if old["storage"] != "device":
+        arguments["device"] = None  # It had no effect.
     if old.get("_follows_steps"):
         arguments["storage"] = "auto"
     ours = f"{_ARGUMENTS} {_INTERNAL} {_INTERNAL_IN_FORMAT_1 if 'bare' in old else ''}".split()

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 from functools import partial
 
 import pytest
@@ -13,7 +12,7 @@ from reference import nstep_of
 from stand_ins import Player
 from toys import make_trainer
 
-from rl_data import NStepBuffer, check_env
+from rl_data import EnvRecipe, NStepBuffer, check_env
 from rl_data.agents import PPO
 from rl_data.conversion import DataError
 
@@ -36,11 +35,12 @@ def rows_and_metrics_are_the_hosts():
         (sims.SameStep, "ram"),
     ]:
         hidden = env is not sims.SameStep
-        data = replay(partial(env, device=sim.DEVICE), NStepBuffer(300, storage=storage), info_keys=["t"])
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            run(Player(), data)
-        assert sum("final_obs" in str(warning.message) for warning in caught) == hidden
+        make = partial(env, device=sim.DEVICE)
+        if hidden:
+            with pytest.raises(DataError, match=r"env\.final_obs=false"):
+                run(Player(), replay(make, NStepBuffer(300, storage=storage)))
+        data = replay(EnvRecipe(make, final_obs=not hidden), NStepBuffer(300, storage=storage), info_keys=["t"])
+        run(Player(), data)
         batch, expected = data.buffer.sample(900, data.estimator).to("cpu"), windows(20, 2, hidden=hidden)
         for row, obs in enumerate(batch.obs["policy"].tolist()):
             returns, discount, next_obs = nstep_of(expected[tuple(obs)], 0.5)

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 from collections import Counter
 from contextlib import closing, nullcontext
 from functools import partial
@@ -30,8 +29,9 @@ from rl_data.settings import SettingError
 
 SHAPES = {  # The simulator, and how its steps depart from the script.
     "same_step": (sims.SameStep, {}),
-    "hidden": (partial(sims.SameStep, final_obs=False), {"hidden": True}),
-    "overwritten": (sims.AliasesFinalObs, {"hidden": True}),
+    "hidden": (EnvRecipe(partial(sims.SameStep, final_obs=False), final_obs=False), {"hidden": True}),
+    "ignored": (EnvRecipe(sims.SameStep, final_obs=False), {"hidden": True}),
+    "overwritten": (EnvRecipe(sims.AliasesFinalObs, final_obs=False), {"hidden": True}),
     "wrapped": (lambda: gym.wrappers.OrderEnforcing(sims.SameStep()), {}),
     "only_batched_spaces": (sims.OnlyBatchedSpaces, {}),
     "never_resets": (EnvRecipe(sims.NeverResets, autoreset="disabled"), {}),
@@ -39,7 +39,7 @@ SHAPES = {  # The simulator, and how its steps depart from the script.
     "numpy": (sims.InNumPy, {}),
     "vector_of_tensors": (sims.TensorVector, {}),
     "isaaclab": (sims.IsaacLab, {}),
-    "isaaclab_hidden": (sims.IsaacLabByMask, {"hidden": True}),
+    "isaaclab_hidden": (EnvRecipe(sims.IsaacLabByMask, final_obs=False), {"hidden": True}),
     "isaaclab_finite": (partial(sims.IsaacLab, is_finite_horizon=True), {"finite_horizon": True}),
     "mjlab": (sims.MjLab, {}),
     "mjlab_auto_reset": (partial(sims.MjLab, auto_reset=True), {}),
@@ -49,7 +49,6 @@ SHAPES = {  # The simulator, and how its steps depart from the script.
 }
 shapes = pytest.mark.parametrize("env, departures", SHAPES.values(), ids=SHAPES)
 storages = pytest.mark.parametrize("storage", STORAGES[::2], ids=lambda options: options["storage"])
-pytestmark = pytest.mark.filterwarnings("ignore:env is taken to reset within the step", "ignore:.* shares its memory")
 
 
 @pytest.fixture(autouse=True)
@@ -131,12 +130,24 @@ class ResetsTo50(gym.Env):
         return self.obs, torch.ones(2), torch.zeros(2, dtype=torch.bool), truncated, {}
 
 
-def test_a_hidden_last_observation_is_the_one_acted_on_and_is_said_once():
-    data = RLDataModule(ResetsTo50, NStepBuffer(20), NStep(1, 0.5), total_steps=8, collect_steps=4, batch_size=2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(SAC(data.observation_space, data.action_space, hidden=[4]), data)
-    assert sum("final_obs" in str(warning.message) for warning in caught) == 1
+def fit_on(env):
+    data = RLDataModule(env, NStepBuffer(20), NStep(1, 0.5), total_steps=8, collect_steps=4, batch_size=2)
+    fit(SAC(data.observation_space, data.action_space, hidden=[4]), data)
+    return data
+
+
+def test_a_hidden_last_observation_is_refused():
+    with pytest.raises(DataError, match=r"gives no info\['final_obs'\].*env\.final_obs=false"):
+        fit_on(ResetsTo50)
+
+
+def test_final_obs_false_is_refused_where_it_has_no_effect():
+    with pytest.raises(SettingError, match="only for a batched simulator"):
+        fit_on(EnvRecipe("Pendulum-v1", final_obs=False))
+
+
+def test_with_final_obs_false_the_last_observation_is_the_one_acted_on():
+    data = fit_on(EnvRecipe(ResetsTo50, final_obs=False))
     batch = data.buffer.sample(200, data.estimator)
     assert set(zip(batch.obs[:, 0].tolist(), batch.next_obs[:, 0].tolist(), strict=True)) == {
         (0, 1),
@@ -171,15 +182,17 @@ class SharesAGroup(ResetsTo50):
 
 @pytest.mark.parametrize("convert", [torch.as_tensor, torch.Tensor.numpy], ids=["torch", "numpy"])
 @pytest.mark.parametrize("moves", [False, True])
-def test_a_last_observation_that_the_reset_overwrote_is_the_one_acted_on(moves, convert):
+def test_a_last_observation_that_the_reset_overwrote_is_refused_unless_it_is_constant(moves, convert):
     recipe = EnvRecipe(partial(SharesAGroup, moves, convert))
-    with closing(VectorEnvAdapter(recipe, 2)) as stepper, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with closing(VectorEnvAdapter(recipe, 2)) as stepper:
         stepper.reset([0])
         stepper.step(torch.zeros(2, 1))
-        last = stepper.step(torch.zeros(2, 1)).next_obs
-    assert {key: leaf[0].item() for key, leaf in last.items()} == {"copied": 2, "shared": int(moves)}
-    assert sum("shares its memory" in str(warning.message) for warning in caught) == moves
+        if moves:
+            with pytest.raises(DataError, match=r"shares its memory.*env\.final_obs=false"):
+                stepper.step(torch.zeros(2, 1))
+        else:
+            last = stepper.step(torch.zeros(2, 1)).next_obs
+            assert {key: leaf[0].item() for key, leaf in last.items()} == {"copied": 2, "shared": 0}
 
 
 @pytest.mark.parametrize("message", SPOILS)
@@ -300,7 +313,6 @@ def test_check_env_passes_each_shape(env, departures):
     report = check_env(env, num_envs=3, steps=12, info_keys=["t"])
     assert report.faults == [] and report.reuses_arrays
     assert report.autoreset == ("next_step" if env is SHAPES["next_step"][0] else "same_step")
-    assert ("stands in for the last one" in str(report)) == ("hidden" in departures)
     assert report.exact_resume != ("cannot be replayed" in str(report))
     assert Script.open == 0 and (report.exact_resume or Script.built == 1)
 
@@ -319,7 +331,8 @@ def test_an_incomplete_simulator_is_told_the_contract(missing):
 
 
 def test_check_env_finds_a_wrong_mode_and_an_incomplete_state():
-    assert "Set env.autoreset=disabled" in check_env(sims.NeverResets, steps=12).faults[0]
+    assert "Set env.autoreset=disabled" in check_env(sims.NeverResets, steps=12).faults[-1]
+    assert "env.final_obs=false" in check_env(sims.AliasesFinalObs, steps=12).faults[0]
     assert "set env.autoreset=next_step" in str(check_env(sims.NextStep, steps=12))
     forgetful = type("Forgetful", (sims.Saving,), {"load_state_dict": lambda self, state: None})
     assert "state_dict() leaves out" in str(check_env(forgetful, steps=12))

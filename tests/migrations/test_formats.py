@@ -16,6 +16,7 @@ from commands import Command, checkpoint, metrics, result
 
 import rl_data
 from rl_data import load_agent
+from rl_data.formats import FORMAT_VERSION
 
 VERSIONS = sorted(int(path.name.removeprefix("format")) for path in scripted.FOLDER.glob("format*") if path.is_dir())
 COMPUTED = {"returns", "discount", "advantage", "value", "state", "weight", "latent"}  # The rest is exact.
@@ -23,7 +24,12 @@ every_version = pytest.mark.parametrize("version", VERSIONS)
 
 
 def cases(fixtures):
-    return [(version, name) for version in VERSIONS for name, each in fixtures.items() if each.since <= version]
+    return [
+        (version, name)
+        for version in VERSIONS
+        for name, each in fixtures.items()
+        if each.since <= version <= each.until
+    ]
 
 
 every_run = pytest.mark.parametrize("version, name", cases(scripted.RUNS))
@@ -61,7 +67,8 @@ def test_a_run_goes_on_with_the_same_rows(version, name):
     if "demos.dataset" in scripted.RUNS[name].overrides:
         pytest.importorskip("minari")
     output = scripted.go_on(multiprocessing.get_context("forkserver"), version, name)
-    assert "Warning" not in output
+    warning = scripted.RUNS[name].warning
+    assert warning in output if warning else "Warning" not in output
     for rank in range(scripted.RUNS[name].ranks):
         exact = "env=hover" not in scripted.RUNS[name].overrides
         assert_serves_as_recorded(np.load(f"served{rank}.npz"), scripted.record_path(version, name, rank), exact)
@@ -87,9 +94,14 @@ def test_eval_and_weights_open_it(version, name):
     if "demos.dataset" in scripted.RUNS[name].overrides:
         pytest.importorskip("minari")
     path = scripted.copy_here(version, name)
+    if name == "normalized":  # Its statistics were never saved.
+        assert "NormalizeObservation keeps" in Command("eval", path).wait(1)
+        return
     score = re.search(r"mean return (\S+) over 2 episodes", Command("eval", path, "--episodes", "2").wait())
     assert math.isfinite(float(score[1]))
     if name == "draws":  # Its agent has no learning rate to set, so a new run would move its weights.
+        return
+    if scripted.RUNS[name].until < FORMAT_VERSION:
         return
 
     saved = saved_in(path, "best")

@@ -35,10 +35,11 @@ from rl_data.collect.envs.patch import VectorEnvPatch
 from rl_data.collect.envs.pool import WorkerPool
 from rl_data.collect.envs.recipe import EnvRecipe, close
 from rl_data.collect.envs.simulator_adapter import SimulatorAdapter, check_masked_reset
-from rl_data.collect.envs.tensors import SimulatorStep, TensorSteps
+from rl_data.collect.envs.tensors import FinalObs, SimulatorStep, TensorSteps
 from rl_data.conversion import MAX_FLOAT32, NO_LIMITS, DataError
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Log, State, StepResult
+from rl_data.settings import SettingError
 from rl_data.transfer import PendingRead
 from rl_data.validator import REWARD, Validator, with_legal_action
 
@@ -112,8 +113,14 @@ class VectorEnvAdapter:
             keeps_all = self.keeps_last_info or type(envs) not in simulators.STOCK
             self._merger = InfoMerger(self.num_envs, None if keeps_all else self.info_keys)
             self.patch = closing.enter_context(VectorEnvPatch(envs, self._merger))
-            self.mode = simulators.autoreset_mode(envs, None if batched else self.recipe.autoreset)
-            simulators.refuse_observation_statistics(envs)
+            autoreset = None if batched else self.recipe.autoreset
+            if self.recipe.legacy_defaults:
+                self.mode = simulators.legacy_autoreset_mode(envs, autoreset)
+                if self.exact:
+                    simulators.warn_of_observation_statistics(envs)
+            else:
+                self.mode = simulators.autoreset_mode(envs, autoreset)
+                simulators.refuse_observation_statistics(envs)
             simulators.warn_of_clipped_scores(envs)
             self._closing = closing.pop_all()
         self._is_atari = simulators.is_instance(envs.unwrapped, simulators.ATARI)
@@ -193,13 +200,23 @@ class VectorEnvAdapter:
             self.device = self.action_device or nest.CPU
             if self.tensors is None:
                 keys = {key: self.defaults.get(key) for key in (self.info_keys if self.exact else self.defaults)}
-                self.tensors = TensorSteps(self._parts, self.device, self.validator, self._merger, keys, info)
+                self.tensors = TensorSteps(
+                    self._parts, self.device, self.validator, self._merger, keys, info, self._final_obs_rule()
+                )
                 self.actions.move_to(self.device)
             obs = transfer.beside(obs, self.device)
+        elif self.exact and not (self.recipe.final_obs or self.recipe.legacy_defaults):
+            raise SettingError("env.final_obs=false is only for a batched simulator that resets within the step")
         self.replayable &= self.device in (None, nest.CPU)  # Logging a GPU's actions would force a sync.
         self._action_log.load(np.zeros(0) if self.replayable else None)
         self.obs = obs
         return obs
+
+    def _final_obs_rule(self) -> FinalObs:
+        if not self.recipe.final_obs:
+            return "ignored"
+        # Evaluation stores no steps, so it needs no last observations.
+        return "required" if self.exact and not self.recipe.legacy_defaults else "optional"
 
     def step(self, action: Array) -> StepResult:
         """Take `action`, `[num_envs, ...]`. Environments whose episode ends start their next one."""

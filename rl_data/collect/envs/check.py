@@ -256,7 +256,7 @@ class _Checker:
         if _ended(envs, terminated, truncated)[ended].all():
             return "disabled"
         if envs.patch.pays(nest.to_numpy(reward))[ended].any():
-            if envs.device is None:  # A tensor simulator may omit it, and has already warned.
+            if envs.device is None:  # For a tensor simulator, the adapter has reported it.
                 faults.append("it seems to reset within the step, but gives no info['final_obs']")
             return "same_step"
         if envs.device is None:

@@ -117,27 +117,29 @@ class EnvPool(VectorWrapper):
         return self.env.reset(options=options)
 
 
-def adapt(made: Any, num_envs: int | None, autoreset: str | None, rank: int) -> Any:
+def adapt(made: Any, num_envs: int | None, autoreset: str | None, rank: int, legacy_defaults: bool) -> Any:
     """What a factory has `made`, as a Gymnasium vector environment if it is a batched simulator. Otherwise unchanged.
 
     Args:
         num_envs: for a JAX environment, which has no size until it is vectorised.
         autoreset: `env.autoreset`. It is refused if it contradicts the library.
         rank: chooses a JAX environment's GPU.
+        legacy_defaults: a library's mode overrules `autoreset`, and any declared mode overrules `next_step`.
     """
+    required = None if legacy_defaults else autoreset
     *wrappers, inner = layers(made)
     if is_instance(inner, _ENVPOOL):
-        refuse_other_mode(autoreset, AutoresetMode.NEXT_STEP, "EnvPool")
+        refuse_other_mode(required, AutoresetMode.NEXT_STEP, "EnvPool")
         if not wrappers:
             return EnvPool(inner)
         if isinstance(wrappers[-1], VectorWrapper) and not isinstance(wrappers[-1], EnvPool):
             wrappers[-1].env = EnvPool(inner)
         return made
     if adapter := _jax_simulator(made, num_envs, rank) or _torch_simulator(made):
-        refuse_other_mode(autoreset, adapter.own_mode, f"{type(adapter).__name__} simulator")
+        refuse_other_mode(required, adapter.own_mode, f"{type(adapter).__name__} simulator")
         return adapter
     if not isinstance(made, VectorEnv):
-        return SimulatorAdapter(made, autoreset) if is_batched(made) else made
+        return SimulatorAdapter(made, autoreset, legacy_defaults) if is_batched(made) else made
     if not (hasattr(made, "single_observation_space") and hasattr(made, "single_action_space")):
         made.close()
         raise SettingError(

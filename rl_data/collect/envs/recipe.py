@@ -23,7 +23,7 @@ from rl_data.collect.envs.registry import EnvSource, create, find_spec
 from rl_data.collect.envs.results import OLD_API
 from rl_data.collect.envs.simulator_adapter import CONTRACT, SimulatorAdapter, attribute
 from rl_data.collect.envs.simulators import AUTORESET, IN_WORKERS, STOCK, Vector, is_instance
-from rl_data.settings import SettingError, choice, count, positive
+from rl_data.settings import SettingError, choice, count, positive, switch
 
 MAX_ENVS = 2**20
 MAX_WORKERS = 1_024
@@ -73,6 +73,9 @@ class EnvRecipe:
         workers: for `pool`. The default is one for each usable core; ranks on one machine share the cores.
         worker_timeout: for `pool` and `async`: the run ends if building, resetting or stepping one environment takes
             more seconds than this.
+        final_obs: False is for a batched simulator that resets within the step and cannot give `info["final_obs"]`.
+            The observation acted on then stands in for the last one, so a truncation bootstraps one step early.
+        legacy_defaults: take the environment as formats 1 and 2 did. Loading a checkpoint of such a run sets it.
         can_use_pool: whether `source` has been seen to return a single environment, and not a ready vector.
     """
 
@@ -84,6 +87,8 @@ class EnvRecipe:
     agent_groups: AgentGroups = field(default_factory=AgentGroups)
     workers: int | None = None
     worker_timeout: float = WORKER_TIMEOUT
+    final_obs: bool = True
+    legacy_defaults: bool = False
     can_use_pool: bool = field(default=False, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -100,6 +105,7 @@ class EnvRecipe:
             raise SettingError(f"env.worker_timeout has no effect with env.vector={self.vector}: set env.vector=pool")
         if self.autoreset is not None:
             choice("env.autoreset", self.autoreset, AUTORESET)
+        switch("env.final_obs", self.final_obs)
 
     @property
     def name(self) -> str | None:
@@ -174,7 +180,7 @@ class EnvRecipe:
             made = self._native(source, copies) if self.vector == "native" else make()
             if isinstance(made, VectorEnv) and made.unwrapped.metadata is VectorEnv.metadata and VectorEnv.metadata:
                 made.unwrapped.metadata = dict(VectorEnv.metadata)
-        made = libraries.adapt(made, size, self.autoreset, rank)
+        made = libraries.adapt(made, size, self.autoreset, rank, self.legacy_defaults)
         _check_class(made)
         self.can_use_pool = not isinstance(made, VectorEnv)
         if isinstance(made, VectorEnv):
@@ -189,7 +195,7 @@ class EnvRecipe:
 
     def _checked_vector(self, envs: Vector) -> Vector:
         try:
-            if self.uses_workers:
+            if self.uses_workers and not self.legacy_defaults:
                 raise SettingError(
                     f"env.vector={self.vector} needs an env that returns a single environment, but it returned a "
                     "vector environment or a batched simulator. Set env.vector=sync"
@@ -217,7 +223,7 @@ class EnvRecipe:
     def _native(self, spec: object, num_envs: int) -> Vector:
         if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
             raise SettingError(f"env.vector=native needs an id with a vector class, and {self.source} has none")
-        kwargs = libraries.native_defaults(spec) | self.kwargs
+        kwargs = self.kwargs if self.legacy_defaults else libraries.native_defaults(spec) | self.kwargs
         envs = gym.make_vec(spec, num_envs, vectorization_mode="vector_entry_point", **kwargs)
         for wrap in self.wrappers:
             envs = wrap(envs)

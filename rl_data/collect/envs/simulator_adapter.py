@@ -57,6 +57,7 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
     Args:
         simulator: has `num_envs`, Gymnasium's `reset` and `step`, and batched or `single_` spaces.
         autoreset: the simulator's mode. By default the one that it declares, or else `same_step`.
+        legacy_defaults: a declared mode overrules an `autoreset` of `next_step`.
 
     Attributes:
         own_mode: the simulator's autoreset mode. If that is disabled, this adapter's `autoreset_mode` is same-step.
@@ -67,11 +68,13 @@ class SimulatorAdapter(VectorEnv[Any, Any, Any]):
     replayable = True
     mask_checks_left = 100
 
-    def __init__(self, simulator: Any, autoreset: str | None = None) -> None:
+    def __init__(self, simulator: Any, autoreset: str | None = None, legacy_defaults: bool = False) -> None:
         self.simulator = simulator
         self.num_envs = int(attribute(simulator, "num_envs"))
         self.metadata = dict(attribute(simulator, "metadata") or {})
         self.autoreset_mode = attribute(simulator, "autoreset_mode")
+        if legacy_defaults and autoreset == "next_step" and simulators.declared_mode(self):
+            autoreset = None
         self.own_mode = AUTORESET[autoreset] if autoreset else simulators.declared_mode(self) or AutoresetMode.SAME_STEP
         self._needs_resets = self.own_mode == AutoresetMode.DISABLED
         self.autoreset_mode = AutoresetMode.SAME_STEP if self._needs_resets else self.own_mode

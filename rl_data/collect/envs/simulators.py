@@ -3,9 +3,11 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rl_data.collect.envs.layers import NORMALIZERS, unscale_rewards, updating_normalizers
@@ -103,6 +105,14 @@ def autoreset_mode(envs: Vector, setting: str | None) -> AutoresetMode:
     return declared
 
 
+def legacy_autoreset_mode(envs: Vector, setting: str | None) -> AutoresetMode:
+    """`autoreset_mode` as in formats 1 and 2, where `next_step` was assumed and never overruled a declared mode."""
+    known = (*STOCK, *(value for value in vars(wrappers.vector).values() if isinstance(value, type)))
+    is_known = all(type(layer) in known or is_instance(layer, ATARI, GYMNAX_VECTOR) for layer in layers(envs))
+    assumed = AUTORESET[setting or "next_step"]
+    return (declared_mode(envs) or assumed) if is_known or assumed == AutoresetMode.NEXT_STEP else assumed
+
+
 def refuse_other_mode(setting: str | None, known: AutoresetMode, name: str) -> None:
     """Refuse an `env.autoreset` that contradicts the `known` mode of the class `name`."""
     if setting is not None and AUTORESET[setting] != known:
@@ -126,9 +136,22 @@ def refuse_observation_statistics(envs: Vector) -> None:
         )
 
 
+def warn_of_observation_statistics(envs: Vector) -> None:
+    """In place of the refusal, for a resumed run of format 1 or 2, whose training is right."""
+    try:
+        refuse_observation_statistics(envs)
+    except DataError:
+        warnings.warn(
+            "NormalizeObservation or NormalizeReward gathers its statistics afresh in evaluation, so this run's "
+            "eval/return is unreliable.",
+            stacklevel=1,
+        )
+
+
 def stop_reward_scaling(envs: Vector) -> None:
     """Make `envs` pay the rewards that enter `NormalizeReward`, so that evaluation reports unscaled returns."""
-    unscale_rewards(envs, any(_on_each_env(envs, unscale_rewards)))
+    with suppress(DataError):  # Only a run with `legacy_defaults` gets this far, and it has been warned.
+        unscale_rewards(envs, any(_on_each_env(envs, unscale_rewards)))
 
 
 def _on_each_env(envs: Vector, function: Callable[[object], Any]) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -20,15 +20,15 @@ from rl_data.protocols import Log, StepResult
 from rl_data.settings import suggestion
 from rl_data.validator import REWARD, Validator, on_accelerator, with_legal_action
 
+FinalObs = Literal["required", "optional", "ignored"]
+_OR_APPROXIMATE = "set env.final_obs=false, with which a truncated episode bootstraps one step early"
 _NO_FINAL_OBS = (
-    "env is taken to reset within the step, but gives no info['final_obs'] at an episode's end, so the observation "
-    "acted on stands in for the last one, and a truncated episode bootstraps from it. Return the observation from "
-    "before the reset as info['final_obs']. If env resets in another way, set env.autoreset."
+    "env is taken to reset within the step, but gives no info['final_obs'] at an episode's end. Return the observation "
+    f"from before the reset there; or set env.autoreset, if env resets in another way; or {_OR_APPROXIMATE}"
 )
 _OVERWRITTEN_FINAL_OBS = (
     "info['final_obs'] shares its memory with the observation that step() returned, so the reset has overwritten it. "
-    "The observation acted on stands in for the last one, and a truncated episode bootstraps from it. Copy it "
-    "before the reset."
+    f"Copy it before the reset, or {_OR_APPROXIMATE}"
 )
 
 
@@ -54,6 +54,7 @@ class TensorSteps:
         parts: the observation space of one environment, from `spaces.leaf_spaces`.
         info_keys: the entries to put in `StepResult.info`, each with its default for steps that lack it. Without a
             default the entry is 0 there, and it must appear at the first step or in `reset_info`.
+        final_obs: how to treat `info["final_obs"]`. Where it is not used, the observation acted on stands in for it.
     """
 
     def __init__(
@@ -64,9 +65,12 @@ class TensorSteps:
         merger: InfoMerger,
         info_keys: Defaults,
         reset_info: Info,
+        final_obs: FinalObs,
     ) -> None:
         self.device = device
         self._parts = parts
+        self._final_keys = () if final_obs == "ignored" else FINAL_OBS
+        self._requires_final = final_obs == "required"
         self._rows = (merger.num_envs,)
         self._validator = validator
         self._merger = merger
@@ -91,7 +95,7 @@ class TensorSteps:
         for key in self._info_keys.keys() - self._absent.keys():
             self._absent[key] = self._default(key, {**info, **last})
         obs = self._observation(obs, "the observation", _unconverted)
-        final = next((info[key] for key in FINAL_OBS if info.get(key) is not None), None)
+        final = next((info[key] for key in self._final_keys if info.get(key) is not None), None)
         shared = None
         if final is not None and not results.is_listed(final):
             final = self._observation(final, "info['final_obs']", _unconverted)
@@ -119,7 +123,8 @@ class TensorSteps:
         if ended.is_cpu and not ended.any():
             next_obs = obs
         elif returned.final is None:
-            validator.refuse(ended, _NO_FINAL_OBS, warns=True)
+            if self._requires_final:
+                validator.refuse(ended, _NO_FINAL_OBS)
             next_obs = nest.where(ended, acted_on, obs)
         else:
             next_obs = self._with_final(obs, acted_on, returned, ended)
@@ -155,10 +160,11 @@ class TensorSteps:
         return nest.where(ended, nest.apply(partial(self._final_leaf, ended), last, acted_on, returned.shared), obs)
 
     def _final_leaf(self, ended: Tensor, last: Tensor, acted_on: Tensor, shared: bool) -> Tensor:
-        """The reset has overwritten a `shared` array. That is harmless, and needs no warning, if it is constant."""
+        """The reset has overwritten a `shared` array. That is harmless if it is constant."""
         if not shared:
             return last
-        self._validator.refuse(last != acted_on, _OVERWRITTEN_FINAL_OBS, ended, warns=True)
+        if self._requires_final:
+            self._validator.refuse(last != acted_on, _OVERWRITTEN_FINAL_OBS, ended)
         return acted_on.to(last.dtype)
 
     def _asked(self, key: str, info: Info, last: Info, ended: Tensor) -> Nest:
