@@ -213,7 +213,7 @@ def test_prompts_that_ignore_the_seed_get_a_warning():
         def reset(self, *, seed=None, options=None):
             return super().reset(seed=random.getrandbits(31))
 
-    with pytest.warns(UserWarning, match="first observations differ"):
+    with pytest.raises(ValueError, match="first observations differ"):
         fit(*grouped(env=Careless))
 
 

@@ -1,6 +1,5 @@
 """`GroupAdapter`: steps environments in rounds of one episode each, in groups that share a seed."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from rl_data.collect.envs.adapter import VectorEnvAdapter
 from rl_data.collect.envs.one_episode import OneEpisode
 from rl_data.collect.envs.recipe import EnvRecipe
 from rl_data.collect.seeds import TRAIN, derive
+from rl_data.conversion import DataError
 from rl_data.nest import Nest
 from rl_data.protocols import State, StepResult
 
@@ -26,7 +26,6 @@ class GroupAdapter(VectorEnvAdapter):
 
     def __init__(self, group_size: int, recipe: EnvRecipe, *arguments: Any) -> None:
         self.group_size = group_size
-        self._has_warned = False
         self._playing: np.ndarray | None = None  # bool `[num_envs]`. None until a round's first step.
         super().__init__(replace(recipe, wrappers=[*recipe.wrappers, OneEpisode]), *arguments)
 
@@ -44,8 +43,8 @@ class GroupAdapter(VectorEnvAdapter):
 
     def _step_arrays(self, action: np.ndarray) -> StepResult:
         active = self._playing
-        if active is None and not self._has_warned:
-            self._warn_if_starts_differ()
+        if active is None:
+            self._require_equal_starts()
         outcome = super()._step_arrays(action)
         playing = ~np.asarray(outcome.terminated | outcome.truncated) & (True if active is None else active)
         self._playing = playing if playing.any() else None
@@ -55,12 +54,10 @@ class GroupAdapter(VectorEnvAdapter):
             self.validator.action_mask(self.obs)
         return outcome._replace(active=active)
 
-    def _warn_if_starts_differ(self) -> None:
+    def _require_equal_starts(self) -> None:
         leaders = np.arange(self.num_envs) // self.group_size * self.group_size
         if not results.same(self.obs, nest.apply(lambda leaf: leaf[leaders], self.obs)):
-            self._has_warned = True
-            warnings.warn(
-                "The environments of a group were reset with one seed, but their first observations differ. In "
-                "reset, call super().reset(seed=seed), and choose the task with self.np_random.",
-                stacklevel=1,
+            raise DataError(
+                "the environments of a group were reset with one seed, but their first observations differ. In "
+                "reset, call super().reset(seed=seed), and choose the task with self.np_random"
             )
