@@ -148,7 +148,8 @@ class EnvRecipe:
         Args:
             exact: False accepts a vector environment of another size from `source`.
             in_process: True starts no workers, whatever `vector` is.
-            seed, rank: passed to `source` if it takes them.
+            seed: passed to a factory that has a parameter of this name.
+            rank: likewise.
         """
         num_envs = count("num_envs", num_envs, maximum=MAX_WORKERS if self.vector == "async" else MAX_ENVS)
         workers = 0
