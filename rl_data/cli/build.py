@@ -241,6 +241,8 @@ class Builder:
         recipe = EnvRecipe(
             source, kwargs | more_kwargs, self._wrappers(name, env), env.vector, env.autoreset, agent_groups
         )
+        if self.is_new and env.legacy_defaults:
+            raise SettingError(f"{name}.legacy_defaults is only for resuming a run of an older format: leave it out")
         recipe = replace(recipe, final_obs=env.final_obs, legacy_defaults=env.legacy_defaults)
         # A saved run may go on under another `env.vector`, to which its workers' settings do not apply.
         workers = env.workers if self.is_new or env.vector == "pool" else None

@@ -103,6 +103,7 @@ REFUSED = {
     DQN: "passes=2 estimator.gamma=0.5 buffer.frame_stack=2 global_state=true teams=true groups={a:[b]} sides={a:[b]} "
     "eval.opponent=random self_play.pool=2 self_play.every=5 self_play.latest=0.1 demos.share=0.1 demos.holdout=0.1 "
     "demos.bonus=1 demos.updates=2 env.action_mask=true env.life_key=lives env.workers=2 env.worker_timeout=9 "
+    "env.final_obs=false env.legacy_defaults=true "
     + under("ray", "address=auto cpus=2 gpus=1 max_lag=1 timeout=1 start_timeout=1 restarts=1 evaluate=true"),
     PPO: "updates=2 warmup_steps=40 +draws.size=3 demos.dataset=x",
     EPISODES: "buffer.max_episode_steps=3",
