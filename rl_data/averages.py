@@ -29,7 +29,7 @@ class Averages:
     """Running sums and counts, by metric name.
 
     Sums on a device stay there, in preallocated blocks, so adding needs no GPU sync and a CUDA graph can capture it.
-    They reach `sums` when the caller reads `deferred`.
+    They reach `sums` when the caller reads `pending_reads`.
     """
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Averages:
                 numbers[str(key)] = number
         self.add_all(numbers, "train/")
 
-    def deferred(self) -> list[PendingRead]:
+    def pending_reads(self) -> list[PendingRead]:
         """The sums that are still on a device. Reading them moves them to `sums`."""
         return [PendingRead(tuple(self._blocks), self._read_blocks)] if self._additions else []
 

@@ -25,6 +25,7 @@ from rl_data.collect import envs, evaluation, placement, seeds, spaces
 from rl_data.collect.actors.options import MAX_ACTORS, RayOptions
 from rl_data.collect.actors.source import LearnerInfo, RaySource
 from rl_data.collect.background import BackgroundSource
+from rl_data.collect.config import CollectorConfig
 from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.agent_groups import AgentGroups, Names, Reports
 from rl_data.collect.envs.calls import EnvCall
@@ -33,7 +34,6 @@ from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.collect.multiagent.opponents import SelfPlay
 from rl_data.collect.reward_streams import RewardStreams
 from rl_data.collect.source import Source
-from rl_data.collect.task import Task
 from rl_data.formats import FORMAT_VERSION, VERSION_KEY, check_same, check_version
 from rl_data.graphs import Graphs, depends_on, refuse
 from rl_data.lightning import checkpoint, internals, loggers, trainer_settings, validation
@@ -232,7 +232,7 @@ class RLDataModule(L.LightningDataModule):
         )
         estimators = self._feed.estimators.values()
         stream_keys = info_defaults(estimators)
-        task = Task(
+        task = CollectorConfig(
             recipe=self.recipe,
             eval_recipe=self.eval_recipe,
             num_envs=self.num_envs,
@@ -400,17 +400,17 @@ class RLDataModule(L.LightningDataModule):
 
     def check(self, agent: L.LightningModule) -> None:
         """Refuse an agent that cannot work with this buffer and estimator, before any step is taken."""
-        actor = ModulePolicy(agent)
+        policy = ModulePolicy(agent)
         if self.buffer.group_size and (self._grouping is not None or not self.recipe.can_use_pool):
             raise SettingError(
                 "buffer.group_size needs environments of one agent that can be reset one by one: have env return a "
                 "single gymnasium.Env, not a vector environment or a simulator"
             )
         if self._grouping is None:
-            refusal = pairing.agent_refusal(actor, self.buffer, self.has_env, self.draws)
-            pairing.refuse(refusal or self._feed.refusal(actor, self.background))
+            refusal = pairing.agent_refusal(policy, self.buffer, self.has_env, self.draws)
+            pairing.refuse(refusal or self._feed.refusal(policy, self.background))
         else:
-            self._grouping.check(actor, self.draws, self.background)
+            self._grouping.check(policy, self.draws, self.background)
         if isinstance(self.buffer, Replay) and self.buffer.demos:
             offline.check_demonstrations(self.buffer, *self._spaces)
             offline.check_stream_keys(self.buffer, self._source.task.stream_keys)
@@ -433,9 +433,9 @@ class RLDataModule(L.LightningDataModule):
             eval_max_steps=self.eval_max_steps,
             multi_agent_options=replace(self._source.task.multi_agent_options, first_side=before),
         )
-        running = self.rounds.actor  # Its graphs are already captured.
-        actor = running if running is not None and running.module is agent else ModulePolicy(agent)
-        played = self._source.evaluate(actor, share, env_seeds)
+        running = self.rounds.policy  # Its graphs are already captured.
+        policy = running if running is not None and running.module is agent else ModulePolicy(agent)
+        played = self._source.evaluate(policy, share, env_seeds)
         self._evaluation = evaluation.summary([part for parts in self.ranks.gather(played) for part in parts])
         return self._evaluation["return"]
 
@@ -563,7 +563,7 @@ class RLDataModule(L.LightningDataModule):
         own_spaces = self._spaces if has_eval_env else None  # First: finding the spaces may replace the task.
         self._source.task = replace(self._source.task, spaces=own_spaces, **changes)
 
-    def _make_source(self, task: Task, ray: RayOptions) -> Source:
+    def _make_source(self, task: CollectorConfig, ray: RayOptions) -> Source:
         if not isinstance(ray, RayOptions):
             raise SettingError(f"ray must be RayOptions(...); got {ray!r}")
         if not self.actors:
@@ -581,8 +581,8 @@ class RLDataModule(L.LightningDataModule):
         )
         return RaySource(task, self.metrics.parts, self.actors, ray, learner)
 
-    def _tolerates_lag(self, actor: Policy) -> bool:
-        return self._feed.refusal(actor, lags=True) is None
+    def _tolerates_lag(self, policy: Policy) -> bool:
+        return self._feed.refusal(policy, lags=True) is None
 
     def _match_policy_versions(self) -> None:
         """Store `policy_version` if the buffer's earlier steps have it: the first step fixes the columns."""

@@ -212,7 +212,7 @@ class UnseenObservations:
                 self.ahead = self._second = refilled(self._second, self.ahead or self._statistics(), device)
             self._use_steps(ahead=True)
 
-    def show(self) -> None:
+    def update_normalizers(self) -> None:
         """Update the agent's normalisers with everything queued. All ranks must call."""
         if self.ahead is not None:
             nn.ModuleList(self.normalizers).load_state_dict(self.ahead, strict=False)
@@ -231,7 +231,7 @@ class UnseenObservations:
         self.ahead = state["ahead"]
 
     def _hold(self, obs: Nest, kept: np.ndarray | None, counts: bool) -> None:
-        if self.nbytes > _MOST_UNSEEN_BYTES:  # Not earlier, since `show` often comes first.
+        if self.nbytes > _MOST_UNSEEN_BYTES:  # Not earlier, since `update_normalizers` often comes first.
             self.shrink()
         self.steps.append((obs, kept))
         if counts:

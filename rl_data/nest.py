@@ -21,7 +21,7 @@ from rl_data.nest_core import leaves as leaves
 from rl_data.nest_core import named_leaves as named_leaves
 from rl_data.nest_core import to_numpy as to_numpy
 
-Rows = Any  # A NumPy array on the host and a tensor elsewhere, as from `cheapest`.
+Rows = Any  # A NumPy array on the host and a tensor elsewhere, as from `numpy_if_cpu`.
 CPU = torch.device("cpu")
 ARRAY_TYPES.add(Tensor)
 
@@ -38,13 +38,13 @@ def where(mask: np.ndarray | Tensor, chosen: Nest, other: Nest) -> Nest:
     return apply(select, chosen, other)
 
 
-def cheapest(tensor: Tensor) -> Rows:
+def numpy_if_cpu(tensor: Tensor) -> Rows:
     """A CPU tensor as a NumPy array, whose small operations are much faster; any other tensor as it is."""
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
 def as_tensor(array: Rows) -> Tensor:
-    """The inverse of `cheapest`."""
+    """The inverse of `numpy_if_cpu`."""
     return torch.from_numpy(array) if type(array) is np.ndarray else array
 
 

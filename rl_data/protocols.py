@@ -212,7 +212,7 @@ class Feed(Protocol):
     def batches_per_round(self) -> int:
         """The number of batches in the round that was just collected."""
 
-    def before_collecting(self, actor: Policy) -> None:
+    def before_collecting(self, policy: Policy) -> None:
         """Called at the start of a round."""
 
     def add(self, experience: Experience) -> None:
@@ -221,22 +221,22 @@ class Feed(Protocol):
     def wants_more(self) -> bool:
         """Whether the round must go on for another step. All ranks call, and get one answer."""
 
-    def after_collecting(self, actor: Policy, progress: Progress) -> None:
+    def after_collecting(self, policy: Policy, progress: Progress) -> None:
         """Called once all the round's steps have been added."""
 
     def ready(self) -> bool:
         """Whether batches can be served. All ranks call, and get one answer."""
 
-    def next_batch(self, actor: Policy, progress: Progress) -> Served:
+    def next_batch(self, policy: Policy, progress: Progress) -> Served:
         """The next update's batch. If `feedback` is not called for it, the same batch is served again."""
 
     def feedback(self, outputs: Outputs) -> Sequence[Feedback]:
         """Queue the priorities and writes in `outputs`, and return them. The caller must call each one."""
 
-    def deferred(self, round_over: bool) -> list[PendingRead]:
+    def pending_reads(self, round_over: bool) -> list[PendingRead]:
         """The pending device reads. Those that change later draws are included only if `round_over`."""
 
-    def start(self, actor: Policy) -> None:
+    def start(self, policy: Policy) -> None:
         """Called at the start of a fit."""
 
     def cut(self, lanes: np.ndarray | None = None) -> None:

@@ -23,9 +23,9 @@ class PendingRead(NamedTuple):
     then: Callable[[Nest], None]
 
 
-def sync_pending(deferred: Iterable[PendingRead]) -> None:
+def sync_pending(pending_reads: Iterable[PendingRead]) -> None:
     """Download the values of all the reads in one GPU sync, and call their `then` in order."""
-    if items := list(deferred):
+    if items := list(pending_reads):
         for item, values in zip(items, download(tuple(item.values for item in items)), strict=True):
             item.then(values)
 
@@ -95,7 +95,7 @@ def views_in(block: Tensor, examples: Sequence[Tensor]) -> list[Tensor]:
     return views
 
 
-def beside(values: Nest, device: torch.device | None) -> Nest:
+def copied_to(values: Nest, device: torch.device | None) -> Nest:
     """A copy of `values` as tensors on `device`, or as arrays if that is None. Half precision becomes float32."""
     if device is None:
         return download(values)

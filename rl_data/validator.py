@@ -69,7 +69,7 @@ class Validator:
     """Applies the rules to arrays or tensors `[N, ...]`. A broken rule raises `DataError`.
 
     Values on the CPU raise at once. Reading a value on an accelerator would force a GPU sync, so there a check only
-    updates an error flag in place, which a CUDA graph can capture. `deferred` hands the flags to the caller. They are
+    updates an error flag in place, which a CUDA graph can capture. `pending_reads` returns the flags. They are
     never cleared, so a run that has stored bad data also refuses to save it.
 
     Each check takes `rows`, bool `[N]`, to look only at some rows.
@@ -167,7 +167,7 @@ class Validator:
         elif bad.any():
             self._report(message, f"{self.row} {nest.to_numpy(bad).argmax()}", warns=False)
 
-    def deferred(self) -> list[PendingRead]:
+    def pending_reads(self) -> list[PendingRead]:
         """The error flags on an accelerator. Reading them raises or warns as the checks would have on the CPU."""
         return [PendingRead(flag, partial(self._read, text, rules)) for (text, rules, _), flag in self.flags.items()]
 

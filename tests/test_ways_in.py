@@ -203,7 +203,7 @@ def added(case, convert=np.array, run=False, **storage):
         step = case.seen(t), case.action[t], reward, next_obs, terminated, truncated
         step, info = nest.apply(lambda value: convert(np.array([value])), (step, info))
         buffer.add(*step, **info)
-    transfer.sync_pending(buffer.deferred())
+    transfer.sync_pending(buffer.pending_reads())
     return buffer
 
 
@@ -238,16 +238,22 @@ def check(way, seeds, fields):
 
 FIELDS = {spoil[0] for spoil in SPOILS}
 LIVE = FIELDS - {"forbidden", "log_prob", "value"}  # The agent gives these. The environment judges its action.
-LONE = FIELDS - {"choices", "level", "mask_part", "forbidden", "cost"}  # A lone buffer knows no spaces and no streams.
+UNNAMED_DRAW = FIELDS - {
+    "choices",
+    "level",
+    "mask_part",
+    "forbidden",
+    "cost",
+}  # A lone buffer knows no spaces and no streams.
 WAYS = {
     "environment": (partial(live, Env), LIVE),
     "simulator": (partial(live, partial(Simulator, device="cpu")), LIVE),
     "pettingzoo": (partial(live, Game), LIVE),
     "dataset": (dataset, FIELDS),
     "demonstrations": (demonstrations, FIELDS),
-    "add": (added, LONE),
-    "add_tensors": (partial(added, convert=torch.from_numpy), LONE),
-    "add_to_memmap": (partial(added, storage="memmap"), LONE),
+    "add": (added, UNNAMED_DRAW),
+    "add_tensors": (partial(added, convert=torch.from_numpy), UNNAMED_DRAW),
+    "add_to_memmap": (partial(added, storage="memmap"), UNNAMED_DRAW),
     "add_before_a_run": (lambda case: in_a_run(added(case), case), FIELDS),
     "add_in_a_run": (partial(added, run=True), FIELDS),
     "add_to_device": (partial(added, run=True, storage="device", device="cpu"), FIELDS),

@@ -212,13 +212,13 @@ def epsilon_greedy(
         return table
 
     # Epsilon and the random numbers go to the device in one copy. Nothing is read back, so there is no GPU sync.
-    uploaded = nest.cheapest(graphs.from_host(noise, greedy.device))
-    best = nest.cheapest(greedy)
+    uploaded = nest.numpy_if_cpu(graphs.from_host(noise, greedy.device))
+    best = nest.numpy_if_cpu(greedy)
     probability = uploaded[:, 0]
     scores = uploaded[:, 2:]
     per_action = probability / actions
     if legal is not None:
-        allowed = nest.cheapest(legal.float())
+        allowed = nest.numpy_if_cpu(legal.float())
         scores = scores + allowed
         per_action = probability / allowed.sum(1).clip(min=1)
     index = best + (uploaded[:, 1] < probability) * (scores.argmax(1) - best)

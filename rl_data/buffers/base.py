@@ -138,7 +138,7 @@ class Buffer(PicklesByState, ABC):
 
         The first step fixes the fields and their dtypes, but an extra's dtype widens when a later value needs it.
         Bad input raises `ValueError` and changes nothing. On an accelerator, checking values would force a sync, so
-        bad ones are stored and raise later: see `deferred`.
+        bad ones are stored and raise later: see `pending_reads`.
         """
         direct = self._direct_store
         if direct is not None and not extras and direct.takes_bare_steps:
@@ -147,7 +147,7 @@ class Buffer(PicklesByState, ABC):
 
     def add_to(
         self,
-        targets: np.ndarray | None,
+        row_lanes: np.ndarray | None,
         obs: Nest,
         action: Nest,
         reward: Nest,
@@ -160,7 +160,7 @@ class Buffer(PicklesByState, ABC):
         """`add` for some environments.
 
         Args:
-            targets: `[num_envs]`, each row's own number, or -1 to skip the row. None adds all rows.
+            row_lanes: `[num_envs]`, each row's own number, or -1 to skip the row. None adds all rows.
             validated: the six arrays come from a collector, which has checked their values.
         """
         if current.recording is not None:
@@ -177,12 +177,12 @@ class Buffer(PicklesByState, ABC):
             reward = vector.sum(1)
         for key in self._discount_keys:
             if key in extras:
-                check_discount(key, extras[key], len(reward), targets, self._validator)
+                check_discount(key, extras[key], len(reward), row_lanes, self._validator)
         step: Step = obs, action, reward, next_obs, terminated, truncated
         if validated:
             step = ValidatedStep(step)
         if store is None:
-            return self._add_first(targets, step, extras)
+            return self._add_first(row_lanes, step, extras)
         store.validator.limits = self._validator.limits
         for name, value in extras.items():
             if value is None:
@@ -191,14 +191,14 @@ class Buffer(PicklesByState, ABC):
         if self._state_dtypes.names:
             extras = self._state_dtypes.encode(extras)
         if not ALWAYS_CHECKED.isdisjoint(extras):
-            extras = checked_extras(extras, store.lanes, targets, self._validator, action)
+            extras = checked_extras(extras, store.lanes, row_lanes, self._validator, action)
         try:
-            self._write(store, targets, step, extras)
+            self._write(store, row_lanes, step, extras)
         except DoesNotFit:
             # Convert `log_prob` and `value` first: they stay float32, and must not be widened.
-            extras = checked_extras(extras, store.lanes, targets, self._validator, action)
+            extras = checked_extras(extras, store.lanes, row_lanes, self._validator, action)
             with self._rollback_on_error():
-                self._write(self._widen(store, action, extras), targets, step, extras)
+                self._write(self._widen(store, action, extras), row_lanes, step, extras)
 
     def expect_state(self, example: Nest) -> None:
         """Serve recurrent states in the dtypes of `example`, `[N, ...]`. Default: those of the first step added."""
@@ -221,12 +221,12 @@ class Buffer(PicklesByState, ABC):
         """Refuse each step that is added with a value outside 0 to 1 in one of these extras."""
         self._discount_keys = keys
 
-    def deferred(self) -> list[PendingRead]:
+    def pending_reads(self) -> list[PendingRead]:
         """The checks that were postponed to avoid a GPU sync. `RLDataModule` runs them at the end of each round."""
-        pending = self._validator.deferred() if self._validator.flags else []
+        pending = self._validator.pending_reads() if self._validator.flags else []
         for store in self._stores():
             if store.validator.flags or not store.on_host:
-                pending += store.validator.deferred() + store.index.free.deferred()
+                pending += store.validator.pending_reads() + store.index.free.pending_reads()
         return pending
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
@@ -269,7 +269,7 @@ class Buffer(PicklesByState, ABC):
     def state_dict(self) -> State:
         """Tensors and plain values. As with a module, they share memory with the buffer: save them before adding."""
         validator = [self._validator, *(store.validator for store in self._stores())]
-        sync_pending(check for flags in validator for check in flags.deferred())
+        sync_pending(check for flags in validator for check in flags.pending_reads())
         common = {
             "version": FORMAT_VERSION,
             "settings": self.settings(),
@@ -304,7 +304,7 @@ class Buffer(PicklesByState, ABC):
         """Create `store` for steps like this first one."""
 
     @abstractmethod
-    def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
+    def _write(self, store: Store, row_lanes: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
         """Add a step, or raise before anything has changed."""
 
     @abstractmethod
@@ -315,18 +315,18 @@ class Buffer(PicklesByState, ABC):
     def _load(self, state: State) -> None:
         """The inverse of `_state`. It must replace attributes and modify none in place, so that it can be undone."""
 
-    def _add_first(self, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
+    def _add_first(self, row_lanes: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
         obs, action, reward, *_ = step
         lanes = _count_rows(reward)
         with self._rollback_on_error():
             self._state_dtypes = self._state_dtypes or StateDtypes.of(extras.get("state"))
-            extras = checked_extras(self._state_dtypes.encode(extras), lanes, targets, self._validator, action)
+            extras = checked_extras(self._state_dtypes.encode(extras), lanes, row_lanes, self._validator, action)
             example = shared.numbered(obs) if self.shares_state else obs
             store = self._create_store(example, {"action": action, **extras}, lanes)
             if self.shares_state:
                 store.shared = shared.SharedStates(obs[shared.KEY], store.device)
             store.validator.limits = self._validator.limits
-            self._write(store, targets, step, extras)
+            self._write(store, row_lanes, step, extras)
 
     def _stores(self) -> list[Store]:
         return [] if self.store is None else [self.store]
@@ -348,7 +348,7 @@ class Buffer(PicklesByState, ABC):
             wider.pop(field.name, None)
         if not wider:
             return store
-        return self._replace_store(saving.rebuilt(store, store.schema.retyped({}, wider), store.place))
+        return self._replace_store(saving.rebuilt(store, store.schema.retyped({}, wider), store.allocator))
 
     def _relocate(self) -> None:
         """Move the stored steps if they are not where the settings now say, as after `attach`."""
@@ -356,9 +356,9 @@ class Buffer(PicklesByState, ABC):
             self._replace_store(saving.rebuilt(self.store, self.store.schema, self._allocator()))
 
     def _is_misplaced(self, store: Store) -> bool:
-        if isinstance(store.place, FileAllocator):
+        if isinstance(store.allocator, FileAllocator):
             # Never write to the files of another run, or to those inherited through a fork.
-            is_other_runs = store.place.run_directory not in (None, self._file_allocator().run_directory)
+            is_other_runs = store.allocator.run_directory not in (None, self._file_allocator().run_directory)
             return store.inherited or is_other_runs or self.storage != "memmap"
         wanted = self._allocator()
         return (store.on_host, store.device) != (wanted.on_host, wanted.device)

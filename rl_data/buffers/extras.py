@@ -15,14 +15,14 @@ ALWAYS_CHECKED = frozenset(("action", "weight", "action_mask"))  # For other ext
 
 
 def checked_extras(
-    given: Mapping[str, Nest], lanes: int, targets: np.ndarray | None, validator: Validator, action: Nest = None
+    given: Mapping[str, Nest], lanes: int, row_lanes: np.ndarray | None, validator: Validator, action: Nest = None
 ) -> dict[str, Nest]:
-    """The extras that are not None. Those with a special meaning are validated, except in rows that `targets` skips.
+    """The extras that are not None. Those with a special meaning are validated, except in rows that `row_lanes` skips.
 
     `log_prob` is `[N]`. If the step's `action` is a row of tokens, integers `[N, K]`, it may also be `[N, K]`.
     """
     extras = {name: value for name, value in given.items() if value is not None}
-    rows = lanes if targets is None else len(targets)
+    rows = lanes if row_lanes is None else len(row_lanes)
     if "action" in extras:
         raise SettingError("an extra cannot be named 'action': it would replace the step's own. Rename it")
     for name in extras.keys() & _SCALARS.keys():
@@ -38,16 +38,16 @@ def checked_extras(
     if (mask := extras.get("action_mask")) is not None:
         extras["action_mask"] = mask = mask if isinstance(mask, Tensor) else as_array("action_mask", mask)
         Field("action_mask", tuple(mask.shape[1:]), bool).require_shape(mask.shape, rows)
-    validator.extras(extras, None if targets is None else targets >= 0)
+    validator.extras(extras, None if row_lanes is None else row_lanes >= 0)
     return extras
 
 
-def check_discount(name: str, value: Nest, rows: int, targets: np.ndarray | None, validator: Validator) -> None:
-    """Refuse the extra `name` unless its `value`, `[rows]`, is from 0 to 1, except in rows that `targets` skips."""
+def check_discount(name: str, value: Nest, rows: int, row_lanes: np.ndarray | None, validator: Validator) -> None:
+    """Refuse the extra `name` unless its `value`, `[rows]`, is from 0 to 1, except in rows that `row_lanes` skips."""
     if isinstance(value, Mapping) or is_vector(name, value):
         raise SettingError(f"the discount {name!r} must be one number at each step")
     discounts = _conformed(Field(name, (), np.float32), value, rows, validator)
-    validator.discount(name, discounts, None if targets is None else targets >= 0)
+    validator.discount(name, discounts, None if row_lanes is None else row_lanes >= 0)
 
 
 def is_vector(name: str, value: Nest) -> bool:

@@ -147,7 +147,7 @@ class Hindsight:
 
     def _choose_goals(self, store: Store, index: Tensor, rng: np.random.Generator) -> Tensor:
         """`[B, ...]`: for each step, a goal that its episode achieved, in the dtype of the desired goals."""
-        before, after = episode_bounds(store.index.marks, store.index.cursor, nest.to_numpy(index))
+        before, after = episode_bounds(store.index.step_meta, store.index.cursor, nest.to_numpy(index))
         lowest = {"future": 0, "final": after, "episode": -before}[self.strategy]
         distance = nest.to_device(rng.integers(lowest, after + 1), store.device)
         slots = store.index.slots_of(index + distance * store.lanes)

@@ -252,10 +252,10 @@ class OnPolicyBuffer(Buffer):
         self._make_room(store)
         return self._replace_store(store)
 
-    def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
+    def _write(self, store: Store, row_lanes: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
         if current.recording is not None:
             if graphs.depends_on(lambda: self._room > 0 and self.taken is None):
-                store.write(step, extras, targets)
+                store.write(step, extras, row_lanes)
                 return graphs.on_host(self._note_added)
             graphs.refuse("the buffer had to make room")
         if self._round is not None:
@@ -263,10 +263,10 @@ class OnPolicyBuffer(Buffer):
         if self._room == 0:
             self._make_room(store)
         if self.taken is None:
-            store.write(step, extras, targets)
+            store.write(step, extras, row_lanes)
         else:
             oldest = store.index.oldest
-            store.write(step, extras, targets)  # This may already overwrite one step of the finished round.
+            store.write(step, extras, row_lanes)  # This may already overwrite one step of the finished round.
             store.index.release(self.taken - (store.index.oldest - oldest) // store.lanes)
             self._clear_round()
         self._room -= 1
@@ -383,12 +383,12 @@ class EpisodeBuffer(OnPolicyBuffer):
         index = store.index
         waiting = index.open_steps()
         if self._lacks_upcoming_obs(estimator):  # Each lane's newest episode waits, even if it has ended.
-            waiting = np.minimum(index.marks[index.host_slots(index.cursor[WRITTEN]), AGE] + 1, index.held)
+            waiting = np.minimum(index.step_meta[index.host_slots(index.cursor[WRITTEN]), AGE] + 1, index.held)
         finished: np.ndarray = index.held - waiting
         if self.group_size:  # Each lane's oldest episode, once all lanes have one. Only there is a step's age its row.
             rows = np.arange(finished.max() if finished.all() else 0)[:, None]
             slots = index.host_slots((index.oldest + rows * store.lanes).ravel()).reshape(-1, store.lanes)
-            finished = ((index.marks[slots, AGE] == rows) & (rows < finished)).sum(0)
+            finished = ((index.step_meta[slots, AGE] == rows) & (rows < finished)).sum(0)
         return finished
 
     def _create_store(self, obs: Nest, columns: dict[str, Nest], lanes: int) -> Store:

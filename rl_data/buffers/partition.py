@@ -87,7 +87,7 @@ class Partition:
         waits: Tensor = ends(window.terminated[0], window.truncated[0]) & ~window.valid[1]
         return waits
 
-    def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None, all_states: bool) -> np.ndarray:
+    def write(self, step: Step, extras: dict[str, Nest], row_lanes: np.ndarray | None, all_states: bool) -> np.ndarray:
         """`Store.write` for one step per lane. Returns the indices of the steps that were added, `[N]`.
 
         The extra `state` is kept only where an item can begin or, with `all_states`, at every step.
@@ -97,19 +97,19 @@ class Partition:
         if self.states is not None:
             extras = dict(extras)
             leaves = self.states.check(extras.pop("state", None), store.lanes, store.validator)
-        store.write(step, extras, targets)
-        written = store.index.written(targets)
+        store.write(step, extras, row_lanes)
+        written = store.index.written(row_lanes)
         begins_item = self.renew(written)
         if self.states is not None:
             self.states.put(store.index.slots_of(written), written >= 0 if all_states else begins_item, leaves)
-        added: np.ndarray = store.index.cursor[WRITTEN][slice(None) if targets is None else targets >= 0]
+        added: np.ndarray = store.index.cursor[WRITTEN][slice(None) if row_lanes is None else row_lanes >= 0]
         return added
 
     def renew(self, written: Rows) -> Rows:
         """Update the trees for the steps just `written`, `[N]`. Returns whether each can be an item's first row."""
         for items, tree in self.draw_trees.values():
-            self.store.follow(tree, written, items[:3], items.across, items.full)
-        return self.store.follow(self.tree, written, self.items[:3], self.items.across)
+            self.store.update_sequence_starts(tree, written, items[:3], items.across, items.full)
+        return self.store.update_sequence_starts(self.tree, written, self.items[:3], self.items.across)
 
     def rebuilt(self, schema: Schema, allocator: Allocator) -> "Partition":
         """A copy in the memory of `allocator`, with the dtypes of `schema`."""
@@ -149,7 +149,7 @@ class Partition:
         steps = index.host_index(np.arange(index.slots))
         last = index.host_slots(steps + (items.length - 1) * index.lanes)
         is_start = (index.host_slots(steps) >= 0) & (last >= 0)
-        return np.flatnonzero(is_start & (index.marks[last, AGE] >= items.length - 1) if items.full else is_start)
+        return np.flatnonzero(is_start & (index.step_meta[last, AGE] >= items.length - 1) if items.full else is_start)
 
     def _tables(self) -> State:
         return {
@@ -166,6 +166,6 @@ def _load_tree(tree: SumTree, store: Store, items: ItemSpec, saved: State) -> No
     expect(((masses > 0) & (masses <= LARGEST)).all(), "priorities")
     # A memmap store may have lost its oldest steps since the save. Drop the items that needed them.
     starts = index.host_index(slots)
-    burn_in = items.burn_in if items.across else np.minimum(index.marks[slots, AGE], items.burn_in)
+    burn_in = items.burn_in if items.across else np.minimum(index.step_meta[slots, AGE], items.burn_in)
     intact = (index.host_slots(starts) >= 0) & (index.host_slots(starts - burn_in * index.lanes) >= 0)
     tree.load_state_dict({"slots": slots[intact], "masses": masses[intact]})

@@ -180,7 +180,7 @@ class Reader(NamedTuple):
         """The fast path: one numba kernel makes the whole batch. None if that kernel does not cover this case."""
         partition, index = chosen.by_partition[0]
         store = partition.store
-        if self.demos or spec.across or not isinstance(store, HostStore) or store.place.compress:
+        if self.demos or spec.across or not isinstance(store, HostStore) or store.allocator.compress:
             return None
         if not self._store_can_sum(estimator) or estimator is None or estimator.n > MAX_SUMMED:
             return None

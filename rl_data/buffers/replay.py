@@ -178,11 +178,11 @@ class Replay(ReplayStorage):
 
     def check_priorities(self) -> None:
         """Raise `ValueError` if a device has skipped priorities that were not finite. This forces a GPU sync."""
-        sync_pending(self.deferred())
+        sync_pending(self.pending_reads())
 
-    def deferred(self) -> list[PendingRead]:
-        """See `Buffer.deferred`. This adds the check of priorities."""
-        pending = super().deferred()
+    def pending_reads(self) -> list[PendingRead]:
+        """See `Buffer.pending_reads`. This adds the check of priorities."""
+        pending = super().pending_reads()
         if (skipped := self._skipped_priorities) is not None:
             pending.append(PendingRead(skipped, partial(_refuse_skipped, skipped)))
         return pending

@@ -151,11 +151,11 @@ class ReplayStorage(Buffer):
             if self.demos is not None and key in self.demos.store.schema.columns.template:
                 Validator("the dataset's step").discount(key, _demonstrations_column(self.demos.store, key))
 
-    def deferred(self) -> list[PendingRead]:
-        """See `Buffer.deferred`."""
-        pending = super().deferred()
+    def pending_reads(self) -> list[PendingRead]:
+        """See `Buffer.pending_reads`."""
+        pending = super().pending_reads()
         if self.live is not None and self.live.states is not None:
-            pending += self.live.states.free.deferred()
+            pending += self.live.states.free.pending_reads()
         return pending
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
@@ -169,14 +169,14 @@ class ReplayStorage(Buffer):
 
     # Adding
 
-    def _write(self, store: Store, targets: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
+    def _write(self, store: Store, row_lanes: np.ndarray | None, step: Step, extras: dict[str, Nest]) -> None:
         live = self.live
         required = self._requirements
         if live is None or not (live.tree or live.states or live.draw_trees or required.listeners):
-            store.write(step, extras, targets)
+            store.write(step, extras, row_lanes)
             self._direct_store = store
             return
-        written = live.write(step, extras, targets, required.all_states)
+        written = live.write(step, extras, row_lanes, required.all_states)
         for listener in required.listeners:
             graphs.refuse(f"{type(listener).__name__}.added must see each step")
             listener.added(written.copy())
@@ -238,7 +238,7 @@ class ReplayStorage(Buffer):
         store.schema.check_like(wanted, "the demonstrations")
         schema = store.schema.typed_like(wanted).on(store.device)
         try:
-            return demos if schema.has_dtypes_of(store.schema) else demos.rebuilt(schema, store.place)
+            return demos if schema.has_dtypes_of(store.schema) else demos.rebuilt(schema, store.allocator)
         except DoesNotFit as error:
             raise SettingError(f"the demonstrations have values that the environment's steps cannot: {error}") from None
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from rl_data.protocols import State
 from rl_data.storage.index import Index
-from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, MARK_BYTES, OLDEST, REWARD, TERMINATED
+from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, META_BYTES, OLDEST, REWARD, TERMINATED
 from rl_data.storage.layout import Schema
 
 QUANTILES = {"min": 0.0, "10%": 0.1, "median": 0.5, "90%": 0.9, "max": 1.0}
@@ -19,23 +19,25 @@ def summarise(index: Index, schema: Schema) -> State:
     lanes = np.repeat(np.arange(index.lanes), held)
     since_oldest = np.arange(len(lanes)) - np.repeat(np.cumsum(held) - held, held)
     steps = index.cursor[OLDEST, lanes] + since_oldest
-    marks = index.marks[lanes * index.size + steps % index.size]
-    rewards = marks.view(np.float32)[:, REWARD]
+    step_meta = index.step_meta[lanes * index.size + steps % index.size]
+    rewards = step_meta.view(np.float32)[:, REWARD]
 
-    first = np.flatnonzero((marks[:, AGE] == 0) | (since_oldest == 0))
-    lengths = np.diff(first, append=len(marks))
-    ending = marks[first + lengths - 1, FLAGS] & ENDED
-    began = marks[first, AGE] == 0
+    first = np.flatnonzero((step_meta[:, AGE] == 0) | (since_oldest == 0))
+    lengths = np.diff(first, append=len(step_meta))
+    ending = step_meta[first + lengths - 1, FLAGS] & ENDED
+    began = step_meta[first, AGE] == 0
     whole = began & (ending != 0)
     terminated = whole & (ending & TERMINATED != 0)
     returns = np.add.reduceat(rewards, first, dtype=np.float64)
 
-    fields = {field.name: (f"{field.dtype} {list(field.shape)}", field.nbytes * len(marks)) for field in schema.fields}
-    links = int(np.count_nonzero(marks[:, FLAGS] >> LINK_SHIFT))
+    fields = {
+        field.name: (f"{field.dtype} {list(field.shape)}", field.nbytes * len(step_meta)) for field in schema.fields
+    }
+    links = int(np.count_nonzero(step_meta[:, FLAGS] >> LINK_SHIFT))
     fields["first observations"] = "", links * schema.frames * schema.obs.stop
-    fields["rewards and flags"] = "", MARK_BYTES * len(marks)
+    fields["rewards and flags"] = "", META_BYTES * len(step_meta)
     return {
-        "steps": len(marks),
+        "steps": len(step_meta),
         "episodes": {
             "terminated": int(terminated.sum()),
             "truncated": int((whole & ~terminated).sum()),

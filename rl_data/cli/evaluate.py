@@ -16,11 +16,11 @@ from rl_data.cli.imports import use_working_folder
 from rl_data.cli.saved import find_opponent, open_run
 from rl_data.collect import evaluation, seeds, spaces
 from rl_data.collect.collector import Collector
+from rl_data.collect.config import agent_spaces
 from rl_data.collect.envs import VectorEnvAdapter, simulators
 from rl_data.collect.envs.adapter import SUCCESS_KEYS
 from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.multiagent.collector import MultiAgentOptions
-from rl_data.collect.task import agent_spaces
 from rl_data.datamodule import MAX_EVAL_EPISODES
 from rl_data.lightning import checkpoint
 from rl_data.lightning.policy import ModulePolicy, as_opponent
@@ -46,7 +46,7 @@ def eval_command(args: argparse.Namespace) -> None:
     rules = MultiAgentOptions(config.teams, config.sides, opponent=as_opponent(builder.opponent))
     recipe = builder.eval_env()
     num_envs = min(episodes, builder.config.num_envs or 1)
-    with contextlib.closing(VectorEnvAdapter(recipe, num_envs, exact=False, info_keys=SUCCESS_KEYS)) as envs:
+    with contextlib.closing(VectorEnvAdapter(recipe, num_envs, for_training=False, info_keys=SUCCESS_KEYS)) as envs:
         simulators.refuse_observation_statistics(envs.envs)  # Also with `legacy_defaults`: the score would be wrong.
         env_seeds = seeds.for_envs(envs.num_envs, seed, 0, seeds.FINAL_EVALUATION, 0)
         if isinstance(envs.observation_space, Reports):
@@ -103,7 +103,7 @@ def _record_video(
     if "render_mode" not in hints and not takes_more:
         raise SettingError(cannot)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(VectorEnvAdapter(recipe, 1, exact=False)) as envs:
+    with contextlib.closing(VectorEnvAdapter(recipe, 1, for_training=False)) as envs:
         rate = envs.envs.metadata.get("render_fps", 30)
         options = {"duration": 1000 / rate} if path.suffix.lower() == ".gif" else {"fps": rate, "macro_block_size": 2}
         with imageio.get_writer(path, **options) as writer:

@@ -20,8 +20,8 @@ from rl_data.cli.config import typed
 from rl_data.cli.from_python import GIVE_AGENT, MakeAgent
 from rl_data.cli.imports import locate
 from rl_data.collect import spaces
+from rl_data.collect.config import agent_spaces
 from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter
-from rl_data.collect.task import agent_spaces
 from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
 from rl_data.lightning.checkpoint import ORIGIN_KEY, RUN_KEY
@@ -202,7 +202,7 @@ def open_run(
     trained_in = _saved_spaces(saved.entries)
     if trained_in is None and env is not None:
         recipe = builder.eval_env() if isinstance(env, str) else EnvRecipe(env)
-        with contextlib.closing(VectorEnvAdapter(recipe, 1, exact=False)) as envs:
+        with contextlib.closing(VectorEnvAdapter(recipe, 1, for_training=False)) as envs:
             trained_in = agent_spaces(envs, builder.config.teams)
 
     if not saved.is_from_python:

@@ -120,7 +120,7 @@ def _try_to_build(plain: Section, inherited: set[str], typed_keys: set[str], run
     config = typed(without_inherited(plain, inherited))
     data, _ = Builder(config, typed_keys).run()
     if data.has_env:  # Close the simulator that was built to read the spaces.
-        envs.close(data.recipe.build(1, exact=False, in_process=True))
+        envs.close(data.recipe.build(1, for_training=False, in_process=True))
     if runs_here:
         check_devices(config.trainer)
 

@@ -145,7 +145,7 @@ class Collector:
 
     def _set_lives(self, lives: Array) -> None:
         device = self.envs.device
-        self.lives = transfer.beside(lives, device)
+        self.lives = transfer.copied_to(lives, device)
         self.is_on_accelerator = self.multi_agent is None and device is not None and device.type != "cpu"
 
     def _whole_step(self, policy: Policy, sink: Sink, carry: _Carry) -> _Carry:
@@ -227,7 +227,7 @@ def _choose(policy: Policy, obs: Nest, state: Nest, explore: bool, device: torch
         extras |= {"state": state, "next_state": next_state}
     if not extras and device is None and type(action) is Tensor and action.dtype in (torch.int64, torch.float32):
         return np.array(action.numpy(force=True), order="C"), extras, next_state, None
-    action, extras = transfer.beside((action, extras), device)
+    action, extras = transfer.copied_to((action, extras), device)
     return action, extras, next_state, None
 
 

@@ -39,7 +39,7 @@ def play(
     num_envs = envs.num_envs
     playing = np.zeros(num_envs, bool)
     remaining = _shares(episodes, num_envs, seeds[0])
-    if not envs.exact:
+    if not envs.for_training:
         simulators.stop_reward_scaling(envs.envs)
     played = Episodes([], [], [], {}, [])
     opponent = collector.multi_agent_options.opponent
@@ -59,7 +59,7 @@ def play(
             if on_step:
                 on_step()
             step = collector.step(policy, explore)
-            transfer.sync_pending(envs.deferred())  # This loop syncs with the GPU at every step anyway.
+            transfer.sync_pending(envs.pending_reads())  # This loop syncs with the GPU at every step anyway.
             signals: Nest = step.reward, step.game_over, step.success, step.paid or {}
             reward, ended, success, paid = transfer.download(signals) if envs.device or step.paid else signals
             active = True if step.lanes is None else step.lanes >= 0

@@ -13,10 +13,10 @@ from torch import Tensor
 from rl_data import nest
 from rl_data.collect import evaluation
 from rl_data.collect.collector import Collector
+from rl_data.collect.config import CollectorConfig
 from rl_data.collect.envs import VectorEnvAdapter
 from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.seeds import OPPONENTS, TRAIN, derive, for_envs, generators_kept
-from rl_data.collect.task import Task
 from rl_data.nest import Nest
 from rl_data.protocols import Episodes, Experience, Policy, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError
@@ -53,7 +53,7 @@ class Source:
 
     lag: int | None = None
 
-    def __init__(self, task: Task, seconds: Seconds) -> None:
+    def __init__(self, task: CollectorConfig, seconds: Seconds) -> None:
         self.task = task
         self.seconds = seconds
         self.collector: Collector | None = None
@@ -126,9 +126,11 @@ class Source:
             limit, explore = self.task.eval_max_steps, self.task.eval_explore
             return [evaluation.play(collector, policy, episodes, own_seeds, limit, explore=explore)]
 
-    def deferred(self) -> list[PendingRead]:
+    def pending_reads(self) -> list[PendingRead]:
         """The environments' unread error flags. A set flag raises at every read, so bad steps are never saved."""
-        return self.pending_checks if self.collector is None else self.pending_checks + self.collector.envs.deferred()
+        return (
+            self.pending_checks if self.collector is None else self.pending_checks + self.collector.envs.pending_reads()
+        )
 
     def open(self, policy: Policy, seeds: Seeds) -> bool:
         """Build the environments. Returns True if saved episodes continue, and False if new ones begin."""
@@ -197,7 +199,7 @@ class Source:
             if self.collector is None:
                 return
             closing.callback(self.collector.envs.close)
-            self.pending_checks = self.pending_checks + self.collector.envs.deferred()
+            self.pending_checks = self.pending_checks + self.collector.envs.pending_reads()
             saved: State | None = {}  # This value stays if a dead worker makes `state_dict` raise.
             try:
                 saved = self.state_dict()

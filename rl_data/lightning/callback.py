@@ -35,8 +35,8 @@ class Loader:
 
     def __next__(self) -> Served:
         # The run starts at the first fetch, because only then have all of Lightning's start-up hooks run.
-        actor = self.rounds.actor or self.rounds.start(ModulePolicy(self.trainer().lightning_module))
-        batch = self.rounds.next_batch(actor)
+        policy = self.rounds.policy or self.rounds.start(ModulePolicy(self.trainer().lightning_module))
+        batch = self.rounds.next_batch(policy)
         if batch is not None:
             return batch
         self.trainer().should_stop = True

@@ -62,7 +62,7 @@ def export_policy(
         require(module, "onnx")
     rows = None if batch_size is None else count("batch_size", batch_size)
     greedy = _Greedy(agent, observation_space, action_space)
-    with greedy.actor.inference():
+    with greedy.policy.inference():
         example = greedy.start(rows or 2)  # Torch takes a size of 1 for a constant.
         needed = _needed_inputs(_traced(greedy, example, rows))
         example = {name: leaf for name, leaf in example.items() if name in needed}
@@ -86,13 +86,13 @@ class _Greedy(nn.Module):
     def __init__(self, agent: LightningModule, observation_space: Space[Any], action_space: Space[Any]) -> None:
         super().__init__()
         self.name = type(agent).__name__
-        self.actor = ModulePolicy(copy.deepcopy(agent).cpu().requires_grad_(False))
+        self.policy = ModulePolicy(copy.deepcopy(agent).cpu().requires_grad_(False))
         self.spaces = leaf_spaces(copy.deepcopy(observation_space))
         self.action_space = cast(ArraySpace, action_space)
         self.rng = np.random.default_rng(0)
-        if not self.actor.has("act"):
+        if not self.policy.has("act"):
             raise SettingError(f"{self.name} has no act(obs, state, explore), so it has no policy to export")
-        state = self.actor.initial_state(1)
+        state = self.policy.initial_state(1)
         if any(leaf.any() for leaf in nest.leaves(state)):
             raise SettingError(f"{self.name} cannot be exported: a file's state starts at zero, and its own does not")
         self.blank = {"obs": nest.apply(lambda space: self._sample(space, 1), self.spaces), "state": state}
@@ -104,19 +104,19 @@ class _Greedy(nn.Module):
             for name, blank in nest.named_leaves(self.blank)
         )
         given = nest.apply(lambda _: next(leaves), self.blank)
-        decision = self.actor.act(given["obs"], given["state"], False)
+        decision = self.policy.act(given["obs"], given["state"], False)
         carried = {f"next_{name}": leaf for name, leaf in nest.named_leaves(decision.state, "state") if name in inputs}
         return {"action": self._as_taken(torch.as_tensor(decision.action)), **carried}
 
     def start(self, rows: int) -> Tensors:
         """Random observations like those that the normaliser has seen, and the initial state."""
         inputs = {name: self._sample(space, rows) for name, space in nest.named_leaves(self.spaces, "obs")}
-        for normalizer in self.actor.normalizers:
+        for normalizer in self.policy.normalizers:
             for name, moments in zip(normalizer.paths, normalizer.moments, strict=True):
                 mean, scale = cast(Moments, moments).mean_and_scale()
                 if name in inputs and inputs[name].shape[1:] == mean.shape:
                     inputs[name].copy_(mean + torch.from_numpy(self.rng.normal(size=inputs[name].shape)) / scale)
-        return inputs | dict(nest.named_leaves(nest.copy(self.actor.initial_state(rows)), "state"))
+        return inputs | dict(nest.named_leaves(nest.copy(self.policy.initial_state(rows)), "state"))
 
     def _sample(self, space: ArraySpace, rows: int) -> Tensor:
         low, high = bounds(space)

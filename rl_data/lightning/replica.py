@@ -47,8 +47,8 @@ class _Stub(SimpleNamespace):
 class ModuleLearnerPolicy:
     """The `LearnerPolicy` for a LightningModule: it makes the actors' copies of the agent, and their updates."""
 
-    def __init__(self, actor: Policy, progress: Progress) -> None:
-        self.module = cast(LightningModule, actor.module)
+    def __init__(self, policy: Policy, progress: Progress) -> None:
+        self.module = cast(LightningModule, policy.module)
         self.progress = progress
         self.tracker = AttributeTracker(self.module)
 

@@ -32,7 +32,7 @@ class GoalFunctions:
                 if hindsight.compute_reward is None:
                     self.borrowed = tuple(name for name in _FUNCTIONS if vars(hindsight)[name] is None)
                 if self.borrowed:
-                    env = recipe.build(1, exact=False, in_process=True)
+                    env = recipe.build(1, for_training=False, in_process=True)
                     closing.callback(envs.close, env)
                     vars(hindsight).update({name: envs.method_of(env, name) for name in self.borrowed})
                 hindsight.check(observation_space)

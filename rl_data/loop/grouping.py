@@ -10,10 +10,10 @@ import numpy as np
 from rl_data.batch import Served
 from rl_data.buffers.base import Buffer
 from rl_data.buffers.replay import Replay
+from rl_data.collect.config import CollectorConfig
 from rl_data.collect.envs.agent_groups import Reports
 from rl_data.collect.multiagent.opponents import Sides
 from rl_data.collect.multiagent.view import spaces_of, views_of
-from rl_data.collect.task import Task
 from rl_data.loop import pairing
 from rl_data.loop.feeds import Draws, Member, OnPolicyFeed, ReplayFeed, by_name
 from rl_data.protocols import Experience, Feedback, Outputs, Policy, Progress, State
@@ -40,7 +40,9 @@ class Grouping:
         observation_space, action_space: of one lane. With several groups, each is a Dict by group.
     """
 
-    def __init__(self, reports: Reports, task: Task, parts: Parts, make_feed: Callable[[Parts, int], Member]) -> None:
+    def __init__(
+        self, reports: Reports, task: CollectorConfig, parts: Parts, make_feed: Callable[[Parts, int], Member]
+    ) -> None:
         self.reports = reports
         self.multi_agent_options = multi_agent_options = task.multi_agent_options
         buffer = parts[0]
@@ -63,18 +65,18 @@ class Grouping:
         self.observation_space, self.action_space = spaces_of(views)
         self.task = _asking_for_info(task)
 
-    def check(self, actor: Policy, draws: Draws | None, background: bool) -> None:
+    def check(self, policy: Policy, draws: Draws | None, background: bool) -> None:
         """Refuse an agent that cannot learn from each group's feed."""
-        name = type(actor.module).__name__
+        name = type(policy.module).__name__
         if background and self.reports.refuses_threads:
             raise SettingError(f"background cannot be used: {self.reports.refuses_threads}")
-        if not actor.has("act"):
+        if not policy.has("act"):
             raise SettingError(f"{name} has no act(obs, state, explore), which the collector needs")
-        unserved = self.feeds.several and not actor.has("group")
+        unserved = self.feeds.several and not policy.has("group")
         hint = f"With several groups, {name} needs group(name), which gives the module with that group's methods"
-        if unserved and (actor.normalizers or actor.initial_state(1) is not None):
+        if unserved and (policy.normalizers or policy.initial_state(1) is not None):
             raise SettingError(hint)
-        for feed, member in self.feeds.members(actor):
+        for feed, member in self.feeds.members(policy):
             refusal = pairing.agent_refusal(member, feed.buffer, False, draws) or feed.refusal(member, background)
             if refusal and unserved:
                 raise SettingError(f"{hint}: {refusal}")
@@ -97,7 +99,7 @@ class Grouping:
         }
 
 
-def refuse_for_one_agent(task: Task) -> None:
+def refuse_for_one_agent(task: CollectorConfig) -> None:
     """Refuse multi-agent settings beside a single-agent environment."""
     agent_groups = task.recipe.agent_groups
     multi_agent_options = task.multi_agent_options
@@ -114,7 +116,7 @@ def refuse_for_one_agent(task: Task) -> None:
             raise SettingError(f"{name} needs an environment of several agents, from PettingZoo or VMAS")
 
 
-def _asking_for_info(task: Task) -> Task:
+def _asking_for_info(task: CollectorConfig) -> CollectorConfig:
     if not task.info_keys:
         return task
     agent_groups = replace(task.recipe.agent_groups, info={key: task.stream_keys.get(key) for key in task.info_keys})
@@ -147,15 +149,15 @@ class GroupFeeds:
         """See `Feed.batches_per_round`. All groups have the same number."""
         return self.first.batches_per_round
 
-    def members(self, actor: Policy) -> list[tuple[Member, Policy]]:
+    def members(self, policy: Policy) -> list[tuple[Member, Policy]]:
         """Each group's feed, with the first feed's current settings, and that group's policy."""
         for mirror in self.mirrors:
             mirror.update()
-        return [(feed, actor.group(name) if self.several else actor) for name, feed in self.feeds.items()]
+        return [(feed, policy.group(name) if self.several else policy) for name, feed in self.feeds.items()]
 
-    def before_collecting(self, actor: Policy) -> None:
+    def before_collecting(self, policy: Policy) -> None:
         """See `Feed.before_collecting`."""
-        for feed, member in self.members(actor):
+        for feed, member in self.members(policy):
             feed.before_collecting(member)
 
     def add(self, experience: Experience) -> None:
@@ -178,9 +180,9 @@ class GroupFeeds:
                 )
         return bool(wanting)
 
-    def after_collecting(self, actor: Policy, progress: Progress) -> None:
+    def after_collecting(self, policy: Policy, progress: Progress) -> None:
         """See `Feed.after_collecting`."""
-        for feed, member in self.members(actor):
+        for feed, member in self.members(policy):
             feed.after_collecting(member, progress)
 
     def ready(self) -> bool:
@@ -188,9 +190,9 @@ class GroupFeeds:
         answers = [feed.ready() for feed in self.feeds.values()]  # Each is a collective call, so none may be skipped.
         return all(answers)
 
-    def next_batch(self, actor: Policy, progress: Progress) -> Served:
+    def next_batch(self, policy: Policy, progress: Progress) -> Served:
         """With several groups, a dict of their batches."""
-        served = [feed.next_batch(member, progress) for feed, member in self.members(actor)]
+        served = [feed.next_batch(member, progress) for feed, member in self.members(policy)]
         return dict(zip(self.feeds, served, strict=True)) if self.several else served[0]  # type: ignore[arg-type]
 
     def feedback(self, outputs: Outputs) -> Sequence[Feedback]:
@@ -204,13 +206,13 @@ class GroupFeeds:
             work += feed.feedback({key: values.get(name) for key, values in given.items()})
         return work
 
-    def deferred(self, round_over: bool) -> list[PendingRead]:
+    def pending_reads(self, round_over: bool) -> list[PendingRead]:
         """The pending device reads of all feeds."""
-        return [each for feed in self.feeds.values() for each in feed.deferred(round_over)]
+        return [each for feed in self.feeds.values() for each in feed.pending_reads(round_over)]
 
-    def start(self, actor: Policy) -> None:
+    def start(self, policy: Policy) -> None:
         """See `Feed.start`."""
-        for feed, member in self.members(actor):
+        for feed, member in self.members(policy):
             feed.start(member)
 
     def cut(self, lanes: np.ndarray | None = None) -> None:

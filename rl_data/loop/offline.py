@@ -21,7 +21,7 @@ from rl_data.buffers.samplers import Held
 from rl_data.buffers.summary import summarise
 from rl_data.collect import spaces
 from rl_data.datasets import MinariEpisodes
-from rl_data.loop.feeds import LONE, ReplayFeed
+from rl_data.loop.feeds import UNNAMED_DRAW, ReplayFeed
 from rl_data.loop.schedule import Schedule
 from rl_data.nest import Nest, Rows
 from rl_data.protocols import Policy, Progress, State
@@ -112,10 +112,10 @@ class HeldOutBatches:
     One pass of the first draw covers each step of `buffer` once. With sequences, it covers about as many steps.
     """
 
-    def __init__(self, buffer: Replay, training: ReplayFeed, actor: Policy, progress: Progress) -> None:
+    def __init__(self, buffer: Replay, training: ReplayFeed, policy: Policy, progress: Progress) -> None:
         self.buffer = buffer
         self.training = training
-        self.actor = actor
+        self.policy = policy
         self.progress = progress
 
     def __len__(self) -> int:
@@ -125,7 +125,7 @@ class HeldOutBatches:
     def __iter__(self) -> Iterator[Served]:
         training = self.training
         # Copy the estimators, so that these steps do not update their running statistics. The agent is not copied.
-        estimators = copy.deepcopy(training.estimators, {id(self.actor.module): self.actor.module})
+        estimators = copy.deepcopy(training.estimators, {id(self.policy.module): self.policy.module})
         draws = {
             name: replace(draw, estimator=estimators.get(name), sampler=_ShuffledPasses())
             for name, draw in training.draws.items()
@@ -134,9 +134,9 @@ class HeldOutBatches:
             follow(estimator, self.progress)
         self.buffer.rng = np.random.default_rng(_SEED)
         for _ in range(len(self)):
-            with self.actor.inference():
-                served = {name: self.buffer.draw(draw, self.actor.module) for name, draw in draws.items()}
-            yield dict[str, Batch | None](served) if training.named else served[LONE]
+            with self.policy.inference():
+                served = {name: self.buffer.draw(draw, self.policy.module) for name, draw in draws.items()}
+            yield dict[str, Batch | None](served) if training.named else served[UNNAMED_DRAW]
 
 
 class _ShuffledPasses:

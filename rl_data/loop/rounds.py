@@ -35,7 +35,7 @@ class Rounds:
         self.schedule = schedule
         self.metrics = metrics
         self.seed = seed
-        self.actor: Policy | None = None  # Set from `start` until `close` or `load_state_dict`.
+        self.policy: Policy | None = None  # Set from `start` until `close` or `load_state_dict`.
         self.loaded_random_state: State | None = None  # From a checkpoint, until `start` applies it.
         self.served_at: float | None = None  # When the current batch was served; None between batches.
         self.stamps = False  # Add `POLICY_VERSION` to each step. True when a run with Ray actors resumed without them.
@@ -48,7 +48,7 @@ class Rounds:
         """How far the run has come."""
         return self.schedule.position
 
-    def next_batch(self, actor: Policy) -> Served | None:
+    def next_batch(self, policy: Policy) -> Served | None:
         """The next batch, collecting rounds first if needed. None once the run is over."""
         if self.served_at is not None:
             self.finish_batch({})
@@ -60,9 +60,9 @@ class Rounds:
                 break
             if schedule.out_of_rounds:
                 return None
-            schedule.position.batches_left = schedule.offline_round() or self._collect_round(actor)
+            schedule.position.batches_left = schedule.offline_round() or self._collect_round(policy)
         started = perf_counter()
-        batch = self.feed.next_batch(actor, schedule)
+        batch = self.feed.next_batch(policy, schedule)
         self.served_at = perf_counter()
         self.metrics.parts["drawing"] += self.served_at - started
         return batch
@@ -118,17 +118,17 @@ class Rounds:
 
     def sync_pending(self, round_over: bool = False) -> None:
         """Copy pending metrics and error flags to the CPU in one sync. The likeliest cause of an error raises first."""
-        if sums := self.metrics.averages.deferred():
+        if sums := self.metrics.averages.pending_reads():
             sums.append(PendingRead(None, lambda _: self.metrics.check_loss()))
-        if deferred := [*self.source.deferred(), *sums, *self.feed.deferred(round_over)]:
-            transfer.sync_pending(deferred)
+        if pending_reads := [*self.source.pending_reads(), *sums, *self.feed.pending_reads(round_over)]:
+            transfer.sync_pending(pending_reads)
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
         """Truncate unfinished episodes because new ones begin: in all lanes, or where `lanes`, `[num_envs]`, is set."""
         self.feed.cut(lanes)
         self.metrics.episodes.cut(lanes)
 
-    def start(self, actor: Policy) -> Policy:
+    def start(self, policy: Policy) -> Policy:
         """Open the environments and set the random generators. Returns its argument. All ranks must call."""
         position = self.position
         ranks = self.metrics.ranks
@@ -141,32 +141,32 @@ class Rounds:
         self.metrics.start()
         if self.schedule.total_steps:
             run = {"seed": self.seed, "rank": ranks.rank, "env_steps": position.env_steps}
-            with actor.inference():
-                episodes_go_on = self.source.open(actor, partial(seeds.for_envs, purpose=seeds.TRAIN, **run))
+            with policy.inference():
+                episodes_go_on = self.source.open(policy, partial(seeds.for_envs, purpose=seeds.TRAIN, **run))
             if not episodes_go_on:
                 self.cut()
         self._postpone_evaluation()
-        self.feed.start(actor)
+        self.feed.start(policy)
         if position.batches_left and not self.feed.ready():  # A memmap resume can drop overwritten steps.
             position.batches_left = 0
         # Last, because Lightning's start-up and the replay of episodes may both draw numbers.
         if (loaded := self.loaded_random_state) is not None:
-            seeds.set_random_state(loaded, actor.device)
-            if loaded["device_type"] != actor.device.type:
+            seeds.set_random_state(loaded, policy.device)
+            if loaded["device_type"] != policy.device.type:
                 warnings.warn(
-                    f"The checkpoint was saved on {loaded['device_type']} and goes on on {actor.device.type}. Its data "
-                    "is restored, but the random numbers and the arithmetic differ from a run that never stopped.",
+                    f"The checkpoint was saved on {loaded['device_type']} and goes on on {policy.device.type}. Its "
+                    "data is restored, but the random numbers and the arithmetic differ from a run that never stopped.",
                     stacklevel=1,
                 )
         elif ranks.count > 1:
             seeds.seed_globals(seeds.derive(self.seed, ranks.rank, seeds.EXPLORATION, position.env_steps))
         self.loaded_random_state = None
-        self.actor = actor
-        return actor
+        self.policy = policy
+        return policy
 
     def close(self) -> None:
         """Close the environments. A later `start` continues the run."""
-        self.actor = None
+        self.policy = None
         self.source.close()
 
     def state_dict(self, device: torch.device, with_buffer: bool) -> State:
@@ -190,7 +190,7 @@ class Rounds:
         self.metrics.load_state_dict(loop["metrics"])
         self.schedule.position = Position(**loop["position"])
         self.served_at = None
-        self.actor = None
+        self.policy = None
         self.loaded_random_state = loop["random"]
         self.source.calls = [EnvCall(*call) for call in loop.get("env_calls", ())]
         if state["buffer"] is not None:
@@ -233,25 +233,25 @@ class Rounds:
         if evaluate or self.schedule.clock >= self.schedule.next_report:
             self.metrics.report(evaluate)
 
-    def _collect_round(self, actor: Policy) -> int:
+    def _collect_round(self, policy: Policy) -> int:
         """Collect one round. Returns the number of batches to serve, which is 0 during the warm-up."""
         schedule = self.schedule
-        with actor.inference():
-            self.feed.before_collecting(actor)
+        with policy.inference():
+            self.feed.before_collecting(policy)
             if self.source.task.group_size:
-                self._collect_groups(actor)
+                self._collect_groups(policy)
             else:
-                self._collect(actor, schedule.collect_steps)
+                self._collect(policy, schedule.collect_steps)
             while self.feed.wants_more():
-                self._collect(actor, 1)
+                self._collect(policy, 1)
             started = perf_counter()
-            self.feed.after_collecting(actor, schedule)
+            self.feed.after_collecting(policy, schedule)
             self.metrics.parts["drawing"] += perf_counter() - started
         if self.episode_hooks:
             self.episode_hooks.report()
         self._postpone_evaluation()  # Ray actors report on their environments with their first steps.
         is_last = schedule.position.env_steps >= schedule.total_steps
-        self.source.expect(actor, 0 if is_last else schedule.collect_steps, schedule.position.updates_done)
+        self.source.expect(policy, 0 if is_last else schedule.collect_steps, schedule.position.updates_done)
         self.metrics.lag = self.source.lag
         if schedule.warm and self.feed.ready():
             return self.feed.batches_per_round
@@ -261,21 +261,21 @@ class Rounds:
         schedule.position.evaluated_at = schedule.clock
         return 0
 
-    def _collect_groups(self, actor: Policy) -> None:
+    def _collect_groups(self, policy: Policy) -> None:
         """Play one episode in every environment. The ranks take different numbers of steps, so they add them up."""
         playing = np.ones(self.source.task.num_envs, bool)
         steps = 0
         while playing.any():
-            experience = self.source.step(actor)
+            experience = self.source.step(policy)
             self.add(experience)
             steps += int(playing.sum())
             playing &= ~np.asarray(experience.game_over)
         self.position.env_steps += sum(self.metrics.ranks.gather(steps))
 
-    def _collect(self, actor: Policy, steps: int) -> None:
+    def _collect(self, policy: Policy, steps: int) -> None:
         schedule = self.schedule
         position = schedule.position
-        experiences = self.source.collect(actor, steps, self)
+        experiences = self.source.collect(policy, steps, self)
         next_report = schedule.next_report
         for _ in range(steps):
             # Checked before each step, so a report due at the round's end comes after its updates and evaluation.

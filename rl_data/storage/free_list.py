@@ -51,7 +51,7 @@ class FreeList:
         stack[:1] = left[-1:]
         return stack[(left + 1) * wanted] * wanted
 
-    def deferred(self) -> list[PendingRead]:
+    def pending_reads(self) -> list[PendingRead]:
         """The reads from the device to include in the round's one GPU sync."""
         return []
 
@@ -74,7 +74,7 @@ class DeviceFreeList(FreeList):
     def shortfall(self, wanted: int, slots: int) -> int:
         """See `FreeList.shortfall`. Growing invalidates graphs, so it grows geometrically."""
         if self.size < slots and self._worst_case + self._surplus < wanted and self._unsynced >= self._max_unsynced:
-            transfer.sync_pending(self.deferred())
+            transfer.sync_pending(self.pending_reads())
         if self.size >= slots or self._worst_case + self._surplus >= wanted:
             return 0
         exchanges = max(2, min(self._unsynced, self._max_unsynced - self._unsynced))
@@ -89,7 +89,7 @@ class DeviceFreeList(FreeList):
         graphs.on_host(partial(self._assume_taken, len(old)))
         return super().exchange(old.long(), wanted)
 
-    def deferred(self) -> list[PendingRead]:
+    def pending_reads(self) -> list[PendingRead]:
         """A read of the free count. If more exchanges come before it completes, the host underestimates, safely."""
         if not self._unsynced:
             return []

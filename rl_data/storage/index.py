@@ -23,7 +23,7 @@ from rl_data.protocols import State
 from rl_data.storage import kernels
 from rl_data.storage.damage import expect, expect_array, expect_places
 from rl_data.storage.free_list import FreeList
-from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, MARK_BYTES, OLDEST, REWARD, WRITTEN
+from rl_data.storage.kernels import AGE, COUNT, ENDED, FLAGS, LINK_SHIFT, META_BYTES, OLDEST, REWARD, WRITTEN
 from rl_data.storage.spans import Spans
 
 
@@ -49,7 +49,7 @@ class Index:
     Attributes:
         size: the number of slots in a lane, `keep + frames`.
         cursor: int64 `[3, lanes]`: the count of steps ever added, the oldest step held, and the last index written.
-        marks: int32 `[slots, 3]`: each step's reward, its age (position in its episode), and its flags and link.
+        step_meta: int32 `[slots, 3]`: each step's reward, its age (position in its episode), and its flags and link.
         free: the unused links, which are rows of `Store.starts`.
         version: incremented when the store or one of its tables is replaced, which invalidates captured graphs.
     """
@@ -65,7 +65,7 @@ class Index:
         self.size = keep + frames
         self.all_lanes = np.arange(lanes)
         self.cursor = np.zeros((3, lanes), np.int64)
-        self.marks = np.zeros((lanes * self.size, 3), np.int32)
+        self.step_meta = np.zeros((lanes * self.size, 3), np.int32)
         self.free = FreeList()
 
     def __len__(self) -> int:
@@ -94,18 +94,18 @@ class Index:
         return self.cursor
 
     @property
-    def device_marks(self) -> Tensor:
-        """`marks` on `device`."""
-        return nest.as_tensor(self.marks)
+    def device_meta(self) -> Tensor:
+        """`step_meta` on `device`."""
+        return nest.as_tensor(self.step_meta)
 
-    def written(self, targets: np.ndarray | None) -> Rows:
-        """int64 `[lanes]`: the index of the step just added to each lane, or -1 where `targets` skipped the lane."""
+    def written(self, row_lanes: np.ndarray | None) -> Rows:
+        """int64 `[lanes]`: the index of the step just added to each lane, or -1 where `row_lanes` skipped the lane."""
         newest = self.device_cursor[WRITTEN]
-        return newest if targets is None else (newest + 1) * self.taken(targets) - 1
+        return newest if row_lanes is None else (newest + 1) * self.taken(row_lanes) - 1
 
-    def taken(self, targets: np.ndarray) -> Rows:
-        """bool `[lanes]`: the lanes that a write to `targets` does not skip."""
-        return targets >= 0
+    def taken(self, row_lanes: np.ndarray) -> Rows:
+        """bool `[lanes]`: the lanes that a write to `row_lanes` does not skip."""
+        return row_lanes >= 0
 
     def any_held(self) -> bool:
         """A faster `len(self) > 0`."""
@@ -117,15 +117,15 @@ class Index:
 
     def open_steps(self) -> np.ndarray:
         """`[lanes]`: how many steps of its unfinished episode each lane holds."""
-        marks = self.marks[self.host_slots(self.cursor[WRITTEN])]
-        steps: np.ndarray = np.where(marks[:, FLAGS] & ENDED, 0, np.minimum(marks[:, AGE] + 1, self.held))
+        step_meta = self.step_meta[self.host_slots(self.cursor[WRITTEN])]
+        steps: np.ndarray = np.where(step_meta[:, FLAGS] & ENDED, 0, np.minimum(step_meta[:, AGE] + 1, self.held))
         return steps
 
     def cut(self, lanes: np.ndarray | None = None) -> np.ndarray:
         """Truncate the unfinished episode of all lanes, or of `lanes` (bool). Returns their newest steps' indices."""
         newest: np.ndarray = self.cursor[WRITTEN][(self.held > 0) & (True if lanes is None else lanes)]
         slots = self.host_slots(newest)
-        self.marks[slots[self.marks[slots, FLAGS] & kernels.TERMINATED == 0], FLAGS] |= kernels.TRUNCATED
+        self.step_meta[slots[self.step_meta[slots, FLAGS] & kernels.TERMINATED == 0], FLAGS] |= kernels.TRUNCATED
         self._upload(slots)
         return newest
 
@@ -136,17 +136,17 @@ class Index:
 
     def grow(self, keep: int) -> tuple[np.ndarray, np.ndarray]:
         """Hold `keep` steps in each lane from now on. Returns the old and the new slot of every step."""
-        lanes, steps = np.divmod(np.arange(len(self.marks)), self.size)
+        lanes, steps = np.divmod(np.arange(len(self.step_meta)), self.size)
         steps += self.cursor[COUNT, lanes] - self.size
         lanes = lanes[steps >= 0]
         steps = steps[steps >= 0]
         old = lanes * self.size + steps % self.size
-        moved = self.marks[old]
+        moved = self.step_meta[old]
         self.keep = keep
         self.size = keep + self.frames
         new = lanes * self.size + steps % self.size
-        self.marks = np.zeros((self.lanes * self.size, 3), np.int32)
-        self.marks[new] = moved
+        self.step_meta = np.zeros((self.lanes * self.size, 3), np.int32)
+        self.step_meta[new] = moved
         self._upload(None)
         return old, new
 
@@ -181,7 +181,7 @@ class Index:
 
     def ages(self, slots: Tensor) -> Tensor:
         """int64, like `slots`: how many steps of its episode came before each. 0 for slot -1."""
-        return self.device_marks[slots, AGE].long() * (slots >= 0)
+        return self.device_meta[slots, AGE].long() * (slots >= 0)
 
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         """`[rows, B]`: the steps around each of `index` `[B]`, followed by padding.
@@ -189,12 +189,12 @@ class Index:
         A column has up to `before` earlier steps, and then up to `after` steps of which the first is the index itself.
         It stays within the episode of its index, unless `across` is set.
         """
-        *arrays, flags = kernels.window(self.marks, self.cursor, index.numpy(), before, after, rows, across)
+        *arrays, flags = kernels.window(self.step_meta, self.cursor, index.numpy(), before, after, rows, across)
         return Window(*map(torch.from_numpy, (*arrays, flags[0], flags[1], flags[2], flags[3])))
 
     def state_dict(self) -> State:
-        """The cursor, and the marks that have been written."""
-        return {"keep": self.keep, "cursor": self.cursor.copy(), "marks": self.filled().of(self.marks)}
+        """The cursor, and the metadata of the filled slots."""
+        return {"keep": self.keep, "cursor": self.cursor.copy(), "marks": self.filled().of(self.step_meta)}
 
     def load_state_dict(self, state: State, saved_links: int) -> None:
         """Load into an empty index, refusing an inconsistent state. The saved `starts` has `saved_links` rows."""
@@ -203,10 +203,10 @@ class Index:
         expect(((oldest >= 0) & (oldest <= count) & (count - oldest <= self.keep)).all(), "cursor")
         expect((count < 2**62 // self.lanes).all(), "cursor")
         expect((written == np.where(count > 0, (count - 1) * self.lanes + self.all_lanes, 0)).all(), "cursor")
-        self.filled().put(self.marks, state["marks"], "marks")
-        for slots in self.filled().chunks(16 * MARK_BYTES):
+        self.filled().put(self.step_meta, state["marks"], "marks")
+        for slots in self.filled().chunks(16 * META_BYTES):
             self._check_episodes(slots)
-        links = self.marks[:, FLAGS] >> LINK_SHIFT
+        links = self.step_meta[:, FLAGS] >> LINK_SHIFT
         self.free.reset(saved_links, expect_places(links[links != 0], 1, saved_links + 1, "links"))
         self._upload(None)
 
@@ -217,12 +217,12 @@ class Index:
         index = self.host_index(slots)
         index = index[self.host_slots(index) >= 0]
         steps = index // self.lanes
-        marks = self.marks[self.host_slots(index)]
-        ages = marks[:, AGE]
-        linked = marks[:, FLAGS] >> LINK_SHIFT != 0
+        step_meta = self.step_meta[self.host_slots(index)]
+        ages = step_meta[:, AGE]
+        linked = step_meta[:, FLAGS] >> LINK_SHIFT != 0
         previous = self.host_slots(index - self.lanes)
-        before = self.marks[previous]
+        before = self.step_meta[previous]
         follows = ages == np.where(before[:, FLAGS] & ENDED, 0, before[:, AGE] + 1)
-        expect(np.isfinite(marks.view(np.float32)[:, REWARD]).all(), "rewards")
+        expect(np.isfinite(step_meta.view(np.float32)[:, REWARD]).all(), "rewards")
         expect(((ages >= 0) & (ages <= steps) & (follows | (previous < 0))).all(), "episode boundaries")
         expect(linked[steps == 0].all() and not ages[linked].any(), "links")

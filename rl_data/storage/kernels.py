@@ -12,7 +12,7 @@ from rl_data import jit
 from rl_data.boundary import bootstraps, same_episode
 from rl_data.jit import borrowing_kernel, bytes_differ, copy_bytes, inlined_kernel, kernel, prefetch, prefetch_far
 
-# Columns of `marks`. REWARD holds a float32's bits. FLAGS holds two bits, then the link: from 1 up, or 0 for none.
+# Columns of `step_meta`. REWARD holds a float32's bits. FLAGS holds two bits, then the link: from 1 up, or 0 for none.
 REWARD, AGE, FLAGS = range(3)
 TERMINATED = 1
 TRUNCATED = 2
@@ -20,14 +20,14 @@ ENDED = TERMINATED | TRUNCATED
 LINK_SHIFT = 2
 # Rows of `cursor`.
 COUNT, OLDEST, WRITTEN = range(3)
-MARK_BYTES = 12
+META_BYTES = 12
 NO_STEP = -(2**62)  # The `step_index` of a row that holds none. Small negative numbers are demonstrations.
 # Columns of a copy plan, int64 `[fields, 4]`: a field's kind, offset in a slot, size, and offset in the in/out block.
 KIND, OFFSET, NBYTES, BLOCK = range(4)
 FLOAT_BYTES = 4  # A fifth column, for `write`: the item size of a float field to scan, or 0.
 STEP, OBS, NEXT_OBS = range(3)  # The kinds.
 NOT_FINITE, NOT_SHIFTED, NO_ROOM = range(1, 4)  # Why `write` refuses a step.
-_Tables = tuple[np.ndarray, np.ndarray, np.ndarray, int, int]  # The payload, marks, starts, a lane's size, frames.
+_Tables = tuple[np.ndarray, np.ndarray, np.ndarray, int, int]  # The payload, metadata, starts, lane size, frames.
 CACHE_LINE = 64
 _PREFETCHED_BYTES = 256
 _ROWS_AT_ONCE = 32
@@ -83,30 +83,30 @@ def _all_finite(data: np.ndarray, itemsize: int) -> bool:
 def write(
     joined: bytes,
     plan: np.ndarray,
-    targets: np.ndarray,
+    row_lanes: np.ndarray,
     payload: np.ndarray,
-    marks: np.ndarray,
+    step_meta: np.ndarray,
     cursor: np.ndarray,
     starts: np.ndarray,
     free: np.ndarray,
     newest: np.ndarray,
     frames: int,
 ) -> int:
-    """Add one step to each lane in `targets` (-1: skip). Returns 0, or a fault without changing anything.
+    """Add one step to each lane in `row_lanes` (-1: skip). Returns 0, or a fault without changing anything.
 
     The faults are NO_ROOM, NOT_FINITE and `4 * row + NOT_SHIFTED`.
 
     `joined` has a byte per row each for terminated and truncated, then the fields, then the rewards.
     `plan` has the OBS fields, then as many NEXT_OBS fields, then the columns. `free` is a `FreeList`'s stack.
-    `payload` has a row for each slot, or else one for each of `targets`.
+    `payload` has a row for each slot, or else one for each of `row_lanes`.
     """
     block = _as_array(joined)
-    rows = len(targets)
+    rows = len(row_lanes)
     lanes = cursor.shape[1]
-    size = len(marks) // lanes
+    size = len(step_meta) // lanes
     width = payload.shape[1]
     frame_width = newest.shape[1]
-    reward_marks = marks.view(np.float32)
+    reward_view = step_meta.view(np.float32)
     staged = np.int64(block.ctypes.data)
     rest = block[plan[-1, BLOCK] + rows * plan[-1, NBYTES] :]
     wide = len(rest) == 8 * rows
@@ -123,7 +123,7 @@ def write(
             if not _all_finite(block[plan[f, BLOCK] : plan[f, BLOCK] + nbytes], plan[f, FLOAT_BYTES]):
                 return NOT_FINITE
     for row in range(rows):
-        if targets[row] < 0:
+        if row_lanes[row] < 0:
             continue
         if not np.isfinite(np.float32(doubles[row]) if wide else singles[row]):
             return NOT_FINITE
@@ -133,7 +133,7 @@ def write(
             if bytes_differ(at + plan[f, BLOCK] + nbytes, at + plan[f + observed, BLOCK], (frames - 1) * nbytes):
                 return 4 * row + NOT_SHIFTED
     for row in range(rows):
-        lane = targets[row]
+        lane = row_lanes[row]
         if lane < 0:
             continue
         t = cursor[COUNT, lane]
@@ -147,21 +147,21 @@ def write(
                 obs_is_new = obs_is_new or bytes_differ(
                     source, last + frame * frame_width + plan[f, OFFSET], plan[f, NBYTES]
                 )
-        ended = t == 0 or marks[previous, FLAGS] & ENDED != 0
+        ended = t == 0 or step_meta[previous, FLAGS] & ENDED != 0
         if obs_is_new and not ended:  # The caller restarted the episode without a flag, so cut it there.
-            marks[previous, FLAGS] |= TRUNCATED
-        if marks[slot, FLAGS] >> LINK_SHIFT:
+            step_meta[previous, FLAGS] |= TRUNCATED
+        if step_meta[slot, FLAGS] >> LINK_SHIFT:
             free[0] += 1
-            free[free[0]] = marks[slot, FLAGS] >> LINK_SHIFT
+            free[free[0]] = step_meta[slot, FLAGS] >> LINK_SHIFT
         link = 0
         if obs_is_new:
             link = free[free[0]]
             free[0] -= 1
-        reward_marks[slot, REWARD] = doubles[row] if wide else singles[row]
-        marks[slot, AGE] = 0 if obs_is_new or ended else marks[previous, AGE] + 1
+        reward_view[slot, REWARD] = doubles[row] if wide else singles[row]
+        step_meta[slot, AGE] = 0 if obs_is_new or ended else step_meta[previous, AGE] + 1
         flags = TERMINATED * (block[row] != 0) + TRUNCATED * (block[rows + row] != 0)
-        marks[slot, FLAGS] = (link << LINK_SHIFT) | flags
-        here = np.int64(payload.ctypes.data) + (slot if len(payload) == len(marks) else row) * width
+        step_meta[slot, FLAGS] = (link << LINK_SHIFT) | flags
+        here = np.int64(payload.ctypes.data) + (slot if len(payload) == len(step_meta) else row) * width
         for f in range(len(plan)):
             offset = plan[f, OFFSET]
             nbytes = plan[f, NBYTES]
@@ -184,12 +184,12 @@ def write(
 
 @kernel
 def sequence_events(
-    marks: np.ndarray, cursor: np.ndarray, index: np.ndarray, shape: tuple[int, int, int], across: bool, keep: int
+    step_meta: np.ndarray, cursor: np.ndarray, index: np.ndarray, shape: tuple[int, int, int], across: bool, keep: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For `Store.follow`: the slots of sequence starts that expired, those now complete, and `follow`'s result."""
+    """For `Store.update_sequence_starts`: the starts that expired, those now complete, and that method's result."""
     burn_in, length, stride = shape
     lanes = cursor.shape[1]
-    size = len(marks) // lanes
+    size = len(step_meta) // lanes
     expired = [0][:0]  # An empty list whose type numba can infer.
     complete = [0][:0]
     begins = np.zeros(len(index), np.bool_)
@@ -199,19 +199,19 @@ def sequence_events(
         base = (index[i] % lanes) * size
         t = index[i] // lanes
         # Across episodes, the lane is one episode whose first learning start has a whole burn-in before it.
-        age = t - burn_in if across else marks[base + t % size, AGE]
+        age = t - burn_in if across else step_meta[base + t % size, AGE]
         begins[i] = (age + burn_in) % stride == 0 or (age == 0 and not across)
         if t >= keep:
             lost = t - keep
-            lost_age = marks[base + lost % size, AGE]
+            lost_age = step_meta[base + lost % size, AGE]
             for distance in range(0 if lost_age == 0 and not across else burn_in, burn_in + 1):
-                if across or same_episode(marks[base + (lost + distance) % size, AGE], lost_age, distance):
+                if across or same_episode(step_meta[base + (lost + distance) % size, AGE], lost_age, distance):
                     expired.append(base + (lost + distance) % size)
         # A cut is detected only at the next step, so a new episode may complete the previous one's sequences.
         for last in range(t - 1 if age == 0 and t > 0 and not across else t, t + 1):
             slot = base + last % size
-            last_age = age if across else marks[slot, AGE]
-            closed = not across and marks[slot, FLAGS] & ENDED != 0
+            last_age = age if across else step_meta[slot, AGE]
+            closed = not across and step_meta[slot, FLAGS] & ENDED != 0
             for back in range(0 if closed else length - 1, min(length, last_age + 1)):
                 first_row = last - back - (burn_in if across else min(burn_in, last_age - back))
                 if (last_age - back) % stride == 0 and first_row >= cursor[OLDEST, index[i] % lanes]:
@@ -232,39 +232,39 @@ def draw(fractions: np.ndarray, cursor: np.ndarray) -> np.ndarray:
 
 @kernel
 def window(
-    marks: np.ndarray, cursor: np.ndarray, index: np.ndarray, before: int, after: int, rows: int, across: bool
+    step_meta: np.ndarray, cursor: np.ndarray, index: np.ndarray, before: int, after: int, rows: int, across: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """For `Index.window`: the first three fields of a `Window`, and the four flags in one array."""
     lanes = cursor.shape[1]
     columns = len(index)
-    size = len(marks) // lanes
+    size = len(step_meta) // lanes
     slots = np.empty((rows, columns), np.int64)
     addresses = np.empty((rows, columns), np.int64)
     rewards = np.zeros((rows, columns), np.float32)
     flags = np.zeros((4, rows, columns), np.bool_)
-    reward_marks = marks.view(np.float32)
+    reward_view = step_meta.view(np.float32)
     at, lane_ends, anchor, low, high = np.empty((5, columns), np.int64)
     for b in range(columns):
         lane, t, anchor[b] = _locate(index[b], lanes, size)
-        _prefetch_span(np.int64(marks.ctypes.data) + 12 * (anchor[b] - before), 12 * min(before + after, 128))
+        _prefetch_span(np.int64(step_meta.ctypes.data) + 12 * (anchor[b] - before), 12 * min(before + after, 128))
         low[b] = before + max(-before, cursor[OLDEST, lane] - t)
         high[b] = min(before + min(after, cursor[COUNT, lane] - t), rows)
         at[b] = lane * size + (t - before) % size
         lane_ends[b] = (lane + 1) * size
     for b in range(columns):  # Along the ring. A column's valid rows are one run, from `low` to `high`.
-        anchor_age = marks[anchor[b], AGE]
+        anchor_age = step_meta[anchor[b], AGE]
         if not across:
             low[b] = max(low[b], before - anchor_age)
         column = np.uint64(b)
         lane_end = lane_ends[b]
         slot = lane_end - size + (at[b] + low[b]) % size
         for row in range(low[b], high[b]):
-            age = marks[np.uint64(slot), AGE]
-            bits = marks[np.uint64(slot), FLAGS]
+            age = step_meta[np.uint64(slot), AGE]
+            bits = step_meta[np.uint64(slot), FLAGS]
             if not (across or same_episode(age, anchor_age, row - before)):
                 high[b] = row
                 break
-            rewards[np.uint64(row), column] = reward_marks[np.uint64(slot), REWARD]
+            rewards[np.uint64(row), column] = reward_view[np.uint64(slot), REWARD]
             if age == 0 or bits & ENDED:
                 flags[0, row, b] = bits & TERMINATED != 0
                 flags[1, row, b] = bits & TRUNCATED != 0
@@ -286,7 +286,7 @@ def window(
 @kernel
 def gather(
     payload: np.ndarray,
-    marks: np.ndarray,
+    step_meta: np.ndarray,
     starts: np.ndarray,
     size: int,
     frames: int,
@@ -302,7 +302,7 @@ def gather(
 
     It first finds the memory address of each row or frame, and then copies a few rows at a time, field by field.
     """
-    tables = payload, marks, starts, size, frames
+    tables = payload, step_meta, starts, size, frames
     found = np.empty((3, (high - low) * frames + _AHEAD), np.int64)
     wanted = 0
     for f in range(len(plan)):
@@ -326,7 +326,7 @@ def gather(
 @kernel
 def nstep(
     payload: np.ndarray,
-    marks: np.ndarray,
+    step_meta: np.ndarray,
     starts: np.ndarray,
     cursor: np.ndarray,
     frames: int,
@@ -346,12 +346,12 @@ def nstep(
     weights. `last_slots` receives the slot of each window's last step.
     """
     lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    tables = payload, marks, starts, size, frames
+    size = len(step_meta) // lanes
+    tables = payload, step_meta, starts, size, frames
     payload_address = np.int64(payload.ctypes.data)
     width = payload.shape[1]
     frame_width = starts.shape[1]
-    rewards = marks.view(np.float32)
+    rewards = step_meta.view(np.float32)
     if fractions is not None:
         count = len(fractions)
         through, is_even = _cumulative_held(cursor)
@@ -371,14 +371,14 @@ def nstep(
         places[b, 0] = slot
         places[b, 1] = min(n, cursor[COUNT, np.uint64(lane)] - t)
         places[b, 2] = lane * size
-        prefetch_far(np.int64(marks.ctypes.data) + MARK_BYTES * slot)
+        prefetch_far(np.int64(step_meta.ctypes.data) + META_BYTES * slot)
         prefetch_far(payload_address + (slot - 1) * width)
     found = np.empty((3, frames), np.int64)
     for i in range(low - _WINDOWS_AHEAD, high):
         if i + _WINDOWS_AHEAD < high:
             slot = places[np.uint64(i + _WINDOWS_AHEAD), 0]
             stop = slot + places[np.uint64(i + _WINDOWS_AHEAD), 1]  # Unless the episode ends before.
-            prefetch_far(np.int64(marks.ctypes.data) + MARK_BYTES * stop - 1)
+            prefetch_far(np.int64(step_meta.ctypes.data) + META_BYTES * stop - 1)
             _prefetch_field(payload_address + (slot - 1) * width, frame_width)
             _prefetch_field(payload_address + slot * width + frame_width, width - frame_width)
             _prefetch_field(payload_address + (stop - 1) * width, frame_width)
@@ -391,13 +391,13 @@ def nstep(
         total = np.float64(rewards[np.uint64(first), REWARD])
         discount = gamma
         # Either flag stops the sum, and so does the newest step. Only a termination zeroes the discount.
-        while left > 1 and not marks[np.uint64(last), FLAGS] & ENDED:
+        while left > 1 and not step_meta[np.uint64(last), FLAGS] & ENDED:
             last = last + 1 if last + 1 < lane_start + size else lane_start
             total += discount * rewards[np.uint64(last), REWARD]
             discount *= gamma
             left -= 1
         sums[0, b] = total
-        sums[1, b] = discount if bootstraps(marks[np.uint64(last), FLAGS] & TERMINATED != 0) else 0.0
+        sums[1, b] = discount if bootstraps(step_meta[np.uint64(last), FLAGS] & TERMINATED != 0) else 0.0
         sums[2, b] = 1
         if last_slots is not None:
             last_slots[b] = last
@@ -410,7 +410,7 @@ def nstep(
 @kernel
 def sequences(
     payload: np.ndarray,
-    marks: np.ndarray,
+    step_meta: np.ndarray,
     starts: np.ndarray,
     cursor: np.ndarray,
     frames: int,
@@ -428,16 +428,16 @@ def sequences(
 ) -> None:
     """Gather rows `low` to `high` of a batch of sequences. The call with row 0 also computes returns and flags."""
     lanes = cursor.shape[1]
-    size = len(marks) // lanes
+    size = len(step_meta) // lanes
     rows = np.int64(payload.ctypes.data)
     width = payload.shape[1]
     lane_starts, slots, begins, stops = np.empty((4, len(index)), np.int64)  # A column's steps lie in rows begin:stop.
     for b in range(len(index)):
-        oldest = np.int64(marks.ctypes.data) + MARK_BYTES * (_locate(index[b], lanes, size)[2] - burn_in)
-        _prefetch_span(oldest, MARK_BYTES * min(burn_in + after, 128))
+        oldest = np.int64(step_meta.ctypes.data) + META_BYTES * (_locate(index[b], lanes, size)[2] - burn_in)
+        _prefetch_span(oldest, META_BYTES * min(burn_in + after, 128))
     for b in range(len(index)):
         lane, t, _ = _locate(index[b], lanes, size)
-        before, later = _episode_bounds(marks, cursor, index[b], after)
+        before, later = _episode_bounds(step_meta, cursor, index[b], after)
         begins[b] = max(burn_in - before, 0)
         stops[b] = burn_in + later + 1
         lane_starts[b] = lane * size
@@ -445,8 +445,8 @@ def sequences(
         first_slots[b] = lane * size + (t - min(before, burn_in)) % size
     if low == 0:
         shape = burn_in + after + 1, len(index)
-        _compute_sequences(marks, lanes, index, first_slots, begins, stops, shape, burn_in, length, n, gamma, block)
-    tables = payload, marks, starts, size, frames
+        _compute_sequences(step_meta, lanes, index, first_slots, begins, stops, shape, burn_in, length, n, gamma, block)
+    tables = payload, step_meta, starts, size, frames
     found = np.zeros((2, len(index) * frames), np.int64)
     for row in range(low, high):
         for b in range(len(index)):
@@ -468,7 +468,7 @@ def sequences(
 
 @kernel
 def _compute_sequences(
-    marks: np.ndarray,
+    step_meta: np.ndarray,
     lanes: int,
     index: np.ndarray,
     first_slots: np.ndarray,
@@ -484,7 +484,7 @@ def _compute_sequences(
     """Fill the `[T, B]` arrays at the start of `block`: as if no episode ended, and then each column's two ends."""
     rows, columns = shape
     cells = rows * columns
-    size = len(marks) // lanes
+    size = len(step_meta) // lanes
     numbers = block[: 16 * cells].view(np.int64).reshape(2, rows, columns)
     floats = block[16 * cells : 28 * cells].view(np.float32).reshape(3, rows, columns)
     flags = block[28 * cells : 33 * cells].view(np.bool_).reshape(5, rows, columns)
@@ -496,17 +496,17 @@ def _compute_sequences(
         powers[k + 1] = powers[k] * gamma
     reward.fill(0)
     flags.fill(False)
-    rewards = marks.view(np.float32)
+    rewards = step_meta.view(np.float32)
     for b, slot in enumerate(first_slots):
         lane_stop = (slot // size + 1) * size
-        first[begins[b], b] = marks[slot, AGE] == 0
+        first[begins[b], b] = step_meta[slot, AGE] == 0
         last = slot
         for row in range(begins[b], stops[b]):
             reward[np.uint64(row), b] = rewards[np.uint64(slot), REWARD]
             last = slot
             slot = slot + 1 if slot + 1 < lane_stop else lane_stop - size
-        terminated[stops[b] - 1, b] = marks[last, FLAGS] & TERMINATED != 0
-        truncated[stops[b] - 1, b] = marks[last, FLAGS] & TRUNCATED != 0
+        terminated[stops[b] - 1, b] = step_meta[last, FLAGS] & TERMINATED != 0
+        truncated[stops[b] - 1, b] = step_meta[last, FLAGS] & TRUNCATED != 0
     totals = np.zeros(cells)
     for k in range(min(n, rows)):  # Flat loops, which become vector instructions. Padding adds zeros.
         later = reward[k:].ravel()
@@ -541,7 +541,7 @@ def _compute_sequences(
 @kernel
 def future(
     payload: np.ndarray,
-    marks: np.ndarray,
+    step_meta: np.ndarray,
     starts: np.ndarray,
     cursor: np.ndarray,
     frames: int,
@@ -558,8 +558,8 @@ def future(
     All rows search for their episode's end in lockstep, and prefetch their next probe, so the cache misses overlap.
     """
     lanes = cursor.shape[1]
-    size = len(marks) // lanes
-    base = np.int64(marks.ctypes.data)
+    size = len(step_meta) // lanes
+    base = np.int64(step_meta.ctypes.data)
     # Up to the distance `inside`, steps are in the episode. From `outside` on, they are not, or are not needed.
     slots, lane_ends, offsets, inside, outside, searching = np.zeros((6, len(index)), np.int64)
     left = 0
@@ -569,7 +569,7 @@ def future(
             lane_ends[i] = (lane + 1) * size
             offsets[i] = np.int64(exponentials[i] * scale)
             outside[i] = min(cursor[COUNT, lane] - t, offsets[i] + 1)
-            prefetch_far(base + MARK_BYTES * (slots[i] + outside[i] - 1))
+            prefetch_far(base + META_BYTES * (slots[i] + outside[i] - 1))
             searching[left] = i
             left += 1
     probes = 0
@@ -582,15 +582,15 @@ def future(
         for i in searching[:rows]:
             distance = (inside[i] + outside[i]) // 2 if bisects else outside[i] - 1
             slot = slots[i] + distance
-            age = marks[slot - size * (slot >= lane_ends[i]), AGE]
-            is_inside = same_episode(age, marks[slots[i], AGE], distance)
+            age = step_meta[slot - size * (slot >= lane_ends[i]), AGE]
+            is_inside = same_episode(age, step_meta[slots[i], AGE], distance)
             inside[i] = distance if is_inside else inside[i]
             outside[i] = outside[i] if is_inside else distance - age
-            prefetch_far(base + MARK_BYTES * (slots[i] + outside[i] - 1))
+            prefetch_far(base + META_BYTES * (slots[i] + outside[i] - 1))
             searching[left] = i
             left += outside[i] - inside[i] > 1
     distances = block[: 8 * len(index)].view(np.int64)
-    tables = payload, marks, starts, size, frames
+    tables = payload, step_meta, starts, size, frames
     found = np.empty((3, (high - low) * frames + _WINDOWS_AHEAD), np.int64)
     for i in range(low, high):
         ahead = offsets[i] if offsets[i] == inside[i] else offsets[i] % (inside[i] + 1)
@@ -601,25 +601,25 @@ def future(
 
 
 @kernel
-def episode_bounds(marks: np.ndarray, cursor: np.ndarray, index: np.ndarray) -> np.ndarray:
+def episode_bounds(step_meta: np.ndarray, cursor: np.ndarray, index: np.ndarray) -> np.ndarray:
     """`[2, B]`: how many held steps of its episode lie before each step, and how many after."""
     bounds = np.empty((2, len(index)), np.int64)
     for i in range(len(index)):
-        bounds[0, i], bounds[1, i] = _episode_bounds(marks, cursor, index[i], len(marks))
+        bounds[0, i], bounds[1, i] = _episode_bounds(step_meta, cursor, index[i], len(step_meta))
     return bounds
 
 
 @inlined_kernel
-def _episode_bounds(marks: np.ndarray, cursor: np.ndarray, index: int, limit: int) -> tuple[int, int]:
+def _episode_bounds(step_meta: np.ndarray, cursor: np.ndarray, index: int, limit: int) -> tuple[int, int]:
     """`episode_bounds` of one step. It looks at no more than `limit` steps from that one on."""
-    size = len(marks) // cursor.shape[1]
+    size = len(step_meta) // cursor.shape[1]
     lane, t, slot = _locate(index, cursor.shape[1], size)
-    age = marks[slot, AGE]
+    age = step_meta[slot, AGE]
     inside = 0
     outside = min(cursor[COUNT, lane] - t, limit)
     middle = outside - 1  # Most sequences lie within their episode.
     while outside - inside > 1:
-        if same_episode(marks[lane * size + (t + middle) % size, AGE], age, middle):
+        if same_episode(step_meta[lane * size + (t + middle) % size, AGE], age, middle):
             inside = middle
         else:
             outside = middle
@@ -653,10 +653,10 @@ def _find_frames(
     tables: _Tables, slot: int, lane_start: int, is_next: bool, found: np.ndarray, kind: int, row: int
 ) -> None:
     """Write to `row` of `found[kind]` the memory address of each frame of a slot's `obs` or `next_obs`, or 0."""
-    payload, marks, starts, size, frames = tables
+    payload, step_meta, starts, size, frames = tables
     rows = np.int64(payload.ctypes.data)
     if frames == 1 and slot >= 0:  # A shortcut, three times as fast as the general case.
-        link = 0 if is_next else marks[np.uint64(slot), FLAGS] >> LINK_SHIFT
+        link = 0 if is_next else step_meta[np.uint64(slot), FLAGS] >> LINK_SHIFT
         holder = slot if is_next else slot - 1 if slot > lane_start else slot + size - 1
         linked = np.int64(starts.ctypes.data) + (link - 1) * starts.shape[1]
         found[kind, np.uint64(row)] = linked if link else rows + holder * payload.shape[1]
@@ -670,12 +670,12 @@ def _find_frames(
     if is_next:
         missing -= 1
         found[kind, np.uint64(first + missing)] = rows + slot * payload.shape[1]
-    while missing and not marks[np.uint64(slot), FLAGS] >> LINK_SHIFT:
+    while missing and not step_meta[np.uint64(slot), FLAGS] >> LINK_SHIFT:
         slot += -1 if slot > lane_start else size - 1
         missing -= 1
         found[kind, np.uint64(first + missing)] = rows + slot * payload.shape[1]
     for frame in range(missing):
-        start = (marks[slot, FLAGS] >> LINK_SHIFT) * frames - missing + frame
+        start = (step_meta[slot, FLAGS] >> LINK_SHIFT) * frames - missing + frame
         found[kind, first + frame] = np.int64(starts.ctypes.data) + start * starts.shape[1]
 
 

@@ -25,8 +25,8 @@ def save(store: Store) -> State:
     return {**_all_but_the_ring(store), **store.payload.state_dict(store.index.filled())}
 
 
-def load(state: State, frames: int, place: Allocator, disk: FileAllocator, checkpoint: Path | None) -> Store:
-    """Build a store from `state` with the allocator `place`. Raises `SettingError` if the state is damaged.
+def load(state: State, frames: int, allocator: Allocator, disk: FileAllocator, checkpoint: Path | None) -> Store:
+    """Build a store from `state` with the allocator `allocator`. Raises `SettingError` if the state is damaged.
 
     Args:
         disk: the buffer's file allocator, whatever its storage. A file that `state` names is looked for in its folders
@@ -35,14 +35,14 @@ def load(state: State, frames: int, place: Allocator, disk: FileAllocator, check
     schema = Schema(state["obs"], state["columns"], frames)
     expect(type(state["keep"]) is int and state["keep"] > 0 and _lanes(state) > 0, "size")
     if "file" not in state:
-        return _from_rows(state, schema, place)
+        return _from_rows(state, schema, allocator)
     file = disk.find(Path(state["file"]), checkpoint)
     slots = _lanes(state) * (state["keep"] + frames)
     if file.stat().st_size != slots * (STAMP_BYTES + schema.width):
         raise SettingError(f"{file} is cut off or belongs to another buffer")
-    claim = disk.claim(file, state["run"], checkpoint) if place == disk else None
+    claim = disk.claim(file, state["run"], checkpoint) if allocator == disk else None
     reopened = None if claim is None else FilePayload(claim, slots, schema.obs.stop, disk)
-    store = _with_empty_ring(state, schema, schema, place, reopened)
+    store = _with_empty_ring(state, schema, schema, allocator, reopened)
     stamps, rows = split_file(np.memmap(file, np.uint8, "r"), slots)
     filled = store.index.filled()
     # A state without `column_bytes` has checksums of whole rows, which hold only until `Buffer.write` changes one.
@@ -61,9 +61,9 @@ def load(state: State, frames: int, place: Allocator, disk: FileAllocator, check
     return store
 
 
-def rebuilt(store: Store, schema: Schema, place: Allocator) -> Store:
-    """A copy of `store` at `place`, in the dtypes of `schema`. Raises `DoesNotFit` rather than lose a value."""
-    copy = _with_empty_ring(_all_but_the_ring(store), store.schema, schema, place, None)
+def rebuilt(store: Store, schema: Schema, allocator: Allocator) -> Store:
+    """A copy of `store` at `allocator`, in the dtypes of `schema`. Raises `DoesNotFit` rather than lose a value."""
+    copy = _with_empty_ring(_all_but_the_ring(store), store.schema, schema, allocator, None)
     for slots in store.index.filled().chunks(store.schema.width):
         rows = nest.to_numpy(store.payload.read(nest.to_device(slots, store.device)))
         _put(copy.payload, slots, rows, store.schema.fields, copy)
@@ -73,7 +73,7 @@ def rebuilt(store: Store, schema: Schema, place: Allocator) -> Store:
 
 def _all_but_the_ring(store: Store) -> State:
     schema = store.schema
-    links = int((store.index.marks[:, FLAGS] >> LINK_SHIFT).max())
+    links = int((store.index.step_meta[:, FLAGS] >> LINK_SHIFT).max())
     stack = schema.frames * schema.obs.stop
     starts = nest.to_numpy(store.starts.read(slice(links * schema.frames)))
     return {
@@ -86,8 +86,8 @@ def _all_but_the_ring(store: Store) -> State:
     }
 
 
-def _from_rows(state: State, schema: Schema, place: Allocator) -> Store:
-    store = _with_empty_ring(state, schema, schema, place, None)
+def _from_rows(state: State, schema: Schema, allocator: Allocator) -> Store:
+    store = _with_empty_ring(state, schema, schema, allocator, None)
     if "compressed" in state:
         parts = saved_rows(state["compressed"], store.index.filled(), schema.width, schema.obs.stop)
     else:
@@ -97,16 +97,18 @@ def _from_rows(state: State, schema: Schema, place: Allocator) -> Store:
     return store
 
 
-def _with_empty_ring(state: State, saved: Schema, wanted: Schema, place: Allocator, payload: Payload | None) -> Store:
+def _with_empty_ring(
+    state: State, saved: Schema, wanted: Schema, allocator: Allocator, payload: Payload | None
+) -> Store:
     lanes = _lanes(state)
     stack = saved.frames * saved.obs.stop
     newest = expect_array(state["newest"], (lanes, stack), np.uint8, "newest observations")
     starts = expect_array(state["starts"], (None, stack), np.uint8, "first observations")
-    store = new_store(wanted, lanes, state["keep"], place, payload)
+    store = new_store(wanted, lanes, state["keep"], allocator, payload)
     store.index.load_state_dict(state, len(starts))
     if "shared" in state:
         store.shared = SharedStates.from_state(state["shared"], lanes, store.device)
-    store.starts = place.allocate((len(starts) + 1) * saved.frames, store.schema.obs.stop)
+    store.starts = allocator.allocate((len(starts) + 1) * saved.frames, store.schema.obs.stop)
     for table, stacks in ((store.newest, newest), (store.starts, starts)):
         frames = stacks.reshape(len(stacks) * saved.frames, saved.obs.stop)
         for part in first_rows(len(frames)).chunks(saved.obs.stop):

@@ -42,21 +42,21 @@ class SharedStates:
         """Replace the row numbers in stored observations by their global states."""
         return obs and {**obs, KEY: graphs.depends_on(lambda: self.table)[obs[KEY]]}
 
-    def store(self, step: Nest, targets: np.ndarray, in_use: Callable[[], Iterator[Tensor]]) -> Nest:
-        """Store a `Step`'s global states, and return the step with row numbers instead. -1 in `targets` skips a lane.
+    def store(self, step: Nest, row_lanes: np.ndarray, in_use: Callable[[], Iterator[Tensor]]) -> Nest:
+        """Store a `Step`'s global states, and return the step with row numbers instead. -1 in `row_lanes` skips a lane.
 
         Args:
             in_use: yields every row number in the store. It is called to collect garbage when rows run out.
         """
         obs, action, reward, next_obs, *flags = step
-        now, later = (self.field.conform(as_array(KEY, each[KEY]), len(targets)) for each in (obs, next_obs))
-        if len(self.free) < 2 * len(targets):
-            self._collect_garbage(in_use, 2 * len(targets))
-        taken = targets >= 0
-        goes_on = taken & _equal(now, self.newest_states[targets])
-        numbers = np.where(goes_on, self.newest[targets], self._add(now, taken & ~goes_on))
+        now, later = (self.field.conform(as_array(KEY, each[KEY]), len(row_lanes)) for each in (obs, next_obs))
+        if len(self.free) < 2 * len(row_lanes):
+            self._collect_garbage(in_use, 2 * len(row_lanes))
+        taken = row_lanes >= 0
+        goes_on = taken & _equal(now, self.newest_states[row_lanes])
+        numbers = np.where(goes_on, self.newest[row_lanes], self._add(now, taken & ~goes_on))
         next_numbers = self._add(later, taken)
-        self._stored = targets[taken], next_numbers[taken], later[taken]
+        self._stored = row_lanes[taken], next_numbers[taken], later[taken]
         return numbered(obs, numbers), action, reward, numbered(next_obs, next_numbers), *flags
 
     def confirm(self) -> None:

@@ -12,7 +12,7 @@ from rl_data.batch import Steps, Transitions
 from rl_data.nest import Nest, Rows
 from rl_data.settings import SettingError
 from rl_data.storage.index import Index, Window
-from rl_data.storage.kernels import FLAGS, LINK_SHIFT, MARK_BYTES, NEXT_OBS, OBS, STEP
+from rl_data.storage.kernels import FLAGS, LINK_SHIFT, META_BYTES, NEXT_OBS, OBS, STEP
 from rl_data.storage.layout import Field, Schema, as_bytes, last_writers
 from rl_data.storage.payload import ADVICE, Allocator, Payload
 from rl_data.storage.payload.compressed import ADDRESS_BYTES, CompressedPayload
@@ -34,7 +34,7 @@ REWARD_FIELD = Field("reward", (), np.float64)  # Checked as float64, stored as 
 class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instantiates it.
     """A ring buffer of `keep` steps in each of `lanes` lanes. Reads take and return tensors on `device`.
 
-    Make one with `ops.new_store`. The numba and the torch backend each implement `write`, `follow` and `nstep`.
+    Make one with `ops.new_store`. The numba and the torch backend each implement the abstract methods.
 
     Attributes:
         payload: one row for each slot, laid out by `schema`. A memmap resume passes in the reopened file.
@@ -48,18 +48,20 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
     takes_bare_steps = False
     _index_class: type[Index] = Index
 
-    def __init__(self, schema: Schema, lanes: int, keep: int, place: Allocator, payload: Payload | None = None) -> None:
-        self.schema = schema = schema.on(place.device)
-        self.place = place
-        self.device = place.device
-        self.on_host = place.on_host
+    def __init__(
+        self, schema: Schema, lanes: int, keep: int, allocator: Allocator, payload: Payload | None = None
+    ) -> None:
+        self.schema = schema = schema.on(allocator.device)
+        self.allocator = allocator
+        self.device = allocator.device
+        self.on_host = allocator.on_host
         self.lanes = lanes
         frames = schema.frames
         self.payload = payload or self._allocate_ring(f"buffer.capacity={keep * lanes:,}", lanes * (keep + frames))
         self.index = self._index_class(lanes, keep, frames, self.device)
         self.validator = Validator()
-        self.starts = place.allocate(frames, schema.obs.stop)
-        self.newest = place.allocate(lanes * frames, schema.obs.stop)
+        self.starts = allocator.allocate(frames, schema.obs.stop)
+        self.newest = allocator.allocate(lanes * frames, schema.obs.stop)
         flags = [Field(name, (), bool) for name in ("terminated", "truncated")]
         successors = [Field(f"next_{f.name}", f.shape, f.dtype, f.offset, frames) for f in schema.obs.fields]
         self._fields = [*flags, *schema.obs.fields, *successors, *schema.columns.fields]
@@ -75,14 +77,14 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         return any(isinstance(table, MappedPayload) and table.inherited for table in tables)
 
     @abstractmethod
-    def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
-        """Add row `i` of each array to lane `i`, unless `targets[i]` is -1. Bad input changes nothing.
+    def write(self, step: Step, extras: dict[str, Nest], row_lanes: np.ndarray | None = None) -> None:
+        """Add row `i` of each array to lane `i`, unless `row_lanes[i]` is -1. Bad input changes nothing.
 
-        On the host, a single lane also takes several steps at once, if all `targets` are 0.
+        On the host, a single lane also takes several steps at once, if all `row_lanes` are 0.
         """
 
     @abstractmethod
-    def follow(
+    def update_sequence_starts(
         self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool, full: bool = False
     ) -> Rows:
         """Update `tree` after the steps `written`, `[N]`, so that it holds the slots where a sequence can start.
@@ -161,7 +163,7 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
     def _gather_leaves(self, slots: Tensor | None, *addresses: Tensor | None) -> list[Tensor]:
         """`gather` in fixed-shape torch calls. To avoid a GPU sync, it reads all rows and masks the padding."""
         schema = self.schema
-        marks = self.index.device_marks
+        step_meta = self.index.device_meta
         leaves = []
         if slots is not None:
             flat = slots.flatten()
@@ -172,7 +174,7 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         for at in addresses:
             if at is not None:
                 flat = at.flatten()
-                in_ring, in_starts, linked = graphs.fused(_frames)(marks, flat, self.index.size, schema.frames)
+                in_ring, in_starts, linked = graphs.fused(_frames)(step_meta, flat, self.index.size, schema.frames)
                 for field in schema.obs.fields:
                     frames = self.payload.read(in_ring, field.part)
                     words, starts = as_words(frames, self.starts.read(in_starts, field.part))
@@ -188,7 +190,7 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         columns = self.schema.columns.flatten({"action": action, **extras})
         return [terminated, truncated, *observations, *columns, reward]
 
-    def _validated(self, values: list[Rows], targets: np.ndarray | None) -> list[Rows]:
+    def _validated(self, values: list[Rows], row_lanes: np.ndarray | None) -> list[Rows]:
         """Pass converted `_leaves` through the validator, which may replace those of `next_obs`."""
         layout = self.schema.obs
         terminated, truncated, *leaves, reward = values
@@ -196,7 +198,7 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         obs, next_obs, columns = leaves[:count], leaves[count : 2 * count], leaves[2 * count :]
         extras = self.schema.columns.build(columns)
         step = layout.build(obs), extras["action"], reward, layout.build(next_obs), terminated, truncated
-        next_obs = nest.leaves(self.validator.step(step, extras, None if targets is None else targets >= 0))
+        next_obs = nest.leaves(self.validator.step(step, extras, None if row_lanes is None else row_lanes >= 0))
         return [terminated, truncated, *obs, *next_obs, *columns, reward]
 
     def _split(self, leaves: list[Tensor], wanted: Wanted) -> Gathered:
@@ -219,7 +221,7 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
         if more := index.free.shortfall(rows, index.slots):
             if index.free.size + more > MAX_LINKS:
                 raise SettingError(f"a buffer holds at most {MAX_LINKS:,} episodes: lower buffer.capacity")
-            starts = self.place.allocate((index.free.size + more + 1) * index.frames, self.schema.obs.stop)
+            starts = self.allocator.allocate((index.free.size + more + 1) * index.frames, self.schema.obs.stop)
             held = slice(index.free.size * index.frames)
             starts.write(held, self.starts.read(held))
             self.starts = starts
@@ -233,17 +235,17 @@ class Store:  # Not an ABC, because unpickling a buffer of format 1 or 2 instant
             yield self.payload.read(nest.to_device(slots, self.device), part).flatten().clone().view(torch.int32)
 
     def _allocate_ring(self, what: str, slots: int) -> Payload:
-        compressed = self.schema.obs.stop * self.place.compress  # Compressed frames are allocated later.
-        self.place.require_room(what, slots, self.schema.width - compressed + MARK_BYTES)
-        require_memory(what, slots * (MARK_BYTES + ADDRESS_BYTES * self.place.compress), ADVICE)
+        compressed = self.schema.obs.stop * self.allocator.compress  # Compressed frames are allocated later.
+        self.allocator.require_room(what, slots, self.schema.width - compressed + META_BYTES)
+        require_memory(what, slots * (META_BYTES + ADDRESS_BYTES * self.allocator.compress), ADVICE)
         if slots > MAX_SLOTS:
             raise SettingError(f"{what} is above the limit of {MAX_SLOTS:,} steps")
-        if self.place.compress:
-            return CompressedPayload(self.place, slots, self.schema.width, compressed)
-        return self.place.allocate_ring(slots, self.schema.width, self.schema.obs.stop)
+        if self.allocator.compress:
+            return CompressedPayload(self.allocator, slots, self.schema.width, compressed)
+        return self.allocator.allocate_ring(slots, self.schema.width, self.schema.obs.stop)
 
 
-def _frames(marks: Tensor, addresses: Tensor, size: int, frames: int) -> tuple[Tensor, Tensor, Tensor]:
+def _frames(step_meta: Tensor, addresses: Tensor, size: int, frames: int) -> tuple[Tensor, Tensor, Tensor]:
     """Locate the frames of the observations at `addresses`, `[N]`.
 
     Returns:
@@ -252,7 +254,7 @@ def _frames(marks: Tensor, addresses: Tensor, size: int, frames: int) -> tuple[T
     slots = addresses.clamp(min=0) >> 1
     is_next = addresses & 1
     if frames == 1:  # A shortcut with a third of the torch calls.
-        links = marks[slots, FLAGS] >> LINK_SHIFT
+        links = step_meta[slots, FLAGS] >> LINK_SHIFT
         before = torch.where(slots % size == 0, slots + (size - 1), slots - 1)
         return torch.where(is_next == 1, slots, before), (links - 1).clamp(min=0), (links > 0) & (is_next == 0)
     slots = slots[:, None]
@@ -261,7 +263,7 @@ def _frames(marks: Tensor, addresses: Tensor, size: int, frames: int) -> tuple[T
     lane_start = slots - slots % size
     # Newest first: the frame `back` is the observation before the step in `before`, or the slot's own.
     before = lane_start + (slots + is_next - back) % size
-    links = (marks[before, FLAGS] >> LINK_SHIFT) * (back >= is_next)
+    links = (step_meta[before, FLAGS] >> LINK_SHIFT) * (back >= is_next)
     linked = (links > 0).cumsum(-1) > 0
     nearest = (~linked).sum(-1, keepdim=True).clamp(max=frames - 1)
     in_starts = (links.gather(-1, nearest).long() * frames - 1 - back + nearest) * linked

@@ -330,7 +330,7 @@ def test_a_key_that_never_comes_is_refused_also_if_no_episode_ends(monkeypatch):
 
 def test_evaluation_gets_only_those_keys_that_come_as_a_number():
     env = partial(Counter, info=lambda env: {"text": "yes", "pair": [1, 2]} | ({"won": True} if env.t == 2 else {}))
-    outcomes = run(env, 200, info_keys=["won", "text", "pair", "never"], exact=False)
+    outcomes = run(env, 200, info_keys=["won", "text", "pair", "never"], for_training=False)
     assert [nest.apply(np.ndarray.tolist, step.info) for step in outcomes[:3]] == [
         {},
         {"won": [True] * 2},
@@ -379,7 +379,7 @@ def test_an_environment_is_free_again_once_closed():
     with opened(lambda: env, 1) as first:
         first.reset([0])
         with pytest.raises(DataError, match="same object twice"):
-            VectorEnvAdapter(EnvRecipe(lambda: env), 1, exact=False)
+            VectorEnvAdapter(EnvRecipe(lambda: env), 1, for_training=False)
         assert play(first, 1)[0].next_obs == 1
     assert run(lambda: env, 1, num_envs=1)[0].next_obs == 1
 

@@ -231,7 +231,7 @@ def statistics_take_few_launches(steps, most_bytes):
                 graphs.run("record", lambda obs: unseen.add(obs + 0), obs)
             recording = 3 * steps
             assert normalizer.moments[0].count.cpu() == number * steps * 4
-            unseen.show()
+            unseen.update_normalizers()
             launches = sim.launches.total() - recording - 1
     assert launches <= (2 if steps == 1 or most_bytes > 1000 else 2 * steps + 4), sim.launches
     found = normalizer.moments[0]

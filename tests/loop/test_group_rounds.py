@@ -208,7 +208,7 @@ def test_a_whole_answer_has_a_log_prob_for_each_token(storage):
             add(EpisodeBuffer(), [0, 1], [True, True], action=action, log_prob=log_prob)
 
 
-def test_prompts_that_ignore_the_seed_get_a_warning():
+def test_prompts_that_ignore_the_seed_are_refused():
     class Careless(Quiz):
         def reset(self, *, seed=None, options=None):
             return super().reset(seed=random.getrandbits(31))

@@ -110,7 +110,7 @@ def test_steps_on_the_device_are_stored_as_on_the_host_without_a_wait(sim):
                     for world, buffer in zip(worlds, (host, device), strict=True)
                 )
                 assert waits(sim) == 0 or turn == 0
-                transfer.sync_pending(device.deferred())
+                transfer.sync_pending(device.pending_reads())
                 torch.testing.assert_close(vars(actual.to("cpu")), vars(expected))
                 if turn == 2:
                     device.load_state_dict(device.state_dict())
@@ -139,7 +139,7 @@ def test_bad_values_on_the_device_raise_later_and_are_never_saved(sim):
         adding.add(obs, flags, np.zeros(2), obs, flags, flags)
         sound = buffer.state_dict()
         adding.add(obs, flags, np.array(reward), next_obs, flags, flags)
-        for look in functools.partial(transfer.sync_pending, buffer.deferred()), buffer.state_dict:
+        for look in functools.partial(transfer.sync_pending, buffer.pending_reads()), buffer.state_dict:
             with pytest.raises(ValueError, match=message):
                 look()
         buffer.load_state_dict(sound)

@@ -96,7 +96,7 @@ def life(sim, make, capture, **options):
             drawn.append(graphs.run("draw", lambda: read(buffer, rng)))
             if step % 3 == 0:
                 assert waits(sim) == 0 or step in (0, 21, 33)
-                transfer.sync_pending(buffer.deferred())
+                transfer.sync_pending(buffer.pending_reads())
                 waits(sim)
             if step == 20:
                 world.cut()
@@ -137,7 +137,7 @@ def test_a_replay_sets_error_flags(sim):
                 given = torch.tensor(reward, dtype=torch.float32).to(sim.DEVICE)
                 graphs.run("record", lambda reward, buffer=buffer: add(buffer, reward, weight=reward.sign()), given)
             assert run.status == {"record": None} and len(buffer) == 8
-            transfer.sync_pending(buffer.deferred())
+            transfer.sync_pending(buffer.pending_reads())
 
 
 @on_the_simulated_device
@@ -211,7 +211,7 @@ def test_a_graph_takes_nested_steps_of_other_dtypes(sim):
                 given = transfer.upload((*arrays, {"log_prob": rng.random(2)}), sim.DEVICE)
                 graphs.run("record", partial(buffer.add_to, None), *given)
         assert not capture or run.status == {"record": None}, run.report()
-        transfer.sync_pending(buffer.deferred())
+        transfer.sync_pending(buffer.pending_reads())
         return list(buffer.episodes())
 
     same(episodes(True, storage="device"), episodes(False))

@@ -17,10 +17,10 @@ from rl_data.collect.actors import chunks, cluster
 from rl_data.collect.actors.actor_pool import ActorPool, ActorStatus, Ref
 from rl_data.collect.actors.options import RayOptions
 from rl_data.collect.actors.worker import LearnerPolicy, WorkerConfig, WorkerResult, WorkerSlot
+from rl_data.collect.config import CollectorConfig
 from rl_data.collect.envs.registry import find_spec
 from rl_data.collect.seeds import TRAIN, derive
 from rl_data.collect.source import Source
-from rl_data.collect.task import Task
 from rl_data.protocols import Episodes, Experience, Policy, Progress, Seconds, Seeds, Sink, State
 from rl_data.settings import SettingError
 
@@ -48,7 +48,9 @@ class RaySource(Source):
         stamps: whether steps get the extra `POLICY_VERSION`. False if the buffer already holds steps without it.
     """
 
-    def __init__(self, task: Task, seconds: Seconds, actors: int, options: RayOptions, learner: LearnerInfo) -> None:
+    def __init__(
+        self, task: CollectorConfig, seconds: Seconds, actors: int, options: RayOptions, learner: LearnerInfo
+    ) -> None:
         super().__init__(task, seconds)
         self.actors = actors
         self.options = options
@@ -65,11 +67,11 @@ class RaySource(Source):
         self.arrived: list[tuple[int, WorkerResult]] = []  # Unconsumed results, with their actors' numbers.
         self.needs_reset: set[int] = set()  # Actors that lost a chunk, and so must begin new episodes.
 
-    def open(self, actor: Policy, seeds: Seeds) -> bool:
+    def open(self, policy: Policy, seeds: Seeds) -> bool:
         """Start the actors. Returns False, because they always begin new episodes."""
         self.close()
-        self.policy = self.learner.original(actor)
-        self.overlaps = self.options.max_lag > 0 and self.learner.takes_lag(actor)
+        self.learner_policy = self.learner.original(policy)
+        self.overlaps = self.options.max_lag > 0 and self.learner.takes_lag(policy)
         self.first_come = self.overlaps and self.learner.replays
         self.seeds = self._split_seeds(seeds)
         self.reset_counts = [0] * self.actors
@@ -84,7 +86,7 @@ class RaySource(Source):
             self.closing = closing.pop_all()
         return False
 
-    def collect(self, actor: Policy, steps: int, sink: Sink) -> Iterator[Experience]:
+    def collect(self, policy: Policy, steps: int, sink: Sink) -> Iterator[Experience]:
         """One round of `steps` vector steps. With replay, fast actors make up for slow ones."""
         pool = self._open_pool()
         started = perf_counter()
@@ -105,20 +107,20 @@ class RaySource(Source):
             by_actor[number].append(self._accept(result))
         return chunks.unpack(by_actor, self.learner.frame_stack)
 
-    def expect(self, actor: Policy, steps: int, updates_done: int) -> None:
+    def expect(self, policy: Policy, steps: int, updates_done: int) -> None:
         """Start collecting the next round during this round's updates, if the agent tolerates the lag."""
         if steps and self.overlaps and not self.first_come:
             self.update = None
             self._request_chunks(steps)
 
-    def evaluate(self, actor: Policy, episodes: int, seeds: Seeds) -> list[Episodes]:
+    def evaluate(self, policy: Policy, episodes: int, seeds: Seeds) -> list[Episodes]:
         """Evaluate in the actors with `ray.evaluate`, else locally. A failed actor's episodes go to an idle one."""
         pool = self.pool
         if pool is None:
-            return super().evaluate(actor, episodes, seeds)
-        if not self.options.evaluate or actor.module is not self.policy.module:
-            with self.policy.acting():
-                return super().evaluate(actor, episodes, seeds)
+            return super().evaluate(policy, episodes, seeds)
+        if not self.options.evaluate or policy.module is not self.learner_policy.module:
+            with self.learner_policy.acting():
+                return super().evaluate(policy, episodes, seeds)
         self.update = None
         own_seeds = self._split_seeds(seeds)
         shares = [len(range(part, episodes, self.actors)) for part in range(min(self.actors, episodes))]
@@ -155,7 +157,7 @@ class RaySource(Source):
         own = replace(task, num_envs=task.num_envs // self.actors, evaluates=evaluates, eval_episodes=episodes)
         specs = [find_spec(recipe.name) for recipe in (task.recipe, task.eval_recipe) if recipe.name]
         threads = max(1, int(self.options.cpus))
-        config = WorkerConfig(own, specs, self.policy.replicator(), self.learner.frame_stack, threads)
+        config = WorkerConfig(own, specs, self.learner_policy.replicator(), self.learner.frame_stack, threads)
         try:
             return bytes(cloudpickle.dumps(config))
         except Exception as error:
@@ -187,7 +189,7 @@ class RaySource(Source):
 
     def _weight_update(self) -> Ref:
         if self.update is None:
-            self.update = self._open_pool().put(self.policy.weight_update())
+            self.update = self._open_pool().put(self.learner_policy.weight_update())
         return self.update
 
     def _request_chunks(self, steps: int, again: bool = False) -> None:

@@ -17,10 +17,10 @@ from gymnasium.envs.registration import EnvSpec
 from rl_data import nest, transfer
 from rl_data.averages import Averages, Sums
 from rl_data.collect.actors.chunks import Chunk, pack
+from rl_data.collect.config import CollectorConfig
 from rl_data.collect.placement import using_devices
 from rl_data.collect.seeds import EXPLORATION, FACTORY, derive, seed_globals
 from rl_data.collect.source import Source
-from rl_data.collect.task import Task
 from rl_data.protocols import Episodes, Experience, Policy, Seconds
 from rl_data.settings import SettingError
 
@@ -60,7 +60,7 @@ class LearnerPolicy(Protocol):
 class WorkerConfig(NamedTuple):
     """What all of a rank's actors start from."""
 
-    task: Task  # of one actor
+    task: CollectorConfig  # of one actor
     specs: list[EnvSpec]  # The learner's program may have registered them.
     replicate: Callable[[WorkerSlot, Averages], WorkerPolicy]
     frame_stack: int
@@ -116,7 +116,7 @@ class Worker:
             taken = [self.source.step(self.agent) for _ in range(steps)]
         for step in taken:
             self.averages.add_all(step.log, "env/")
-        transfer.sync_pending([*self.source.deferred(), *self.averages.deferred()])
+        transfer.sync_pending([*self.source.pending_reads(), *self.averages.pending_reads()])
         chunk = pack([_on_host(step) for step in taken], self.config.frame_stack)
         cuts = self.config.task.evaluates and self.source.evaluation_cuts_episodes
         return WorkerResult(chunk, version, self.averages.take(), dict(self.source.seconds), cuts)

@@ -54,7 +54,7 @@ class VectorEnvAdapter:
     observation. `state_dict` and `restore` let a resumed run continue the open episodes.
 
     Args:
-        exact: require `num_envs` and `info_keys` exactly as given; this is not about exact resumes. With False, as in
+        for_training: require `num_envs` and `info_keys` exactly as given. With False, as in
             evaluation, a ready vector environment may have another size, and each of `info_keys` is left out of
             `StepResult.info` until it comes as a single number.
         info_keys: the entries of each step's `info` to return in `StepResult.info`.
@@ -82,7 +82,7 @@ class VectorEnvAdapter:
         self,
         recipe: EnvRecipe,
         num_envs: int,
-        exact: bool = True,
+        for_training: bool = True,
         info_keys: Sequence[str] = (),
         life_key: str | None = None,
         defaults: Defaults | None = None,
@@ -93,10 +93,10 @@ class VectorEnvAdapter:
         self.keeps_last_info = keeps_last_info
         self.calls: list[EnvCall] = []
         self.recipe = recipe
-        self.exact = exact
+        self.for_training = for_training
         self.defaults = defaults or {}
         self.info_keys = list(dict.fromkeys([*info_keys, *self.defaults, *([life_key] if life_key else [])]))
-        self._build = partial(recipe.build, exact=exact, seed=seed, rank=rank)
+        self._build = partial(recipe.build, for_training=for_training, seed=seed, rank=rank)
         self.life_key = life_key
         self._open(num_envs)
 
@@ -116,7 +116,7 @@ class VectorEnvAdapter:
             autoreset = None if batched else self.recipe.autoreset
             if self.recipe.legacy_defaults:
                 self.mode = simulators.legacy_autoreset_mode(envs, autoreset)
-                if self.exact:
+                if self.for_training:
                     simulators.warn_of_observation_statistics(envs)
             else:
                 self.mode = simulators.autoreset_mode(envs, autoreset)
@@ -140,7 +140,7 @@ class VectorEnvAdapter:
             limits=NO_LIMITS if is_game else spaces.limits(self.observation_space, self.action_space)
         )
         self.actions = Actions(self.action_space, self.num_envs)
-        self.columns = InfoColumns(self.info_keys, self._merger, not self.exact, self.life_key, self.defaults)
+        self.columns = InfoColumns(self.info_keys, self._merger, not self.for_training, self.life_key, self.defaults)
         self._action_log = ActionLog(self.actions.shape, self.actions.dtype)
         self._seeds: list[int] = []
         self._steps = 0  # Since `reset`.
@@ -159,10 +159,10 @@ class VectorEnvAdapter:
         if sys.exception() is None:
             self.columns.warn_of_missing()
 
-    def deferred(self) -> list[PendingRead]:
+    def pending_reads(self) -> list[PendingRead]:
         """The error flags of a simulator's steps that have not yet been copied from its GPU."""
         # A NaN observation causes a NaN action, so the observation's error comes first.
-        return self.validator.deferred() + self.actions.validator.deferred()
+        return self.validator.pending_reads() + self.actions.validator.pending_reads()
 
     def reset(self, seeds: Sequence[int]) -> Nest:
         """Start a new episode in every environment, and return `obs`."""
@@ -199,13 +199,13 @@ class VectorEnvAdapter:
         ):
             self.device = self.action_device or nest.CPU
             if self.tensors is None:
-                keys = {key: self.defaults.get(key) for key in (self.info_keys if self.exact else self.defaults)}
+                keys = {key: self.defaults.get(key) for key in (self.info_keys if self.for_training else self.defaults)}
                 self.tensors = TensorSteps(
                     self._parts, self.device, self.validator, self._merger, keys, info, self._final_obs_rule()
                 )
                 self.actions.move_to(self.device)
-            obs = transfer.beside(obs, self.device)
-        elif self.exact and not (self.recipe.final_obs or self.recipe.legacy_defaults):
+            obs = transfer.copied_to(obs, self.device)
+        elif self.for_training and not (self.recipe.final_obs or self.recipe.legacy_defaults):
             raise SettingError("env.final_obs=false is only for a batched simulator that resets within the step")
         self.replayable &= self.device in (None, nest.CPU)  # Logging a GPU's actions would force a sync.
         self._action_log.load(np.zeros(0) if self.replayable else None)
@@ -216,7 +216,7 @@ class VectorEnvAdapter:
         if not self.recipe.final_obs:
             return "ignored"
         # Evaluation stores no steps, so it needs no last observations.
-        return "required" if self.exact and not self.recipe.legacy_defaults else "optional"
+        return "required" if self.for_training and not self.recipe.legacy_defaults else "optional"
 
     def step(self, action: Array) -> StepResult:
         """Take `action`, `[num_envs, ...]`. Environments whose episode ends start their next one."""
@@ -423,7 +423,7 @@ class VectorEnvAdapter:
             self._start_episodes(state["seeds"])
             self.make_calls(until=QUEUED - 1)
             self.saver.load_state_dict(copy.deepcopy(state["simulator"]))
-            self.obs = transfer.beside(state["obs"], self.device)
+            self.obs = transfer.copied_to(state["obs"], self.device)
             return True
         differences = self._replay_episodes(state)
         if differences != [] and state["actions"] is not None:

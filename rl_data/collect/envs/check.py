@@ -163,7 +163,7 @@ class _Checker:
         for _ in range(self.steps):
             before = envs.obs
             outcome = envs.step(policy(before))
-            transfer.sync_pending(envs.deferred())
+            transfer.sync_pending(envs.pending_reads())
             ended = ends(outcome.terminated, outcome.truncated)
             episodes += int(ended.sum())
             overwritten &= results.same(outcome.next_obs, envs.obs)
@@ -267,7 +267,7 @@ class _Checker:
     def _open(self, recipe: EnvRecipe) -> AbstractContextManager[VectorEnvAdapter]:
         if self.simulator:
             return nullcontext(self.simulator)
-        return self._closed_later(VectorEnvAdapter(recipe, self.num_envs, exact=False, seed=self.seed))
+        return self._closed_later(VectorEnvAdapter(recipe, self.num_envs, for_training=False, seed=self.seed))
 
     def _closed_later(self, envs: VectorEnvAdapter) -> AbstractContextManager[VectorEnvAdapter]:
         if not envs.batched:

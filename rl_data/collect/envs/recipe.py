@@ -141,7 +141,7 @@ class EnvRecipe:
         return envs.num_envs, envs.single_observation_space, envs.single_action_space
 
     def build(
-        self, num_envs: int, exact: bool = True, in_process: bool = False, seed: int = 0, rank: int = 0
+        self, num_envs: int, for_training: bool = True, in_process: bool = False, seed: int = 0, rank: int = 0
     ) -> Vector:
         """A vector of `num_envs` environments. Release it with this module's `close`.
 
@@ -161,10 +161,10 @@ class EnvRecipe:
             and probed.envs.num_envs == num_envs
             and probed.arguments == self._factory_arguments(None, seed, rank)
         )
-        if probed and probed.recipe is self and (matches or not exact) and not probed.is_misplaced(rank):
+        if probed and probed.recipe is self and (matches or not for_training) and not probed.is_misplaced(rank):
             return _PROBED.pop(os.getpid()).envs
         envs = self._build(num_envs, num_envs, workers, seed, rank)
-        if exact and num_envs != envs.num_envs:
+        if for_training and num_envs != envs.num_envs:
             close(envs)
             raise SettingError(f"num_envs is {num_envs}, but env returned a vector of {envs.num_envs}")
         return envs

@@ -8,7 +8,7 @@ from rl_data.buffers.draw import Draw
 from rl_data.buffers.on_policy import OnPolicyBuffer
 from rl_data.buffers.replay import Replay
 from rl_data.loop import pairing
-from rl_data.loop.feeds.base import LONE, MAX_COUNT, Draws
+from rl_data.loop.feeds.base import MAX_COUNT, UNNAMED_DRAW, Draws
 from rl_data.loop.feeds.on_policy import OnPolicyFeed
 from rl_data.loop.feeds.replay import ReplayFeed, by_name
 from rl_data.loop.ranks import Ranks
@@ -16,7 +16,7 @@ from rl_data.nest import Nest
 from rl_data.returns.protocol import Estimator
 from rl_data.settings import SettingError, count
 
-__all__ = ["LONE", "MAX_COUNT", "Draws", "Member", "OnPolicyFeed", "ReplayFeed", "by_name", "make_feed"]
+__all__ = ["MAX_COUNT", "UNNAMED_DRAW", "Draws", "Member", "OnPolicyFeed", "ReplayFeed", "by_name", "make_feed"]
 
 Member = ReplayFeed | OnPolicyFeed  # The feed of one buffer.
 
@@ -58,7 +58,7 @@ def make_feed(
     if type(buffer).sample is not Replay.sample and type(buffer).draw is Replay.draw:
         raise SettingError(f"{type(buffer).__name__}.sample would not be called: override draw(draw, agent) instead")
     if has_draws:  # Otherwise keep any that the user has registered with the buffer.
-        buffer.set_draws(draws if isinstance(draws, Mapping) else {LONE: draws})
+        buffer.set_draws(draws if isinstance(draws, Mapping) else {UNNAMED_DRAW: draws})
     return ReplayFeed(buffer, draws, ranks, num_envs, 1 if updates is None else updates, averages)
 
 

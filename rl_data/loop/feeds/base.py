@@ -21,7 +21,7 @@ from rl_data.settings import SettingError, count
 from rl_data.transfer import PendingRead
 
 MAX_COUNT = 2**31 - 1  # The limit on anything in one round: steps, rows of a batch, batches or passes.
-LONE = "batch"  # The name of a draw that was given without one.
+UNNAMED_DRAW = "batch"  # The name of a draw that was given without one.
 NO_CONTEXT = nullcontext()
 Draws = Draw | Mapping[str, Draw]
 AnyBuffer = TypeVar("AnyBuffer", bound=Buffer)
@@ -41,7 +41,7 @@ class BufferFeed(Generic[AnyBuffer]):
     def __init__(self, buffer: AnyBuffer, draws: Draws, ranks: Ranks) -> None:
         self.buffer = buffer
         self.named = isinstance(draws, Mapping)
-        self.draws = dict(draws) if isinstance(draws, Mapping) else {LONE: draws}
+        self.draws = dict(draws) if isinstance(draws, Mapping) else {UNNAMED_DRAW: draws}
         self.ranks = ranks
         self.batch: Served | None = None
         self.drawn_under: list[object] | None = None
@@ -56,11 +56,11 @@ class BufferFeed(Generic[AnyBuffer]):
     @property
     def estimator(self) -> Estimator | None:
         """The estimator of an unnamed draw. Setting it applies to the next batch."""
-        return None if self.named else self.draws[LONE].estimator
+        return None if self.named else self.draws[UNNAMED_DRAW].estimator
 
     @estimator.setter
     def estimator(self, estimator: Estimator | None) -> None:
-        self.draws[LONE] = replace(self._unnamed_draw("estimator"), estimator=estimator)
+        self.draws[UNNAMED_DRAW] = replace(self._unnamed_draw("estimator"), estimator=estimator)
 
     @property
     def batch_size(self) -> int:
@@ -69,7 +69,9 @@ class BufferFeed(Generic[AnyBuffer]):
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
-        self.draws[LONE] = replace(self._unnamed_draw("batch_size"), size=count("batch_size", size, 1, MAX_COUNT))
+        self.draws[UNNAMED_DRAW] = replace(
+            self._unnamed_draw("batch_size"), size=count("batch_size", size, 1, MAX_COUNT)
+        )
 
     def add(self, experience: Experience) -> None:
         """Store one vector step. Arrays that must go from the host to a device are uploaded in one copy."""
@@ -88,9 +90,9 @@ class BufferFeed(Generic[AnyBuffer]):
             on_all_ranks = not (experience.more or buffer.group_size)  # Whether each rank adds such a step.
             self.unseen.add(obs, None if lanes is None else lanes >= 0, counts=on_all_ranks)
 
-    def deferred(self, round_over: bool) -> list[PendingRead]:
+    def pending_reads(self, round_over: bool) -> list[PendingRead]:
         """The buffer's checks that were postponed to avoid a GPU sync."""
-        return self.buffer.deferred()
+        return self.buffer.pending_reads()
 
     def start(self, policy: Policy) -> None:
         """Begin a fit. In a new run, the normalizers first see what the buffer holds, such as demonstrations."""
@@ -102,7 +104,7 @@ class BufferFeed(Generic[AnyBuffer]):
         if policy.normalizers and not self.begun:
             for episode in self.buffer.episodes():
                 self.unseen.add(episode["observations"])
-            self.unseen.show()
+            self.unseen.update_normalizers()
         self.begun = True
 
     def cut(self, lanes: np.ndarray | None = None) -> None:
@@ -117,7 +119,7 @@ class BufferFeed(Generic[AnyBuffer]):
         """The feed's state as tensors and plain values. Unless `with_buffer` is set, it holds no steps."""
         states = {name: each.state_dict() for name, each in self.estimators.items() if isinstance(each, Stateful)}
         return {
-            "estimator": nest.pack(states.pop(LONE, None)),
+            "estimator": nest.pack(states.pop(UNNAMED_DRAW, None)),
             "estimators": nest.pack(states),
             "buffer": self.buffer.state_dict() if with_buffer else None,
             "queue": [pack_batch(self.batch)] if with_buffer and self.batch is not None else [],
@@ -130,7 +132,7 @@ class BufferFeed(Generic[AnyBuffer]):
         """The inverse of `state_dict`."""
         if state["buffer"] is not None:
             self.buffer.load_state_dict(state["buffer"])
-        states = {LONE: state["estimator"], **state["estimators"]}
+        states = {UNNAMED_DRAW: state["estimator"], **state["estimators"]}
         for name, estimator in self.estimators.items():
             if states.get(name) is not None and isinstance(estimator, Stateful):
                 estimator.load_state_dict(nest.unpack(states[name]))
@@ -142,7 +144,7 @@ class BufferFeed(Generic[AnyBuffer]):
     def _unnamed_draw(self, setting: str) -> Draw:
         if self.named:
             raise SettingError(f"{setting} has no effect beside named draws, each of which has its own")
-        return self.draws[LONE]
+        return self.draws[UNNAMED_DRAW]
 
     def _missing_source(self, policy: Policy) -> str | None:
         """The message for a stream whose source names a method that the agent lacks. Usually `Info` was meant."""

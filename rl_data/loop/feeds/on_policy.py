@@ -6,7 +6,7 @@ from rl_data.batch import Served
 from rl_data.buffers.draw import Draw
 from rl_data.buffers.on_policy import OnPolicyBuffer
 from rl_data.loop import pairing
-from rl_data.loop.feeds.base import LONE, MAX_COUNT, NO_CONTEXT, BufferFeed
+from rl_data.loop.feeds.base import MAX_COUNT, NO_CONTEXT, UNNAMED_DRAW, BufferFeed
 from rl_data.loop.ranks import Ranks
 from rl_data.nest import Nest
 from rl_data.protocols import Feedback, Outputs, Policy, Progress, State
@@ -69,7 +69,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
     def before_collecting(self, policy: Policy) -> None:
         """Drop the last round. The normalizers are updated only now, so learning used the same statistics as acting."""
         if self.unseen.normalizers:
-            self.unseen.show()
+            self.unseen.update_normalizers()
         self.buffer.end_round()
         if self.buffer.group_size:
             self.buffer.drop_waiting()
@@ -77,7 +77,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
     def wants_more(self) -> bool:
         """Whether some rank has too few steps for its batches, or too few steps of finished episodes."""
         self.buffer.upcoming_obs = self.upcoming_obs()
-        estimator = self.draws[LONE].estimator
+        estimator = self.draws[UNNAMED_DRAW].estimator
         return not self.ranks.all(self.buffer.can_serve(self._planned_batches(), self.planned_steps, estimator))
 
     def after_collecting(self, policy: Policy, progress: Progress) -> None:
@@ -85,7 +85,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
         if self.unseen.nbytes:
             self.unseen.shrink()
         buffer = self.buffer
-        estimator = self.estimators[LONE]
+        estimator = self.estimators[UNNAMED_DRAW]
         follow(estimator, progress)
         self.drawn_under = [tuning(estimator)]
         buffer.start_round(estimator, policy.module)
@@ -104,7 +104,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
         if self.batch is not None:
             return self.batch
         buffer = self.buffer
-        estimator = self.draws[LONE].estimator
+        estimator = self.draws[UNNAMED_DRAW].estimator
         assert estimator is not None
         settings: list[object] = [tuning(estimator)]
         if self.drawn_under not in (None, settings):
@@ -125,7 +125,7 @@ class OnPolicyFeed(BufferFeed[OnPolicyBuffer]):
 
     def refusal(self, policy: Policy, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed. None if it can. `lags` says that stale weights collect."""
-        estimator = self.estimators[LONE]
+        estimator = self.estimators[UNNAMED_DRAW]
         needs = list(estimator.needs)
         bootstrapping = (MonteCarlo, NStep) if self.buffer.kind == "rollout" else NStep
         if any(isinstance(part, bootstrapping) and "evaluate" not in part.needs for part in parts_of(estimator)):

@@ -16,7 +16,7 @@ from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Recent
 from rl_data.graphs.recording import current
 from rl_data.loop import pairing
-from rl_data.loop.feeds.base import LONE, MAX_COUNT, NO_CONTEXT, BufferFeed, Draws, pack_batch, unpack_batch
+from rl_data.loop.feeds.base import MAX_COUNT, NO_CONTEXT, UNNAMED_DRAW, BufferFeed, Draws, pack_batch, unpack_batch
 from rl_data.loop.ranks import Ranks
 from rl_data.nest import Nest
 from rl_data.protocols import Experience, Feedback, Outputs, Policy, Progress, State
@@ -116,7 +116,7 @@ class ReplayFeed(BufferFeed[Replay]):
     def after_collecting(self, policy: Policy, progress: Progress) -> None:
         """Update the agent's normalizers."""
         if self.unseen.normalizers:
-            self.unseen.show()
+            self.unseen.update_normalizers()
 
     def ready(self) -> bool:
         """Whether every rank can serve every draw. If not, any batches that were drawn earlier are dropped."""
@@ -152,7 +152,7 @@ class ReplayFeed(BufferFeed[Replay]):
         for name in due:
             if done % (self.draws[name].every * _MEASURE_EVERY) == 0 and progress.env_steps:
                 self._log_replay_metrics(name, drawn[name], progress)
-        self.batch = dict.fromkeys(self.draws) | drawn if self.named else drawn[LONE]
+        self.batch = dict.fromkeys(self.draws) | drawn if self.named else drawn[UNNAMED_DRAW]
         return self.batch
 
     def feedback(self, outputs: Outputs) -> Sequence[Feedback]:
@@ -168,11 +168,11 @@ class ReplayFeed(BufferFeed[Replay]):
             sync_pending(self._pending_downloads())
         return [*self.unapplied.values()]
 
-    def deferred(self, round_over: bool) -> list[PendingRead]:
+    def pending_reads(self, round_over: bool) -> list[PendingRead]:
         """The buffer's checks, the ages to log and, if the round is over, the feedback in `downloads`."""
         ages = self._pending_ages
         self._pending_ages = []
-        return self.buffer.deferred() + ages + (self._pending_downloads() if round_over and self.downloads else [])
+        return self.buffer.pending_reads() + ages + (self._pending_downloads() if round_over and self.downloads else [])
 
     def refusal(self, policy: Policy, lags: bool) -> str | None:
         """Why the agent cannot learn from this feed. None if it can. Replay accepts steps from stale weights."""
@@ -294,7 +294,7 @@ def by_name(key: str, given: object, names: Collection[str], kind: str) -> Mappi
 def _by_draw(key: str, served: Served, given: object) -> list[tuple[str, Batch, Nest]]:
     """Split what `training_step` returned under `key` into each draw's name, batch and values."""
     if not isinstance(served, dict):
-        return [(LONE, served, given)]
+        return [(UNNAMED_DRAW, served, given)]
     found = []
     for name, values in by_name(key, given, served, "draw").items():
         if values is not None:

@@ -12,9 +12,9 @@ from rl_data.storage.store import Store
 from rl_data.storage.tree import SumTree
 
 
-def new_store(schema: Schema, lanes: int, keep: int, place: Allocator, payload: Payload | None = None) -> Store:
-    """An empty `Store`, with the backend that suits `place`."""
-    return (HostStore if place.on_host else DeviceStore)(schema, lanes, keep, place, payload)
+def new_store(schema: Schema, lanes: int, keep: int, allocator: Allocator, payload: Payload | None = None) -> Store:
+    """An empty `Store`, with the backend that suits `allocator`."""
+    return (HostStore if allocator.on_host else DeviceStore)(schema, lanes, keep, allocator, payload)
 
 
 def new_tree(store: Store) -> SumTree:

@@ -22,7 +22,9 @@ from rl_data.storage.store import REWARD_FIELD, Step, Store
 from rl_data.storage.tree import SumTree
 from rl_data.validator import ValidatedStep, on_accelerator
 
-Events = tuple[Tensor, Tensor, Tensor]  # Slots that expired and slots now complete, padded with -1; `follow`'s result.
+Events = tuple[
+    Tensor, Tensor, Tensor
+]  # Slots that expired and slots now complete, padded with -1; `update_sequence_starts`'s result.
 _PROBES = 64  # How many ways each round of the search for an episode's end splits the distance.
 
 
@@ -33,7 +35,7 @@ class DeviceStore(Store):
     _index_class = DeviceIndex
     _recorded_in: weakref.ref[Recording] | None = None
 
-    def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
+    def write(self, step: Step, extras: dict[str, Nest], row_lanes: np.ndarray | None = None) -> None:
         """See `Store.write`. Bad values on an accelerator set error flags, since raising would need a GPU sync."""
         graphs.depends_on(partial(self._make_room, self.lanes))  # So it also runs before each graph replay.
         if current.recording is not None:
@@ -43,17 +45,19 @@ class DeviceStore(Store):
         validate = type(step) is not ValidatedStep
         if self.shared is not None:
             graphs.refuse("global states are compared on the host")
-            step = self.shared.store(step, self.index.all_lanes if targets is None else targets, self._state_numbers)
-        checked = self._checked(self._leaves(step, extras), targets, validate)
+            step = self.shared.store(
+                step, self.index.all_lanes if row_lanes is None else row_lanes, self._state_numbers
+            )
+        checked = self._checked(self._leaves(step, extras), row_lanes, validate)
         terminated, truncated, reward, *parts = transfer.moved(checked, self.device)
-        taken = None if targets is None else self.index.taken(targets)
+        taken = None if row_lanes is None else self.index.taken(row_lanes)
         observed = len(self.schema.obs.fields)
         obs = _joined(parts[:observed])
         next_obs = _joined(parts[observed : 2 * observed])
         rows = _joined([next_obs[:, -1], *parts[2 * observed :]])
         newest = self.newest.read(slice(None)).view_as(obs)
         flags = terminated.int() * TERMINATED + truncated.int() * TRUNCATED
-        slots, links = self.index.add(reward, flags, _differ(obs, newest), targets, taken)
+        slots, links = self.index.add(reward, flags, _differ(obs, newest), row_lanes, taken)
         if taken is not None:
             rows = torch.where(taken[:, None], rows, self.payload.read(slots))
             next_obs = torch.where(taken[:, None, None], next_obs, newest)
@@ -66,14 +70,14 @@ class DeviceStore(Store):
         if self.shared is not None:
             self.shared.confirm()
 
-    def follow(
+    def update_sequence_starts(
         self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool, full: bool = False
     ) -> Rows:
         index = self.index
         across = across or full or shape == (0, 1, 1)
         events = graphs.fused(_events_across if across else _events_within)
         steps = nest.to_device(written, self.device)
-        expired, complete, begins = events(index.device_marks, index.device_cursor, steps, shape, index.keep)
+        expired, complete, begins = events(index.device_meta, index.device_cursor, steps, shape, index.keep)
         if full:
             complete = torch.where(index.ages(index.slots_of(steps)) >= shape[1] - 1, complete, -1)
         if isinstance(tree, DeviceTree):
@@ -91,7 +95,7 @@ class DeviceStore(Store):
         exponents = torch.arange(min(n, self.index.size) + 1, dtype=widest_float(self.device), device=self.device)
         powers = exponents.new_full((), gamma) ** exponents
         sums = graphs.fused(_nstep_sums)
-        first, last, returns, discount = sums(self.index.device_marks, self.index.device_cursor, index, powers)
+        first, last, returns, discount = sums(self.index.device_meta, self.index.device_cursor, index, powers)
         stacks = self.schema.frames > 1
         leaves = self._gather_leaves(first, 2 * first, 2 * last + 1 if stacks else None)
         for field in () if stacks else self.schema.obs.fields:  # Without stacking, `next_obs` is in the slot itself.
@@ -103,10 +107,10 @@ class DeviceStore(Store):
     def future(self, index: Tensor, rng: np.random.Generator, scale: float) -> tuple[Nest, Tensor]:
         rows = len(index)
         offsets = graphs.from_host(lambda: (rng.standard_exponential(rows) * scale).astype(np.int64), self.device)
-        distance = graphs.fused(_future_distance)(self.index.device_marks, self.index.device_cursor, index, offsets)
+        distance = graphs.fused(_future_distance)(self.index.device_meta, self.index.device_cursor, index, offsets)
         return self._obs_ahead(index, distance), distance
 
-    def _checked(self, values: list[Nest], targets: np.ndarray | None, validate: bool) -> list[Tensor]:
+    def _checked(self, values: list[Nest], row_lanes: np.ndarray | None, validate: bool) -> list[Tensor]:
         """Check a step. Returns both flags and the reward, `[N]`, then each field's bytes, `[N, (frames,) n]`."""
         rows = self.lanes
         frames = self.schema.frames
@@ -119,13 +123,13 @@ class DeviceStore(Store):
         else:
             reward = REWARD_FIELD.as_tensor(reward, rows, self.validator)
         values.append(reward.detach().float().contiguous())
-        terminated, truncated, *leaves, reward = self._validated(values, targets) if validate else values
+        terminated, truncated, *leaves, reward = self._validated(values, row_lanes) if validate else values
         parts = [as_bytes(leaf, rows) for leaf in leaves]
         observed = len(self.schema.obs.fields)
         stacks = [part.view(rows, frames, part.shape[1] // frames) for part in parts[: 2 * observed]]
         for obs, next_obs in zip(stacks[:observed], stacks[observed:], strict=True) if frames > 1 else ():
             unshifted = _differ(obs[:, 1:], nest.to_device(next_obs, obs.device)[:, :-1])
-            self.validator.refuse(unshifted, bad_shift(frames), None if targets is None else targets >= 0)
+            self.validator.refuse(unshifted, bad_shift(frames), None if row_lanes is None else row_lanes >= 0)
         return [terminated, truncated, reward, *stacks, *parts[2 * observed :]]
 
     def _infer_emptiness(self, tree: DeviceTree, shape: tuple[int, int, int], across: bool) -> None:
@@ -143,16 +147,16 @@ class DeviceStore(Store):
             tree.known_empty = True
 
 
-def _locate(marks: Tensor, cursor: Tensor, index: Tensor) -> tuple[Tensor, Tensor, int]:
+def _locate(step_meta: Tensor, cursor: Tensor, index: Tensor) -> tuple[Tensor, Tensor, int]:
     """The lane of each `index` and its step's number there, both `[N]`; and how many slots a lane has."""
     lanes = cursor.shape[1]
-    return index % lanes, index // lanes, len(marks) // lanes
+    return index % lanes, index // lanes, len(step_meta) // lanes
 
 
-def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
+def _events_across(step_meta: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
     """`kernels.sequence_events` across episodes. The lane counts as one episode, which starts with a full burn-in."""
     burn_in, length, stride = shape
-    lane, t, size = _locate(marks, cursor, index)
+    lane, t, size = _locate(step_meta, cursor, index)
     expired = torch.where(t >= keep, lane * size + (t + (burn_in - keep)) % size, -1)
     first_row = t - (burn_in + length - 1)
     is_complete = (first_row % stride == 0) & (first_row >= cursor[OLDEST][lane])
@@ -160,10 +164,10 @@ def _events_across(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[in
     return expired, complete, (t >= 0) & (t % stride == 0)
 
 
-def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
+def _events_within(step_meta: Tensor, cursor: Tensor, index: Tensor, shape: tuple[int, int, int], keep: int) -> Events:
     """`kernels.sequence_events` within episodes. Sequences start only at ages that are multiples of `stride`."""
     burn_in, length, stride = shape
-    lane, t, size = _locate(marks, cursor, index)
+    lane, t, size = _locate(step_meta, cursor, index)
     arange = partial(torch.arange, device=index.device)
 
     def slots(steps: Tensor) -> Tensor:
@@ -172,12 +176,12 @@ def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[in
     # The lost step was the first row of the start `burn_in` later. If it began an episode, also of those before.
     distance = arange(0, burn_in + stride, stride).clamp(max=burn_in)[:, None]  # [starts, 1]
     after_lost = slots(t - keep + distance)
-    ages = marks[after_lost, AGE]
+    ages = step_meta[after_lost, AGE]
     expires = (t >= keep) & ((distance == burn_in) | (ages[0] == 0)) & same_episode(ages, ages[0], distance)
 
     # A cut is detected only at the next step, so a new episode may complete the previous one's sequences.
     last = t - arange(2)[:, None, None]  # [2, 1, N]
-    rows = marks[slots(last)]
+    rows = step_meta[slots(last)]
     last_age = rows[..., AGE]
     age = last_age[0, 0]
     back = last_age % stride + arange(0, length, stride)[:, None]  # [2, starts, N]
@@ -190,17 +194,19 @@ def _events_within(marks: Tensor, cursor: Tensor, index: Tensor, shape: tuple[in
     return expired.flatten(), torch.where(is_complete, slots(last - back), -1).flatten(), begins
 
 
-def _nstep_sums(marks: Tensor, cursor: Tensor, index: Tensor, powers: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _nstep_sums(
+    step_meta: Tensor, cursor: Tensor, index: Tensor, powers: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each `[B]`, for the windows at `index`: the first and the last slot, and the float32 return and discount.
 
     Args:
         powers: `[n + 1]`: gamma to the power of 0 to n, in the dtype of the sums.
     """
-    lane, t, size = _locate(marks, cursor, index)
+    lane, t, size = _locate(step_meta, cursor, index)
     distance = torch.arange(len(powers) - 1, device=index.device)[:, None]
     steps = t + distance
     slots = lane * size + steps % size
-    rows = marks[slots]
+    rows = step_meta[slots]
     goes_on = (rows[:-1, :, FLAGS] & ENDED == 0) & (steps[1:] < cursor[COUNT][lane])
     last = goes_on.cumprod(0).sum(0, keepdim=True)
     rewards = torch.where(distance <= last, rows.view(torch.float32)[..., REWARD], 0.0)
@@ -209,17 +215,17 @@ def _nstep_sums(marks: Tensor, cursor: Tensor, index: Tensor, powers: Tensor) ->
     return slots[0], slots.gather(0, last)[0], (rewards * powers[:-1, None]).sum(0).float(), discount.float()
 
 
-def _future_distance(marks: Tensor, cursor: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
+def _future_distance(step_meta: Tensor, cursor: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
     """int64 `[B]`: the distances of `Store.future`. The search for each episode's end has a fixed number of rounds."""
-    lane, t, size = _locate(marks, cursor, index)
+    lane, t, size = _locate(step_meta, cursor, index)
     count = cursor[COUNT][lane]
-    age = marks[lane * size + t % size, AGE]
+    age = step_meta[lane * size + t % size, AGE]
     multiples = torch.arange(1, _PROBES, device=index.device)[:, None]
     inside = torch.zeros_like(index)  # The largest distance that is known to be in the episode.
     for stride in reversed([_PROBES**level for level in range(6) if _PROBES**level < size]):
         distance = inside + stride * multiples
         later = t + distance
-        is_inside = (later < count) & same_episode(marks[lane * size + later % size, AGE], age, distance)
+        is_inside = (later < count) & same_episode(step_meta[lane * size + later % size, AGE], age, distance)
         inside = inside + stride * is_inside.sum(0)
     return (offsets % (inside + 1) + 1) * ((t >= cursor[OLDEST][lane]) & (t < count))
 

@@ -31,7 +31,7 @@ class DeviceIndex(Index):
         self.free = DeviceFreeList(device)
         self._lanes = torch.arange(lanes, device=device)
         self._cursor = torch.zeros(self.cursor.shape, dtype=torch.int64, device=device)
-        self._device_marks = torch.zeros(self.marks.shape, dtype=torch.int32, device=device)
+        self._device_meta = torch.zeros(self.step_meta.shape, dtype=torch.int32, device=device)
 
     @property
     def device_cursor(self) -> Tensor:
@@ -40,29 +40,29 @@ class DeviceIndex(Index):
         return self._cursor
 
     @property
-    def device_marks(self) -> Tensor:
+    def device_meta(self) -> Tensor:
         """The metadata on the device, int32 `[slots, 3]`."""
         graphs.depends_on(lambda: self.version)
-        return self._device_marks
+        return self._device_meta
 
     @property
-    def marks(self) -> np.ndarray:
-        """The host's copy of `device_marks`. Reading it syncs the GPU if steps were added since the last read."""
+    def step_meta(self) -> np.ndarray:
+        """The host's copy of `device_meta`. Reading it syncs the GPU if steps were added since the last read."""
         graphs.refuse("it reads the ends of episodes on the host")
         if self._unseen:
             back = np.arange(1, min(self._unseen + 1, self.size) + 1)[:, None]  # A cut marks the step before.
             slots = (self.all_lanes * self.size + (self.cursor[COUNT] - back) % self.size).ravel()
-            self._marks[slots] = transfer.download(self.device_marks.index_select(0, to_device(slots, self.device)))
+            self._host_meta[slots] = transfer.download(self.device_meta.index_select(0, to_device(slots, self.device)))
             self._unseen = 0
-        return self._marks
+        return self._host_meta
 
-    @marks.setter
-    def marks(self, marks: np.ndarray) -> None:
-        self._marks = marks
+    @step_meta.setter
+    def step_meta(self, step_meta: np.ndarray) -> None:
+        self._host_meta = step_meta
         self._unseen = 0
 
     def add(
-        self, reward: Tensor, flags: Tensor, differs: Tensor, targets: np.ndarray | None, taken: Tensor | None
+        self, reward: Tensor, flags: Tensor, differs: Tensor, row_lanes: np.ndarray | None, taken: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Record one step's metadata in each lane, and advance the cursor. Returns its slot and link, `[lanes]` each.
 
@@ -72,13 +72,13 @@ class DeviceIndex(Index):
             differs: bool `[lanes]`: whether `obs` differs from the lane's last `next_obs`.
             taken: `self.taken(targets)`. The other lanes are unchanged.
         """
-        marks = self.device_marks
+        step_meta = self.device_meta
         count, oldest, written = self._cursor
         first = self._lanes * self.size
         slots = first + count % self.size
         previous = first + (count - 1) % self.size
-        old = marks.index_select(0, slots)
-        before = marks.index_select(0, previous)
+        old = step_meta.index_select(0, slots)
+        before = step_meta.index_select(0, previous)
         fresh = differs | (count == 0)
         returned = old[:, FLAGS] >> LINK_SHIFT
         if taken is not None:
@@ -88,16 +88,16 @@ class DeviceIndex(Index):
         goes_on = (before[:, FLAGS] & ENDED == 0) & (count > 0)
         ages = (before[:, AGE] + 1) * (goes_on & ~fresh)
         new = torch.stack([reward.view(torch.int32), ages, flags | (links.int() << LINK_SHIFT)], 1)
-        marks[slots] = new if taken is None else torch.where(taken[:, None], new, old)
-        marks[previous, FLAGS] = before[:, FLAGS] | (fresh & goes_on).int() * TRUNCATED
+        step_meta[slots] = new if taken is None else torch.where(taken[:, None], new, old)
+        step_meta[previous, FLAGS] = before[:, FLAGS] | (fresh & goes_on).int() * TRUNCATED
         count += 1 if taken is None else taken
         torch.maximum(oldest, count - self.keep, out=oldest)
         torch.clamp((count - 1) * self.lanes + self._lanes, min=0, out=written)
-        graphs.on_host(partial(self._advance_host_cursor, targets))
+        graphs.on_host(partial(self._advance_host_cursor, row_lanes))
         return slots, links
 
-    def taken(self, targets: np.ndarray) -> Rows:
-        return graphs.from_host(lambda: targets >= 0, self.device)
+    def taken(self, row_lanes: np.ndarray) -> Rows:
+        return graphs.from_host(lambda: row_lanes >= 0, self.device)
 
     def slots_of(self, index: Rows) -> Rows:
         return kernels.slots_of.py_func(index, *self.device_cursor[:WRITTEN], self.size)
@@ -125,22 +125,22 @@ class DeviceIndex(Index):
     def window(self, index: Tensor, before: int, after: int, rows: int, across: bool = False) -> Window:
         distance = torch.arange(-before, rows - before, device=self.device)[:, None]
         slots = self.slots_of(index + distance * self.lanes)
-        marks = self.device_marks[slots]
+        step_meta = self.device_meta[slots]
         valid = (slots >= 0) & (distance < after)
         if not across:
-            valid &= same_episode(marks[..., AGE], marks[before, :, AGE], distance)
+            valid &= same_episode(step_meta[..., AGE], step_meta[before, :, AGE], distance)
         slots = torch.where(valid, slots, -1)
-        marks = marks * valid[..., None]
+        step_meta = step_meta * valid[..., None]
         addresses = torch.where(valid, 2 * slots, -1)
         addresses[1:] = torch.where(valid[1:], addresses[1:], 2 * slots[:-1] + 1)
-        reward = marks[..., REWARD].contiguous().view(torch.float32)
-        terminated = marks[..., FLAGS] & TERMINATED != 0
-        truncated = marks[..., FLAGS] & TRUNCATED != 0
-        return Window(slots, addresses, reward, terminated, truncated, valid & (marks[..., AGE] == 0), valid)
+        reward = step_meta[..., REWARD].contiguous().view(torch.float32)
+        terminated = step_meta[..., FLAGS] & TERMINATED != 0
+        truncated = step_meta[..., FLAGS] & TRUNCATED != 0
+        return Window(slots, addresses, reward, terminated, truncated, valid & (step_meta[..., AGE] == 0), valid)
 
-    def _advance_host_cursor(self, targets: np.ndarray | None) -> None:
+    def _advance_host_cursor(self, row_lanes: np.ndarray | None) -> None:
         count, oldest, written = self.cursor
-        count += 1 if targets is None else targets >= 0
+        count += 1 if row_lanes is None else row_lanes >= 0
         np.maximum(oldest, count - self.keep, out=oldest)
         np.maximum((count - 1) * self.lanes + self.all_lanes, 0, out=written)  # 0 for a lane without steps.
         self._unseen += 1
@@ -148,7 +148,7 @@ class DeviceIndex(Index):
     def _upload(self, slots: np.ndarray | None) -> None:
         self._cursor.copy_(to_device(self.cursor, self.device))
         if slots is None:
-            self._device_marks = torch.from_numpy(self.marks).to(self.device, copy=True)
+            self._device_meta = torch.from_numpy(self.step_meta).to(self.device, copy=True)
             self.version += 1
         elif len(slots):
-            self._device_marks[to_device(slots, self.device)] = to_device(self.marks[slots], self.device)
+            self._device_meta[to_device(slots, self.device)] = to_device(self.step_meta[slots], self.device)

@@ -38,8 +38,10 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 class HostStore(Store):
     """A `Store` in RAM or in a file. Kernels cannot read compressed rows, so those are gathered by torch calls."""
 
-    def __init__(self, schema: Schema, lanes: int, keep: int, place: Allocator, payload: Payload | None = None) -> None:
-        super().__init__(schema, lanes, keep, place, payload)
+    def __init__(
+        self, schema: Schema, lanes: int, keep: int, allocator: Allocator, payload: Payload | None = None
+    ) -> None:
+        super().__init__(schema, lanes, keep, allocator, payload)
         columns = list(schema.columns.template)
         self.takes_bare_steps = columns == ["action"]
         self._extras = columns[1:] if self._flat and columns[0] == "action" else None
@@ -49,7 +51,7 @@ class HostStore(Store):
         self._reward_signatures = [((lanes,), np.dtype(width)) for width in (np.float64, np.float32)]
         self._blocks: dict[tuple[tuple[int, ...], Wanted, str], Block] = {}
 
-    def write(self, step: Step, extras: dict[str, Nest], targets: np.ndarray | None = None) -> None:
+    def write(self, step: Step, extras: dict[str, Nest], row_lanes: np.ndarray | None = None) -> None:
         """See `Store.write`. Arrays that already have the stored shapes and dtypes skip conversion.
 
         The kernel scans for NaN and infinity as it copies, so the validator runs only if it finds one, or for a mask
@@ -58,11 +60,11 @@ class HostStore(Store):
         if current.recording is not None:
             graphs.refuse("the steps are stored on the host")
         index = self.index
-        if targets is None:
-            targets = index.all_lanes
+        if row_lanes is None:
+            row_lanes = index.all_lanes
         scan = type(step) is not ValidatedStep
         if self.shared is not None:
-            step = self.shared.store(step, targets, self._state_numbers)
+            step = self.shared.store(step, row_lanes, self._state_numbers)
         for name, value in extras.items():
             if type(value) is Tensor and value.is_cpu and value.dtype is torch.float32 and not value.requires_grad:
                 extras = {**extras, name: value.numpy()}
@@ -77,22 +79,22 @@ class HostStore(Store):
             is_right = (
                 signatures.pop() in self._reward_signatures
                 and signatures == self._signatures
-                and len(targets) == self.lanes
+                and len(row_lanes) == self.lanes
             )
             joined = b"".join(values) if is_right else None
         except (AttributeError, TypeError):
             joined = None
         validate = scan and (self._has_mask or self.validator.limits is not NO_LIMITS)
         if joined is None or validate:
-            joined = self._converted(step, extras, targets, validate)
-            plan = plan if len(targets) == self.lanes else self._plan_for(len(targets), scan)
+            joined = self._converted(step, extras, row_lanes, validate)
+            plan = plan if len(row_lanes) == self.lanes else self._plan_for(len(row_lanes), scan)
         store = kernels.write if type(self.payload) is Payload else self._write_with_hook
         while fault := store(
             joined,
             plan,
-            targets,
+            row_lanes,
             self.payload.memory,
-            index.marks,
+            index.step_meta,
             index.cursor,
             self.starts.memory,
             index.free.stack,
@@ -100,25 +102,25 @@ class HostStore(Store):
             index.frames,
         ):
             if fault == NO_ROOM:
-                self._make_room(len(targets))
+                self._make_room(len(row_lanes))
             elif fault == NOT_FINITE:
-                joined = self._converted(step, extras, targets, validate=True)
-                plan = self._plan_for(len(targets), scan=False)
+                joined = self._converted(step, extras, row_lanes, validate=True)
+                plan = self._plan_for(len(row_lanes), scan=False)
             else:
-                raise DataError(bad_shift(index.frames).format(f"environment {targets[fault // 4]}"))
+                raise DataError(bad_shift(index.frames).format(f"environment {row_lanes[fault // 4]}"))
         if self.shared is not None:
             self.shared.confirm()
 
-    def follow(
+    def update_sequence_starts(
         self, tree: SumTree | None, written: Rows, shape: tuple[int, int, int], across: bool, full: bool = False
     ) -> Rows:
         ring = self.index
         expired, complete, begins = kernels.sequence_events(
-            ring.marks, ring.cursor, written, shape, across or full, ring.keep
+            ring.step_meta, ring.cursor, written, shape, across or full, ring.keep
         )
         if full:
             last = ring.host_slots(ring.host_index(complete) + (shape[1] - 1) * ring.lanes)
-            complete = complete[ring.marks[last, kernels.AGE] >= shape[1] - 1]
+            complete = complete[ring.step_meta[last, kernels.AGE] >= shape[1] - 1]
         if tree is not None and (len(expired) or len(complete)):
             tree.renew(expired, complete)
         return begins
@@ -126,15 +128,15 @@ class HostStore(Store):
     def gather(
         self, slots: Tensor | None = None, obs_at: Tensor | None = None, next_obs_at: Tensor | None = None
     ) -> Gathered:
-        if self.place.compress:
+        if self.allocator.compress:
             return super().gather(slots, obs_at, next_obs_at)
         index = self.index
         wanted = slots is not None, obs_at is not None, next_obs_at is not None
-        given = [place for place in (slots, obs_at, next_obs_at) if place is not None]
+        given = [each for each in (slots, obs_at, next_obs_at) if each is not None]
         block = self._block(tuple(given[0].shape), wanted)
-        arrays = [place.numpy().ravel() for place in given]
+        arrays = [each.numpy().ravel() for each in given]
         places = arrays[0], arrays[int(wanted[STEP] and wanted[OBS])], arrays[-1]  # The kernel ignores an unwanted one.
-        ring = self.payload.memory, index.marks, self.starts.memory, index.size, index.frames, block.plan
+        ring = self.payload.memory, index.step_meta, self.starts.memory, index.size, index.frames, block.plan
         return self._split(block.fill(kernels.gather, (*ring, *places), len(arrays[0])), wanted)
 
     def nstep(self, chosen: Rows, n: int, gamma: float) -> Transitions:
@@ -142,10 +144,10 @@ class HostStore(Store):
         ring = self.index
         given = chosen if type(chosen) is np.ndarray else chosen.numpy()
         fractions, steps = (given, None) if given.dtype.kind == "f" else (None, given)
-        last = np.empty(len(given), np.int64) if self.place.compress else None
+        last = np.empty(len(given), np.int64) if self.allocator.compress else None
         key = given.shape, _ALL if last is None else _NONE, _NSTEP_DTYPES
         block = self._blocks.get(key) or self._block(*key)
-        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
+        tables = self.payload.memory, ring.step_meta, self.starts.memory, ring.cursor, ring.frames, block.plan
         arguments = *tables, fractions, steps, n, gamma, last
         index, returns, discount, ones, *leaves = block.fill(kernels.nstep, arguments, len(given))
         if last is not None:
@@ -163,10 +165,10 @@ class HostStore(Store):
         ring = self.index
         steps = index.numpy()
         rows = len(steps)
-        compressed = self.place.compress
+        compressed = self.allocator.compress
         key = (rows,), _NONE if compressed else _ONLY_NEXT_OBS, "i8"
         block = self._blocks.get(key) or self._block(*key)
-        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
+        tables = self.payload.memory, ring.step_meta, self.starts.memory, ring.cursor, ring.frames, block.plan
         filled = block.fill(kernels.future, (*tables, steps, rng.standard_exponential(rows), scale), rows)
         if compressed:
             return self._obs_ahead(index, filled[0]), filled[0]
@@ -186,7 +188,7 @@ class HostStore(Store):
         first_slots = np.empty(len(index), np.int64)
         ones = np.empty(len(index), np.float32)
         ones.fill(1)
-        tables = self.payload.memory, ring.marks, self.starts.memory, ring.cursor, ring.frames, block.plan
+        tables = self.payload.memory, ring.step_meta, self.starts.memory, ring.cursor, ring.frames, block.plan
         filled = block.fill(kernels.sequences, (*tables, index, burn_in, length, after, n, gamma, first_slots), rows)
         next_index, step_index, reward, returns, discount, terminated, truncated, first, valid, mask, *leaves = filled
         extras, obs, _ = self._split(leaves, _NO_NEXT_OBS)
@@ -212,43 +214,43 @@ class HostStore(Store):
         )
         return batch, first_slots
 
-    def _write_with_hook(self, joined: bytes, plan: Rows, targets: Rows, rows: Rows, *tables: Rows) -> int:
+    def _write_with_hook(self, joined: bytes, plan: Rows, row_lanes: Rows, rows: Rows, *tables: Rows) -> int:
         """`kernels.write` for a file or a compressed payload, whose `will_write` hook must be called first."""
         payload = self.payload
-        slots = self._next_slots(targets)
+        slots = self._next_slots(row_lanes)
         payload.will_write(slots)
-        if not self.place.compress:
-            return kernels.write(joined, plan, targets, rows, *tables)
-        rows = np.empty((len(targets), self.schema.width), np.uint8)
+        if not self.allocator.compress:
+            return kernels.write(joined, plan, row_lanes, rows, *tables)
+        rows = np.empty((len(row_lanes), self.schema.width), np.uint8)
         try:
-            if not (fault := kernels.write(joined, plan, targets, rows, *tables)):
-                payload.write(from_numpy(slots), from_numpy(rows[targets >= 0]))
+            if not (fault := kernels.write(joined, plan, row_lanes, rows, *tables)):
+                payload.write(from_numpy(slots), from_numpy(rows[row_lanes >= 0]))
         except BaseException:
             # After Ctrl-C, finish the write if the index already counts the steps, or their slots hold stale bytes.
-            if (self._next_slots(targets) != slots).any():
-                payload.write(from_numpy(slots), from_numpy(rows[targets >= 0]))
+            if (self._next_slots(row_lanes) != slots).any():
+                payload.write(from_numpy(slots), from_numpy(rows[row_lanes >= 0]))
             raise
         return fault
 
-    def _next_slots(self, targets: np.ndarray) -> np.ndarray:
+    def _next_slots(self, row_lanes: np.ndarray) -> np.ndarray:
         index = self.index
         slots: np.ndarray = index.all_lanes * index.size + index.cursor[COUNT] % index.size
-        if targets is index.all_lanes:
+        if row_lanes is index.all_lanes:
             return slots
-        lanes = targets[targets >= 0]
+        lanes = row_lanes[row_lanes >= 0]
         taken: np.ndarray = slots[lanes] if self.lanes > 1 else (slots + np.arange(len(lanes))) % index.size
         return taken
 
-    def _converted(self, step: Step, extras: dict[str, Nest], targets: np.ndarray, validate: bool) -> bytes:
+    def _converted(self, step: Step, extras: dict[str, Nest], row_lanes: np.ndarray, validate: bool) -> bytes:
         """Convert a step to the stored dtypes, perhaps `validate` it, and join its bytes."""
         values = self._leaves(step, extras)
         if on_device := {number: value for number, value in enumerate(values) if on_accelerator(value)}:
             for number, array in download(on_device).items():  # One GPU sync for all.
                 values[number] = array
         pairs = zip([*self._fields, REWARD_FIELD], values, strict=True)
-        values = [field.conform(value, len(targets)) for field, value in pairs]
+        values = [field.conform(value, len(row_lanes)) for field, value in pairs]
         if validate:
-            values = self._validated(values, targets)
+            values = self._validated(values, row_lanes)
         return b"".join([np.ascontiguousarray(value).data for value in values])
 
     def _plan_for(self, rows: int, scan: bool) -> np.ndarray:

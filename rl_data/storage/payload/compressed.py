@@ -55,11 +55,11 @@ class Codec:
 class CompressedPayload(Payload):
     """A `Payload` that compresses the first `split` bytes of each row, and stores the rest uncompressed."""
 
-    def __init__(self, place: Allocator, slots: int, width: int, split: int) -> None:
-        self.place = place
+    def __init__(self, allocator: Allocator, slots: int, width: int, split: int) -> None:
+        self.allocator = allocator
         self.shape = slots, width
         self.split = split
-        self.columns = place.allocate(slots, width - split)
+        self.columns = allocator.allocate(slots, width - split)
         self.addresses = np.zeros((slots, 3), np.int64)
         self.codec: Codec | None = None
         self.segments: dict[int, Payload] = {}  # Each is `[bytes, 1]`.
@@ -157,8 +157,8 @@ class CompressedPayload(Payload):
         packed = [self._packed(*address).tobytes() for address in self.addresses[compacted].tolist()]
         # The last `nbytes` of a segment may stay unused, so it is at least twice that size.
         size = sum(map(len, packed)) + nbytes + max(SMALLEST_SEGMENT, self.needed.total() // _SEGMENTS, nbytes)
-        self.place.require_room("the compressed buffer's next part (buffer.capacity)", 1, size)
-        segment = self.place.allocate(size, 1)
+        self.allocator.require_room("the compressed buffer's next part (buffer.capacity)", 1, size)
+        segment = self.allocator.allocate(size, 1)
         self._drop_if_unused(self.open)
         self.open += 1
         self.segments[self.open] = segment

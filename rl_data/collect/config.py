@@ -1,4 +1,4 @@
-"""`Task`: which environments a `Source` builds, and what it reads from them."""
+"""`CollectorConfig`: which environments a `Source` builds, and what it reads from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _OWN_FIELDS = ("action", "log_prob", "value", "weight", "state", "next_state", "
 
 
 @dataclass(frozen=True)
-class Task:
+class CollectorConfig:
     """The settings of collection and evaluation. `RLDataModule` describes the fields that are its arguments."""
 
     recipe: EnvRecipe
@@ -62,7 +62,13 @@ class Task:
         size = min(self.num_envs, self.eval_episodes)
         recipe = self.eval_recipe.on_cores(self.cores)
         envs = VectorEnvAdapter(
-            recipe, size, exact=False, info_keys=SUCCESS_KEYS, defaults=self.stream_keys, seed=seed, rank=self.rank
+            recipe,
+            size,
+            for_training=False,
+            info_keys=SUCCESS_KEYS,
+            defaults=self.stream_keys,
+            seed=seed,
+            rank=self.rank,
         )
         if self.spaces is not None:
             try:
