@@ -46,7 +46,11 @@ def with_demos(buffer, steps=40, actions=None, **options):
 
 
 @every_storage
-@pytest.mark.parametrize("options", [{}, {"sampler": Prioritized()}, {"replace": False}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"sampler": Prioritized()}, {"replace": False}],
+    ids=["uniform", "prioritized", "without replacement"],
+)
 def test_a_share_of_less_than_a_row_is_served_on_average(storage, options):
     buffer = feed(with_demos(NStepBuffer(99, seed=0, **options, **storage), share=1 / 256), [0] * 40)
     counts = [int(buffer.sample(32, NStep(1, 0.5)).extras["demo"].sum()) for _ in range(400)]
