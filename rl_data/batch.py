@@ -85,6 +85,8 @@ class Batch:
     def __getitem__(self, key: int | slice | Sequence[int] | Tensor | np.ndarray) -> Self:
         if isinstance(key, (str, tuple)):
             raise TypeError(f"a batch takes one index, for its rows; got {key!r}. Its fields are attributes: batch.obs")
+        if key is None or (isinstance(key, (Tensor, np.ndarray, list)) and torch.as_tensor(key).ndim > 1):
+            raise IndexError("a batch's index must have one axis at most: index it once for each part")
         return map_rows(lambda axis, leaf: leaf[(*[slice(None)] * axis, key)], self)
 
     @classmethod

@@ -390,11 +390,13 @@ class RLDataModule(L.LightningDataModule):
             **kwargs: likewise.
 
         Returns:
-            Each environment's result, or the one result of a batched simulator. Before the first step and after
-            the fit, no environments exist, so the list is empty: the call is made as soon as they are built.
+            Each environment's result, or the one result of a batched simulator. Before a fit, no environments
+            exist, so the list is empty: the call is made as soon as they are built. After the run, it is refused.
         """
         if self.actors or not self._schedule.total_steps:
             raise SettingError("call_envs needs training environments in this rank: set actors=0, and total_steps")
+        if self._schedule.finished and self.trainer is not None and self.trainer.state.stopped:
+            raise SettingError("the environments are closed after the run's end: use call_envs from a hook")
         refuse("it calls call_envs")
         return self._source.call_envs(EnvCall.queued(name, args, kwargs))
 

@@ -14,6 +14,7 @@ from rl_data.buffers.partition import ItemSpec, Partition
 from rl_data.buffers.prioritized import Prioritized
 from rl_data.buffers.samplers import Held, Recent, Sampler, draw_uniformly
 from rl_data.nest import Rows
+from rl_data.settings import SettingError
 from rl_data.storage.kernels import COUNT, OLDEST
 from rl_data.storage.store import Store
 
@@ -128,6 +129,11 @@ class IndexSampler(NamedTuple):
     def _split(self, size: int, rng: np.random.Generator) -> tuple[int, int]:
         """How many demonstrations and live steps to draw for one batch. See `_split_by_share` for their sum."""
         has_demos, has_live = graphs.depends_on(lambda: (self._has_any(self.demos), self._has_any(self.live)))
+        if self.demos and not has_demos and self.share is not None and self.share():
+            raise SettingError(
+                f"share is {self.share():g}, but the demonstrations hold no sequence of {self.items.length} steps: "
+                "shorten the length, or give this draw share=0"
+            )
         if not (self.demos and self.live and has_demos and has_live):
             return (size, 0) if has_demos else (0, size)
         if self.share is not None:

@@ -42,7 +42,8 @@ class Loader:
         self.trainer().should_stop = True
         schedule = self.rounds.schedule
         if not schedule.updates_done:
-            when = "with every group dropped" if self.rounds.source.task.group_size else "within the warm-up"
+            when = "before every draw had enough steps" if schedule.warm else "within the warm-up"
+            when = "with every group dropped" if self.rounds.source.task.group_size else when
             message = f"total_steps={schedule.total_steps:,} ended {when}: nothing was learned."
             warnings.warn(message, stacklevel=1)
         raise StopIteration

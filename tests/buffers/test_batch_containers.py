@@ -88,3 +88,9 @@ def test_batches_that_differ_are_not_joined():
         torch.cat([plain.read([0]), plain.read([0], length=1)])
     with pytest.raises(TypeError, match="fields are attributes"):
         plain.read([0])["obs"]
+
+
+@pytest.mark.parametrize("key", [None, [[0, 1], [2, 3]], np.eye(2, dtype=int), torch.arange(4).view(2, 2)])
+def test_an_index_that_would_make_time_look_like_the_repeat_axis_is_refused(key):
+    with pytest.raises(IndexError, match="one axis at most"):
+        reader({}, "sequences")(INDEX)[key]

@@ -136,6 +136,14 @@ def test_full_needs_no_registration_and_works_with_demonstrations_and_recent(kin
         assert batch.index.unique().tolist() == [-2, -1, 0, 1]
 
 
+def test_a_share_of_demonstrations_that_are_too_short_is_refused():
+    buffer = feed(with_demo(NStepBuffer(seed=0)), [0] * 8)
+    with pytest.raises(SettingError, match="hold no sequence of 5 steps"):
+        buffer.draw(Draw(8, length=5, full=True, share=0.5))
+    for share in (0, None):
+        assert (buffer.draw(Draw(8, length=5, full=True, share=share)).index >= 0).all()
+
+
 def test_full_without_replacement():
     buffer = feed(NStepBuffer(replace=False, seed=0), [0] * 8, terminated=[3])
     assert sorted(buffer.draw(Draw(4, length=3, full=True)).index.tolist()) == [0, 1, 4, 5]
@@ -158,6 +166,12 @@ def test_a_share_follows_its_schedule(share):
     buffer.add_demonstrations([DEMO | {"observations": np.zeros((5, 3)), "actions": [0] * 4}])
     fit(agent := Probe(), RLDataModule(Counting, buffer, draws=Draw(8, share=share), total_steps=6))
     assert [int(batch.extras["demo"].sum()) for batch in agent.batches] == [8, 6, 4, 2, 0, 0]
+
+
+def test_a_run_without_a_full_sequence_does_not_blame_the_warm_up():
+    data = RLDataModule(Counting, NStepBuffer(), draws=Draw(8, length=9, full=True), total_steps=6)
+    with pytest.warns(UserWarning, match="before every draw had enough steps"):
+        fit(Probe(), data)
 
 
 def on_policy(**options):

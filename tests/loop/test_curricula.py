@@ -192,6 +192,16 @@ def test_a_call_that_cannot_be_made_or_repeated_is_refused(arguments, message):
     assert data.env_steps == 0
 
 
+def test_a_call_between_fits_is_made_and_one_after_the_run_is_refused():
+    data = module(Corridor)
+    fit(Probe(), data, max_steps=2)
+    assert data.call_envs("raise_level", [10]) == []
+    fit(Probe(), data, callbacks=[watcher := Watcher()])
+    assert watcher.episodes[-1]["info"]["nested"]["level"] == 10
+    with pytest.raises(SettingError, match="after the run's end"):
+        data.call_envs("raise_level", [1])
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_a_call_from_act_is_refused(background):
     class Meddling(Probe):
