@@ -208,7 +208,7 @@ class RLDataModule(L.LightningDataModule):
             upcoming_obs=self._upcoming_obs,
         )
         self._feed = self._feed_of((buffer, estimator, draws), self.num_envs)
-        if collect_steps is None and buffer.kind == "rollout":
+        if collect_steps is None and buffer.kind == "rollout" and total_steps:
             raise SettingError(
                 "RolloutBuffer needs collect_steps, the length of a rollout, since no return looks further ahead than "
                 "that. A usual value is collect_steps=128"

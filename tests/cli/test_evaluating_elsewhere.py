@@ -36,11 +36,11 @@ class Pays(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.steps = 0
-        return self.observation_space.low, {}
+        return self.observation_space.low.copy(), {}
 
     def step(self, action):
         self.steps += 1
-        return self.observation_space.low, self.pay + action, self.steps == 4, False, {}
+        return self.observation_space.low.copy(), self.pay + action, self.steps == 4, False, {}
 
 
 class Switches(L.LightningModule):

@@ -435,7 +435,7 @@ class Tallying(VersionedAgent):
 
 
 def test_statistics_that_act_keeps_are_refused(ray):
-    with pytest.raises(SettingError, match="changes Tallying's buffer seen, but an actor's changes never reach"):
+    with pytest.raises(SettingError, match=r"changes Tallying's buffer seen, but .* never reach the learner"):
         fit(Tallying(), module(total_steps=48))
 
 

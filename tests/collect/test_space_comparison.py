@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from commands import damage
+from game_toys import Crowd
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from toys import Probe, Spaces, fit, make_trainer
 
-from rl_data import Draw, NStep, NStepBuffer, RLDataModule, SettingError, export_minari
+from rl_data import Draw, EnvRecipe, NStep, NStepBuffer, RLDataModule, SettingError, export_minari
 from rl_data.agents import DQN, SAC, TD3
 from rl_data.cli.saved import load_weights
 from rl_data.collect.envs.agent_groups import AgentGroups, Reports
@@ -182,3 +183,17 @@ def test_a_moved_memmap_run_resumes_from_a_file_url(tmp_path):
     shutil.move("first", "moved")
     fit(Idle(), data := run(6), f"file://{tmp_path}/moved/checkpoints/last.ckpt", default_root_dir="elsewhere")
     assert len(data.buffer) == 6
+
+
+def test_a_run_of_an_older_format_keeps_its_group_across_bounds():
+    class Unequal(Crowd):
+        def observation_space(self, agent):
+            return Box(0, 1e7 * (1 + int(agent[-1])), (3,))
+
+    def module(legacy_defaults):
+        env = EnvRecipe(Unequal, legacy_defaults=legacy_defaults)
+        return RLDataModule(env, NStepBuffer(99), NStep(1, 0.5), total_steps=2, num_envs=1)
+
+    with pytest.raises(SettingError, match="cannot share a policy"):
+        _ = module(False).observation_space
+    assert module(True).observation_space.shape == (3,)

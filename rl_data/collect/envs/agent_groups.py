@@ -33,6 +33,7 @@ class AgentGroups:
     groups: Names | None = None
     global_state: bool = False
     info: Defaults = field(default_factory=dict)  # The entries of each agent's `info` to report.
+    legacy_defaults: bool = False  # See `EnvRecipe`. Such a run's agents may have shared a policy across bounds.
 
 
 class Group(NamedTuple):
@@ -84,7 +85,8 @@ class Reports(spaces.Dict):
             else partition_agents("groups", agent_groups.groups, self.agents)
         )
         for name, members in named.items():
-            _require_same_spaces(members, agents, None if agent_groups.groups is None else name)
+            if not agent_groups.legacy_defaults:
+                _require_same_spaces(members, agents, None if agent_groups.groups is None else name)
             observation_space, action_space = agents[members[0]]
             check(observation_space, action_space)
             part = slice(width, width + len(members) * math.prod(action_space.shape or ()))

@@ -175,7 +175,7 @@ class EnvRecipe:
             close(probed.envs)
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
         kwargs = self.kwargs | self._factory_arguments(size, seed, rank)
-        make = partial(_make, source, kwargs, self.wrappers, self.agent_groups)
+        make = partial(_make, source, kwargs, self.wrappers, self._agent_groups)
         # Some vector classes, such as ALE's, write their autoreset mode into the metadata that all others inherit.
         with patch.dict(VectorEnv.metadata, clear=True), placement.building_for(rank):
             made = self._native(source, copies) if self.vector == "native" else make()
@@ -193,6 +193,10 @@ class EnvRecipe:
             pool = WorkerPool(self._worker_factory(source, kwargs, made), made, copies, workers, self.worker_timeout)
         pool.start(seed)  # Only after `made` is closed, since it may hold a port or a licence that a worker needs.
         return pool
+
+    @property
+    def _agent_groups(self) -> AgentGroups:
+        return replace(self.agent_groups, legacy_defaults=self.legacy_defaults)
 
     def _checked_vector(self, envs: Vector) -> Vector:
         try:
@@ -247,7 +251,7 @@ class EnvRecipe:
         wrappers = list(self.wrappers)
         if isinstance(example.observation_space, Reports):
             adapter: Callable[..., Env] = type(example)
-            wrappers.append(partial(adapter, agent_groups=self.agent_groups))
+            wrappers.append(partial(adapter, agent_groups=self._agent_groups))
         return lambda: reduce(lambda env, wrap: wrap(env), wrappers, build(**kwargs))  # A lambda is pickled by value.
 
 
