@@ -303,7 +303,7 @@ def test_background_collection_lags_by_one_round_and_keeps_the_ratio():
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("fail_at", [None, 5])
 def test_environments_are_closed_on_every_exit(background, fail_at):
-    before = Counting.open_count, threading.active_count()
+    before = Counting._open_count, threading.active_count()
     data = replay(
         partial(Counting, fail_at=fail_at), num_envs=2, eval_every=4, eval_env=Counting, background=background
     )
@@ -312,7 +312,7 @@ def test_environments_are_closed_on_every_exit(background, fail_at):
             fit(Probe(), data)
     else:
         fit(Probe(), data)
-    assert (Counting.open_count, threading.active_count()) == before
+    assert (Counting._open_count, threading.active_count()) == before
 
 
 @pytest.mark.filterwarnings("ignore")

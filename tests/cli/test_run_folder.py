@@ -247,7 +247,8 @@ def test_metrics_are_numbers_and_their_names_are_text():
     assert logged == [(0.5, 2.0)] * 5 and "=1+1" not in metrics("run")[0]
     Command("report", "run", "--metric", "=1+1", "--x", "updates").wait()
     table = list(csv.reader(Path("run/report.csv").read_text().splitlines()))
-    assert table == [["settings", "runs", "iqm", "low", "high", "metric"], ["all runs", "1", "2.0", "", "", "'=1+1"]]
+    assert table[0] == ["settings", "runs", "iqm", "low", "high", "metric", "spread"]
+    assert table[1:] == [["all runs", "1", "2.0", "", "", "'=1+1", ""]]
 
 
 @pytest.mark.slow

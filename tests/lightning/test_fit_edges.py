@@ -42,9 +42,9 @@ def test_every_callback_sees_the_runs_length_when_the_fit_starts():
 
 def test_reloading_the_loader_keeps_the_environments():
     data = replay(eval_every=4)
-    before = Counting.open_count
+    before = Counting._open_count
     fit(Probe(), data, reload_dataloaders_every_n_epochs=1)
-    assert (times(data), Counting.open_count) == ([list(range(13))], before)
+    assert (times(data), Counting._open_count) == ([list(range(13))], before)
 
 
 def test_a_state_can_be_loaded_during_the_fit():

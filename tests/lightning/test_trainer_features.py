@@ -30,12 +30,12 @@ def logged(folder):
 
 @pytest.mark.parametrize("call, group", [("validate", "eval"), ("test", "test")])
 def test_validate_and_test_play_episodes_with_any_agent(call, group):
-    agent, data, before = Probe(), replay(eval_episodes=2), Counting.open_count
+    agent, data, before = Probe(), replay(eval_episodes=2), Counting._open_count
     (result,) = getattr(make_trainer(), call)(agent, datamodule=data, verbose=False)
     # The counter's episodes pay 1 + 2 and 1 + 2 + 3.
     expected = {"return": 4.5, "return_std": 1.5, "return_min": 3, "return_max": 6, "length": 2.5}
     assert result == {f"{group}/{name}": value for name, value in expected.items()}
-    assert (data.env_steps, Counting.open_count) == (0, before)
+    assert (data.env_steps, Counting._open_count) == (0, before)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(validation_step|val_dataloader)")
         fit(agent, data)

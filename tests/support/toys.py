@@ -24,12 +24,12 @@ class Counting(gym.Env):
 
     observation_space = spaces.Box(0, np.inf, (3,))
     action_space = spaces.Discrete(2)
-    open_count = 0
+    _open_count = 0
 
     def __init__(self, length=2, tag=0, fail_at=None, die_at=None):
         self.length, self.obs, self.steps = length, np.array([tag, -1, 0], np.float32), 0
         self.fail_at, self.die_at = fail_at, die_at
-        Counting.open_count += 1
+        Counting._open_count += 1
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -47,7 +47,7 @@ class Counting(gym.Env):
         return self.obs, t, not odd and t == self.length, odd and t == self.length + 1, {"t": t}
 
     def close(self):
-        Counting.open_count -= 1
+        Counting._open_count -= 1
 
 
 class Copying(gym.ObservationWrapper):

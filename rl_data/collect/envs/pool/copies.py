@@ -50,7 +50,7 @@ class CopiedState:
                     raise SettingError(
                         f"{module}.{name} differs between the training process and a worker process, which imports "
                         f"{module} afresh. Pass the value to the environment as an argument, and change it with "
-                        "call_envs; or set env.vector=sync"
+                        "call_envs; or set env.vector=sync. If it affects no step, start its name with an underscore"
                     )
 
 
