@@ -124,7 +124,7 @@ def test_the_demonstrations_teach_dqfd_to_reach_the_goal(dataset, total_steps, u
 @pytest.mark.slow
 def test_the_demonstrations_are_refused_for_another_environment(dataset):
     output = train("run", "experiment=dqfd_mountaincar", f"demos.dataset={dataset}", "env.id=CartPole-v1", code=1)
-    assert "spaces must match" in output
+    assert "the spaces differ" in output
 
 
 @pytest.mark.slow
