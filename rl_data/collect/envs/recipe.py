@@ -146,7 +146,7 @@ class EnvRecipe:
         """A vector of `num_envs` environments. Release it with this module's `close`.
 
         Args:
-            exact: False accepts a vector environment of another size from `source`.
+            for_training: False accepts a vector environment of another size from `source`.
             in_process: True starts no workers, whatever `vector` is.
             seed: passed to a factory that has a parameter of this name.
             rank: likewise.
