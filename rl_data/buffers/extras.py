@@ -67,9 +67,8 @@ def _count_tokens(action: Nest) -> int:
     """K for integer actions `[N, K]`, and otherwise 0."""
     if action is None or not is_vector("action", action):
         return 0
-    rows = action if isinstance(action, Tensor) else as_array("action", action)
-    is_float = rows.is_floating_point() if isinstance(rows, Tensor) else rows.dtype.kind == "f"
-    return 0 if is_float else int(rows.shape[1])
+    example = no_rows("action", action)
+    return 0 if example.dtype.kind == "f" else int(example.shape[1])
 
 
 def _conformed(field: Field, value: Nest, rows: int, validator: Validator) -> Rows:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
-from torch import Tensor
 
 from rl_data import graphs, nest, transfer
 from rl_data.nest import Nest
 from rl_data.protocols import Array, Experience
+from rl_data.validator import on_accelerator
 
 # One episode: its undiscounted `return`, its `length` in steps, its environment's number and its last step's `info`.
 Episode = TypedDict("Episode", {"return": float, "length": int, "lane": int, "info": dict[str, Any]})
@@ -31,7 +31,7 @@ class EpisodeHooks:
     def add(self, experience: Experience, totals: Array) -> None:
         """Note one vector step. `totals`, `[2, num_envs]`, are the episodes' returns and lengths before that step."""
         ended = experience.game_over
-        if isinstance(ended, Tensor) and not ended.is_cpu:  # Asking whether any episode ended would force a GPU sync.
+        if on_accelerator(ended):  # Asking whether any episode ended would force a GPU sync.
             graphs.refuse("on_episodes needs the totals of each step")
         elif not ended.any():
             return

@@ -26,7 +26,7 @@ def save(store: Store) -> State:
 
 
 def load(state: State, frames: int, allocator: Allocator, disk: FileAllocator, checkpoint: Path | None) -> Store:
-    """Build a store from `state` with the allocator `allocator`. Raises `SettingError` if the state is damaged.
+    """Build a store from `state` with `allocator`. Raises `SettingError` if the state is damaged.
 
     Args:
         disk: the buffer's file allocator, whatever its storage. A file that `state` names is looked for in its folders
@@ -62,7 +62,7 @@ def load(state: State, frames: int, allocator: Allocator, disk: FileAllocator, c
 
 
 def rebuilt(store: Store, schema: Schema, allocator: Allocator) -> Store:
-    """A copy of `store` at `allocator`, in the dtypes of `schema`. Raises `DoesNotFit` rather than lose a value."""
+    """A copy of `store`, made with `allocator` in the dtypes of `schema`. Raises `DoesNotFit` if a value is lost."""
     copy = _with_empty_ring(_all_but_the_ring(store), store.schema, schema, allocator, None)
     for slots in store.index.filled().chunks(store.schema.width):
         rows = nest.to_numpy(store.payload.read(nest.to_device(slots, store.device)))
