@@ -151,7 +151,7 @@ class EpisodeStatistics:
 
     Args:
         gamma: the discount of `discounted_return`, or the name of the extra that holds each step's discount. A
-            multi-agent step has no extras of its own, and is then not discounted.
+            multi-agent step has no extras of its own, so such a run then logs no `discounted_return`.
 
     Attributes:
         open: `[len(names), num_envs]`, the totals of the unfinished episodes. On a device it is updated in place.
@@ -184,6 +184,8 @@ class EpisodeStatistics:
         discounts = self._gammas if discount is None else np.asarray(discount, np.float64).ravel()
         steps = np.asarray(reward, np.float64), discounts, experience.lanes, over
         if episodes := _accumulate(self.open, self.weights, *steps, experience.groups is not None, ended):
+            if self.discount_key and discount is None:
+                ended[:, _EPISODE_TOTALS.index("discounted_return")] = 0
             self.averages.add_on_host(zip(map("train/{}".format, self.names), *ended.tolist(), strict=True))
             if experience.success is not None:
                 self.averages.add("train/success_rate", float(np.asarray(experience.success)[over].sum()), episodes)

@@ -30,6 +30,7 @@ from rl_data.collect.envs import EnvRecipe
 from rl_data.collect.envs.agent_groups import AgentGroups, Names, Reports
 from rl_data.collect.envs.calls import EnvCall
 from rl_data.collect.envs.pool import usable_cores
+from rl_data.collect.envs.recipe import Probe
 from rl_data.collect.multiagent.collector import MultiAgentOptions
 from rl_data.collect.multiagent.opponents import SelfPlay
 from rl_data.collect.reward_streams import RewardStreams
@@ -196,7 +197,7 @@ class RLDataModule(L.LightningDataModule):
         self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         self.collect_steps = count("collect_steps", 1 if collect_steps is None else collect_steps, 1, MAX_COUNT)
         self._requested_envs = None if num_envs is None else _envs_in_one_process(num_envs, self.actors)
-        self.num_envs = (self._requested_envs or (self._probe[0] if self.has_env else 1)) * (self.actors or 1)
+        self.num_envs = (self._requested_envs or (self.probe.num_envs if self.has_env else 1)) * (self.actors or 1)
         pairing.check_groups(buffer, self.num_envs, self.collect_steps, background, self.actors, life_key)
         averages = Averages()
         self._make_feed = partial(
@@ -327,7 +328,7 @@ class RLDataModule(L.LightningDataModule):
         if is_legacy and self.has_env:
             dataset.training.spaces = dataset.held_out.spaces = []
         if not self.has_env:
-            self._probe = 1, *(spaces or dataset.spaces)
+            self.probe = Probe(1, *(spaces or dataset.spaces))
         self.held_out = dataset.add_to(self._feed, self._schedule, self._spaces, share, bonus)
 
     @property
@@ -338,12 +339,12 @@ class RLDataModule(L.LightningDataModule):
     @property
     def observation_space(self) -> Space:
         """The observation space of one environment, or of one of its agents. With several groups, a Dict by group."""
-        return self._probe[1] if self._grouping is None else self._grouping.observation_space
+        return self.probe.observation_space if self._grouping is None else self._grouping.observation_space
 
     @property
     def action_space(self) -> Space:
         """The action space of one environment, or of one of its agents. With several groups, a Dict by group."""
-        return self._probe[2] if self._grouping is None else self._grouping.action_space
+        return self.probe.action_space if self._grouping is None else self._grouping.action_space
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -403,7 +404,7 @@ class RLDataModule(L.LightningDataModule):
     def check(self, agent: L.LightningModule) -> None:
         """Refuse an agent that cannot work with this buffer and estimator, before any step is taken."""
         policy = ModulePolicy(agent)
-        if self.buffer.group_size and (self._grouping is not None or not self.recipe.can_use_pool):
+        if self.buffer.group_size and (self._grouping is not None or not self.probe.is_single):
             raise SettingError(
                 "buffer.group_size needs environments of one agent that can be reset one by one: have env return a "
                 "single gymnasium.Env, not a vector environment or a simulator"
@@ -694,14 +695,15 @@ class RLDataModule(L.LightningDataModule):
         return self.trainer
 
     @cached_property
-    def _probe(self) -> tuple[int, Space, Space]:
+    def probe(self) -> Probe:
+        """What `env` returns. It is built once to find that out."""
         rank = _launcher_rank()
         return self.recipe.probe(self._requested_envs, seeds.derive(self.seed, rank, seeds.FACTORY), rank)
 
     @cached_property
     def _grouping(self) -> Grouping | None:
         """The groups of a multi-agent environment, known only once it is built. Their feeds replace `_feed`."""
-        reports = self._probe[1]
+        reports = self.probe.observation_space
         if not isinstance(reports, Reports):
             refuse_for_one_agent(self._source.task)
             return None
@@ -726,8 +728,9 @@ class RLDataModule(L.LightningDataModule):
 
 
 def _recipe(env: EnvSource, agent_groups: AgentGroups) -> EnvRecipe:
+    """The run's own copy, since a resume may change it."""
     recipe = env if isinstance(env, EnvRecipe) else EnvRecipe(env)
-    return recipe if agent_groups == AgentGroups() else replace(recipe, agent_groups=agent_groups)
+    return replace(recipe, agent_groups=recipe.agent_groups if agent_groups == AgentGroups() else agent_groups)
 
 
 def _as_text(names: Names | None) -> dict[str, list[str]] | None:

@@ -106,7 +106,7 @@ def pool_hint(data: RLDataModule, seconds: float) -> str | None:
     """A line for the summary, if environments on one core took most of the run's `seconds` while others were idle."""
     cores = usable_cores() // data.ranks.count
     in_environments = data.metrics.parts["environment"]
-    can_gain = data.recipe.vector == "sync" and data.recipe.can_use_pool and not data.actors
+    can_gain = data.recipe.vector == "sync" and data.probe.is_single and not data.actors
     if not can_gain or min(cores, data.num_envs) < 2 or not in_environments > seconds / 2 > 0:
         return None
     return (

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pool_settings
 import pytest
+import torch
 from pool_settings import Pays, frozen, noisy, numbered
 
 from rl_data import SettingError
@@ -73,6 +74,20 @@ def test_an_object_that_the_learner_changes_is_refused_before_a_checkpoint_an_ev
         for use in envs.state_dict, partial(envs.reset, [0, 1]), partial(rewards, envs, 5):
             with pytest.raises(SettingError, match="call_envs"):
                 use()
+
+
+RECIPE = EnvRecipe(Pays)
+
+
+def in_the_recipes_module():
+    return Pays()
+
+
+def test_a_recipe_that_was_used_and_a_library_that_torch_loaded_are_no_change(monkeypatch):
+    RECIPE.probe(1)
+    monkeypatch.setattr(torch.ops, "loaded_libraries", {"only_in_this_process.so"})
+    with opened(in_the_recipes_module) as envs:
+        assert rewards(envs, 2) == [1] * 4
 
 
 def test_caches_samples_and_imports_are_no_change():

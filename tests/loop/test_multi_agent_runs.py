@@ -145,6 +145,15 @@ def test_a_stream_is_paid_from_each_agents_info_and_logged_for_the_team():
     assert data.metrics.latest["train/cost_return"] == sum(costs.values()) > 0
 
 
+@pytest.mark.filterwarnings("ignore:No step's info has given")
+def test_no_discounted_return_is_logged_where_each_agent_has_discounts_of_its_own():
+    env = partial(Crowd, death=0, birth=0, limit=2)
+    data = RLDataModule(env, NStepBuffer(99), NStep(1, Info("discount", default=0.5)), total_steps=8, collect_steps=8)
+    fit(Watcher(), data)
+    assert data.metrics.latest["train/length"] == 2
+    assert "train/discounted_return" not in data.metrics.latest
+
+
 PAIR = partial(Scripted, [{"a": (1, None), "b": (8, None)}] * 9)
 APART = {"groups": {"a": "a", "b": "b"}, "total_steps": 4, "collect_steps": 4}
 

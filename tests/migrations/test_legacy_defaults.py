@@ -32,8 +32,9 @@ def test_it_is_inspected_exported_and_resumed_twice(name):
 
 
 def test_python_resumes_it_twice_with_the_program_that_a_new_run_refuses():
+    env = EnvRecipe(legacy_toys.Undeclared, {"workers": 3})
+
     def fit(total_steps, ckpt_path):
-        env = EnvRecipe(legacy_toys.Undeclared, {"workers": 3})
         settings = {"collect_steps": 8, "updates": 3, "batch_size": 4, "warmup_steps": 16, "eval_episodes": 2}
         data = RLDataModule(env, NStepBuffer(60), NStep(3, 0.99), total_steps=total_steps, **settings)
         trainer = make_trainer()
@@ -44,10 +45,10 @@ def test_python_resumes_it_twice_with_the_program_that_a_new_run_refuses():
     path = scripted.copy_here(2, "undeclared")
     saved = torch.load(path, weights_only=True)
     torch.save({**saved, "callbacks": {}}, "python.ckpt")
-    with pytest.raises(SettingError, match="declares no autoreset mode"):
-        fit(128, None)
     assert fit(128, "python.ckpt") >= 128
     assert fit(160, "again.ckpt") >= 160
+    with pytest.raises(SettingError, match="declares no autoreset mode"):  # The resumes have left `env` as it was.
+        fit(128, None)
 
 
 @pytest.mark.slow

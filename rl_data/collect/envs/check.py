@@ -126,7 +126,7 @@ class _Checker:
 
     def run_and_resume(self) -> None:
         """Step as training does, save, step on, and check that a restored environment repeats those last steps."""
-        num_envs = self.recipe.probe(self.num_envs, self.seed, copies=self.num_envs)[0]
+        num_envs = self.recipe.probe(self.num_envs, self.seed, copies=self.num_envs).num_envs
         with self._closed_later(
             VectorEnvAdapter(self.recipe, num_envs, info_keys=self.info_keys, seed=self.seed)
         ) as envs:

@@ -38,7 +38,7 @@ Wrap = Callable[[Any], Any]
 Space = gym.Space[Any]
 
 
-class _Probed(NamedTuple):
+class _OpenSimulator(NamedTuple):
     """A vector environment that `probe` built, kept so that `build` need not start a simulator a second time."""
 
     recipe: "EnvRecipe"
@@ -54,7 +54,16 @@ class _Probed(NamedTuple):
 
 
 # By process id, because a forked child cannot use its parent's. Only one each: some simulators allow one instance.
-_PROBED: dict[int, _Probed] = {}
+_OPEN_SIMULATORS: dict[int, _OpenSimulator] = {}
+
+
+class Probe(NamedTuple):
+    """What building a recipe has shown. The spaces are those of one environment."""
+
+    num_envs: int
+    observation_space: Space
+    action_space: Space
+    is_single: bool = False  # The source returns one environment, and not a ready vector or a simulator.
 
 
 @dataclass
@@ -76,7 +85,6 @@ class EnvRecipe:
         final_obs: False is for a batched simulator that resets within the step and cannot give `info["final_obs"]`.
             The observation acted on then stands in for the last one, so a truncation bootstraps one step early.
         legacy_defaults: take the environment as formats 1 and 2 did. Loading a checkpoint of such a run sets it.
-        can_use_pool: whether `source` has been seen to return a single environment, and not a ready vector.
     """
 
     source: str | Callable[..., Any]
@@ -89,7 +97,6 @@ class EnvRecipe:
     worker_timeout: float = WORKER_TIMEOUT
     final_obs: bool = True
     legacy_defaults: bool = False
-    can_use_pool: bool = field(default=False, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str) and not callable(self.source):
@@ -125,20 +132,20 @@ class EnvRecipe:
         """The same recipe, with `cores` as the default of a pool's `workers`."""
         return replace(self, workers=self.workers or cores) if self.vector == "pool" else self
 
-    def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0, copies: int = 1) -> tuple[int, Space, Space]:
+    def probe(self, num_envs: int | None, seed: int = 0, rank: int = 0, copies: int = 1) -> Probe:
         """Build the environments in this process, and return their number and the spaces of one.
 
         The number is that of the vector which `source` returns, or `copies` if `source` returns one environment.
         A batched simulator stays open for the next `build`.
         """
-        envs = self._build(copies, num_envs, 0, seed, rank)
+        envs, is_single = self._build(copies, num_envs, 0, seed, rank)
         if isinstance(envs.unwrapped, STOCK) or self.vector == "native" or is_held(envs):
             close(envs)
         else:
-            _PROBED[os.getpid()] = _Probed(
+            _OPEN_SIMULATORS[os.getpid()] = _OpenSimulator(
                 self, self._factory_arguments(None, seed, rank), envs, str(placement.device_for("auto", rank))
             )
-        return envs.num_envs, envs.single_observation_space, envs.single_action_space
+        return Probe(envs.num_envs, envs.single_observation_space, envs.single_action_space, is_single)
 
     def build(
         self, num_envs: int, for_training: bool = True, in_process: bool = False, seed: int = 0, rank: int = 0
@@ -155,23 +162,23 @@ class EnvRecipe:
         workers = 0
         if self.uses_workers and not in_process:
             workers = num_envs if self.vector == "async" else self.workers or usable_cores()
-        probed = _PROBED.get(os.getpid())
+        probed = _OPEN_SIMULATORS.get(os.getpid())
         matches = (
             probed
             and probed.envs.num_envs == num_envs
             and probed.arguments == self._factory_arguments(None, seed, rank)
         )
         if probed and probed.recipe is self and (matches or not for_training) and not probed.is_misplaced(rank):
-            return _PROBED.pop(os.getpid()).envs
-        envs = self._build(num_envs, num_envs, workers, seed, rank)
+            return _OPEN_SIMULATORS.pop(os.getpid()).envs
+        envs, _ = self._build(num_envs, num_envs, workers, seed, rank)
         if for_training and num_envs != envs.num_envs:
             close(envs)
             raise SettingError(f"num_envs is {num_envs}, but env returned a vector of {envs.num_envs}")
         return envs
 
-    def _build(self, copies: int, size: int | None, workers: int, seed: int, rank: int) -> Vector:
-        """Vectorise `copies` of a single environment, or build a vector of `size` (None: the factory's default)."""
-        if probed := _PROBED.pop(os.getpid(), None):
+    def _build(self, copies: int, size: int | None, workers: int, seed: int, rank: int) -> tuple[Vector, bool]:
+        """`copies` of a single environment, and True; or a ready vector of `size` (None: its default), and False."""
+        if probed := _OPEN_SIMULATORS.pop(os.getpid(), None):
             close(probed.envs)
         source = find_spec(self.source) if isinstance(self.source, str) else self.source
         kwargs = self.kwargs | self._factory_arguments(size, seed, rank)
@@ -183,16 +190,15 @@ class EnvRecipe:
                 made.unwrapped.metadata = dict(VectorEnv.metadata)
         made = libraries.adapt(made, size, self.autoreset, rank, self.legacy_defaults)
         _check_class(made)
-        self.can_use_pool = not isinstance(made, VectorEnv)
         if isinstance(made, VectorEnv):
-            return self._checked_vector(made)
+            return self._checked_vector(made), False
         if not workers:
-            return self._sync(made, make, copies)
+            return self._sync(made, make, copies), True
         with contextlib.closing(made):
             spaces.check(made.observation_space, made.action_space)
             pool = WorkerPool(self._worker_factory(source, kwargs, made), made, copies, workers, self.worker_timeout)
         pool.start(seed)  # Only after `made` is closed, since it may hold a port or a licence that a worker needs.
-        return pool
+        return pool, True
 
     @property
     def _agent_groups(self) -> AgentGroups:

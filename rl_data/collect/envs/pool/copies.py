@@ -7,6 +7,7 @@ while all copies are equal and constant.
 
 import hashlib
 import inspect
+import os
 import site
 import sys
 import sysconfig
@@ -57,7 +58,9 @@ class CopiedState:
 def user_modules() -> list[str]:
     """The names of the imported modules that are neither Python's, nor an installed library's, nor rl_data's."""
     files = {name: inspect.getattr_static(module, "__file__", None) for name, module in sys.modules.copy().items()}
-    return [name for name, file in files.items() if type(file) is str and not file.startswith((*_LIBRARIES, _RL_DATA))]
+    # `torch.ops` only poses as a module, with a relative file name.
+    paths = {name: file for name, file in files.items() if type(file) is str and os.path.isabs(file)}
+    return [name for name, path in paths.items() if not path.startswith((*_LIBRARIES, _RL_DATA))]
 
 
 def _variables(module: str) -> Iterator[tuple[str, bytes]]:
