@@ -56,7 +56,7 @@ def counts(monkeypatch):
     for name, module in sims.MANISKILL_MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
     EnvRecipe("CartPole-v1").probe(None)  # Closes a simulator that an earlier test built and never ran.
-    Script.built = Script.open = 0
+    Script._built = Script._open = 0
 
 
 def opened(env, **options):
@@ -77,7 +77,7 @@ def test_replayed_rows_equal_the_reference(env, departures, storage):
         assert (batch.returns[row], batch.discount[row]) == (returns, discount)
         assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
         assert (batch.action[row], batch.extras["t"][row]) == (obs[2] / 4, obs[2] + 1)
-    assert (Script.built, Script.open) == (1, 0)
+    assert (Script._built, Script._open) == (1, 0)
 
 
 @storages
@@ -199,7 +199,7 @@ def test_a_last_observation_that_the_reset_overwrote_is_refused_unless_it_is_con
 def test_bad_data_is_refused_by_name(message):
     with pytest.raises(DataError, match=message):
         fit(Player(), replay(partial(Spoiled, SPOILS[message])))
-    assert Script.open == 0
+    assert Script._open == 0
 
 
 def test_a_vector_reward_gives_returns_for_each_part():
@@ -241,7 +241,7 @@ def test_a_factory_learns_its_size_seed_and_rank():
 def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
     data = replay(sims.OneInstance, collect_steps=4, total_steps=36, eval_every=36, eval_episodes=6)
     fit(Player(), data, callbacks=[LambdaCallback(on_train_batch_end=lambda _, agent, *__: data.evaluate(agent))])
-    assert Script.built == 1
+    assert Script._built == 1
     first_two = [step for lane in range(3) for step in scripted_steps(lane, 6) if step.obs[1] < 2]
     assert data.metrics.latest["eval/return"] == pytest.approx(sum(step.reward for step in first_two) / 6)
     assert data.metrics.latest["eval/success_rate"] == pytest.approx(1 / 3)
@@ -256,7 +256,7 @@ def test_background_collection_shares_the_simulator_with_evaluation():
     data = replay(sims.Saving, collect_steps=4, eval_every=12, eval_episodes=3, background=True)
     fit(Player(), data)
     held = {tuple(obs) for obs in data.buffer.sample(1500, data.estimator).obs["policy"].tolist()}
-    assert held == set(windows(20, 1)) and Script.built == 1 and "eval/return" in data.metrics.latest
+    assert held == set(windows(20, 1)) and Script._built == 1 and "eval/return" in data.metrics.latest
 
 
 @pytest.mark.parametrize("env, exact", [(sims.SameStep, True), (sims.Saving, True), (sims.IsaacLab, False)])
@@ -314,7 +314,7 @@ def test_check_env_passes_each_shape(env, departures):
     assert report.faults == [] and report.reuses_arrays
     assert report.autoreset == ("next_step" if env is SHAPES["next_step"][0] else "same_step")
     assert report.exact_resume != ("cannot be replayed" in str(report))
-    assert Script.open == 0 and (report.exact_resume or Script.built == 1)
+    assert Script._open == 0 and (report.exact_resume or Script._built == 1)
 
 
 def test_a_simulator_that_resets_within_the_step_is_refused_as_disabled():

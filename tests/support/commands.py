@@ -35,11 +35,11 @@ def _child(arguments, environment, folder, log):
 class Command:
     """The command line in a process of its own. `wait` checks its exit code and returns its output."""
 
-    count = 0
+    _count = 0  # Private, or a pool would refuse every test module that imports this one.
 
     def __init__(self, *arguments, **environment):
-        Command.count += 1
-        self.log = Path(f"command{Command.count}.log").resolve()
+        Command._count += 1
+        self.log = Path(f"command{Command._count}.log").resolve()
         self.process = _context.Process(target=_child, args=(arguments, environment, os.getcwd(), self.log))
         self.process.start()
 

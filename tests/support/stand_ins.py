@@ -43,12 +43,11 @@ class Player(Probe):
 class Script:
     """The dynamics of all stand-ins. Like a real simulator, it returns tensors that the next call overwrites."""
 
-    built = 0
-    open = 0
+    _built = _open = 0  # Private, or a pool would refuse every test module that imports this one.
 
     def __init__(self, num_envs=3, device="cpu"):
-        Script.built += 1
-        Script.open += 1
+        Script._built += 1
+        Script._open += 1
         self.num_envs = num_envs
         self.single_observation_space, self.single_action_space = OBS, ACTION
         self.observation_space, self.action_space = batch_space(OBS, num_envs), batch_space(ACTION, num_envs)
@@ -82,7 +81,7 @@ class Script:
         return {"policy": self.state}, self.reward, self.terminated, self.truncated, self.info
 
     def close(self):
-        Script.open -= 1
+        Script._open -= 1
 
 
 class SameStep(Script, gym.Env):
@@ -121,7 +120,7 @@ class OneInstance(SameStep):
     """A batched simulator of which only one may be open, as in Isaac Sim."""
 
     def __init__(self, num_envs=3):
-        if Script.open:
+        if Script._open:
             raise RuntimeError("Simulation context already exists")
         super().__init__(num_envs)
 
@@ -134,7 +133,7 @@ class OneInstanceUnbatched(gym.Wrapper):
         super().__init__(gym.make("CartPole-v1"))
 
     def close(self):
-        Script.open -= 1
+        Script._open -= 1
 
 
 class OnlyBatchedSpaces(SameStep):
