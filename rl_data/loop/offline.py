@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -14,7 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from rl_data import nest
 from rl_data.batch import Batch, Served
 from rl_data.buffers.flat_arrays import is_flat_file
-from rl_data.buffers.recorded import EpisodeDataset
+from rl_data.buffers.recorded import EpisodeArrays, EpisodeDataset
 from rl_data.buffers.recorded import Episodes as Episodes
 from rl_data.buffers.replay import Replay
 from rl_data.buffers.samplers import Held
@@ -60,7 +61,6 @@ class Dataset:
         if isinstance(episodes, (str, Path)) and not is_flat_file(episodes):
             episodes = MinariEpisodes(episodes)
         recorded = EpisodeDataset(episodes, info_keys, folder, stream_keys)
-        self._action_range = _action_range(recorded)
         held_out = _held_out(len(recorded), holdout)
         self.training = recorded.only(~held_out)
         self.held_out = recorded.only(held_out)
@@ -70,7 +70,7 @@ class Dataset:
         """The spaces that the dataset declares, or else the simplest ones that contain its values."""
         if self.training.spaces:
             return cast(Spaces, self.training.spaces[0])
-        return _observation_space(self.training.example["obs"]), _action_space(*self._action_range)
+        return _observation_space(self.training.example["obs"]), _action_space(chain(self.training, self.held_out))
 
     def add_to(
         self, feed: ReplayFeed, schedule: Schedule, served: Spaces, share: float | None, bonus: float
@@ -227,12 +227,6 @@ def _held_out(episodes: int, holdout: float) -> np.ndarray:
     return np.random.RandomState(_SEED).permutation(episodes) < number
 
 
-def _action_range(episodes: EpisodeDataset) -> tuple[Nest, Nest]:
-    """The lowest and the highest value of each entry of an action."""
-    extremes = [extreme for episode in episodes for extreme in (episode.action.min(0), episode.action.max(0))]
-    return np.min(extremes, 0), np.max(extremes, 0)
-
-
 def _observation_space(example: Nest) -> Space[Any]:
     if isinstance(example, dict):
         return Dict({key: _observation_space(part) for key, part in example.items()})
@@ -245,7 +239,9 @@ def _observation_space(example: Nest) -> Space[Any]:
     return Box(low, high, shape, example.dtype)
 
 
-def _action_space(low: np.ndarray, high: np.ndarray) -> Space[Any]:
+def _action_space(episodes: Iterable[EpisodeArrays]) -> Space[Any]:
+    extremes = [extreme for episode in episodes for extreme in (episode.action.min(0), episode.action.max(0))]
+    low, high = np.min(extremes, 0), np.max(extremes, 0)
     if low.dtype.kind == "f":
         margin = low == high  # Agents divide by the range.
         return Box(np.asarray(low - margin, np.float32), np.asarray(high + margin, np.float32))
