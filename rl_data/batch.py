@@ -93,7 +93,9 @@ class Batch:
     def __torch_function__(
         cls, function: object, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return cls.cat(*args) if function is torch.cat and len(args) == 1 and not kwargs else NotImplemented
+        if function is not torch.cat or len(args) != 1 or kwargs:
+            raise TypeError("of torch's functions, only torch.cat(batches) takes batches, and without a dim")
+        return cls.cat(*args)
 
     @classmethod
     def cat(cls, batches: Sequence[Self]) -> Self:

@@ -42,6 +42,7 @@ from rl_data.lightning.callback import FitHooks, LastFitHooks, Loader
 from rl_data.lightning.checkpoint import ORIGIN_KEY, AtomicCheckpointIO
 from rl_data.lightning.policy import ModulePolicy, as_opponent
 from rl_data.lightning.replica import ModuleLearnerPolicy
+from rl_data.lightning.stubs import progress_of
 from rl_data.lightning.updates import captured_updates
 from rl_data.loop import offline, pairing
 from rl_data.loop.episodes import EpisodeHooks
@@ -188,7 +189,8 @@ class RLDataModule(L.LightningDataModule):
             eval_env = None
         agent_groups = AgentGroups(groups, switch("global_state", global_state))
         self.recipe = _recipe(env, agent_groups)
-        self.eval_recipe = self.recipe if eval_env is None else _recipe(eval_env, agent_groups)
+        is_same_recipe = isinstance(env, EnvRecipe) and eval_env is env  # A function would build a second simulator.
+        self.eval_recipe = self.recipe if eval_env is None or is_same_recipe else _recipe(eval_env, agent_groups)
         self.eval_episodes = count("eval_episodes", eval_episodes, 1, MAX_EVAL_EPISODES)
         self.eval_max_steps = count("eval_max_steps", eval_max_steps, 1, MAX_STEPS)
         self.eval_explore = switch("eval_explore", eval_explore)
@@ -648,6 +650,7 @@ class RLDataModule(L.LightningDataModule):
         return {
             **checkpoint.pack_spaces(self._spaces),
             "agent": f"{type(self.agent).__module__}.{type(self.agent).__qualname__}",
+            "progress": progress_of(self._schedule),
             "has_env": self.has_env,
             "env_id": recipe.name if is_plain_id else None,
             "eval_max_steps": self.eval_max_steps,

@@ -75,7 +75,10 @@ def _discontinuities(arrays: dict[str, Nest], rows: int, block_rows: int) -> np.
     found = np.zeros(rows - 1, bool)
 
     def mark(start: int, obs: np.ndarray, after: np.ndarray) -> None:
-        differs = obs != cast(after, obs.dtype)[0]
+        if obs.dtype.kind == after.dtype.kind == "f":  # The narrower one may have been rounded from the other.
+            narrower = min(obs.dtype, after.dtype, key=lambda dtype: dtype.itemsize)
+            obs, after = cast(obs, narrower)[0], cast(after, narrower)[0]
+        differs = obs != after
         found[start : start + len(obs)] |= differs.any(tuple(range(1, differs.ndim)))
 
     for start in range(0, rows - 1, block_rows):
@@ -157,9 +160,12 @@ def _select(by_path: dict[str, Nest], names: list[str]) -> dict[str, Nest]:
                 for key in parents:
                     branch = branch.setdefault(key, {})
                 branch[last] = value if hasattr(value, "shape") or isinstance(value, str) else as_numbers(path, value)
+    known = sorted({path.partition("/")[0] for path in by_path})
+    for name in known if _NEXT not in selected else ():
+        if name.startswith("next_obs"):  # Ignoring it would drop steps, and miss the breaks between episodes.
+            raise DataError(f"the dataset has {name!r}: name it {_NEXT!r}")
     for name in _REQUIRED:
         if name not in selected:
-            known = sorted({path.partition("/")[0] for path in by_path})
             raise DataError(
                 f"the dataset has no {name!r}, only {known[:12]}.{suggestion(name, set(known) - set(names))} Flat "
                 f"arrays need {', '.join(_REQUIRED)}. Give episodes as a list"

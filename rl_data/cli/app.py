@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rl_data.cli import arguments, imports, sources, sweep
 from rl_data.cli.arguments import CONF, Command, composer, is_for_hydra, key_of, quoted, unresolved
-from rl_data.cli.config import PER_COMMAND_KEYS, Job, coerce, explained, to_plain, typed
+from rl_data.cli.config import PER_COMMAND_KEYS, Job, coerce, explained, refuse_shadowed_arguments, to_plain, typed
 from rl_data.cli.own_classes import inherited_keys
 from rl_data.lightning.run.folder import folder_of
 from rl_data.settings import SettingError
@@ -134,6 +134,7 @@ def _run(
         if resume and not (automatic and resume.is_other_run(job, sweep.JOB_MARK in command.overrides)):
             job = Job(resume.settings(), resume.overrides, resume.choices, resume.config_dir, folder)
             job.source_folder = resume.run.folder
+        refuse_shadowed_arguments(job.settings, [key_of(override) for override in command.overrides])
         if job.settings.get("resume") in ("auto", ""):
             job.settings["resume"] = None
         if subdir:

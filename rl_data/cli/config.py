@@ -262,6 +262,17 @@ def _with_arguments_in_kwargs(env: Section) -> Section:
     return {**known, "kwargs": {**(env.get("kwargs") or {}), **arguments}}
 
 
+def refuse_shadowed_arguments(settings: Section, typed_keys: Collection[str]) -> None:
+    """Refuse a typed `env.kwargs.<name>` that would have no effect, because an `env.<name>` takes its place."""
+    flat = flatten(settings)
+    for section in ("env", "eval.env"):
+        for key in (key for key in flat if key.startswith(f"{section}.kwargs.") and is_under(key, typed_keys)):
+            name = key.split(".")[section.count(".") + 2]
+            short = f"{section}.{name}"
+            if name not in EnvConfig.__annotations__ and any(is_under(other, [short]) for other in flat):
+                raise SettingError(f"{key} has no effect beside {short}, which is the same argument: set that one")
+
+
 def has_target(setting: object) -> bool:
     """Whether a setting is an object to build, such as a schedule instead of a number."""
     return isinstance(setting, dict) and "_target_" in setting

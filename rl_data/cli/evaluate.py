@@ -9,9 +9,9 @@ import gymnasium as gym
 import lightning as L
 from omegaconf import DictConfig, OmegaConf
 
-from rl_data.cli.arguments import unresolved
+from rl_data.cli.arguments import key_of, unresolved
 from rl_data.cli.build import Builder
-from rl_data.cli.config import EvalConfig, coerce, explained, parameters_of
+from rl_data.cli.config import EvalConfig, coerce, explained, parameters_of, refuse_shadowed_arguments
 from rl_data.cli.imports import use_working_folder
 from rl_data.cli.saved import find_opponent, open_run
 from rl_data.collect import evaluation, seeds, spaces
@@ -35,7 +35,7 @@ def eval_command(args: argparse.Namespace) -> None:
         raise SettingError(f"--video must end in .mp4 or .gif; got {args.video}")
     use_working_folder(*() if args.trust else (args.run, args.opponent))
     run = open_run(args.run, ("agent", "env"), args.trust, agent=args.agent, env=args.env)
-    builder, agent, config = run.builder, run.agent, run.builder.config
+    builder, agent, config = run.builder, run.player(), run.builder.config
     had_env = checkpoint.origin_of(run.saved.entries).get("has_env", config.env.named or run.saved.is_from_python)
     _apply_changes(config.eval, args.changes)
     if args.explore is not None:
@@ -78,6 +78,7 @@ def _apply_changes(settings: EvalConfig, overrides: list[str]) -> None:
     with explained():
         current = {"eval": {"env": settings.env, "explore": settings.explore}}
         changed = unresolved(cast(DictConfig, OmegaConf.merge(current, OmegaConf.from_dotlist(overrides))))["eval"]
+    refuse_shadowed_arguments({"eval": changed}, [key_of(override) for override in overrides])
     settings.env = changed["env"]
     settings.explore = coerce("eval.explore", changed["explore"], bool)
 

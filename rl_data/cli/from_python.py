@@ -1,6 +1,7 @@
 """Opens a checkpoint that a Trainer saved in Python. It has no config, but may name its agent and its environment."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,12 @@ def build_agent(make: MakeAgent, checkpoint: State, spaces: Spaces | None, path:
             f"{path} does not hold all of the agent's arguments ({error}). Give a function that builds it: "
             f"{GIVE_AGENT}{for_spaces}"
         ) from None
+    if inspect.isclass(make) and "hyper_parameters" not in checkpoint and (unsaved := parameters.keys() - arguments):
+        warnings.warn(
+            f"{path} holds no hyperparameters, so {make.__name__} gets its default {', '.join(sorted(unsaved))}. If it "
+            f"trained with others, give a function that builds it: {GIVE_AGENT}",
+            stacklevel=1,
+        )
     agent = make(**arguments)
     if not isinstance(agent, L.LightningModule):
         raise SettingError(f"the agent must be a LightningModule; got {type(agent).__name__}")

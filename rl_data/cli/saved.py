@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import lightning as L
 
@@ -26,6 +26,7 @@ from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
 from rl_data.lightning.checkpoint import ORIGIN_KEY, RUN_KEY
 from rl_data.lightning.run.folder import folder_of
+from rl_data.lightning.stubs import Stub
 from rl_data.migrations import format1, format2
 from rl_data.protocols import State
 from rl_data.settings import SettingError
@@ -61,7 +62,7 @@ def find_opponent(builder: Builder, name: str | None, trust: bool, named_by: Pat
     elif not Path(str(name)).expanduser().exists():
         raise SettingError(f"the opponent must be random, a run folder or a checkpoint, and {name} does not exist")
     else:
-        builder.opponent = open_run(Path(name), ("agent",), trust, named_by=named_by).agent
+        builder.opponent = open_run(Path(name), ("agent",), trust, named_by=named_by).player()
 
 
 def checkpoint_in(path: Path, default: str) -> Path:
@@ -155,6 +156,13 @@ class OpenedRun:
     builder: Builder
     agent: L.LightningModule
     spaces: spaces.Spaces | None
+
+    def player(self) -> L.LightningModule:
+        """The agent, whose `act` can read how far its run had come. Older checkpoints count as finished."""
+        progress = checkpoint.origin_of(self.saved.entries).get("progress", {"progress": 1.0, "warming_up": False})
+        data = Stub(**progress, log_scalars=lambda **_: None)
+        self.agent.trainer = cast(L.Trainer, Stub(datamodule=data, global_rank=0, world_size=1, is_global_zero=True))
+        return self.agent
 
 
 def open_run(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
-from typing import NamedTuple, NoReturn, cast
+from typing import NamedTuple, cast
 
 import cloudpickle
 import numpy as np
@@ -20,6 +20,7 @@ from rl_data.averages import Averages
 from rl_data.collect.actors.worker import WorkerSlot
 from rl_data.lightning.mirroring import Attributes, AttributeTracker, Mirror
 from rl_data.lightning.policy import ModulePolicy
+from rl_data.lightning.stubs import Stub, progress_of
 from rl_data.protocols import Policy, Progress
 from rl_data.settings import SettingError
 
@@ -36,14 +37,6 @@ class WeightUpdate(NamedTuple):
     datamodule: dict[str, object]
 
 
-class _Stub(SimpleNamespace):
-    """Replaces the Trainer or the DataModule in an actor. Reading an attribute that it lacks gives a clear error."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        known = ", ".join(sorted(vars(self)))
-        raise AttributeError(f"{name} stays with the learner. In an actor, act() can read only: {known}")
-
-
 class ModuleLearnerPolicy:
     """The `LearnerPolicy` for a LightningModule: it makes the actors' copies of the agent, and their updates."""
 
@@ -56,8 +49,8 @@ class ModuleLearnerPolicy:
         """A picklable function that builds the agent's copy in an actor."""
         module = self.module
         own = module.trainer.datamodule  # type: ignore[attr-defined]
-        data = _Stub(observation_space=own.observation_space, action_space=own.action_space)
-        trainer = _Stub(datamodule=data, global_rank=module.global_rank, world_size=module.trainer.world_size)
+        data = Stub(observation_space=own.observation_space, action_space=own.action_space)
+        trainer = Stub(datamodule=data, global_rank=module.global_rank, world_size=module.trainer.world_size)
         generators: list[_Generator] = []  # Filled while the module is pickled, and pickled after it.
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -86,18 +79,12 @@ class ModuleLearnerPolicy:
         """The weights and the run's progress, as they are now."""
         state = self.module.state_dict()
         arrays = {name: nest.to_numpy(value) for name, value in state.items() if isinstance(value, Tensor)}
-        progress = self.progress
         return WeightUpdate(
             arrays=arrays,
             extra_state={name: value for name, value in state.items() if name not in arrays},
             attributes=self.tracker.changes(),
             trainer={"global_step": self.module.global_step, "current_epoch": self.module.current_epoch},
-            datamodule={
-                "env_steps": progress.env_steps,
-                "updates_done": progress.updates_done,
-                "progress": progress.progress,
-                "warming_up": progress.warming_up,
-            },
+            datamodule=progress_of(self.progress),
         )
 
     def acting(self) -> AbstractContextManager[None]:
@@ -114,7 +101,7 @@ class ModuleWorkerPolicy(ModulePolicy):
         for generator in generators:
             _reseed(generator)
         self.mirror = Mirror(self.module)
-        self.trainer: _Stub = trainer
+        self.trainer: Stub = trainer
         trainer.global_rank = trainer.global_rank * slot.actors + slot.number
         trainer.world_size *= slot.actors
         trainer.is_global_zero = trainer.global_rank == 0

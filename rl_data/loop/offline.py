@@ -215,7 +215,8 @@ def _check_servable(buffer: Replay, feed: ReplayFeed, part: str) -> None:
     for draw in feed.draws.values():
         # The validation buffer has no state for the training samplers, so ask with a stateless one.
         if not buffer.can_serve(replace(draw, sampler=_ShuffledPasses()) if draw.sampler else draw):
-            raise SettingError(f"the dataset's {len(buffer):,} {part} steps are too few for a batch")
+            needs = f"hold no episode of {draw.length} steps" if draw.full else "are too few for a batch"
+            raise SettingError(f"the dataset's {len(buffer):,} {part} steps {needs}")
 
 
 def _held_out(episodes: int, holdout: float) -> np.ndarray:

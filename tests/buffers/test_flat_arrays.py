@@ -1,5 +1,6 @@
 """D4RL's flat arrays, as a dict, an `.npz` file and an `.hdf5` file, against a row-by-row reference."""
 
+import itertools
 import tracemalloc
 from pathlib import Path
 
@@ -86,6 +87,16 @@ def every_row(buffer):
     return buffer.read(~np.arange(len(buffer)), ESTIMATOR)
 
 
+@pytest.mark.parametrize("dtypes", list(itertools.product(["f2", "f4", "f8"], repeat=2)), ids="-".join)
+def test_rounding_between_obs_and_next_obs_does_not_end_an_episode(dtypes):
+    path = np.arange(6)[:, None] / 7
+    flags = dict.fromkeys(["terminals", "timeouts"], np.zeros(5, bool))
+    steps = {"observations": path[:-1].astype(dtypes[0]), "next_observations": path[1:].astype(dtypes[1])}
+    buffer = NStepBuffer(99)
+    buffer.add_demonstrations({**steps, **flags, "actions": np.zeros(5, int), "rewards": np.ones(5)})
+    assert every_row(buffer).returns.tolist() == [1.75, 1.75, 1.75, 1.5, 1]
+
+
 @pytest.mark.parametrize("with_next", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_row_is_that_of_the_reference(form, with_next, monkeypatch):
@@ -156,6 +167,7 @@ BAD = {
     "actions is an array of .*expected numbers": {"actions": np.full(40, b"left")},
     "reward of step 0 is NaN": {"rewards": np.full(40, np.nan)},
     "has no 'cost' in its infos": {"infos/cost": None},
+    "has 'next_obs': name it 'next_observations'": {"next_obs": np.zeros((40, 3))},
     "holds no steps": {name: array[:0] for name, array in recording().items()},
 }
 

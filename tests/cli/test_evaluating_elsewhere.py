@@ -197,6 +197,31 @@ def test_a_checkpoint_that_names_its_agent_and_env_needs_nothing_else(weights_on
         dispatch(["resume=run.ckpt"])
 
 
+class ReadsItsRun(Switches):
+    def act(self, obs, state, explore):
+        data = self.trainer.datamodule
+        return torch.full((len(obs),), int((data.env_steps, data.updates_done, data.progress) == (3, 3, 1)))
+
+
+def test_a_saved_agent_reads_how_far_its_run_had_come(score):
+    save(make=ReadsItsRun, weights_only=True)
+    assert score("--explore") == score() == 4
+
+
+def test_a_typed_argument_that_its_short_form_would_hide_is_refused(score):
+    save()
+    with pytest.raises(SettingError, match=r"eval\.env\.kwargs\.pay has no effect beside eval\.env\.pay"):
+        score("--env", f"{HERE}.Pays", "eval.env.pay=7", "eval.env.kwargs.pay=3")
+
+
+@pytest.mark.slow
+def test_a_hidden_argument_is_refused_in_a_new_run_and_in_a_resume():
+    pays = "env._target_=pool_settings.Pays", *TINY
+    assert "no effect beside env.pay" in train("both", *pays, "env.pay=null", "env.kwargs.pay=null", code=1)
+    train("run", *pays, "eval.env.pay=null")
+    assert "no effect beside eval.env.pay" in Command("resume=run", "eval.env.kwargs.pay=null").wait(1)
+
+
 def test_what_the_file_cannot_name_is_asked_for(score):
     class Local(Switches):
         pass
@@ -208,6 +233,13 @@ def test_what_the_file_cannot_name_is_asked_for(score):
     with pytest.raises(SettingError, match="name one with --env"):
         score("--agent", f"{HERE}.Switches")
     assert score("--agent", f"{HERE}.Switches", "--env", f"{HERE}.Pays", "eval.env.pay=1") == 4
+
+
+def test_arguments_that_were_not_saved_are_named():
+    save(make=partial(Switches, greedy=1))
+    torch.save({k: v for k, v in torch.load("run.ckpt").items() if not k.startswith(("hyper", "hparams"))}, "run.ckpt")
+    with pytest.warns(UserWarning, match="Switches gets its default greedy"):
+        assert load_agent("run.ckpt").hparams.greedy == 0
 
 
 def test_an_older_checkpoint_takes_its_spaces_from_the_env(score):

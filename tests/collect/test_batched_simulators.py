@@ -252,6 +252,12 @@ def test_evaluation_borrows_the_one_simulator_and_no_return_crosses_it():
         assert batch.next_obs["policy"][row].tolist() == next_obs.tolist()
 
 
+def test_one_recipe_for_training_and_evaluation_is_one_simulator():
+    recipe = EnvRecipe(sims.OneInstance)
+    fit(Player(), data := replay(recipe, eval_env=recipe, eval_episodes=3))
+    assert Script._built == 1 and "eval/return" in data.metrics.latest
+
+
 def test_background_collection_shares_the_simulator_with_evaluation():
     data = replay(sims.Saving, collect_steps=4, eval_every=12, eval_episodes=3, background=True)
     fit(Player(), data)

@@ -12,7 +12,7 @@ import numpy as np
 import pool_settings
 import pytest
 import torch
-from pool_settings import Pays, frozen, noisy, numbered
+from pool_settings import Pays, frozen, gambling, noisy, numbered
 
 from rl_data import SettingError
 from rl_data.collect.envs import EnvRecipe, VectorEnvAdapter, simulators
@@ -45,6 +45,16 @@ def test_a_factory_with_state_is_refused(monkeypatch):
 def test_a_variable_that_the_script_set_is_refused(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, 5)
     with pytest.raises(SettingError, match=rf"pool_settings\..*{name} differs"), opened(Pays):
+        pass
+
+
+def test_what_is_imported_from_a_library_may_change_but_not_be_replaced(monkeypatch):
+    monkeypatch.setenv("ONLY_HERE", "1")
+    with opened(gambling) as envs:
+        monkeypatch.setenv("ONLY_HERE", "2")
+        assert len(set(rewards(envs, 8))) > 2
+    monkeypatch.setattr(pool_settings, "SQUASH", np.sin)
+    with pytest.raises(SettingError, match="SQUASH differs"), opened(Pays):
         pass
 
 

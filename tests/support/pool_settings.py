@@ -1,6 +1,8 @@
 """An environment that reads the variables of its module. No torch is imported, so that workers start quickly."""
 
 import itertools
+from os import environ  # noqa: F401
+from random import choice, random
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 PAY = 1.0
 COLOURS = {"red", "green", "blue", "black"}  # Each process orders these in its own way.
 TASKS = itertools.count()
+SQUASH = np.tanh
 NOISE = np.random.default_rng(0)
 
 
@@ -36,6 +39,10 @@ def numbered():
 
 def noisy():
     return Pays(NOISE.random)
+
+
+def gambling():
+    return Pays(lambda: choice([0.0, random()]))
 
 
 def frozen(env):

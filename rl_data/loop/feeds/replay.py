@@ -178,7 +178,8 @@ class ReplayFeed(BufferFeed[Replay]):
         """Why the agent cannot learn from this feed. None if it can. Replay accepts steps from stale weights."""
         for name, draw in self.draws.items():
             if draw.share and self.buffer.demos is None:
-                return f"draws{f'.{name}' * self.named}.share needs demonstrations: set demos.dataset"
+                setting = f"draws{f'.{name}' * self.named}.share"
+                raise SettingError(f"{setting} needs demonstrations: set demos.dataset, or call add_dataset")
         if missing := self._missing_source(policy):
             return missing
         # Replay keeps a recurrent state only where a sequence begins, so the value of a step needs an unroll.

@@ -12,7 +12,7 @@ import site
 import sys
 import sysconfig
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -46,8 +46,9 @@ class CopiedState:
             )
         for module in sys.modules.keys() & modules:
             expected = self.modules.setdefault(module, {})
-            for name, checksum in _variables(module):
-                if expected.setdefault(name, checksum) != checksum:
+            for name, value in _variables(module).items():
+                checksum = _checksum(value.__qualname__ if inspect.isfunction(value) else value)
+                if expected.setdefault(name, checksum) != checksum and not _is_from_a_library(name, value):
                     raise SettingError(
                         f"{module}.{name} differs between the training process and a worker process, which imports "
                         f"{module} afresh. Pass the value to the environment as an argument, and change it with "
@@ -63,14 +64,21 @@ def user_modules() -> list[str]:
     return [name for name, path in paths.items() if not path.startswith((*_LIBRARIES, _RL_DATA))]
 
 
-def _variables(module: str) -> Iterator[tuple[str, bytes]]:
-    """The checksums of the public variables of `module`, and of those of its classes."""
+def _variables(module: str) -> dict[str, Any]:
+    """The public variables of `module`, and those of its classes."""
     variables = _public(sys.modules[module])
     for name, value in list(variables.items()):
         if isinstance(value, type) and value.__module__ == module:
             variables |= {f"{name}.{attribute}": each for attribute, each in _public(value).items()}
-    for name, value in variables.items():
-        yield name, _checksum(value.__qualname__ if inspect.isfunction(value) else value)
+    return variables
+
+
+def _is_from_a_library(name: str, value: object) -> bool:
+    """Whether `value` is a library's own variable `name`, as after `from random import choice`."""
+    if isinstance(value, Hashable) and not callable(value):  # Python shares equal constants, so identity says nothing.
+        return False
+    libraries = sys.modules.keys() - {*user_modules(), "__main__"}
+    return any(inspect.getattr_static(sys.modules[library], name, None) is value for library in libraries)
 
 
 def _public(owner: object) -> dict[str, Any]:
