@@ -325,7 +325,8 @@ class RLDataModule(L.LightningDataModule):
         task = self._source.task
         keys = [*([info_keys] if isinstance(info_keys, str) else info_keys), *task.info_keys]
         is_legacy = self.recipe.legacy_defaults  # Such a run took a dataset with other bounds, or without its keys.
-        defaults = {**dict.fromkeys(task.info_keys if is_legacy else (), 0.0), **task.stream_keys}
+        defaults: dict[str, float | None] = dict.fromkeys(task.info_keys if is_legacy else (), 0.0)
+        defaults |= info_defaults(self._feed.estimators.values(), no_discount=None)
         dataset = Dataset(episodes, holdout, keys, self.buffer.directory, defaults)
         if is_legacy and self.has_env:
             dataset.training.spaces = dataset.held_out.spaces = []

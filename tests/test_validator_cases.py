@@ -80,7 +80,8 @@ def test_a_computed_stream_that_gives_nan_is_refused():
 
 
 def test_a_dataset_without_a_streams_key_gets_the_default_or_is_refused():
-    batch = offline(episode([0, 1]), with_cost(2.0)).buffer.read([~0], ONE_STEP)
+    with pytest.warns(UserWarning, match="has no 'cost', so it is stored as 2"):
+        batch = offline(episode([0, 1]), with_cost(2.0)).buffer.read([~0], ONE_STEP)
     assert batch.extras["cost"].tolist() == [2]
     with pytest.raises(DataError, match="has no 'cost' in its infos"):
         offline(episode([0, 1]), with_cost())

@@ -66,6 +66,8 @@ CHECKS = {
     "self_play": Check("experiment=selfplay_connect_four", 3, 0.9),
     "value_decomposition": Check("examples/value_decomposition.py", 1, -60),
     "decision_transformer": Check("examples/decision_transformer.py", 3, 150),
+    "fast_td3": Check("examples/fast_td3.py", 3, 39),
+    "contrastive": Check("examples/contrastive.py", 3, 0.9, figure="success rate"),
 }
 RECORDERS = {
     "examples/record_demonstrations.py": {"dqfd"},

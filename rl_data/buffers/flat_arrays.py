@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -17,7 +18,7 @@ from rl_data.settings import SettingError, require, suggestion
 from rl_data.validator import Validator
 
 FlatArrays = Mapping[str, Nest] | str | Path
-_REQUIRED = ("observations", "actions", "rewards", "terminals", "timeouts")
+_STEP_KEYS = ("observations", "actions", "rewards", "terminals", "timeouts")
 _NEXT = "next_observations"
 _BLOCK_BYTES = 1 << 23  # Files are read in blocks of about this size, or of one episode if that is larger.
 
@@ -35,19 +36,30 @@ def flat_episodes(source: FlatArrays, info_keys: Collection[str], folder: Path |
     With `next_observations`, an episode is also truncated where the next row's observation differs from that.
 
     Args:
-        info_keys: the entries to read from `infos/<key>`, where the source has them.
+        info_keys: the entries to read, where the source has them as `infos/<key>` or as `<key>`.
         folder: for the temporary files that an `.npz` file is unpacked into.
     """
-    names = [*_REQUIRED, _NEXT, *(f"infos/{key}" for key in info_keys)]
+    top_level = [key for key in info_keys if key not in (*_STEP_KEYS, _NEXT)]
+    names = [*_STEP_KEYS, _NEXT, *top_level, *(f"infos/{key}" for key in info_keys)]
     with _opened(source, names, folder) as arrays:
+        for key in arrays.keys() & top_level:
+            arrays.setdefault(f"infos/{key}", arrays.pop(key))
         rows = _count_rows(arrays)
-        terminated, truncated = (_flags(name, arrays.pop(name)) for name in ("terminals", "timeouts"))
+        terminated = _flags("terminals", arrays.pop("terminals"))
+        truncated = _flags("timeouts", arrays.pop("timeouts", np.zeros(rows, bool)))
         row_bytes = sum(leaf.nbytes for leaf in nest.leaves(_read(arrays, 0, 1)))
         block_rows = max(_BLOCK_BYTES // max(row_bytes, 1), 1)
         ends = terminated | truncated
         ends[-1] = True
         if _NEXT in arrays:
-            ends[:-1] |= _discontinuities(arrays, rows, block_rows)
+            breaks = _discontinuities(arrays, rows, block_rows) & ~ends[:-1]
+            ends[:-1] |= breaks
+            if breaks.sum() > rows / 2:
+                warnings.warn(
+                    f"In {breaks.sum():,} of {rows:,} rows, {_NEXT} is not the next row's observation, so the returns "
+                    "stop there. If the rows are consecutive steps, save both arrays from the same values.",
+                    stacklevel=1,
+                )
         start = block_start = block_stop = 0
         for stop in (np.flatnonzero(ends) + 1).tolist():
             if stop > block_stop:
@@ -164,11 +176,11 @@ def _select(by_path: dict[str, Nest], names: list[str]) -> dict[str, Nest]:
     for name in known if _NEXT not in selected else ():
         if name.startswith("next_obs"):  # Ignoring it would drop steps, and miss the breaks between episodes.
             raise DataError(f"the dataset has {name!r}: name it {_NEXT!r}")
-    for name in _REQUIRED:
-        if name not in selected:
+    for name in _STEP_KEYS:
+        if name not in selected and not (name == "timeouts" and _NEXT in selected):
             raise DataError(
                 f"the dataset has no {name!r}, only {known[:12]}.{suggestion(name, set(known) - set(names))} Flat "
-                f"arrays need {', '.join(_REQUIRED)}. Give episodes as a list"
+                f"arrays need {', '.join(_STEP_KEYS)}. Give episodes as a list"
             )
     return selected
 

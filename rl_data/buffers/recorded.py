@@ -4,6 +4,7 @@ import copy
 import hashlib
 import pickle
 import tempfile
+import warnings
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -137,11 +138,13 @@ class EpisodeDataset:
         self.example: dict[str, Nest] = {}
         self.spaces = _declared(episodes, [])
         validator = Validator("step", Limits(rewards=tuple(stream_keys)))
+        absent = set(stream_keys)
         for number, given in enumerate(episodes):
             self.spaces += _declared(given, self.spaces)
             try:
                 if (raw := _read(given, keys, validator)) is None:
                     continue
+                absent -= raw.extras.keys()
                 episode = _validated(raw, stream_keys, validator)
                 self._widen_example({"obs": episode.observations, "action": episode.action, **episode.extras})
             except ValueError as error:
@@ -150,6 +153,8 @@ class EpisodeDataset:
             self._entries.append(_Entry(number, len(episode.reward), _checksum(raw), content))
         if not self._entries:
             raise SettingError("the demonstrations hold no steps")
+        for key in sorted(absent):
+            warnings.warn(f"The dataset has no {key!r}, so it is stored as {stream_keys[key]:g}.", stacklevel=1)
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -22,16 +22,24 @@ from rl_data.collect import seeds
 from rl_data.formats import check_same
 from rl_data.lightning.run.folder import CHANGES
 from rl_data.lightning.run.saver import Saver
+from rl_data.migrations import format2
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
 _FIXED_GROUPS = ("buffer", "agent", "env", "sampler", "experiment")
+_SCORING = ("eval.env", "eval.explore", "eval.opponent", "eval.max_steps")
 
 
 def check_fixed(earlier: State, job: Job) -> None:
     """Refuse a change to a setting that the saved state replaces or depends on. `earlier` is the saved record."""
     saved = typed(earlier["config"])
     check_same(_fixed(saved, earlier["choices"], saved), _fixed(typed(job.settings), job.choices, saved))
+
+
+def scores_compare(earlier: State, job: Job) -> bool:
+    """Whether the resumed `job` evaluates as the saved run did. `earlier` is the saved record."""
+    changed = differences(earlier["config"], job.settings)
+    return not (any(is_under(key, _SCORING) for key in changed) or format2.has_scaled_scores(earlier))
 
 
 class Changes(L.Callback):

@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ import numpy as np
 import yaml
 
 from rl_data.cli import curves
-from rl_data.cli.config import PER_COMMAND_KEYS, affects_learning, flatten
+from rl_data.cli.arguments import CONF
+from rl_data.cli.config import PER_COMMAND_KEYS, affects_learning, flatten, is_under
 from rl_data.cli.curves import Floats
 from rl_data.lightning.run.folder import CHANGES, EARLIER, RESULT, read_result
 from rl_data.lightning.run.table import Row, read_metrics, to_csv
@@ -20,7 +22,7 @@ from rl_data.settings import SettingError, suggestion
 
 RESAMPLES = 2000
 MIN_RUNS_FOR_INTERVAL = 5  # A bootstrap over fewer runs is far too narrow, so their range is shown.
-_IGNORED = ("seed", "checkpoint", "logger", *PER_COMMAND_KEYS)
+_IGNORED = ("seed", "checkpoint", "logger", "env.legacy_defaults", "defaults", "hydra", *PER_COMMAND_KEYS)
 
 
 @dataclass
@@ -148,15 +150,23 @@ def plot(groups: dict[str, list[Run]], metric: str | None, axis: str, output: Pa
 def _read_run(folder: Path) -> Run:
     if (result := read_result(folder)) is None:
         raise ValueError(f"{RESULT} cannot be read")
-    settings = flatten(yaml.safe_load((folder / "config.yaml").read_bytes()))
+    settings = _defaults() | flatten(yaml.safe_load((folder / "config.yaml").read_bytes()))
     overrides = folder / ".hydra/overrides.yaml"
     typed = yaml.safe_load(overrides.read_bytes()) if overrides.is_file() else []
     pairs = [text.lstrip("+").partition("=")[::2] for text in typed]
+    if "compile" not in dict(pairs) and not settings["compile"]:  # An earlier default, with the results of `auto`.
+        settings["compile"] = "auto"
     # A run whose settings changed at a resume must not be grouped with runs that always had the new ones.
     for entry in yaml.safe_load((folder / CHANGES).read_bytes()) if (folder / CHANGES).is_file() else ():
         for key in filter(affects_learning, entry["changed"]):
             settings[f"{key}(until {entry['env_steps'] or entry['updates']})"] = entry["changed"][key]["from"]
     return Run(folder, _relevant(settings.items()), _relevant(pairs), result.eval_return, read_metrics(folder))
+
+
+@cache
+def _defaults() -> dict[str, object]:
+    """For the settings that did not exist when a run was made."""
+    return flatten(yaml.safe_load((CONF / "config.yaml").read_bytes()))
 
 
 def _having(runs: list[Run], column: str) -> list[Run]:
@@ -199,7 +209,7 @@ def _relevant(pairs: Iterable[tuple[str, object]]) -> dict[str, str]:
     def text(value: object) -> str:
         return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
-    return {key: text(value) for key, value in pairs if key.partition(".")[0] not in _IGNORED}
+    return {key: text(value) for key, value in pairs if not is_under(key, _IGNORED)}
 
 
 def _differences(settings: list[dict[str, str]]) -> list[str]:

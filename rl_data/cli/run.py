@@ -23,7 +23,7 @@ from threadpoolctl import threadpool_limits
 from rl_data.cli import saved, trust
 from rl_data.cli.arguments import key_of
 from rl_data.cli.build import Builder
-from rl_data.cli.changes import Changes, check_fixed
+from rl_data.cli.changes import Changes, check_fixed, scores_compare
 from rl_data.cli.config import Config, Job, parameters_of, typed, without
 from rl_data.cli.curves import plot_run
 from rl_data.cli.own_classes import without_inherited
@@ -75,6 +75,7 @@ def train(job: Job) -> None:
     _check_trainer(trainer, config, agent)
     if source and earlier:
         _check_checkpoint(checkpoint.read(source, trust=config.trust), data, trainer, config.trust)
+        saver.keeps_best = scores_compare(earlier, job)
         trainer.callbacks.insert(0, Changes(earlier, job, builder, saver, callbacks))  # type: ignore[attr-defined]
     else:
         internals.ignore_slurm_checkpoints(trainer)

@@ -26,13 +26,13 @@ from rl_data.formats import check_version
 from rl_data.lightning import checkpoint
 from rl_data.lightning.checkpoint import ORIGIN_KEY, RUN_KEY
 from rl_data.lightning.run.folder import folder_of
-from rl_data.lightning.stubs import Stub
+from rl_data.lightning.stubs import Stub, stub_trainer
 from rl_data.migrations import format1, format2
 from rl_data.protocols import State
 from rl_data.settings import SettingError
 
 EnvSource = str | Callable[[], Any]
-_WEIGHTS_AND_RUN = ("state_dict", RUN_KEY, ORIGIN_KEY, SPACES_KEY)
+_WEIGHTS_AND_RUN = ("state_dict", RUN_KEY, ORIGIN_KEY, SPACES_KEY, "global_step", "epoch")
 _OPPONENTS = ("none", "random")
 _RELATIVE_PATHS = (("demos", "dataset"), ("eval", "opponent"), ("buffer", "directory"))  # Relative to the run's cwd.
 
@@ -159,9 +159,12 @@ class OpenedRun:
 
     def player(self) -> L.LightningModule:
         """The agent, whose `act` can read how far its run had come. Older checkpoints count as finished."""
-        progress = checkpoint.origin_of(self.saved.entries).get("progress", {"progress": 1.0, "warming_up": False})
-        data = Stub(**progress, log_scalars=lambda **_: None)
-        self.agent.trainer = cast(L.Trainer, Stub(datamodule=data, global_rank=0, world_size=1, is_global_zero=True))
+        entries = self.saved.entries
+        progress = checkpoint.origin_of(entries).get("progress", {"progress": 1.0, "warming_up": False})
+        named_spaces = dict(zip(SPACE_NAMES, self.spaces or (), strict=False))
+        trainer = stub_trainer(Stub(**progress, **named_spaces, log_scalars=lambda **_: None))
+        trainer.global_step, trainer.current_epoch = entries.get("global_step", 0), entries.get("epoch", 0)
+        self.agent.trainer = cast(L.Trainer, trainer)
         return self.agent
 
 

@@ -20,7 +20,7 @@ from rl_data.averages import Averages
 from rl_data.collect.actors.worker import WorkerSlot
 from rl_data.lightning.mirroring import Attributes, AttributeTracker, Mirror
 from rl_data.lightning.policy import ModulePolicy
-from rl_data.lightning.stubs import Stub, progress_of
+from rl_data.lightning.stubs import Stub, progress_of, stub_trainer
 from rl_data.protocols import Policy, Progress
 from rl_data.settings import SettingError
 
@@ -50,7 +50,7 @@ class ModuleLearnerPolicy:
         module = self.module
         own = module.trainer.datamodule  # type: ignore[attr-defined]
         data = Stub(observation_space=own.observation_space, action_space=own.action_space)
-        trainer = Stub(datamodule=data, global_rank=module.global_rank, world_size=module.trainer.world_size)
+        trainer = stub_trainer(data, module.global_rank, module.trainer.world_size)
         generators: list[_Generator] = []  # Filled while the module is pickled, and pickled after it.
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

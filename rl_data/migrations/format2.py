@@ -15,6 +15,11 @@ def has_legacy_defaults(state: State) -> bool:
     return bool(state[VERSION_KEY] < 3 or state[LEGACY_DEFAULTS])
 
 
+def has_scaled_scores(run: State) -> bool:
+    """Whether the evaluations in the record of a run were paid through `NormalizeReward`, as they no longer are."""
+    return bool(run["format"] < 3 and "NormalizeReward" in str(run["config"]["env"].get("wrappers")))
+
+
 def upgrade_config(run: State) -> State:
     """The record of a run from the command line."""
     if run["format"] > 2:

@@ -224,14 +224,14 @@ def streams_of(estimator: object) -> list[Stream]:
     return [estimator] if isinstance(estimator, Stream) else []
 
 
-def info_defaults(estimators: Iterable[Estimator]) -> dict[str, float | None]:
-    """The entries of `info` that the estimators read, each with its default."""
+def info_defaults(estimators: Iterable[Estimator], no_discount: float | None = _NO_DISCOUNT) -> dict[str, float | None]:
+    """The entries of `info` that the estimators read, each with its default: `no_discount` for a discount without."""
     defaults: dict[str, float | None] = {}
     for estimator in estimators:
         sources = [stream.source for stream in streams_of(estimator)]
         entries = [(source.key, source.default) for source in sources if isinstance(source, Info)]
         for info in discount_infos(estimator):
-            entries.append((info.key, _NO_DISCOUNT if info.default is None else info.default))
+            entries.append((info.key, no_discount if info.default is None else info.default))
         for key, default in entries:
             if defaults.setdefault(key, default) != default:
                 raise SettingError(f"Info({key!r}) is stored once, so it cannot have two defaults")

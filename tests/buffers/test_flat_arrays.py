@@ -10,7 +10,7 @@ from commands import train
 from offline_toys import Validating
 from toys import fit
 
-from rl_data import Draw, NStep, NStepBuffer, RLDataModule
+from rl_data import Draw, Info, NStep, NStepBuffer, RLDataModule
 from rl_data.buffers import flat_arrays
 from rl_data.settings import SettingError
 
@@ -95,6 +95,32 @@ def test_rounding_between_obs_and_next_obs_does_not_end_an_episode(dtypes):
     buffer = NStepBuffer(99)
     buffer.add_demonstrations({**steps, **flags, "actions": np.zeros(5, int), "rewards": np.ones(5)})
     assert every_row(buffer).returns.tolist() == [1.75, 1.75, 1.75, 1.5, 1]
+
+
+def test_rows_that_mostly_do_not_follow_each_other_are_reported():
+    arrays = recording(with_next=True)
+    arrays["next_observations"] = arrays["next_observations"] + 1e-3
+    with pytest.warns(UserWarning, match="of 40 rows, next_observations is not the next row's observation"):
+        NStepBuffer(99).add_demonstrations(arrays)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_next_observations_stand_in_for_timeouts_and_an_info_may_be_at_the_top(form):
+    arrays = recording(with_next=True)
+    given = {name.removeprefix("infos/"): array for name, array in arrays.items() if name != "timeouts"}
+    buffer = NStepBuffer(99)
+    buffer.add_demonstrations(form(given), info_keys=["cost"])
+    batch = every_row(buffer)
+    served = zip(batch.returns.tolist(), batch.discount.tolist(), batch.next_obs[:, 0].tolist(), strict=True)
+    assert list(served) == list(reference(arrays).values())
+    assert np.array_equal(batch.extras["cost"], arrays["infos/cost"])
+
+
+def test_a_discount_that_the_dataset_lacks_is_refused_or_its_default_is_reported():
+    with pytest.raises(SettingError, match="has no 'discount' in its infos"):
+        RLDataModule.offline(recording(), NStep(3, Info("discount")), updates=1, holdout=0.2)
+    with pytest.warns(UserWarning, match=r"has no 'discount', so it is stored as 0\.5"):
+        RLDataModule.offline(recording(), NStep(3, Info("discount", default=0.5)), updates=1)
 
 
 @pytest.mark.parametrize("with_next", [False, True])

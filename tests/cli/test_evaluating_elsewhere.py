@@ -162,6 +162,17 @@ def test_a_run_evaluates_elsewhere_resumes_and_saves_no_secret():
     assert checkpoint("other")["rl_data_run"]["config"]["eval"]["explore"]
 
 
+@pytest.mark.slow
+def test_the_best_score_starts_anew_when_a_resume_changes_the_evaluation():
+    train("run", *TINY)
+    best = Path("run/checkpoints/best.ckpt").read_bytes()
+    assert result("run")["best_eval_return"] > 1
+    assert "Evaluation has changed" in Command("resume=run", "eval.env.kwargs.sutton_barto_reward=true").wait()
+    assert result("run")["best_eval_return"] == checkpoint("run", "best")["rl_data_run"]["best_return"] <= 0
+    assert Path("run/earlier-runs/1/checkpoints/best.ckpt").read_bytes() == best
+    assert "Evaluation has changed" not in Command("resume=run", "eval.episodes=3").wait()
+
+
 # Checkpoints from Python
 
 
@@ -200,7 +211,8 @@ def test_a_checkpoint_that_names_its_agent_and_env_needs_nothing_else(weights_on
 class ReadsItsRun(Switches):
     def act(self, obs, state, explore):
         data = self.trainer.datamodule
-        return torch.full((len(obs),), int((data.env_steps, data.updates_done, data.progress) == (3, 3, 1)))
+        found = data.env_steps, data.updates_done, data.progress, data.action_space.n, self.global_step, self.logger
+        return torch.full((len(obs),), int(found == (3, 3, 1, 2, 3, None)))
 
 
 def test_a_saved_agent_reads_how_far_its_run_had_come(score):

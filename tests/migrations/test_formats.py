@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import pickle
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +125,25 @@ def test_report_reads_a_run_folder(version):
     score = result("run")["eval_return"]
     assert f"{score:.1f}" in Command("report", ".").wait()
     assert Path("report.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_report_groups_an_old_run_with_its_resumed_copy_and_a_new_seed():
+    scripted.copy_here(2, "folder")
+    shutil.copytree("run", "copy")
+    Command("resume=copy").wait()
+    Command(*checkpoint("run")["rl_data_run"]["overrides"], "seed=5", "hydra.run.dir=new").wait()
+    assert re.search(r"all runs +3 ", Command("report", ".").wait())
+
+
+@pytest.mark.slow
+def test_a_best_score_in_scaled_rewards_is_set_aside():
+    scripted.copy_here(2, "folder")
+    saved = checkpoint("run")
+    saved["rl_data_run"]["config"]["env"]["wrappers"] = ["gymnasium.wrappers.NormalizeReward"]
+    torch.save(saved, "run/checkpoints/last.ckpt")
+    Command("resume=run").wait()
+    assert Path("run/earlier-runs/1/checkpoints/best.ckpt").exists()
 
 
 def test_the_first_fixtures_hold_what_their_names_say():

@@ -86,10 +86,10 @@ class RunFolder:
             in_use = [file for file in self._found if file.suffix == ".bin" and is_held(file.with_suffix(".lock"))]
             left = {*in_use, *(file.with_suffix(".lock") for file in in_use)}
             moved = [file for file in self._found if file not in left and file.exists()]
-            self._set_aside(moved, in_use, "The earlier run in this folder")
+            self.set_aside(moved, in_use, "The earlier run in this folder")
         elif self.source != self.last or self._finished_beyond(env_steps, updates):
             replaced = [file for file in self._matching(*_REPLACED) if file != self.source]
-            self._set_aside(replaced, self._matching(_STEPS), "The run's state from after this checkpoint")
+            self.set_aside(replaced, self._matching(_STEPS), "The run's state from after this checkpoint")
         (self.path / RESULT).unlink(missing_ok=True)
         (self.path / CHANGES).unlink(missing_ok=True)  # It is written anew from the checkpoint's record.
 
@@ -108,7 +108,8 @@ class RunFolder:
     def _matching(self, *patterns: str) -> list[Path]:
         return [file for pattern in patterns for file in sorted(self.path.glob(pattern))]
 
-    def _set_aside(self, moved: list[Path], copied: list[Path], what: str) -> None:
+    def set_aside(self, moved: list[Path], copied: list[Path], what: str) -> None:
+        """Put these files in a new folder under `earlier-runs`, and print that `what` is there."""
         if not moved:
             return
         places = (self.path / EARLIER / str(number) for number in itertools.count(1))

@@ -56,9 +56,11 @@ class Saver(Callback):
 
     Attributes:
         shows_progress: whether the first rank has a progress bar.
+        keeps_best: False if a resumed run evaluates in another way, so that its best score so far says nothing.
     """
 
     shows_progress = True
+    keeps_best = True
 
     def __init__(
         self,
@@ -175,7 +177,7 @@ class Saver(Callback):
         rows = self._rows_so_far(earlier) if earlier else []
         best = earlier / "checkpoints/best.ckpt" if earlier else None
         carried = self.folder.best.with_name(".best.ckpt.carried")
-        carries = best is not None and self._adopt_best(best)
+        carries = best is not None and self.keeps_best and self._adopt_best(best)
         if best and carries:
             carried.parent.mkdir(exist_ok=True)
             carried.unlink(missing_ok=True)
@@ -183,6 +185,8 @@ class Saver(Callback):
         self.folder.make_room(self.data.env_steps, self.data.updates_done)
         if carries:
             carried.replace(self.folder.best)
+        elif not self.keeps_best and self.folder.best.is_file():
+            self.folder.set_aside([self.folder.best], [], "Evaluation has changed, so the earlier best.ckpt")
         self.logger.open(rows, self.data.rounds.schedule.clock + 1 if source else None)
         for name, text in self.texts.items():
             checkpoint.write_atomically(self.folder.path / name, methodcaller("write", text.encode()))
