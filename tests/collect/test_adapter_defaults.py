@@ -196,7 +196,7 @@ def test_a_masked_reset_is_checked_beneath_a_wrapper_that_adds_noise():
 
 
 def test_an_error_in_building_evaluations_environments_ends_the_run_before_any_step(monkeypatch):
-    monkeypatch.setattr(sims.Script, "open", 0)
+    monkeypatch.setattr(sims.Script, "_open", 0)
     data = module(sims.OneInstanceUnbatched, 8, eval_every=4)
     with pytest.raises(RuntimeError, match=r"(?s)already exists.*eval\.every=0"):
         fit(Probe(), data)
