@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -200,3 +201,10 @@ def _normalized(override: str, multirun: bool) -> str:
             "and lists in brackets ([64,64]); or add -m to run a sweep"
         )
     return normalized
+
+
+def default_config() -> dict[str, Any]:
+    """The settings in `config.yaml`, unresolved, without its groups and Hydra's own."""
+    config: dict[str, Any] = yaml.safe_load((CONF / "config.yaml").read_bytes())
+    del config["defaults"], config["hydra"]
+    return config

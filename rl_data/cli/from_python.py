@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-import yaml
 from lightning_utilities.core.apply_func import apply_to_collection
 from omegaconf import Container, OmegaConf
 
 from rl_data.agents.saving import SPACE_NAMES, constructor_spaces_in
-from rl_data.cli.arguments import CONF
+from rl_data.cli.arguments import default_config
 from rl_data.cli.config import Section, parameters_of
 from rl_data.collect.spaces import Spaces
 from rl_data.lightning.checkpoint import origin_of
@@ -26,8 +25,7 @@ GIVE_AGENT = "--agent module.Name on the command line, agent= in load_agent"
 def record_of(checkpoint: State) -> State:
     """A record like that of a command-line run: the default config, with what the checkpoint says about its run."""
     origin = origin_of(checkpoint)
-    config = yaml.safe_load((CONF / "config.yaml").read_bytes())
-    del config["defaults"], config["hydra"]
+    config = default_config()
     config |= {"buffer": {}, "estimator": {}, "trainer": {}, "agent": _agent_section(checkpoint, origin.get("agent"))}
     config |= {key: origin[key] for key in ("groups", "global_state", "teams", "sides") if key in origin}
     config["env"]["id"] = origin.get("env_id")

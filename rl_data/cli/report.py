@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 
 from rl_data.cli import curves
-from rl_data.cli.arguments import CONF
+from rl_data.cli.arguments import default_config
 from rl_data.cli.config import PER_COMMAND_KEYS, affects_learning, flatten, is_under
 from rl_data.cli.curves import Floats
 from rl_data.lightning.run.folder import CHANGES, EARLIER, RESULT, read_result
@@ -22,7 +22,7 @@ from rl_data.settings import SettingError, suggestion
 
 RESAMPLES = 2000
 MIN_RUNS_FOR_INTERVAL = 5  # A bootstrap over fewer runs is far too narrow, so their range is shown.
-_IGNORED = ("seed", "checkpoint", "logger", "env.legacy_defaults", "defaults", "hydra", *PER_COMMAND_KEYS)
+_IGNORED = ("seed", "checkpoint", "logger", "env.legacy_defaults", "hydra", *PER_COMMAND_KEYS)
 
 
 @dataclass
@@ -166,7 +166,7 @@ def _read_run(folder: Path) -> Run:
 @cache
 def _defaults() -> dict[str, object]:
     """For the settings that did not exist when a run was made."""
-    return flatten(yaml.safe_load((CONF / "config.yaml").read_bytes()))
+    return flatten(default_config())
 
 
 def _having(runs: list[Run], column: str) -> list[Run]:
